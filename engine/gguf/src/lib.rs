@@ -1,0 +1,1 @@
+//! The GGUF file format: reader, writer, block types and quantizers.

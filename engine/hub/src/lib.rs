@@ -1,0 +1,1 @@
+//! Finds a model: Hugging Face downloads, safetensors imports and seeded models.

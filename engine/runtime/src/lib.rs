@@ -1,0 +1,1 @@
+//! The Strata engine: models, the memory plan, generation and sampling.

@@ -1,0 +1,1 @@
+//! The strata-bench program: experiments, statistics, verdicts and reports.

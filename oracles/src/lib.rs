@@ -1,0 +1,1 @@
+//! Naive f64 operations, comparison rules and recorded references.

@@ -1,0 +1,3 @@
+//! The `strata-bench` program.
+
+fn main() {}
