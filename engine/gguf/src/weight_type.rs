@@ -1,0 +1,83 @@
+//! The block types that a tensor can have.
+
+macro_rules! weight_types {
+    ($($variant:ident = $id:literal, $len:literal, $bytes:literal;)*) => {
+        /// How a tensor's values are stored. The names are ggml's.
+        #[allow(non_camel_case_types, missing_docs, clippy::upper_case_acronyms)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        pub enum WeightType {
+            $($variant,)*
+        }
+
+        impl WeightType {
+            /// Every type, in the order of its id.
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            /// The number that stands for this type in a file.
+            pub const fn id(self) -> u32 {
+                match self { $(Self::$variant => $id,)* }
+            }
+
+            /// The name in ggml's spelling, such as `Q4_K`.
+            pub const fn name(self) -> &'static str {
+                match self { $(Self::$variant => stringify!($variant),)* }
+            }
+
+            /// Values in one block. A row's length is a multiple of it.
+            pub const fn block_len(self) -> usize {
+                match self { $(Self::$variant => $len,)* }
+            }
+
+            /// Bytes in one block.
+            pub const fn block_bytes(self) -> usize {
+                match self { $(Self::$variant => $bytes,)* }
+            }
+        }
+    };
+}
+
+weight_types! {
+    F32 = 0, 1, 4;
+    F16 = 1, 1, 2;
+    Q4_0 = 2, 32, 18;
+    Q4_1 = 3, 32, 20;
+    Q5_0 = 6, 32, 22;
+    Q5_1 = 7, 32, 24;
+    Q8_0 = 8, 32, 34;
+    Q2_K = 10, 256, 84;
+    Q3_K = 11, 256, 110;
+    Q4_K = 12, 256, 144;
+    Q5_K = 13, 256, 176;
+    Q6_K = 14, 256, 210;
+    IQ2_XXS = 16, 256, 66;
+    IQ2_XS = 17, 256, 74;
+    IQ3_XXS = 18, 256, 98;
+    IQ1_S = 19, 256, 50;
+    IQ4_NL = 20, 32, 18;
+    IQ3_S = 21, 256, 110;
+    IQ2_S = 22, 256, 82;
+    IQ4_XS = 23, 256, 136;
+    IQ1_M = 29, 256, 56;
+    BF16 = 30, 1, 2;
+    MXFP4 = 39, 32, 17;
+    NVFP4 = 40, 64, 36;
+    Q2_0 = 42, 64, 18;
+}
+
+impl WeightType {
+    /// Whether values are stored as floats, and not as integer codes with scales.
+    pub const fn is_float(self) -> bool {
+        self.block_len() == 1
+    }
+
+    /// Bytes in a row of `len` values.
+    pub const fn row_bytes(self, len: usize) -> usize {
+        len / self.block_len() * self.block_bytes()
+    }
+}
+
+impl std::fmt::Display for WeightType {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(self.name())
+    }
+}
