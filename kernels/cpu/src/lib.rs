@@ -1,1 +1,1 @@
-//! The CPU backend, and the experts that live in RAM and on disk.
+//! The CPU backend.

@@ -1,0 +1,1 @@
+//! Where each routed expert lives: VRAM, RAM or disk.

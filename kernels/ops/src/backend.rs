@@ -1,0 +1,189 @@
+//! What a backend does for the runtime.
+
+use crate::kv::KvFormat;
+use crate::{Buffer, StageId};
+use std::ops::Range;
+use std::time::Duration;
+
+/// The most rows that one sequence may have in a decode batch: a known token and seven drafts.
+pub const MAX_WINDOW: usize = 8;
+
+/// The most rows that a decode batch may have.
+pub const MAX_DECODE_ROWS: usize = 64;
+
+/// The positions that a [`Ring`](crate::Ring) remembers.
+pub const RING_ROWS: usize = 2 * MAX_WINDOW;
+
+/// Why a backend could not do what it was asked.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The model, the options or the batch ask for something that the backend refuses.
+    #[error("{0}")]
+    Refused(String),
+    /// Memory ran out.
+    #[error("out of memory: {0}")]
+    OutOfMemory(String),
+    /// The device or its driver failed.
+    #[error("{0}")]
+    Device(String),
+    /// A file could not be read or written.
+    #[error("{what}: {source}")]
+    Io {
+        /// What was being done, and to which file.
+        what: String,
+        /// The system's reason.
+        source: std::io::Error,
+    },
+}
+
+/// The result of a backend's call.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// The sizes that a backend is built for.
+#[derive(Clone, Debug)]
+pub struct Limits {
+    /// Sequences, each with a slot for its state.
+    pub sequences: usize,
+    /// Positions in one sequence.
+    pub context: usize,
+    /// The format of every cache.
+    pub kv: KvFormat,
+    /// [Pages](crate::kv) that all sequences may hold together.
+    pub kv_pages: usize,
+    /// Rows that a prompt kernel takes at once: a multiple of 64.
+    pub chunk: usize,
+    /// Rows in a prompt batch: a multiple of `chunk`.
+    pub span: usize,
+    /// Rows in a decode batch, and in one call of [`Backend::head`]: at most [`MAX_DECODE_ROWS`].
+    pub decode_rows: usize,
+}
+
+/// Which kernels a batch takes. Within one kind, a row's result does not depend on the other rows of the batch, nor
+/// on how a sequence was cut into batches, provided that prompts are cut at multiples of 64. The two kinds are close.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum BatchKind {
+    /// One segment of up to [`Limits::span`] firm rows.
+    Prompt,
+    /// Segments of different sequences, each of up to [`MAX_WINDOW`] rows.
+    Decode,
+}
+
+/// Consecutive positions of one sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Segment {
+    /// The sequence's slot.
+    pub slot: usize,
+    /// The position of the first row. Cells from here on are overwritten, and 0 starts afresh. In a recurrent stage it
+    /// must be 0, the end of the slot's last segment, or lie among that segment's tentative rows, which accepts those
+    /// before it and takes back the rest.
+    pub position: usize,
+    /// How many rows.
+    pub rows: usize,
+    /// How many of the last rows may be taken back: fewer than `rows`.
+    pub tentative: usize,
+}
+
+/// The rows of one pass.
+#[derive(Clone, Copy, Debug)]
+pub struct Batch<'a> {
+    /// Which kernels it takes.
+    pub kind: BatchKind,
+    /// Whose rows they are, in order.
+    pub segments: &'a [Segment],
+    /// One token for each row.
+    pub tokens: &'a [u32],
+}
+
+/// The best token of a row of logits.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Choice {
+    /// The token with the largest logit; the lowest id on a tie.
+    pub token: u32,
+    /// Its probability under a softmax of the row. It is not finite if the row holds a NaN or `+∞`.
+    pub probability: f32,
+}
+
+/// What the expert tiers have done since loading. The lookups are those of decode batches.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct ExpertCounters {
+    /// Experts asked for, once for each layer and batch.
+    pub lookups: u64,
+    /// Those found in the fastest tier: VRAM with a GPU, RAM without.
+    pub hits: u64,
+    /// Experts that took another's slot in the fastest tier.
+    pub replacements: u64,
+    /// Misses that the CPU computed for the GPU.
+    pub cpu_experts: u64,
+    /// The time that the CPU spent on them.
+    pub cpu_time: Duration,
+    /// Bytes of experts that crossed the bus, for prompts too.
+    pub bus_bytes: u64,
+    /// Bytes of experts read from disk, for prompts too.
+    pub disk_bytes: u64,
+    /// The time during which a read from disk was under way.
+    pub disk_time: Duration,
+    /// Slots in VRAM now.
+    pub vram_slots: usize,
+    /// Slots in RAM.
+    pub ram_slots: usize,
+}
+
+/// The time spent in one kind of kernel.
+#[derive(Clone, Debug, PartialEq)]
+pub struct OpTime {
+    /// The kind of batch.
+    pub kind: BatchKind,
+    /// What the kernel does.
+    pub name: &'static str,
+    /// How often it ran.
+    pub calls: u64,
+    /// Its time in all.
+    pub time: Duration,
+    /// The bytes of weights, cache and state that it had to move.
+    pub bytes: u64,
+}
+
+/// A loaded [`Program`](crate::Program) with the memory of its sequences.
+pub trait Backend: Send {
+    /// Runs a stage's layers over a batch. It may return before they finish.
+    fn run(&mut self, stage: StageId, batch: &Batch) -> Result<()>;
+
+    /// Applies the last stage's head to some rows of the last batch: at most [`Limits::decode_rows`] a call.
+    fn head(&mut self, rows: Range<usize>) -> Result<Vec<Choice>>;
+
+    /// The logits of one of the batch's rows that the last call of [`head`](Self::head) covered.
+    fn logits(&mut self, row: usize) -> Result<Vec<f32>>;
+
+    /// Waits until the last batch has finished.
+    fn finish(&mut self) -> Result<()>;
+
+    /// The last batch's rows of a buffer, one after another. A local buffer is whole only if the batch fits a chunk.
+    fn read(&mut self, buffer: Buffer) -> Result<Vec<f32>>;
+
+    /// Frees the pages of a sequence that lie wholly beyond its first `cells` positions.
+    fn release(&mut self, slot: usize, cells: usize) -> Result<()>;
+
+    /// The recurrent states and rings of a sequence. Only the same kind of backend can load them.
+    fn save_state(&mut self, slot: usize) -> Result<Vec<u8>>;
+
+    /// Restores what [`save_state`](Self::save_state) gave, to any slot.
+    fn load_state(&mut self, slot: usize, saved: &[u8]) -> Result<()>;
+
+    /// Copies out consecutive [pages](crate::kv) of a sequence: as many as fill `out`.
+    fn save_pages(&mut self, slot: usize, first: usize, out: &mut [u8]) -> Result<()>;
+
+    /// Overwrites consecutive pages of a sequence, which grows to hold them.
+    fn load_pages(&mut self, slot: usize, first: usize, pages: &[u8]) -> Result<()>;
+
+    /// What the expert tiers have done.
+    fn counters(&mut self) -> ExpertCounters;
+
+    /// Writes the experts' usage to the profile file, if the backend was given one.
+    fn save_expert_profile(&mut self) -> Result<()>;
+
+    /// Turns the timing of kernels on or off, and returns what was timed since the last call. Timing slows a pass.
+    fn profile(&mut self, on: bool) -> Result<Vec<OpTime>>;
+
+    /// Measures how many bytes a second the device reads from its own memory.
+    fn measure_bandwidth(&mut self) -> Result<f64>;
+}

@@ -1,0 +1,81 @@
+//! The order of arithmetic that makes a decoded expert the same on every backend, bit for bit.
+//!
+//! **A product** `matrix · x`, for one row of the matrix. The row is cut into spans of [`SPAN`] values; the last may be
+//! shorter. Span `s` belongs to lane `s mod` [`LANES`]. Each lane starts at `+0` and takes its spans in order, and the
+//! lanes that have a span are then added in order: `((l0 + l1) + l2) + …`.
+//!
+//! - With quantized weights, each [`GROUP`] of `x` becomes int8 through [`quantize`]. A weight is
+//!   `scale · code + bias`, where the code is a signed integer with any fixed offset of the type taken off (`q − 8` in
+//!   Q4_0, `q − 32` in Q6_K, `8 · grid ± 1` in the IQ1 types, the table's integer in the FP4 types), and scale and bias
+//!   are exact in f32. Only Q4_1, Q5_1, Q2_K, Q4_K and Q5_K have a bias. For each run of values that share a scale (32,
+//!   or 16 in Q2_K, Q3_K, Q6_K, IQ2_XS, IQ2_S, IQ1_M and NVFP4; a run never exceeds a group), in order:
+//!
+//!   ```text
+//!   lane = fma(scale · x_scale, f32(Σ code · x_code), lane)
+//!   lane = fma(bias, x_scale · f32(Σ x_code), lane)             only where the type has a bias
+//!   ```
+//! - With float weights `x` stays f32, and a lane has four chains, each starting at `+0`. Value `k` goes to chain
+//!   `(k mod 16) div 4` as `chain = fma(weight, x, chain)`, in order, and the lane is `(c0 + c1) + (c2 + c3)`.
+//!
+//! **Experts.** The hidden values are [`swiglu`]. With `l` the kept router logits from the largest down,
+//! `e_i = exp(l_i − l_0)` and `w_i = e_i / (((e_0 + e_1) + e_2) + …)`. Then `sum` starts at `+0`, takes
+//! `sum = fma(w_i, result_i, sum)` in that order and the shared expert last, weighed by [`sigmoid`], and
+//! `stream = fma(scale, sum, stream)`.
+//!
+//! Every `fma` is explicit, nothing else is contracted, division rounds correctly, and subnormal numbers are kept.
+
+/// Activations that share one int8 scale.
+pub const GROUP: usize = 32;
+
+/// Consecutive values that go to one lane.
+pub const SPAN: usize = 256;
+
+/// Partial sums of a product.
+pub const LANES: usize = 8;
+
+/// Turns a group into int8, and returns its scale.
+#[inline(always)]
+pub fn quantize(values: &[f32; GROUP], codes: &mut [i8; GROUP]) -> f32 {
+    let largest = values.iter().fold(0f32, |largest, value| largest.max(value.abs()));
+    let inverse = if largest > 1e-30 { 127.0 / largest } else { 0.0 };
+    for (code, value) in codes.iter_mut().zip(values) {
+        *code = (value * inverse).round_ties_even() as i8;
+    }
+    largest / 127.0
+}
+
+/// `e^x` to about one part in 10⁷, with `x` held to `[−87, 87]`.
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    const LN_2_HIGH: f32 = 0.693_359_4;
+    const LN_2_LOW: f32 = -2.121_944_4e-4;
+    let x = x.clamp(-87.0, 87.0);
+    let n = (x * std::f32::consts::LOG2_E).round_ties_even();
+    let r = n.mul_add(-LN_2_LOW, n.mul_add(-LN_2_HIGH, x));
+    let taylor = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+    let power = taylor.into_iter().fold(1.0 / 5040.0, |sum: f32, term| sum.mul_add(r, term));
+    power * f32::from_bits(((n as i32 + 127) as u32) << 23)
+}
+
+/// `1 / (1 + e^−x)`.
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+/// `silu(gate) · up`.
+#[inline(always)]
+pub fn swiglu(gate: f32, up: f32) -> f32 {
+    gate / (1.0 + exp(-gate)) * up
+}
+
+#[cfg(test)]
+mod tests {
+    proptest::proptest! {
+        #[test]
+        fn exp_is_accurate(x in -87f32..87.0) {
+            let error = f64::from(super::exp(x)) / f64::from(x).exp() - 1.0;
+            proptest::prop_assert!(error.abs() < 2e-7, "{error}");
+        }
+    }
+}

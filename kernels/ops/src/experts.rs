@@ -1,0 +1,91 @@
+//! The routed experts of a program, and the slots that hold them.
+//!
+//! An expert is one run of bytes, the same in RAM and VRAM: its gate, up and down matrices in [tiles](crate::tile).
+//! Layers differ in type, so experts differ in size. A tier of `n` slots is the first `n` of one endless row, in which
+//! slot `i` has the size of layer `i mod layers`. A slot takes any expert of its size, whatever the layer, and a tier
+//! that shrinks takes from all sizes alike.
+
+use crate::{Experts, Op, Program, Stack};
+
+/// One routed expert.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ExpertId {
+    /// Its layer in the [`ExpertTable`].
+    pub layer: usize,
+    /// Its place in the layer.
+    pub index: usize,
+}
+
+/// The routed experts of one layer.
+#[derive(Clone, Debug)]
+pub struct ExpertLayer {
+    /// Gate, up and down.
+    pub stacks: [Stack; 3],
+    /// Where each of them starts in a slot: a multiple of 256.
+    pub offsets: [usize; 3],
+    /// The size of a slot: a multiple of 256.
+    pub bytes: usize,
+}
+
+/// All routed experts of a program. Every layer has the same number.
+#[derive(Clone, Debug, Default)]
+pub struct ExpertTable {
+    /// The layers, in the order of their first use.
+    pub layers: Vec<ExpertLayer>,
+    /// Experts in a layer.
+    pub per_layer: usize,
+    /// The most experts that one row takes in a layer.
+    pub used: usize,
+}
+
+impl ExpertTable {
+    /// Lists the experts of a program.
+    pub fn new(program: &Program) -> Self {
+        let mut table = Self::default();
+        for op in program.ops() {
+            let Op::Experts(op) = op else { continue };
+            table.used = table.used.max(op.used);
+            if table.find(op).is_none() {
+                assert!(table.layers.is_empty() || table.per_layer == op.count(), "layers differ in their experts");
+                let stacks = [op.gate.clone(), op.up.clone(), op.down.clone()];
+                let [gate, up, down] =
+                    stacks.each_ref().map(|stack| stack.matrix(0).tiled_bytes().next_multiple_of(256));
+                table.layers.push(ExpertLayer { stacks, offsets: [0, gate, gate + up], bytes: gate + up + down });
+                table.per_layer = op.count();
+            }
+        }
+        table
+    }
+
+    fn find(&self, op: &Experts) -> Option<usize> {
+        self.layers.iter().position(|layer| layer.stacks[2].tensor.name == op.down.tensor.name)
+    }
+
+    /// The layer of one of the program's operations.
+    pub fn layer_of(&self, op: &Experts) -> usize {
+        self.find(op).expect("the operation belongs to the table's program")
+    }
+
+    /// The number of experts in all. A tier of this many slots holds every one.
+    pub fn total(&self) -> usize {
+        self.layers.len() * self.per_layer
+    }
+
+    /// The size of the largest expert.
+    pub fn largest(&self) -> usize {
+        self.layers.iter().map(|layer| layer.bytes).max().unwrap_or(0)
+    }
+
+    /// The size of the first `slots` slots, which is also the offset of the next.
+    pub fn bytes_of(&self, slots: usize) -> usize {
+        let count = self.layers.len();
+        self.layers.iter().enumerate().map(|(index, layer)| (slots + count - 1 - index) / count * layer.bytes).sum()
+    }
+
+    /// The most slots that fit in `bytes`, and no more than there are experts.
+    pub fn slots_in(&self, bytes: usize) -> usize {
+        let Some(rounds) = bytes.checked_div(self.bytes_of(self.layers.len())) else { return 0 };
+        let whole = rounds.min(self.per_layer) * self.layers.len();
+        (whole..=self.total()).take_while(|&slots| self.bytes_of(slots) <= bytes).last().unwrap_or(whole)
+    }
+}

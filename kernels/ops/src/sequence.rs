@@ -1,0 +1,91 @@
+//! The checks and bookkeeping of batches that all backends share.
+
+use crate::{Batch, BatchKind, Error, Limits, MAX_WINDOW, Result, Segment};
+
+impl Batch<'_> {
+    /// Refuses a batch that breaks the rules of its kind, or the limits.
+    pub fn check(&self, limits: &Limits) -> Result<()> {
+        let (most_rows, most_in_segment) = match self.kind {
+            BatchKind::Prompt => (limits.span, limits.span),
+            BatchKind::Decode => (limits.decode_rows, MAX_WINDOW),
+        };
+        let rows: usize = self.segments.iter().map(|segment| segment.rows).sum();
+        if rows != self.tokens.len() || !(1..=most_rows).contains(&rows) {
+            let tokens = self.tokens.len();
+            return Err(Error::Refused(format!("a batch has {rows} rows and {tokens} tokens; 1 to {most_rows} fit")));
+        }
+        for (index, segment) in self.segments.iter().enumerate() {
+            let fits = segment.slot < limits.sequences
+                && segment.rows <= most_in_segment
+                && segment.tentative < segment.rows
+                && segment.position + segment.rows <= limits.context
+                && self.segments[..index].iter().all(|other| other.slot != segment.slot)
+                && (self.kind == BatchKind::Decode || (index == 0 && segment.tentative == 0));
+            if !fits {
+                return Err(Error::Refused(format!(
+                    "{segment:?} does not fit a {:?} batch with {limits:?}",
+                    self.kind
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// How far a sequence's recurrent states have come.
+///
+/// The states hold the firm rows alone. For each tentative row a backend logs the decay, the key and `δ`, and the
+/// next segment first replays the accepted ones: the same arithmetic as before, so the same bits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    firm: usize,
+    tentative: usize,
+}
+
+impl Progress {
+    /// The size of [`to_bytes`](Self::to_bytes).
+    pub const BYTES: usize = 8;
+
+    /// Moves past a segment, and returns how many logged rows must be replayed before it.
+    pub fn advance(&mut self, segment: &Segment) -> Result<usize> {
+        let reach = self.firm..=self.firm + self.tentative;
+        let replay = match segment.position {
+            0 => 0,
+            position if reach.contains(&position) => position - self.firm,
+            position => {
+                return Err(Error::Refused(format!("a recurrent state at {reach:?} cannot continue at {position}")));
+            }
+        };
+        *self = Self { firm: segment.position + segment.rows - segment.tentative, tentative: segment.tentative };
+        Ok(replay)
+    }
+
+    /// Its form in a saved state.
+    pub fn to_bytes(self) -> [u8; Self::BYTES] {
+        ((self.firm * MAX_WINDOW + self.tentative) as u64).to_le_bytes()
+    }
+
+    /// The inverse of [`to_bytes`](Self::to_bytes).
+    pub fn from_bytes(bytes: [u8; Self::BYTES]) -> Self {
+        let packed = u64::from_le_bytes(bytes) as usize;
+        Self { firm: packed / MAX_WINDOW, tentative: packed % MAX_WINDOW }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_state_continues_only_within_its_tentative_rows() {
+        let segment = |position, rows, tentative| Segment { slot: 0, position, rows, tentative };
+        let mut progress = Progress::default();
+        assert_eq!(progress.advance(&segment(0, 10, 0)).unwrap(), 0);
+        assert_eq!(progress.advance(&segment(10, 4, 3)).unwrap(), 0);
+        assert_eq!(Progress::from_bytes(progress.to_bytes()), progress);
+        assert!(progress.advance(&segment(10, 1, 0)).is_err());
+        assert!(progress.advance(&segment(15, 1, 0)).is_err());
+        assert_eq!(progress.advance(&segment(13, 1, 0)).unwrap(), 2);
+        assert_eq!(progress.advance(&segment(0, 1, 0)).unwrap(), 0);
+    }
+}
