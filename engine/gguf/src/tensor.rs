@@ -1,6 +1,7 @@
 //! A handle to one tensor of an open file.
 
 use crate::WeightType;
+use crate::header::MAX_DIMENSIONS;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -43,5 +44,55 @@ impl Tensor {
     /// The file that holds the bytes and their offset in it, for reads that bypass the mapping.
     pub fn location(&self) -> (&std::path::Path, u64) {
         (&self.shard.path, self.offset as u64)
+    }
+
+    /// Every value, dequantized.
+    pub fn to_f32(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.rows() * self.columns()];
+        crate::dequantize(self.ty, self.data(), &mut values);
+        values
+    }
+
+    /// The description alone, for a [`Writer`](crate::Writer).
+    pub fn info(&self) -> TensorInfo {
+        TensorInfo::new(&self.name, self.shape.clone(), self.ty)
+    }
+}
+
+/// A row of the tensor table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TensorInfo {
+    /// The name in the file.
+    pub name: String,
+    /// Dimensions in ggml's order: the contiguous one first.
+    pub shape: Vec<usize>,
+    /// How its values are stored.
+    pub ty: WeightType,
+}
+
+impl TensorInfo {
+    /// Describes a tensor.
+    pub fn new(name: impl Into<String>, shape: impl Into<Vec<usize>>, ty: WeightType) -> Self {
+        Self { name: name.into(), shape: shape.into(), ty }
+    }
+
+    /// The size of its data.
+    pub fn bytes(&self) -> usize {
+        self.ty.row_bytes(self.shape.iter().product())
+    }
+
+    /// Checks that the shape suits the type, and that no size derived from it overflows.
+    pub(crate) fn check(&self) -> Result<(), String> {
+        let Self { name, shape, ty } = self;
+        let bytes_as_f32 = shape.iter().try_fold(size_of::<f32>(), |bytes, &size| bytes.checked_mul(size));
+        let possible = bytes_as_f32.is_some_and(|bytes| (1..=isize::MAX as usize).contains(&bytes));
+        if !possible || !(1..=MAX_DIMENSIONS).contains(&shape.len()) {
+            return Err(format!("tensor `{name}` has the impossible shape {shape:?}"));
+        }
+        let (row, block) = (shape[0], ty.block_len());
+        if !row.is_multiple_of(block) {
+            return Err(format!("tensor `{name}` has rows of {row} values, but {ty} needs a multiple of {block}"));
+        }
+        Ok(())
     }
 }

@@ -74,6 +74,43 @@ impl WeightType {
     pub const fn row_bytes(self, len: usize) -> usize {
         len / self.block_len() * self.block_bytes()
     }
+
+    /// The type with this id, or words for one that is not supported.
+    pub(crate) fn from_id(id: u32) -> Result<Self, String> {
+        if let Some(ty) = Self::ALL.iter().find(|ty| ty.id() == id) {
+            return Ok(*ty);
+        }
+        let name = match id {
+            9 => "Q8_1",
+            15 => "Q8_K",
+            24..=28 => ["I8", "I16", "I32", "I64", "F64"][id as usize - 24],
+            34 => "TQ1_0",
+            35 => "TQ2_0",
+            41 => "Q1_0",
+            43 => "F8_E4M3",
+            4 | 5 | 31..=33 | 36..=38 => return Err(format!("the retired type {id}; use a newer file of the model")),
+            _ => return Err(format!("the unknown type {id}; the file may be made for a fork such as ik_llama.cpp")),
+        };
+        Err(format!("the type {name} (id {id}), which is not supported; use another quantization of the model"))
+    }
+}
+
+/// A name that is not a [`WeightType`].
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "unknown weight type `{0}`; the types are {known}",
+    known = WeightType::ALL.iter().map(|ty| ty.name().to_lowercase()).collect::<Vec<_>>().join(", ")
+)]
+pub struct UnknownWeightType(String);
+
+/// Reads a name in either case.
+impl std::str::FromStr for WeightType {
+    type Err = UnknownWeightType;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        let found = Self::ALL.iter().find(|ty| ty.name().eq_ignore_ascii_case(name));
+        found.copied().ok_or_else(|| UnknownWeightType(name.into()))
+    }
 }
 
 impl std::fmt::Display for WeightType {
