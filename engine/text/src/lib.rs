@@ -1,1 +1,30 @@
-//! Tokenizers, chat templates and parsers of model output.
+//! Text on its way into and out of a model.
+//!
+//! A [`ChatTemplate`] and a [`Tokenizer`] turn a [`Chat`] into a [`Prompt`]. A [`TextStream`] turns generated tokens
+//! back into valid UTF-8 that ends at a stop string, and a [`ReplyParser`] splits that into reasoning, answer and
+//! tool calls while it arrives.
+
+mod chat;
+mod reply;
+mod stream;
+mod tokenizer;
+
+pub use chat::{Chat, ChatTemplate, Message, Prompt, Role, Tool, ToolCall};
+pub use reply::{Delta, Reasoning, Reply, ReplyParser, Syntax, ToolFormat};
+pub use stream::{StopMatcher, TextStream, Utf8Decoder};
+pub use tokenizer::{Encode, Tokenizer};
+
+/// An index into a model's vocabulary.
+pub type Token = u32;
+
+/// Why a tokenizer or a template cannot be loaded, or a chat cannot be rendered. Each is bad input.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum TextError {
+    /// A metadata key is missing, inconsistent, or names a tokenizer that is not implemented.
+    #[error(transparent)]
+    Metadata(#[from] strata_gguf::Error),
+    /// The template does not compile, or fails on this chat.
+    #[error("the model's chat template failed: {0}")]
+    Template(String),
+}

@@ -1,0 +1,117 @@
+//! A conversation, in no protocol's shape.
+
+use serde_json::{Map, Value};
+
+/// Who wrote a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Instructions. OpenAI also calls this role `developer`.
+    System,
+    /// The person or program that asks.
+    User,
+    /// The model.
+    Assistant,
+    /// The result of a tool call.
+    Tool,
+}
+
+impl Role {
+    /// The role that clients call `name`.
+    pub fn named(name: &str) -> Option<Self> {
+        match name {
+            "system" | "developer" => Some(Self::System),
+            "user" => Some(Self::User),
+            "assistant" => Some(Self::Assistant),
+            "tool" | "function" => Some(Self::Tool),
+            _ => None,
+        }
+    }
+
+    /// The name that templates know.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::System => "system",
+            Self::User => "user",
+            Self::Assistant => "assistant",
+            Self::Tool => "tool",
+        }
+    }
+}
+
+/// One turn of a conversation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Message {
+    /// Who wrote it.
+    pub role: Role,
+    /// Its text.
+    pub content: String,
+    /// What the assistant thought before it answered.
+    pub reasoning: Option<String>,
+    /// The calls that the assistant made.
+    pub tool_calls: Vec<ToolCall>,
+    /// The call that a tool's message answers.
+    pub tool_call_id: Option<String>,
+}
+
+impl Message {
+    /// A message of text alone.
+    pub fn new(role: Role, content: impl Into<String>) -> Self {
+        Self { role, content: content.into(), reasoning: None, tool_calls: Vec::new(), tool_call_id: None }
+    }
+
+    /// Instructions.
+    pub fn system(content: impl Into<String>) -> Self {
+        Self::new(Role::System, content)
+    }
+
+    /// A question.
+    pub fn user(content: impl Into<String>) -> Self {
+        Self::new(Role::User, content)
+    }
+
+    /// An answer.
+    pub fn assistant(content: impl Into<String>) -> Self {
+        Self::new(Role::Assistant, content)
+    }
+}
+
+/// A function that the model may call.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tool {
+    /// Its name.
+    pub name: String,
+    /// What it does, for the model to read.
+    pub description: String,
+    /// The JSON schema of its arguments.
+    pub parameters: Value,
+}
+
+/// A call of a [`Tool`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ToolCall {
+    /// Pairs the call with its result. A parsed call has none yet.
+    pub id: Option<String>,
+    /// The tool's name.
+    pub name: String,
+    /// A JSON object as text. It is incomplete if the generation was cut short.
+    pub arguments: String,
+}
+
+/// All that a template renders.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Chat {
+    /// The conversation. If the assistant's text comes last, the model continues that text.
+    pub messages: Vec<Message>,
+    /// The functions on offer.
+    pub tools: Vec<Tool>,
+    /// Switches reasoning on or off, in models that have it. `None` leaves the choice to the template.
+    pub enable_thinking: Option<bool>,
+    /// Further variables for the template, such as `preserve_thinking`.
+    pub arguments: Map<String, Value>,
+}
+
+impl From<Vec<Message>> for Chat {
+    fn from(messages: Vec<Message>) -> Self {
+        Self { messages, ..Self::default() }
+    }
+}

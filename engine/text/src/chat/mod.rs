@@ -1,0 +1,191 @@
+//! Chat templates: a conversation to the tokens of a prompt.
+
+mod adapt;
+mod jinja;
+mod message;
+
+use minijinja::{Environment, Value};
+use serde_json::json;
+use strata_gguf::Metadata;
+
+use self::adapt::Systems;
+pub use self::message::{Chat, Message, Role, Tool, ToolCall};
+use crate::reply::{THINK, THINK_END};
+use crate::{Reasoning, Syntax, TextError, Token, Tokenizer, ToolFormat};
+
+const CHATML: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n\
+                      {% endfor %}<|im_start|>assistant\n";
+
+/// A model's chat template, and what it can express.
+#[derive(Debug)]
+pub struct ChatTemplate {
+    source: String,
+    /// A template that does not compile fails only when it is used, as raw prompts do not need it.
+    environment: Result<Environment<'static>, String>,
+    bos: String,
+    eos: String,
+    tool_format: ToolFormat,
+    shows: Shows,
+}
+
+/// The parts of tool use that a template renders by itself.
+#[derive(Clone, Copy, Debug)]
+struct Shows {
+    tools: bool,
+    calls: bool,
+    results: bool,
+}
+
+/// A rendered and tokenized chat.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Prompt {
+    /// What the model reads.
+    pub tokens: Vec<Token>,
+    /// The offset after each message's end token, ascending. A later turn is likely to share the tokens up to one.
+    pub boundaries: Vec<usize>,
+    /// How to read the reply.
+    pub syntax: Syntax,
+}
+
+impl ChatTemplate {
+    /// The template of a GGUF file, or ChatML if it has none.
+    pub fn from_gguf(metadata: &Metadata, tokenizer: &Tokenizer) -> Result<Self, TextError> {
+        Ok(Self::new(metadata.optional_string("tokenizer.chat_template")?.unwrap_or(CHATML), tokenizer))
+    }
+
+    /// A template from its Jinja source. A syntax error is reported when a chat is rendered.
+    pub fn new(source: &str, tokenizer: &Tokenizer) -> Self {
+        let native = ToolFormat::of_template(source);
+        let mut template = Self {
+            source: source.to_owned(),
+            environment: jinja::compile(source).map_err(|error| error.to_string()),
+            bos: tokenizer.decode(tokenizer.bos().as_slice()),
+            eos: tokenizer.decode(tokenizer.eos().as_slice()),
+            tool_format: native.unwrap_or(ToolFormat::Tagged),
+            shows: Shows { tools: false, calls: false, results: false },
+        };
+        if native.is_some() {
+            template.shows = template.probe();
+        }
+        if !template.shows.tools {
+            template.tool_format = ToolFormat::Tagged;
+        }
+        template
+    }
+
+    /// The Jinja source.
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
+    /// The prompt as text, for people to read. Use [`Self::encode`] for a model.
+    pub fn render(&self, chat: &Chat) -> Result<String, TextError> {
+        self.render_quoted(chat, &str::to_owned)
+    }
+
+    /// The prompt that asks for the assistant's next message. Only the template can put control tokens in it: where
+    /// the chat's own text spells one, that stays text.
+    pub fn encode(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<Prompt, TextError> {
+        let text = self.render_quoted(chat, &|text| tokenizer.quote(text))?;
+        let tokens = tokenizer.encode_quoted(&text);
+        let boundaries = (1..tokens.len()).filter(|&end| tokenizer.is_end(tokens[end - 1])).collect();
+        let reasoning = match text.trim_end() {
+            _ if !self.source.contains(THINK) || unfinished(chat).is_some() => Reasoning::Off,
+            text if text.ends_with(THINK) => Reasoning::Open,
+            text if text.ends_with(THINK_END) => Reasoning::Off,
+            _ => Reasoning::Optional,
+        };
+        Ok(Prompt { tokens, boundaries, syntax: Syntax { reasoning, tools: self.tool_format } })
+    }
+
+    fn render_quoted(&self, chat: &Chat, quote: &dyn Fn(&str) -> String) -> Result<String, TextError> {
+        let unfinished = unfinished(chat);
+        let mut messages = chat.messages[..chat.messages.len() - usize::from(unfinished.is_some())].to_vec();
+        for message in &mut messages {
+            message.content = quote(&message.content);
+            if !self.shows.calls {
+                adapt::inline_calls(message, self.tool_format, quote);
+            }
+            if !self.shows.results {
+                adapt::inline_result(message);
+            }
+        }
+        let mut variables: Vec<(&str, Value)> =
+            chat.arguments.iter().map(|(name, value)| (name.as_str(), jinja::value(value, quote))).collect();
+        let tools = chat.tools.iter().map(adapt::declaration);
+        match (chat.tools.is_empty(), self.shows.tools) {
+            (true, _) => {}
+            (false, true) => variables.push(("tools", jinja::value(&tools.collect(), quote))),
+            (false, false) => {
+                adapt::describe_tools(&mut messages, tools.map(|tool| quote(&tool["function"].to_string())))
+            }
+        }
+        // Text that is continued is the answer, so no reasoning may be opened before it.
+        if let Some(enable) = unfinished.map(|_| false).or(chat.enable_thinking) {
+            variables.push(("enable_thinking", enable.into()));
+        }
+
+        let attempt = |systems| self.run(&adapt::with_systems(&messages, systems), &variables, quote);
+        let text = attempt(Systems::All)
+            .or_else(|error| attempt(Systems::First).or_else(|_| attempt(Systems::None)).map_err(|_| error))?;
+        Ok(text + &quote(unfinished.unwrap_or_default()))
+    }
+
+    /// Renders messages whose content is quoted already.
+    fn run(
+        &self,
+        messages: &[Message],
+        variables: &[(&str, Value)],
+        quote: &dyn Fn(&str) -> String,
+    ) -> Result<String, TextError> {
+        let environment = self.environment.as_ref().map_err(|error| TextError::Template(error.clone()))?;
+        let fixed = [
+            ("messages", messages.iter().map(|message| message_value(message, quote)).collect()),
+            ("add_generation_prompt", true.into()),
+            ("bos_token", self.bos.as_str().into()),
+            ("eos_token", self.eos.as_str().into()),
+        ];
+        let context = Value::from_pairs(variables.iter().cloned().chain(fixed));
+        let rendered = environment.get_template(jinja::NAME).and_then(|template| template.render(context));
+        rendered.map_err(|error| TextError::Template(error.to_string()))
+    }
+
+    /// Renders a round of tool use, to see which parts come out.
+    fn probe(&self) -> Shows {
+        let parameters = json!({ "type": "object", "properties": {} });
+        let tool = Tool { name: "probe".into(), description: "probe_tool".into(), parameters };
+        let variables = [("tools", jinja::value(&json!([adapt::declaration(&tool)]), &str::to_owned))];
+        let id = Some("probe1234".to_owned());
+        let call = ToolCall { id: id.clone(), name: tool.name, arguments: r#"{"key": "probe_call"}"#.into() };
+        let messages = [
+            Message::user("probe"),
+            Message { tool_calls: vec![call], ..Message::assistant("") },
+            Message { tool_call_id: id, ..Message::new(Role::Tool, "probe_result") },
+        ];
+        let shows = |count: usize, part: &str| {
+            self.run(&messages[..count], &variables, &str::to_owned).is_ok_and(|text| text.contains(part))
+        };
+        let tools = shows(1, "probe_tool");
+        Shows { tools, calls: tools && shows(3, "probe_call"), results: tools && shows(3, "probe_result") }
+    }
+}
+
+/// The text that the model is to continue.
+fn unfinished(chat: &Chat) -> Option<&str> {
+    let last = chat.messages.last().filter(|last| last.role == Role::Assistant && last.tool_calls.is_empty())?;
+    Some(&last.content)
+}
+
+fn message_value(message: &Message, quote: &dyn Fn(&str) -> String) -> Value {
+    let mut fields = vec![("role", Value::from(message.role.name())), ("content", message.content.as_str().into())];
+    fields.extend(message.reasoning.as_deref().map(|text| ("reasoning_content", quote(text).into())));
+    fields.extend(message.tool_call_id.as_deref().map(|id| ("tool_call_id", quote(id).into())));
+    if !message.tool_calls.is_empty() {
+        let calls = message.tool_calls.iter().map(|call| {
+            let function = json!({ "name": call.name, "arguments": adapt::arguments(call) });
+            json!({ "id": call.id.as_deref().unwrap_or_default(), "type": "function", "function": function })
+        });
+        fields.push(("tool_calls", jinja::value(&calls.collect(), quote)));
+    }
+    Value::from_pairs(fields)
+}

@@ -1,0 +1,121 @@
+//! Generated tokens to text, as they arrive.
+
+use crate::{Token, Tokenizer};
+
+/// Decodes bytes that arrive in pieces, with the result of [`String::from_utf8_lossy`] on the whole.
+#[derive(Debug, Default)]
+pub struct Utf8Decoder {
+    pending: Vec<u8>,
+}
+
+impl Utf8Decoder {
+    /// Returns the characters that `bytes` complete.
+    pub fn push(&mut self, bytes: &[u8]) -> String {
+        self.pending.extend_from_slice(bytes);
+        let tail = self.pending.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        let unfinished = std::str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
+        let ready = self.pending.len() - if unfinished { tail.len() } else { 0 };
+        String::from_utf8_lossy(self.pending.drain(..ready).as_slice()).into_owned()
+    }
+
+    /// Returns U+FFFD if the bytes ended inside a character.
+    pub fn finish(&mut self) -> String {
+        String::from_utf8_lossy(&std::mem::take(&mut self.pending)).into_owned()
+    }
+}
+
+/// Cuts text at the first stop string to be completed, and holds back what may be the start of one.
+#[derive(Debug)]
+pub struct StopMatcher {
+    stops: Vec<String>,
+    held: String,
+    matched: Option<usize>,
+}
+
+impl StopMatcher {
+    /// Empty strings are ignored.
+    pub fn new(stops: &[String]) -> Self {
+        Self {
+            stops: stops.iter().filter(|stop| !stop.is_empty()).cloned().collect(),
+            held: String::new(),
+            matched: None,
+        }
+    }
+
+    /// Returns the text that is now known to precede any stop string.
+    pub fn push(&mut self, text: &str) -> String {
+        if self.matched.is_some() {
+            return String::new();
+        }
+        self.held.push_str(text);
+        let found =
+            self.stops.iter().enumerate().filter_map(|(index, stop)| {
+                self.held.find(stop.as_str()).map(|start| (start + stop.len(), start, index))
+            });
+        if let Some((_, start, index)) = found.min() {
+            self.matched = Some(index);
+            self.held.truncate(start);
+            return self.finish();
+        }
+        let ready = self.stops.iter().map(|stop| before_partial(&self.held, stop)).min().unwrap_or(self.held.len());
+        self.held.drain(..ready).collect()
+    }
+
+    /// The stop string that ended the text.
+    pub fn stopped(&self) -> Option<&str> {
+        self.matched.map(|index| self.stops[index].as_str())
+    }
+
+    /// Returns what was held back.
+    pub fn finish(&mut self) -> String {
+        std::mem::take(&mut self.held)
+    }
+}
+
+/// The length of `text` without its longest ending that `marker` starts with.
+pub(crate) fn before_partial(text: &str, marker: &str) -> usize {
+    (text.len().saturating_sub(marker.len())..text.len())
+        .find(|&start| marker.as_bytes().starts_with(&text.as_bytes()[start..]))
+        .unwrap_or(text.len())
+}
+
+/// Turns generated tokens into valid UTF-8, without control tokens, up to a stop string.
+#[derive(Debug)]
+pub struct TextStream<'a> {
+    tokenizer: &'a Tokenizer,
+    decoder: Utf8Decoder,
+    stops: StopMatcher,
+    kept: Vec<&'static str>,
+}
+
+impl<'a> TextStream<'a> {
+    /// A stream that ends at any of `stops`, which may also spell control tokens.
+    pub fn new(tokenizer: &'a Tokenizer, stops: &[String]) -> Self {
+        Self { tokenizer, decoder: Utf8Decoder::default(), stops: StopMatcher::new(stops), kept: Vec::new() }
+    }
+
+    /// Keeps the control tokens with these spellings: pass [`crate::Syntax::markers`] when the text will be parsed.
+    pub fn keeping(self, markers: Vec<&'static str>) -> Self {
+        Self { kept: markers, ..self }
+    }
+
+    /// Returns the text that `token` makes final, which may be none.
+    pub fn push(&mut self, token: Token) -> String {
+        let bytes = self.tokenizer.token_bytes(token);
+        let mut wanted = self.kept.iter().copied().chain(self.stops.stops.iter().map(String::as_str));
+        if self.tokenizer.is_control(token) && !wanted.any(|spelling| spelling.as_bytes() == bytes) {
+            return String::new();
+        }
+        self.stops.push(&self.decoder.push(bytes))
+    }
+
+    /// The stop string that ended the text.
+    pub fn stopped(&self) -> Option<&str> {
+        self.stops.stopped()
+    }
+
+    /// Returns what was held back.
+    pub fn finish(&mut self) -> String {
+        self.stops.push(&self.decoder.finish()) + &self.stops.finish()
+    }
+}

@@ -1,0 +1,139 @@
+//! Reads and checks the `tokenizer.ggml.*` keys.
+
+use strata_gguf::Metadata;
+
+use super::bpe::{self, Bpe};
+use super::split::Pre;
+use super::spm::{self, Spm};
+use super::strings::{Spellings, Strings};
+use super::{Algorithm, Kind, Tokenizer};
+use crate::{TextError, Token};
+
+/// Files often name only one of their model's end tokens, so these end a generation wherever they exist.
+const END_SPELLINGS: [&str; 14] = [
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end|>",
+    "</s>",
+    "<eos>",
+    "<end_of_turn>",
+    "<EOT>",
+    "<|fim_pad|>",
+    "<fim_pad>",
+    "<|repo_name|>",
+    "<|file_sep|>",
+];
+
+/// Markers that converters have been known to leave as ordinary tokens.
+const CONTROL_SPELLINGS: [&str; 3] = ["<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>"];
+
+impl Tokenizer {
+    /// Loads the tokenizer that a GGUF file describes.
+    pub fn from_gguf(metadata: &Metadata) -> Result<Self, TextError> {
+        let texts = metadata.strings("tokenizer.ggml.tokens")?;
+        let count = texts.len();
+        if count == 0 || Token::try_from(count).is_err() {
+            return Err(metadata.error("tokenizer.ggml.tokens", format!("has {count} entries")).into());
+        }
+        let spellings = Spellings::new(&texts);
+        let id = |name: &str| {
+            let key = format!("tokenizer.ggml.{name}_token_id");
+            match metadata.optional_usize(&key)? {
+                Some(token) if token >= count => {
+                    Err(metadata.error(&key, format!("is {token}, but there are only {count} tokens")))
+                }
+                token => Ok(token.map(|token| token as Token)),
+            }
+        };
+        let find = |spelling: &str| spellings.find(spelling.as_bytes());
+        let (mut bos, mut eos) = (id("bos")?, id("eos")?);
+
+        let (algorithm, usual_bos) = match metadata.string("tokenizer.ggml.model")? {
+            "gpt2" => {
+                let name = metadata.optional_string("tokenizer.ggml.pre")?.unwrap_or("default");
+                let pre = Pre::named(name).ok_or_else(|| {
+                    metadata.error("tokenizer.ggml.pre", format!("is {name:?}, a pre-tokenizer that is not supported"))
+                })?;
+                let merges = metadata.strings("tokenizer.ggml.merges")?;
+                let add_bos = pre.add_bos;
+                (Algorithm::Bpe(Bpe::new(pre, &merges, &spellings)), add_bos)
+            }
+            "llama" => {
+                (bos, eos) = (bos.or(find("<s>")), eos.or(find("</s>")));
+                let spm = Spm {
+                    scores: per_token(metadata, "tokenizer.ggml.scores", Metadata::optional_f32s, count, 0.0)?,
+                    space_prefix: metadata.optional_bool("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
+                    unknown: id("unknown")?.or(find("<unk>")),
+                };
+                (Algorithm::Spm(spm), true)
+            }
+            other => {
+                let problem = format!("is {other:?}, but only \"gpt2\" and \"llama\" are supported");
+                return Err(metadata.error("tokenizer.ggml.model", problem).into());
+            }
+        };
+
+        let mut kinds: Vec<Kind> = per_token(metadata, "tokenizer.ggml.token_type", Metadata::optional_ints, count, 1)?
+            .into_iter()
+            .map(Kind::from_gguf)
+            .collect();
+        let mut ends: Vec<Token> = END_SPELLINGS.into_iter().filter_map(find).collect();
+        for token in ends.iter().copied().chain(CONTROL_SPELLINGS.into_iter().filter_map(find)) {
+            kinds[token as usize] = Kind::Control;
+        }
+        ends.extend([eos, id("eot")?, id("eom")?].into_iter().flatten());
+        ends.sort_unstable();
+        ends.dedup();
+
+        let mut pieces = Strings::default();
+        let mut special_lengths = vec![Vec::new(); 256];
+        for (text, kind) in texts.iter().zip(&kinds) {
+            pieces.push(|bytes| match (kind, &algorithm) {
+                (Kind::Normal, Algorithm::Bpe(_)) => bpe::unspell(text, bytes),
+                (Kind::Normal, Algorithm::Spm(_)) => spm::unspell(text, bytes),
+                (Kind::Byte, _) => bytes.extend(spm::byte(text)),
+                (Kind::Control | Kind::UserDefined, _) => bytes.extend_from_slice(text.as_bytes()),
+                (Kind::Unused, _) => {}
+            });
+            if let (Kind::Control | Kind::UserDefined, Some(first)) = (kind, text.bytes().next()) {
+                special_lengths[usize::from(first)].push(text.len());
+            }
+        }
+        for lengths in &mut special_lengths {
+            lengths.sort_unstable_by(|a, b| b.cmp(a));
+            lengths.dedup();
+        }
+        let add_bos = metadata.optional_bool("tokenizer.ggml.add_bos_token")?.unwrap_or(usual_bos);
+        Ok(Self { algorithm, spellings, pieces, kinds, special_lengths, bos, eos, ends, add_bos })
+    }
+}
+
+impl Kind {
+    fn from_gguf(code: i64) -> Self {
+        match code {
+            1 => Self::Normal,
+            2 | 3 => Self::Control,
+            4 => Self::UserDefined,
+            6 => Self::Byte,
+            _ => Self::Unused,
+        }
+    }
+}
+
+/// An optional array with an entry for each token.
+fn per_token<T: Clone>(
+    metadata: &Metadata,
+    key: &str,
+    get: fn(&Metadata, &str) -> strata_gguf::Result<Option<Vec<T>>>,
+    count: usize,
+    default: T,
+) -> strata_gguf::Result<Vec<T>> {
+    match get(metadata, key)? {
+        None => Ok(vec![default; count]),
+        Some(values) if values.len() == count => Ok(values),
+        Some(values) => Err(metadata.error(key, format!("has {} entries for {count} tokens", values.len()))),
+    }
+}

@@ -1,0 +1,219 @@
+//! Pre-tokenizers: they cut text into words, and no merge crosses a cut.
+//!
+//! Models publish these as regular expressions with look-ahead. Scanning by hand takes linear time and no stack.
+
+use super::class::{Class, class};
+
+/// One pass over the text. What lies between two of its matches is a word too.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Rule {
+    /// `\p{N}{1,max}`
+    Digits { max: usize },
+    /// `[0-9]{3}`
+    ThreeDigits,
+    /// A run of `\p{P}` and the given symbols.
+    Punctuation(&'static str),
+    /// `'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+`
+    Gpt2,
+    /// `WORD|\p{N}{1,digits}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+`
+    Gpt4 { word: Word, digits: usize },
+}
+
+/// What follows the optional `[^\r\n\p{L}\p{N}]` of a word in [`Rule::Gpt4`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Word {
+    /// Letters. A contraction is a word of its own.
+    Letters,
+    /// The same, with combining marks counted as letters.
+    LettersAndMarks,
+    /// Letters and marks, cut where an ASCII capital follows a small letter. Slashes may trail symbols.
+    Cased { contractions: bool },
+}
+
+/// What `tokenizer.ggml.pre` selects.
+pub(super) struct Pre {
+    pub rules: &'static [Rule],
+    /// A word that is a token is taken whole, whatever the merges would make of it.
+    pub whole_words: bool,
+    /// Applies when the file does not say.
+    pub add_bos: bool,
+}
+
+impl Pre {
+    pub fn named(name: &str) -> Option<Self> {
+        use Rule::*;
+        const LLAMA3: &[Rule] = &[Gpt4 { word: Word::Letters, digits: 3 }];
+        let plain = |rules| Self { rules, whole_words: false, add_bos: false };
+        let whole = |rules| Self { rules, whole_words: true, add_bos: true };
+        Some(match name {
+            "default" => plain(&[Punctuation("$+<=>^~|"), Gpt2, Digits { max: usize::MAX }, ThreeDigits]),
+            "falcon" => plain(&[Punctuation("$+<=>^~|`"), Gpt2, ThreeDigits]),
+            "gpt-2" | "phi-2" | "mpt" | "olmo" | "jais" | "exaone4" | "granite-docling" => plain(&[Gpt2]),
+            "starcoder" | "refact" | "smollm" | "command-r" | "codeshell" | "exaone" => {
+                plain(&[Digits { max: 1 }, Gpt2])
+            }
+            "qwen2" | "deepseek-r1-qwen" | "stablelm2" | "hunyuan" | "megrez" => {
+                plain(&[Gpt4 { word: Word::Letters, digits: 1 }])
+            }
+            "qwen35" => plain(&[Gpt4 { word: Word::LettersAndMarks, digits: 1 }]),
+            "dbrx" | "smaug-bpe" => plain(LLAMA3),
+            "llama-bpe" | "llama3" | "llama-v3" | "falcon3" | "lfm2" => whole(LLAMA3),
+            "tekken" | "pixtral" => whole(&[Gpt4 { word: Word::Cased { contractions: false }, digits: 1 }]),
+            "gpt-4o" | "llama4" => plain(&[Gpt4 { word: Word::Cased { contractions: true }, digits: 3 }]),
+            _ => return None,
+        })
+    }
+}
+
+/// Calls `emit` with each word of `text`, in order.
+pub(super) fn words(rules: &[Rule], text: &str, emit: &mut dyn FnMut(&str)) {
+    if text.is_empty() {
+        return;
+    }
+    let Some((rule, later)) = rules.split_first() else { return emit(text) };
+    let (mut done, mut at) = (0, 0);
+    while let Some(first) = text[at..].chars().next() {
+        match rule.matched(&text[at..]) {
+            0 => at += first.len_utf8(),
+            length => {
+                words(later, &text[done..at], emit);
+                words(later, &text[at..at + length], emit);
+                at += length;
+                done = at;
+            }
+        }
+    }
+    words(later, &text[done..], emit);
+}
+
+impl Rule {
+    /// The length in bytes of the match at the start of `text`.
+    fn matched(self, text: &str) -> usize {
+        match self {
+            Self::Digits { max } => digits(text, max),
+            Self::ThreeDigits if text.bytes().take(3).filter(u8::is_ascii_digit).count() == 3 => 3,
+            Self::ThreeDigits => 0,
+            Self::Punctuation(symbols) => run(text, |c| class(c) == Class::Punctuation || symbols.contains(c)),
+            Self::Gpt2 => gpt2(text),
+            Self::Gpt4 { word, digits } => gpt4(text, word, digits),
+        }
+    }
+}
+
+fn gpt2(text: &str) -> usize {
+    if let length @ 1.. = contraction(text, |a, b| a == b) {
+        return length;
+    }
+    let group = |c| match class(c) {
+        Class::Mark | Class::Punctuation => Class::Other,
+        class => class,
+    };
+    let lead = usize::from(text.starts_with(' '));
+    match text[lead..].chars().next().map(group) {
+        None | Some(Class::Space) => spaces(text),
+        Some(first) => lead + run(&text[lead..], |c| group(c) == first),
+    }
+}
+
+fn gpt4(text: &str, word: Word, max_digits: usize) -> usize {
+    let Some(first) = text.chars().next() else { return 0 };
+    let cased = matches!(word, Word::Cased { .. });
+    if !cased && let length @ 1.. = contraction(text, <[u8]>::eq_ignore_ascii_case) {
+        return length;
+    }
+    let lead = match class(first) {
+        Class::Number => return digits(text, max_digits),
+        Class::Letter => 0,
+        _ if is_newline(first) => 0,
+        _ => first.len_utf8(),
+    };
+    for lead in [lead, 0] {
+        if let length @ 1.. = word.matched(&text[lead..]) {
+            return lead + length;
+        }
+    }
+    let is_symbol = |c| match class(c) {
+        Class::Punctuation | Class::Other => true,
+        Class::Mark => word != Word::LettersAndMarks,
+        _ => false,
+    };
+    let lead = usize::from(first == ' ');
+    if let length @ 1.. = run(&text[lead..], is_symbol) {
+        return lead + length + run(&text[lead + length..], |c| is_newline(c) || (cased && c == '/'));
+    }
+    text[..run(text, |c| class(c) == Class::Space)].rfind(is_newline).map_or_else(|| spaces(text), |last| last + 1)
+}
+
+impl Word {
+    fn matched(self, text: &str) -> usize {
+        let letter_or_mark = |c| matches!(class(c), Class::Letter | Class::Mark);
+        match self {
+            Self::Letters => run(text, |c| class(c) == Class::Letter),
+            Self::LettersAndMarks => run(text, letter_or_mark),
+            Self::Cased { contractions } => {
+                let head = run(text, |c| letter_or_mark(c) && !c.is_ascii_lowercase());
+                let tail = run(&text[head..], |c| letter_or_mark(c) && !c.is_ascii_uppercase());
+                // Trailing capitals start the next word, unless they are all there is.
+                let length = match text[..head + tail].trim_end_matches(|c: char| c.is_ascii_uppercase()).len() {
+                    0 => head,
+                    length => length,
+                };
+                if length > 0 && contractions {
+                    length + contraction(&text[length..], <[u8]>::eq_ignore_ascii_case)
+                } else {
+                    length
+                }
+            }
+        }
+    }
+}
+
+fn run(text: &str, belongs: impl Fn(char) -> bool) -> usize {
+    text.find(|c| !belongs(c)).unwrap_or(text.len())
+}
+
+fn digits(text: &str, max: usize) -> usize {
+    text.chars().take(max).take_while(|&c| class(c) == Class::Number).map(char::len_utf8).sum()
+}
+
+fn contraction(text: &str, same: fn(&[u8], &[u8]) -> bool) -> usize {
+    let Some(rest) = text.strip_prefix('\'') else { return 0 };
+    let follows = |ending: &&str| rest.as_bytes().get(..ending.len()).is_some_and(|it| same(it, ending.as_bytes()));
+    ["s", "t", "re", "ve", "m", "ll", "d"].into_iter().find(follows).map_or(0, |ending| 1 + ending.len())
+}
+
+/// `\s+(?!\S)|\s+`: a run of spaces leaves its last one to the word that follows.
+fn spaces(text: &str) -> usize {
+    let length = run(text, |c| class(c) == Class::Space);
+    match text[..length].char_indices().next_back() {
+        Some((last @ 1.., _)) if length < text.len() => last,
+        _ => length,
+    }
+}
+
+fn is_newline(c: char) -> bool {
+    matches!(c, '\r' | '\n')
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_family_cuts_where_its_pattern_does() {
+        let text = "I'LL  pay 12345€, camelCase's e\u{301}a?\n\n  x";
+        for (pre, expected) in [
+            ("gpt-2", "I|'|LL| | pay| 12345|€,| camelCase|'s| e|\u{301}|a|?|\n\n | x"),
+            ("smollm", "I|'|LL| | pay| |1|2|3|4|5|€,| camelCase|'s| e|\u{301}|a|?|\n\n | x"),
+            ("default", "I|'|LL| | pay| |123|45|€|,| camelCase|'|s| e|\u{301}|a|?|\n\n | x"),
+            ("llama-bpe", "I|'LL| | pay| |123|45|€,| camelCase|'s| e|\u{301}a|?\n\n| | x"),
+            ("qwen2", "I|'LL| | pay| |1|2|3|4|5|€,| camelCase|'s| e|\u{301}a|?\n\n| | x"),
+            ("qwen35", "I|'LL| | pay| |1|2|3|4|5|€,| camelCase|'s| e\u{301}a|?\n\n| | x"),
+            ("gpt-4o", "I'LL| | pay| |123|45|€,| camel|Case's| e\u{301}a|?\n\n| | x"),
+        ] {
+            let mut found = Vec::new();
+            words(Pre::named(pre).unwrap().rules, text, &mut |word| found.push(word.to_owned()));
+            assert_eq!(found.join("|"), expected, "{pre}");
+        }
+    }
+}

@@ -1,0 +1,117 @@
+use proptest::prelude::*;
+use serde_json::json;
+use strata_text::{Chat, ChatTemplate, Message, Reasoning, Role, Tool, ToolCall, ToolFormat};
+
+use crate::{metadata, spelled, tokenizer};
+
+fn template(source: &str) -> ChatTemplate {
+    ChatTemplate::new(source, &tokenizer())
+}
+
+fn strict() -> ChatTemplate {
+    template(include_str!("strict.jinja"))
+}
+
+/// The prompt, with ChatML's markers shortened.
+fn rendered(template: &ChatTemplate, chat: &Chat) -> String {
+    template.render(chat).unwrap().replace("<|im_start|>", "«").replace("<|im_end|>\n", "»")
+}
+
+/// A round of tool use, with `text` in every field.
+fn tool_use(text: &str) -> Chat {
+    let arguments = json!({ text: text, "n": [1, 2.5] }).to_string();
+    let call = ToolCall { id: Some(text.into()), name: text.into(), arguments };
+    Chat {
+        messages: vec![
+            Message::user(text),
+            Message { reasoning: Some(text.into()), tool_calls: vec![call], ..Message::assistant(text) },
+            Message::new(Role::Tool, text),
+        ],
+        tools: vec![Tool { name: text.into(), description: text.into(), parameters: json!({ text: true }) }],
+        ..Chat::default()
+    }
+}
+
+#[test]
+fn a_late_system_message_is_answered_though_the_template_raises() {
+    let developer = Message::new(Role::named("developer").unwrap(), "d");
+    let chat = vec![developer, Message::system("s"), Message::user("u"), Message::system("t"), Message::user("v")];
+    assert_eq!(rendered(&strict(), &chat.into()), "«system\nd\n\ns»«user\nu\n\nt\n\nv»«assistant\n<think>");
+
+    let never = "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' else m.content }}{% endfor %}";
+    assert_eq!(rendered(&template(never), &vec![Message::system("s"), Message::user("u")].into()), "s\n\nu");
+}
+
+#[test]
+fn failures_say_why() {
+    let failure = |template: ChatTemplate| template.render(&Chat::default()).unwrap_err().to_string();
+    assert!(failure(strict()).contains("Nobody asked anything."));
+    assert!(failure(template("{% if %}")).contains("syntax error"));
+    let endless = "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";
+    assert!(failure(template(endless)).contains("fuel"));
+}
+
+#[test]
+fn the_prompt_says_where_messages_end_and_whether_reasoning_is_open() {
+    let (tokenizer, template) = (tokenizer(), strict());
+    let mut chat = Chat::from(vec![Message::system("s"), Message::user("hello")]);
+    let prompt = template.encode(&tokenizer, &chat).unwrap();
+    assert_eq!(prompt.tokens, tokenizer.encode(&template.render(&chat).unwrap()));
+    let ends: Vec<_> = prompt.boundaries.iter().map(|&end| spelled(&tokenizer, &prompt.tokens[end - 2..end])).collect();
+    assert_eq!(ends, ["s¦<|im_end|>", "hello¦<|im_end|>"]);
+    assert_eq!((prompt.syntax.reasoning, prompt.syntax.tools), (Reasoning::Open, ToolFormat::Xml));
+
+    chat.enable_thinking = Some(false);
+    assert_eq!(template.encode(&tokenizer, &chat).unwrap().syntax.reasoning, Reasoning::Off);
+}
+
+#[test]
+fn arguments_reach_the_template_and_a_last_answer_is_continued() {
+    let answer = Message { reasoning: Some("r".into()), ..Message::assistant("a") };
+    let mut chat = Chat::from(vec![Message::user("u"), answer, Message::user("v"), Message::assistant("The")]);
+    assert_eq!(rendered(&strict(), &chat), "«user\nu»«assistant\na»«user\nv»«assistant\n<think></think>The");
+    chat.arguments.insert("preserve_thinking".into(), true.into());
+    assert!(rendered(&strict(), &chat).contains("<think>r</think>"));
+}
+
+#[test]
+fn tools_are_written_as_python_writes_json() {
+    assert_eq!(
+        rendered(&strict(), &tool_use("<é'")),
+        "{\"name\": \"<é'\", \"description\": \"<é'\", \"parameters\": {\"<é'\": true}}\n«user\n<é'»\
+         «assistant\n<think><é'</think>\n<é'<tool_call><function=<é'><parameter=<é'><é'</parameter>\
+         <parameter=n>[1, 2.5]</parameter></function></tool_call>»«tool\n<é'»«assistant\n<think>"
+    );
+    let indented = template("{{ {'b': [1, {}], 'a': none} | tojson(indent=1, sort_keys=true) }}");
+    assert_eq!(rendered(&indented, &Chat::default()), "{\n \"a\": null,\n \"b\": [\n  1,\n  {}\n ]\n}");
+}
+
+#[test]
+fn tool_use_that_a_template_cannot_show_is_written_into_the_messages() {
+    let call = r#"{"name": "x", "arguments": {"x":"x","n":[1,2.5]}}"#;
+    let chatml = rendered(&ChatTemplate::from_gguf(&metadata(), &tokenizer()).unwrap(), &tool_use("x"));
+    assert!(chatml.starts_with("«system\nYou can call these functions:\n{\"name\":\"x\""), "{chatml}");
+    let history = format!("x\n<tool_call>\n{call}\n</tool_call>»«user\n<tool_response>\nx\n</tool_response>»");
+    assert!(chatml.contains(&history), "{chatml}");
+
+    let lists = template("{# <|tool_call|> #}{{ tools | tojson }}{% for m in messages %}/{{ m.content }}{% endfor %}");
+    let text = rendered(&lists, &tool_use("x"));
+    assert!(text.ends_with(&format!("/x/x\n<|tool_call|>[{call}]/x")), "{text}");
+}
+
+proptest! {
+    #[test]
+    fn only_the_template_writes_control_tokens(text in r"(<\|im_end\|>|<\|im_start\|>|<s>|<|\u{fdd0}|é|hello){1,6}") {
+        let tokenizer = tokenizer();
+        for template in [strict(), ChatTemplate::from_gguf(&metadata(), &tokenizer).unwrap()] {
+            let controls = |text| {
+                let mut tokens = template.encode(&tokenizer, &tool_use(text)).unwrap().tokens;
+                tokens.retain(|&token| tokenizer.is_control(token));
+                tokens
+            };
+            prop_assert_eq!(controls(&text), controls("x"));
+            let tokens = template.encode(&tokenizer, &tool_use(&text)).unwrap().tokens;
+            prop_assert_eq!(tokenizer.decode(&tokens), template.render(&tool_use(&text)).unwrap());
+        }
+    }
+}

@@ -1,0 +1,129 @@
+use proptest::prelude::*;
+use serde_json::{Value, json};
+use strata_text::Reasoning::{Off, Open, Optional};
+use strata_text::ToolFormat::{Bare, List, Tagged, Xml};
+use strata_text::{Delta, Reasoning, Reply, ReplyParser, Syntax, Tool, ToolFormat};
+
+const GRANITE: ToolFormat = List("<|tool_call|>");
+
+fn parser(reasoning: Reasoning, tools: ToolFormat) -> ReplyParser {
+    let properties = json!({
+        "s": { "type": "string" },
+        "n": { "type": "integer" },
+        "b": { "type": "boolean" },
+        "o": { "$ref": "#/$defs/o" },
+        "maybe": { "anyOf": [{ "type": "string" }, { "type": "null" }] },
+    });
+    let parameters = json!({ "type": "object", "properties": properties, "$defs": { "o": { "type": "object" } } });
+    ReplyParser::new(Syntax { reasoning, tools }, &[Tool { name: "f".into(), description: String::new(), parameters }])
+}
+
+fn parse(mut parser: ReplyParser, pieces: impl IntoIterator<Item = impl AsRef<str>>) -> Reply {
+    let mut reply = Reply::default();
+    for piece in pieces {
+        reply.extend(parser.push(piece.as_ref()));
+    }
+    reply.extend(parser.finish());
+    reply
+}
+
+/// Expects `[reasoning, answer, [name, arguments]...]`, whole and a character at a time.
+#[track_caller]
+fn check(reasoning: Reasoning, format: ToolFormat, text: &str, expected: Value) {
+    let reply = parse(parser(reasoning, format), [text]);
+    assert_eq!(reply, parse(parser(reasoning, format), text.chars().map(String::from)));
+    let mut found = vec![json!(reply.reasoning), json!(reply.text)];
+    for call in reply.calls {
+        found.push(json!([call.name, serde_json::from_str::<Value>(&call.arguments).unwrap()]));
+    }
+    assert_eq!(Value::from(found), expected);
+}
+
+fn xml(parameters: &[(&str, &str)]) -> String {
+    let parameters = parameters.iter().map(|(key, value)| format!("<parameter={key}>\n{value}\n</parameter>\n"));
+    format!("<tool_call>\n<function=f>\n{}</function>\n</tool_call>", parameters.collect::<String>())
+}
+
+#[test]
+fn reasoning_is_split_from_the_answer() {
+    check(Open, Xml, "a < b\n</think>\n\nyes </think>\n", json!(["a < b", "yes </think>\n"]));
+    check(Open, Xml, "cut short </thi", json!(["cut short </thi", ""]));
+    check(Optional, Xml, "\n<think>\nhm\n</think> yes", json!(["hm", "yes"]));
+    check(Optional, Xml, " say <think>", json!(["", " say <think>"]));
+    check(Off, Xml, "<think>a</think>", json!(["", "<think>a</think>"]));
+}
+
+#[test]
+fn xml_values_take_their_type_from_the_schema_in_any_order() {
+    let call = xml(&[("o", "{\"k\": [1]}"), ("b", "True"), ("n", "42"), ("s", "42"), ("maybe", "7"), ("other", "7")]);
+    let arguments = json!({ "o": { "k": [1] }, "b": true, "n": 42, "s": "42", "maybe": "7", "other": 7 });
+    check(Off, Xml, &call, json!(["", "", ["f", arguments]]));
+    let code = "\n  \"a\\\"</parameter> b\n";
+    let call = xml(&[("s", code), ("n", "many"), ("maybe", "None")]);
+    check(Off, Xml, &call, json!(["", "", ["f", { "s": code, "n": "many", "maybe": null }]]));
+}
+
+#[test]
+fn calls_are_found_after_prose_and_inside_unclosed_reasoning() {
+    let (call, parsed) = (xml(&[("n", "1")]), json!(["f", { "n": 1 }]));
+    let two = format!("hm</think>Let me look.\n\n{call}\n{}\n", xml(&[]));
+    check(Open, Xml, &two, json!(["hm", "Let me look.", parsed, ["f", {}]]));
+    check(Open, Xml, &format!("hm\n{call}"), json!(["hm", "", parsed]));
+    check(Open, Xml, &format!("hm\n{call}\n</think>\nDone"), json!(["hm", "Done", parsed]));
+    check(Off, Xml, &call["<tool_call>".len()..], json!(["", "", parsed]));
+}
+
+#[test]
+fn the_json_forms_are_parsed() {
+    let call = r#"{"name": "f", "arguments": {"s": "}\"</tool_call>"}}"#;
+    let parsed = json!(["f", { "s": "}\"</tool_call>" }]);
+    check(Off, Tagged, &format!("Sure.\n<tool_call>\n{call}\n</tool_call>"), json!(["", "Sure.", parsed]));
+    check(Off, GRANITE, &format!("<|tool_call|>[{call}, {call}]"), json!(["", "", parsed, parsed]));
+    check(Off, Bare, &call.replace("arguments", "parameters"), json!(["", "", parsed]));
+    check(Off, Tagged, r#"<tool_call>{"arguments": {"n": 1}, "name": "g"}"#, json!(["", "", ["g", { "n": 1 }]]));
+    check(Off, Tagged, r#"<tool_call>{"name": "f", "arguments": "{\"n\": 1}"}"#, json!(["", "", ["f", { "n": 1 }]]));
+}
+
+#[test]
+fn what_only_starts_like_a_call_stays_text() {
+    for text in ["Use <tool_call> tags", "<tool_call>{oops}</tool_call>", "<function=g> a", "<tool_call><function=f"] {
+        check(Off, Xml, text, json!(["", text]));
+    }
+    check(Off, Bare, r#"{"name": "Ada"}"#, json!(["", r#"{"name": "Ada"}"#]));
+    check(Open, Xml, "<tool_call><function=example></think>a", json!(["<tool_call><function=example>", "a"]));
+    let no_tools = ReplyParser::new(Syntax { reasoning: Off, tools: Xml }, &[]);
+    assert_eq!(parse(no_tools, [xml(&[])]).text, xml(&[]));
+}
+
+#[test]
+fn arguments_stream_and_half_a_value_is_never_closed() {
+    let mut parser = parser(Off, Xml);
+    let deltas = parser.push("<tool_call><function=f><parameter=s>\n/home");
+    assert_eq!(deltas, [Delta::Call("f".into()), Delta::Arguments("{\"s\":\"/home".into())]);
+    assert_eq!(parser.finish(), []);
+}
+
+fn fragments() -> impl Strategy<Value = String> {
+    let all = "<think>¦</think>¦<tool_call>¦</tool_call>¦<|tool_call|>¦<function=f>¦<function=¦</function>¦\
+               <parameter=s>¦<parameter=n>¦<parameter=¦</parameter>¦<tool_call><function=f><parameter=s>¦\
+               {\"name\":\"f\",\"arguments\":{¦{\"name\":\"f\"}¦{¦}¦[¦]¦,¦\"¦\\¦<¦>¦\n¦ ¦é¦1";
+    let fragment = prop::sample::select(all.split('¦').collect::<Vec<_>>());
+    prop::collection::vec(fragment, 0..16).prop_map(|parts| parts.concat())
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(20_000))]
+
+    #[test]
+    fn any_split_gives_the_same_reply(
+        text in fragments(),
+        lengths in prop::collection::vec(1..9usize, 1..8),
+        reasoning in prop::sample::select(&[Off, Optional, Open][..]),
+        format in prop::sample::select(&[Xml, Tagged, GRANITE, Bare][..]),
+    ) {
+        let mut chars = text.chars();
+        let pieces = lengths.iter().cycle().map(|&length| chars.by_ref().take(length).collect::<String>());
+        let split = parse(parser(reasoning, format), pieces.take_while(|piece| !piece.is_empty()));
+        prop_assert_eq!(split, parse(parser(reasoning, format), [&text]));
+    }
+}

@@ -1,0 +1,85 @@
+use proptest::prelude::*;
+use strata_gguf::{Metadata, Value};
+use strata_text::{Encode, Tokenizer};
+
+use crate::{metadata, spelled, strings, tokenizer};
+
+fn with(key: &str, value: impl Into<Value>) -> Result<Tokenizer, strata_text::TextError> {
+    Tokenizer::from_gguf(metadata().set(format!("tokenizer.ggml.{key}"), value))
+}
+
+#[test]
+fn merges_go_by_rank_then_from_the_left_and_stay_inside_words() {
+    let qwen = tokenizer();
+    assert_eq!(spelled(&qwen, &qwen.encode("hello hello aaa 12")), "hello¦ hello¦ ¦aa¦a¦ ¦1¦2");
+    let gpt2 = with("pre", "gpt-2").unwrap();
+    assert_eq!(spelled(&gpt2, &gpt2.encode("12")), "12");
+}
+
+#[test]
+fn control_tokens_are_read_on_request_and_user_defined_ones_always() {
+    let tokenizer = tokenizer();
+    assert_eq!(spelled(&tokenizer, &tokenizer.encode("<s><think>")), "<s>¦<think>");
+    assert_eq!(spelled(&tokenizer, &tokenizer.encode_with("<s><think>", Encode::TEXT)), "<¦s¦>¦<think>");
+    assert_eq!(spelled(&tokenizer, tokenizer.end_tokens()), "<|im_end|>");
+    assert_eq!(tokenizer.decode(&[tokenizer.len() as u32 - 1, u32::MAX]), "");
+}
+
+#[test]
+fn bos_is_added_once_if_the_model_asks() {
+    let tokenizer = with("add_bos_token", true).unwrap();
+    assert_eq!(spelled(&tokenizer, &tokenizer.encode("a")), "<s>¦a");
+    assert_eq!(spelled(&tokenizer, &tokenizer.encode("<s>a")), "<s>¦a");
+    assert_eq!(tokenizer.encode_with("a", Encode::TEXT), [97]);
+}
+
+#[test]
+fn sentencepiece_merges_by_score_and_falls_back_to_bytes() {
+    let mut metadata = Metadata::new();
+    metadata
+        .set("tokenizer.ggml.model", "llama")
+        .set("tokenizer.ggml.tokens", strings("<unk> <s> <0xC3> <0xA9> ▁ a b c ab bc ▁a".split(' ')))
+        .set("tokenizer.ggml.token_type", vec![2, 3, 6, 6, 1, 1, 1, 1, 1, 1, 1])
+        .set("tokenizer.ggml.scores", vec![0f32, 0., 0., 0., 0., 0., 0., 0., -2., -1., -3.]);
+    let tokenizer = Tokenizer::from_gguf(&metadata).unwrap();
+    let tokens = tokenizer.encode("abc abéz");
+    assert_eq!(tokens, [1, 10, 9, 4, 8, 2, 3, 0]);
+    assert_eq!(tokenizer.decode(&tokens), "<s> abc abé<unk>");
+}
+
+#[test]
+fn an_unusable_vocabulary_is_refused_by_name() {
+    for (refused, expected) in [
+        (with("pre", "klingon"), "\"klingon\""),
+        (with("model", "bert"), "\"bert\""),
+        (with("eos_token_id", 9999u32), "9999"),
+        (with("token_type", vec![1, 1]), "2 entries"),
+        (with("tokens", 3u32), "tokenizer.ggml.tokens"),
+    ] {
+        let message = refused.unwrap_err().to_string();
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+/// At this length, a quadratic pass would not end and a recursive one would overflow the stack.
+#[test]
+fn long_runs_survive() {
+    for pre in ["qwen35", "default", "tekken"] {
+        let tokenizer = with("pre", pre).unwrap();
+        for unit in ["a", "A", " ", "1", "<", " \n"] {
+            let text = unit.repeat(200_000);
+            assert!(tokenizer.decode(&tokenizer.encode_with(&text, Encode::TEXT)) == text, "{pre} {unit:?}");
+        }
+    }
+}
+
+proptest! {
+    #[test]
+    fn decoding_undoes_encoding(
+        pre in prop::sample::select(&["qwen35", "qwen2", "smollm", "default", "llama-bpe", "gpt-4o"][..]),
+        text in "(hello|<s>|<think>|'s|[aA12 \r\n\u{301}]|.)*",
+    ) {
+        let tokenizer = with("pre", pre).unwrap();
+        prop_assert_eq!(tokenizer.decode(&tokenizer.encode_with(&text, Encode::TEXT)), text);
+    }
+}
