@@ -1,0 +1,75 @@
+//! The plan: every size, settled before anything is allocated.
+
+use crate::{Device, KvFormat, Options, Result};
+use serde::{Deserialize, Serialize};
+
+/// Where every byte goes, with no `auto` left. Memory is counted for the context when it is full.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Plan {
+    /// The model's architecture.
+    pub architecture: String,
+    /// The device: never [`Device::Auto`].
+    pub device: Device,
+    /// The name of the GPU or the CPU.
+    pub device_name: String,
+    /// Threads that compute on the CPU.
+    pub threads: usize,
+    /// Requests answered at once.
+    pub parallel: usize,
+    /// Tokens in one conversation.
+    pub max_context: usize,
+    /// The format of the KV cache.
+    pub kv: KvFormat,
+    /// The rows that a prompt's kernels take at once.
+    pub prefill: usize,
+    /// The rows that go through a layer before the next, so that its missing experts are fetched once for all.
+    pub prefill_span: usize,
+    /// The most drafts a step.
+    pub max_drafts: usize,
+    /// Whether the MTP block is loaded.
+    pub mtp: bool,
+    /// VRAM in all, with a GPU.
+    pub vram_mib: f64,
+    /// RAM in all.
+    pub ram_mib: f64,
+    /// The KV cache, wherever it lies.
+    pub kv_mib: f64,
+    /// Routed experts in the model, over all layers that are loaded.
+    pub experts: usize,
+    /// Those that VRAM holds.
+    pub vram_expert_slots: usize,
+    /// Those that RAM holds.
+    pub ram_expert_slots: usize,
+    /// The KV cache of one token.
+    pub kv_bytes_per_token: usize,
+    /// The weights that decoding one token reads, without drafts.
+    pub weight_bytes_per_token: usize,
+    /// The parts of `vram_mib` and `ram_mib`.
+    pub memory: Vec<Part>,
+    /// What was derived, and why.
+    pub notes: Vec<String>,
+    /// What the user may want to mend.
+    pub warnings: Vec<String>,
+}
+
+/// One row of a [`Plan`]'s table.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Part {
+    /// What the memory holds.
+    pub name: String,
+    /// Its bytes in VRAM.
+    pub vram_bytes: usize,
+    /// Its bytes in RAM.
+    pub ram_bytes: usize,
+}
+
+impl Plan {
+    /// Plans for this machine from the model's headers, or refuses with what would fit. With `device` set to CUDA and a
+    /// VRAM budget, it needs no GPU.
+    pub fn new(options: &Options) -> Result<Self> {
+        options.check()?;
+        Err(crate::Error::Failed("no backend is built in".into()))
+    }
+}
