@@ -7,7 +7,7 @@ use crate::ToolFormat;
 
 /// How many of the system messages keep their role. The rest are spoken by the user, where they stand: moving them
 /// to the front would change the start of the prompt, and all of it would have to be read again.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(super) enum Systems {
     All,
     First,

@@ -7,7 +7,7 @@ use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
 
 /// A template comes with the model file and is not trusted to end. Thousands of messages use a small part of this.
-const FUEL: u64 = 20_000_000;
+const FUEL: u64 = 10_000_000;
 const MAX_JSON_DEPTH: usize = 128;
 const MAX_JSON_BYTES: usize = 64 << 20;
 

@@ -26,6 +26,8 @@ pub struct ChatTemplate {
     eos: String,
     tool_format: ToolFormat,
     shows: Shows,
+    /// Some templates raise on a system message that is not the first, and some leave it out without a word.
+    systems: Systems,
 }
 
 /// The parts of tool use that a template renders by itself.
@@ -63,9 +65,11 @@ impl ChatTemplate {
             eos: tokenizer.decode(tokenizer.eos().as_slice()),
             tool_format: native.unwrap_or(ToolFormat::Tagged),
             shows: Shows { tools: false, calls: false, results: false },
+            systems: Systems::All,
         };
+        template.systems = template.probe_systems();
         if native.is_some() {
-            template.shows = template.probe();
+            template.shows = template.probe_tools();
         }
         if !template.shows.tools {
             template.tool_format = ToolFormat::Tagged;
@@ -125,9 +129,7 @@ impl ChatTemplate {
             variables.push(("enable_thinking", enable.into()));
         }
 
-        let attempt = |systems| self.run(&adapt::with_systems(&messages, systems), &variables, quote);
-        let text = attempt(Systems::All)
-            .or_else(|error| attempt(Systems::First).or_else(|_| attempt(Systems::None)).map_err(|_| error))?;
+        let text = self.run(&adapt::with_systems(&messages, self.systems), &variables, quote)?;
         Ok(text + &quote(unfinished.unwrap_or_default()))
     }
 
@@ -150,8 +152,18 @@ impl ChatTemplate {
         rendered.map_err(|error| TextError::Template(error.to_string()))
     }
 
+    fn probe_systems(&self) -> Systems {
+        let messages =
+            [Message::system("probe_first"), Message::user("a"), Message::system("probe_late"), Message::user("b")];
+        let shown = |&systems: &Systems| {
+            let text = self.run(&adapt::with_systems(&messages, systems), &[], &str::to_owned);
+            text.is_ok_and(|text| text.contains("probe_first") && text.contains("probe_late"))
+        };
+        [Systems::All, Systems::First].into_iter().find(shown).unwrap_or(Systems::None)
+    }
+
     /// Renders a round of tool use, to see which parts come out.
-    fn probe(&self) -> Shows {
+    fn probe_tools(&self) -> Shows {
         let parameters = json!({ "type": "object", "properties": {} });
         let tool = Tool { name: "probe".into(), description: "probe_tool".into(), parameters };
         let variables = [("tools", jinja::value(&json!([adapt::declaration(&tool)]), &str::to_owned))];

@@ -35,20 +35,24 @@ const BYTES: [Option<u8>; 0x144] = {
 
 pub(super) struct Bpe {
     pre: Pre,
-    ranks: HashMap<(Token, Token), u32, RandomState>,
+    /// By the token that a merge makes and the length of its left part.
+    ranks: HashMap<(Token, u32), u32, RandomState>,
 }
 
 impl Bpe {
     pub fn new(pre: Pre, merges: &[&str], spellings: &Spellings) -> Self {
-        let pair = |merge: &str| {
-            let merge = merge.as_bytes();
-            let space = 1 + merge.iter().skip(1).position(|&byte| byte == b' ')?;
-            Some((spellings.find(&merge[..space])?, spellings.find(&merge[space + 1..])?))
-        };
         let mut ranks = HashMap::with_capacity_and_hasher(merges.len(), RandomState::default());
-        for (rank, merge) in (0..).zip(merges) {
-            if let Some(pair) = pair(merge) {
-                ranks.entry(pair).or_insert(rank);
+        let (mut joint, mut likely) = (Vec::new(), 0);
+        for (rank, merge) in (0..).zip(merges.iter().map(|merge| merge.as_bytes())) {
+            let Some(space) = (1..merge.len()).find(|&at| merge[at] == b' ') else { continue };
+            joint.clear();
+            joint.extend_from_slice(&merge[..space]);
+            joint.extend_from_slice(&merge[space + 1..]);
+            // Tokens are mostly numbered in the order of their merges, which saves a cache miss for each.
+            let token = if spellings.get(likely) == joint { Some(likely) } else { spellings.find(&joint) };
+            if let Some(token) = token {
+                ranks.entry((token, space as u32)).or_insert(rank);
+                likely = token + 1;
             }
         }
         Self { pre, ranks }
@@ -56,9 +60,7 @@ impl Bpe {
 
     pub fn encode(&self, text: &str, spellings: &Spellings, tokens: &mut Vec<Token>) {
         let (mut merger, mut spelled) = (Merger::default(), String::new());
-        let pair = |left: Option<Token>, right: Option<Token>, joint: &[u8]| {
-            Some((*self.ranks.get(&(left?, right?))?, spellings.find(joint)?))
-        };
+        let rank = |token, left: usize| self.ranks.get(&(token, left as u32)).copied();
         split::words(self.pre.rules, text, &mut |word| {
             spelled.clear();
             spelled.extend(word.bytes().map(|byte| CHARS[usize::from(byte)]));
@@ -68,7 +70,7 @@ impl Bpe {
                 tokens.push(token);
             } else {
                 // Some vocabularies lack a few control bytes. Their models were trained with those left out.
-                tokens.extend(merger.merge(&spelled, spellings, pair).filter_map(|(_, token)| token));
+                tokens.extend(merger.merge(&spelled, spellings, rank).filter_map(|(_, token)| token));
             }
         });
     }

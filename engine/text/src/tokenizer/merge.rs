@@ -35,12 +35,12 @@ pub(super) struct Merger {
 impl Merger {
     /// Merges the characters of `text` and yields what remains, each with its token if it is one.
     ///
-    /// `pair` gives the rank and the result of merging two neighbours, from their tokens and their joint spelling.
+    /// `rank` says when two neighbours merge, from the token that they spell and the length of the left one.
     pub fn merge<'a>(
         &'a mut self,
         text: &'a str,
         spellings: &Spellings,
-        pair: impl Fn(Option<Token>, Option<Token>, &[u8]) -> Option<(u32, Token)>,
+        rank: impl Fn(Token, usize) -> Option<u32>,
     ) -> impl Iterator<Item = (&'a [u8], Option<Token>)> {
         let Self { symbols, queue } = self;
         let bytes = text.as_bytes();
@@ -57,7 +57,8 @@ impl Merger {
         }));
         let candidate = |symbols: &[Symbol], left: usize| {
             let (first, second) = (symbols[left], symbols.get(symbols[left].next)?);
-            let (rank, token) = pair(first.token, second.token, &bytes[first.start..second.end])?;
+            let token = spellings.find(&bytes[first.start..second.end])?;
+            let rank = rank(token, first.end - first.start)?;
             Some(Reverse(Candidate { rank, left, end: second.end, token }))
         };
         queue.extend((0..symbols.len()).filter_map(|left| candidate(symbols, left)));

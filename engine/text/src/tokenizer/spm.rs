@@ -16,11 +16,11 @@ pub(super) struct Spm {
 impl Spm {
     pub fn encode(&self, text: &str, spellings: &Spellings, tokens: &mut Vec<Token>) {
         let spelled = [if self.space_prefix { SPACE } else { "" }, &text.replace(' ', SPACE)].concat();
-        let pair = |_, _, joint: &[u8]| spellings.find(joint).map(|token| (rank(self.scores[token as usize]), token));
+        let rank = |token: Token, _| Some(rank(self.scores[token as usize]));
         let byte_token = |&byte: &u8| {
             spellings.find(format!("<0x{byte:02X}>").as_bytes()).or_else(|| spellings.find(&[byte])).or(self.unknown)
         };
-        for (bytes, token) in Merger::default().merge(&spelled, spellings, pair) {
+        for (bytes, token) in Merger::default().merge(&spelled, spellings, rank) {
             match token {
                 Some(token) => tokens.push(token),
                 None => tokens.extend(bytes.iter().filter_map(byte_token)),

@@ -51,6 +51,10 @@ impl Spellings {
         Self { strings, table, hasher }
     }
 
+    pub fn get(&self, token: Token) -> &[u8] {
+        self.strings.get(token)
+    }
+
     pub fn find(&self, spelling: &[u8]) -> Option<Token> {
         self.table.find(self.hasher.hash_one(spelling), |&token| self.strings.get(token) == spelling).copied()
     }

@@ -38,6 +38,10 @@ fn a_late_system_message_is_answered_though_the_template_raises() {
     let chat = vec![developer, Message::system("s"), Message::user("u"), Message::system("t"), Message::user("v")];
     assert_eq!(rendered(&strict(), &chat.into()), "«system\nd\n\ns»«user\nu\n\nt\n\nv»«assistant\n<think>");
 
+    let silent = "{% for m in messages %}{{ m.content if loop.first or m.role != 'system' }}/{% endfor %}";
+    let chat = vec![Message::system("s"), Message::user("u"), Message::system("t")];
+    assert_eq!(rendered(&template(silent), &chat.into()), "s/u\n\nt/");
+
     let never = "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' else m.content }}{% endfor %}";
     assert_eq!(rendered(&template(never), &vec![Message::system("s"), Message::user("u")].into()), "s\n\nu");
 }
