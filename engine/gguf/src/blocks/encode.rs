@@ -78,19 +78,38 @@ pub fn q5_1(values: &[f32; 32], block: &mut [u8; 24]) {
     pack::<4>(&codes, 0, 16, &mut block[8..]);
 }
 
-/// The index of the nearest entry of an ascending table.
-#[inline]
-fn nearest_entry(table: &[i8], value: f32) -> u8 {
-    table.windows(2).map(|pair| u8::from(2.0 * value > f32::from(pair[0]) + f32::from(pair[1]))).sum()
+/// Finds the nearest entry of an ascending table. Midpoints are multiples of 1/2, so one look-up at that step is exact.
+struct Nearest([u8; 512]);
+
+impl Nearest {
+    const fn new(table: &[i8]) -> Self {
+        let (mut indices, mut step, mut index) = ([0; 512], 0, 0);
+        while step < indices.len() {
+            if index + 1 < table.len() && step as i32 - 256 >= table[index] as i32 + table[index + 1] as i32 {
+                index += 1;
+            }
+            indices[step] = index as u8;
+            step += 1;
+        }
+        Self(indices)
+    }
+
+    #[inline]
+    fn index(&self, value: f32) -> u8 {
+        self.0[((2.0 * value + 256.0) as u16).min(511) as usize]
+    }
 }
 
+static NEAREST_IQ4: Nearest = Nearest::new(&IQ4_NL_VALUES);
+static NEAREST_FP4_MAGNITUDE: Nearest = Nearest::new(FP4_VALUES.split_at(8).0);
+
 fn iq4_scale(values: &[f32; 32]) -> f32 {
-    fit::signed(values, -127.0, 3.0, |value| IQ4_NL_VALUES[usize::from(nearest_entry(&IQ4_NL_VALUES, value))].into())
+    fit::signed(values, -127.0, 3.0, |value| IQ4_NL_VALUES[usize::from(NEAREST_IQ4.index(value))].into())
 }
 
 fn iq4_codes(values: &[f32; 32], scale: f32, bytes: &mut [u8]) {
     let to_level = inverse(scale);
-    pack::<4>(&values.map(|value| nearest_entry(&IQ4_NL_VALUES, value * to_level)), 0, 16, bytes);
+    pack::<4>(&values.map(|value| NEAREST_IQ4.index(value * to_level)), 0, 16, bytes);
 }
 
 pub fn iq4_nl(values: &[f32; 32], block: &mut [u8; 18]) {
@@ -112,7 +131,7 @@ pub fn mxfp4(values: &[f32; 32], block: &mut [u8; 17]) {
     // The largest magnitude lands between 8 and 16 on the table's scale, as the OCP microscaling formats prescribe.
     block[0] = ((extreme(values).to_bits() >> 23) as u8).saturating_sub(2);
     let to_level = inverse(mxfp4_scale(block[0]));
-    let code = |value: f32| nearest_entry(&FP4_VALUES[..8], value.abs() * to_level) | u8::from(value < 0.0) << 3;
+    let code = |value: f32| NEAREST_FP4_MAGNITUDE.index(value.abs() * to_level) | u8::from(value < 0.0) << 3;
     pack::<4>(&values.map(code), 0, 16, &mut block[1..]);
 }
 
