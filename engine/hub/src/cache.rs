@@ -1,0 +1,40 @@
+//! The folder of models that were made here.
+
+use crate::{Error, Result};
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+use strata_gguf::Gguf;
+
+/// The model `name` under `root`. `make` writes it, unless a sound copy is there or another process is at it.
+pub(crate) fn get_or_make(root: &Path, name: &str, make: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    let path = root.join("models").join(format!("{name}.gguf"));
+    let is_sound = || Gguf::open(&path).is_ok();
+    if !is_sound() {
+        let _held = lock(&root.join("locks").join(format!("{name}.lock")))?;
+        if !is_sound() {
+            create_parent(&path)?;
+            make(&path)?;
+        }
+    }
+    Ok(path)
+}
+
+/// Waits for a lock, which the system frees when the file is dropped or the process dies.
+pub(crate) fn lock(path: &Path) -> Result<File> {
+    create_parent(path)?;
+    let file = File::options().append(true).create(true).open(path).map_err(Error::io("create", path))?;
+    match file.try_lock() {
+        Ok(()) => {}
+        Err(TryLockError::WouldBlock) => {
+            tracing::info!("waiting for the process that holds {}", path.display());
+            file.lock().map_err(Error::io("lock", path))?;
+        }
+        // Some network file systems have no locks, and most of the time nobody else is writing.
+        Err(TryLockError::Error(cause)) => tracing::warn!("cannot lock {}: {cause}", path.display()),
+    }
+    Ok(file)
+}
+
+pub(crate) fn create_parent(path: &Path) -> Result<()> {
+    path.parent().map_or(Ok(()), |parent| fs::create_dir_all(parent).map_err(Error::io("create the folder", parent)))
+}

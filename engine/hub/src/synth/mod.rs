@@ -1,0 +1,109 @@
+//! Seeded models: the same bytes on every machine, with nothing to download.
+
+mod planted;
+mod presets;
+mod tokenizer;
+mod unplanted;
+
+use crate::blueprint::{Blueprint, Fill, set_file_type};
+use crate::shape::{Part, Role};
+use crate::{Error, Result};
+use presets::{Mix, PRESETS, Preset, Weights};
+use strata_gguf::{Rng, TensorInfo, WeightType, quantize, random_blocks};
+
+/// Part of every cached file's name. Raise it whenever the bytes of any preset change.
+const VERSION: u32 = 1;
+
+/// A preset, with the weight type that was asked for.
+pub(crate) struct Synth {
+    preset: &'static Preset,
+    quant: Option<WeightType>,
+}
+
+/// The names that `synth:` accepts.
+pub fn presets() -> impl Iterator<Item = &'static str> {
+    PRESETS.iter().map(|preset| preset.name)
+}
+
+impl Synth {
+    pub(crate) fn new(name: &str, quant: Option<WeightType>) -> Result<Self> {
+        let Some(preset) = PRESETS.iter().find(|preset| preset.name.eq_ignore_ascii_case(name)) else {
+            let known = presets().collect::<Vec<_>>().join(", ");
+            return Err(Error::input(format!("synth:{name}"), format!("no such preset; the presets are {known}")));
+        };
+        let is_default = preset.mix == Mix::Uniform && quant == Some(WeightType::F32);
+        Ok(Self { preset, quant: quant.filter(|_| !is_default) })
+    }
+
+    pub(crate) fn cache_name(&self) -> String {
+        let quant = self.quant.map_or(String::new(), |ty| format!("-{}", ty.name().to_lowercase()));
+        format!("synth-{}{quant}-v{VERSION}", self.preset.name)
+    }
+
+    pub(crate) fn blueprint(&self) -> Blueprint<'static> {
+        let Preset { name, title, shape, mix, weights } = self.preset;
+        let mut metadata = shape.metadata(title);
+        set_file_type(&mut metadata, self.quant.unwrap_or(mix.main_type()));
+        tokenizer::describe(shape, &mut metadata);
+        let tensors = shape.parts().into_iter().map(|mut part| {
+            if *mix == Mix::Gsq && part.role == Role::SharedGate {
+                part.shape.push(1);
+            }
+            let ty = self.weight_type(&part);
+            let fill = match weights {
+                Weights::Planted => planted::fill(&part, ty),
+                Weights::Unplanted => unplanted::fill(shape, &part, ty, stream(name, &part.name())),
+            };
+            (TensorInfo::new(part.name(), part.shape, ty), fill)
+        });
+        Blueprint { metadata, tensors: tensors.collect() }
+    }
+
+    fn weight_type(&self, part: &Part) -> WeightType {
+        let Preset { shape, mix, .. } = self.preset;
+        let chosen = match mix {
+            Mix::Uniform => part.role.is_matrix(),
+            _ => matches!(part.role, Role::FfnIn | Role::FfnOut),
+        };
+        self.quant.filter(|_| chosen).unwrap_or_else(|| mix.weight_type(shape, part))
+    }
+}
+
+/// The numbers of one tensor. They depend on names alone, and so not on which other tensors a model has.
+fn stream(model: &str, tensor: &str) -> Rng {
+    model.bytes().chain(tensor.bytes()).fold(Rng::new(0), |rng, byte| rng.fork(byte.into()))
+}
+
+/// Makes each row's values with `row_values`, and quantizes them.
+fn from_values(part: &Part, ty: WeightType, row_values: impl Fn(usize, &mut [f32]) + Sync + 'static) -> Fill<'static> {
+    let columns = part.shape[0];
+    Box::new(move |rows, bytes| {
+        let mut values = vec![0.0; columns];
+        for (row, bytes) in rows.zip(bytes.chunks_exact_mut(ty.row_bytes(columns))) {
+            row_values(row, &mut values);
+            quantize(ty, &values, bytes);
+        }
+        Ok(())
+    })
+}
+
+/// Makes each row of random blocks, with the deviation that `row_std` gives it.
+fn from_blocks(
+    part: &Part,
+    ty: WeightType,
+    rng: Rng,
+    row_std: impl Fn(usize) -> f32 + Sync + 'static,
+) -> Fill<'static> {
+    let row_bytes = ty.row_bytes(part.shape[0]);
+    Box::new(move |rows, bytes| {
+        for (row, bytes) in rows.zip(bytes.chunks_exact_mut(row_bytes)) {
+            random_blocks(ty, rng.fork(row as u64).next_u64(), row_std(row), bytes);
+        }
+        Ok(())
+    })
+}
+
+/// The deviation with which a matrix keeps the size of what it multiplies.
+fn unit_gain(part: &Part) -> f32 {
+    1.0 / (part.shape[0] as f32).sqrt()
+}
