@@ -1,0 +1,217 @@
+//! Reading experts from the model's files, a piece at a time, and laying them out in tiles.
+
+use crate::memory::Memory;
+use crate::system;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use strata_gguf::WeightType;
+use strata_ops::experts::{ExpertId, ExpertTable};
+use strata_ops::{Error, Result, Stack, tile};
+
+/// The most that one read takes, unless a tile is larger. A piece stays in a core's cache until it is repacked, and
+/// a single expert makes enough of them to fill a disk's queue.
+pub(crate) const PIECE_BYTES: usize = 256 << 10;
+
+/// The alignment of a direct read's address, offset and length.
+const BLOCK: usize = 4096;
+
+/// Whole tiles of one matrix, for any expert of a layer.
+pub(crate) struct Piece {
+    file: usize,
+    /// Where the first expert's rows lie in the file, and how far apart those of two experts are.
+    start: u64,
+    stride: u64,
+    pub(crate) stored_bytes: usize,
+    ty: WeightType,
+    columns: usize,
+    /// Its place in a slot.
+    pub(crate) tiles: Range<usize>,
+}
+
+/// Whether a read goes through the page cache.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Access {
+    Buffered,
+    /// Past the cache, where the file system allows it.
+    Direct,
+}
+
+struct ModelFile {
+    path: PathBuf,
+    buffered: File,
+    direct: Option<File>,
+}
+
+impl ModelFile {
+    fn open(path: &Path) -> Result<Self> {
+        let buffered = File::open(path)
+            .map_err(|source| Error::Io { what: format!("opening {} for its experts", path.display()), source })?;
+        // Some file systems accept the flag and refuse the reads.
+        let mut probe = [0; 2 * BLOCK];
+        let direct = system::open_direct(path)
+            .filter(|file| system::read_at(file, &mut aligned(&mut probe)[..BLOCK], 0).is_ok());
+        if direct.is_none() {
+            tracing::debug!("{} allows no direct reads, so experts pass through the page cache", path.display());
+        }
+        Ok(Self { path: path.to_owned(), buffered, direct })
+    }
+
+    /// Reads `len` bytes at `offset` to somewhere in `scratch`.
+    fn read<'a>(&self, offset: u64, len: usize, access: Access, scratch: &'a mut [u8]) -> io::Result<&'a [u8]> {
+        let (file, block) = match &self.direct {
+            Some(direct) if access == Access::Direct => (direct, BLOCK),
+            _ => (&self.buffered, 1),
+        };
+        let lead = (offset % block as u64) as usize;
+        let buffer = &mut aligned(scratch)[..(lead + len).next_multiple_of(block)];
+        let mut done = 0;
+        while done < lead + len {
+            match system::read_at(file, &mut buffer[done..], offset - lead as u64 + done as u64) {
+                // Only the end of the file cuts a block.
+                Ok(count) if count == 0 || (done + count < lead + len && count % block != 0) => {
+                    return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the file was cut short while in use"));
+                }
+                Ok(count) => done += count,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(&buffer[lead..][..len])
+    }
+}
+
+fn aligned(scratch: &mut [u8]) -> &mut [u8] {
+    let address = scratch.as_ptr().addr();
+    &mut scratch[address.next_multiple_of(BLOCK) - address..]
+}
+
+/// The rows of a stack's matrix in one piece: whole tiles, in pieces as equal as can be.
+fn piece_rows(stack: &Stack) -> usize {
+    let tile_bytes = tile::ROWS * stack.tensor.ty.row_bytes(stack.tensor.columns());
+    let tiles = stack.rows.len().div_ceil(tile::ROWS);
+    let pieces = tiles.div_ceil((PIECE_BYTES / tile_bytes).max(1));
+    tiles.div_ceil(pieces) * tile::ROWS
+}
+
+/// The scratch that reading any piece of a table needs.
+pub(crate) fn scratch_bytes(table: &ExpertTable) -> usize {
+    let stacks = table.layers.iter().flat_map(|layer| &layer.stacks);
+    let largest = stacks.map(|stack| piece_rows(stack) * stack.tensor.ty.row_bytes(stack.tensor.columns())).max();
+    largest.map_or(0, |bytes| bytes.next_multiple_of(BLOCK) + 2 * BLOCK)
+}
+
+pub(crate) struct Source {
+    files: Vec<ModelFile>,
+    /// The pieces of each layer.
+    pieces: Vec<Vec<Piece>>,
+    pub(crate) scratch_bytes: usize,
+}
+
+impl Source {
+    pub(crate) fn open(table: &ExpertTable) -> Result<Self> {
+        let mut source = Self { files: Vec::new(), pieces: Vec::new(), scratch_bytes: scratch_bytes(table) };
+        for layer in &table.layers {
+            let mut pieces = Vec::new();
+            for (stack, offset) in layer.stacks.iter().zip(layer.offsets) {
+                let (path, start) = stack.tensor.location();
+                let file = source.files.iter().position(|file| file.path == path).unwrap_or(source.files.len());
+                if file == source.files.len() {
+                    source.files.push(ModelFile::open(path)?);
+                }
+                let (ty, columns, step) = (stack.tensor.ty, stack.tensor.columns(), piece_rows(stack));
+                let row_bytes = ty.row_bytes(columns);
+                pieces.extend((0..stack.rows.len()).step_by(step).map(|first| {
+                    let (rows, at) = (step.min(stack.rows.len() - first), offset + first * row_bytes);
+                    Piece {
+                        file,
+                        start: start + ((stack.rows.start + first) * row_bytes) as u64,
+                        stride: (stack.tensor.shape[1] * row_bytes) as u64,
+                        stored_bytes: rows * row_bytes,
+                        ty,
+                        columns,
+                        tiles: at..at + tile::bytes(ty, columns, rows),
+                    }
+                }));
+            }
+            source.pieces.push(pieces);
+        }
+        Ok(source)
+    }
+
+    pub(crate) fn pieces(&self, layer: usize) -> &[Piece] {
+        &self.pieces[layer]
+    }
+
+    fn stored<'a>(
+        &self,
+        id: ExpertId,
+        piece: &Piece,
+        len: usize,
+        access: Access,
+        to: &'a mut [u8],
+    ) -> Result<&'a [u8]> {
+        let (file, offset) = (&self.files[piece.file], piece.start + id.index as u64 * piece.stride);
+        file.read(offset, len, access, to).map_err(|source| {
+            let (ExpertId { layer, index }, path) = (id, file.path.display());
+            Error::Io { what: format!("reading expert {index} of layer {layer} at byte {offset} of {path}"), source }
+        })
+    }
+
+    /// Fills `tiles` with one piece of an expert, as the disk tier does.
+    pub(crate) fn read_piece(&self, id: ExpertId, piece: &Piece, scratch: &mut [u8], tiles: &mut [u8]) -> Result<()> {
+        tile::pack(
+            piece.ty,
+            piece.columns,
+            self.stored(id, piece, piece.stored_bytes, Access::Direct, scratch)?,
+            tiles,
+        );
+        Ok(())
+    }
+
+    /// Fills a slot through the page cache, as loading does.
+    pub(crate) fn read_expert(&self, id: ExpertId, scratch: &mut [u8], slot: &mut [u8]) -> Result<()> {
+        for piece in self.pieces(id.layer) {
+            let rows = self.stored(id, piece, piece.stored_bytes, Access::Buffered, scratch)?;
+            tile::pack(piece.ty, piece.columns, rows, &mut slot[piece.tiles.clone()]);
+        }
+        Ok(())
+    }
+
+    /// A few stored bytes of every layer, which tell two models of one shape apart.
+    pub(crate) fn sample(&self) -> Result<Vec<u8>> {
+        let (mut sample, mut scratch) = (Vec::new(), vec![0; self.scratch_bytes]);
+        for (layer, pieces) in self.pieces.iter().enumerate() {
+            let (id, len) = (ExpertId { layer, index: 0 }, pieces[0].stored_bytes.min(BLOCK));
+            sample.extend(self.stored(id, &pieces[0], len, Access::Buffered, &mut scratch)?);
+        }
+        Ok(sample)
+    }
+
+    /// Fills slots of fresh memory in parallel. Each is an expert, and its range in `memory`; they must be in order.
+    pub(crate) fn load(&self, memory: &mut Memory, slots: &[(ExpertId, Range<usize>)], threads: usize) -> Result<()> {
+        assert!(slots.is_sorted_by(|(_, before), (_, after)| before.end <= after.start));
+        // Threads take runs of neighbours, since two that touch one new huge page both clear it.
+        let runs = slots.chunks((slots.len() / (8 * threads)).clamp(1, 32));
+        let threads = threads.min(runs.len());
+        let (runs, memory) = (Mutex::new(runs), &*memory);
+        let next = || runs.lock().expect("no loader panics").next();
+        let work = || {
+            let mut scratch = vec![0; self.scratch_bytes];
+            for (id, range) in std::iter::from_fn(next).flatten() {
+                // SAFETY: the memory is borrowed exclusively, the ranges are disjoint, and each goes to one thread.
+                let slot = unsafe { memory.bytes_mut(range.start, range.len()) };
+                self.read_expert(*id, &mut scratch, slot).inspect_err(|_| while next().is_some() {})?;
+            }
+            Ok(())
+        };
+        std::thread::scope(|scope| {
+            // Where the system refuses a thread, the others do its share.
+            let spawn = |_| std::thread::Builder::new().spawn_scoped(scope, work).ok();
+            let others: Vec<_> = (1..threads).filter_map(spawn).collect();
+            others.into_iter().fold(work(), |result, other| result.and(other.join().expect("no loader panics")))
+        })
+    }
+}
