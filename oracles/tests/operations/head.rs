@@ -1,0 +1,111 @@
+//! Head.
+
+use crate::bounds::{INT8, SINGLE, judge};
+use crate::model::{Model, Sketch};
+use crate::pass::{Pass, row_counts};
+use crate::target::{Setup, Target};
+use crate::weights::Draft;
+use crate::{Outcome, Suite, at, ensure};
+use std::ops::Range;
+use strata_gguf::WeightType::{self, *};
+use strata_gguf::random_blocks;
+use strata_ops::*;
+use strata_oracles::{Errors, Interpreter};
+
+const WIDTH: usize = 256;
+const VOCABULARY: usize = 1003;
+
+pub fn add(suite: &mut Suite) {
+    suite.add("head::real", |target| {
+        check(target, &model(Q6_K, 248_320, |_| ())?, &[(Pass::decode(&[(0, 0, 3)]), 1..3)])
+    });
+    for ty in [F32, Q6_K] {
+        suite.add(format!("head::{ty}"), move |target| check(target, &model(ty, VOCABULARY, |_| ())?, &calls()));
+    }
+    suite.add("head::ties", ties);
+    suite.add("head::nan", |target| not_finite(target, f32::NAN));
+    suite.add("head::infinity", |target| not_finite(target, f32::INFINITY));
+}
+
+/// Batches, and the rows of each that the head takes.
+fn calls() -> Vec<(Pass, Range<usize>)> {
+    let prompt = Pass::prompt(0, 0, 141);
+    let decodes = row_counts(BatchKind::Decode).into_iter().zip([0..1, 1..4, 0..32]);
+    decodes.chain([(prompt.clone(), 140..141), (prompt, 70..134)]).collect()
+}
+
+fn model(ty: WeightType, vocabulary: usize, edit: impl FnOnce(&mut [u8])) -> Outcome<Model> {
+    let mut draft = Draft::default();
+    draft.inputs("x", WIDTH);
+    draft.norm("norm", WIDTH);
+    draft.bytes("matrix", &[WIDTH, vocabulary], ty, |seed, bytes| {
+        random_blocks(ty, seed, 0.25, bytes);
+        edit(bytes);
+    });
+    let mut sketch = Sketch::new(draft.write()?);
+    let input = sketch.embed("x", 3.0, Lifetime::Stream);
+    let head = Head { input, norm: sketch.weights.norm("norm"), matrix: sketch.weights.matrix("matrix"), scale: 0.7 };
+    Ok(sketch.finish(&[input], Some(head)))
+}
+
+/// Runs a pass, and gives each row's choice and logits.
+fn choose(
+    model: &Model,
+    backend: &mut dyn Backend,
+    pass: &Pass,
+    rows: Range<usize>,
+) -> Outcome<Vec<(Choice, Vec<f32>)>> {
+    backend.run(model.stage, &pass.batch())?;
+    let choices = backend.head(rows.clone())?;
+    ensure(choices.len() == rows.len(), || format!("{} choices for the rows {rows:?}", choices.len()))?;
+    choices.into_iter().zip(rows).map(|(choice, row)| Ok((choice, backend.logits(row)?))).collect()
+}
+
+/// The logits answer to the interpreter, and the choice to the logits.
+fn check(target: Target, model: &Model, calls: &[(Pass, Range<usize>)]) -> Outcome {
+    let setup = Setup::default();
+    let mut backend = target.open(&model.program, &setup)?;
+    let mut interpreter = Interpreter::new(&model.program, setup.limits.kv);
+    let mut errors = Errors::new(if model.head().matrix.tensor.ty.is_float() { SINGLE } else { INT8 });
+    for (pass, rows) in calls {
+        let (choices, logits): (Vec<_>, Vec<_>) =
+            at(pass, choose(model, &mut *backend, pass, rows.clone()))?.into_iter().unzip();
+        interpreter.run(model.stage, &pass.batch());
+        at(pass, errors.add(&logits.concat(), &interpreter.logits(model.head(), rows.clone())))?;
+        for (row, (choice, logits)) in rows.clone().zip(choices.iter().zip(&logits)) {
+            let best = (0..logits.len()).fold(0, |best, token| if logits[token] > logits[best] { token } else { best });
+            let total: f64 = logits.iter().map(|&logit| (f64::from(logit) - f64::from(logits[best])).exp()).sum();
+            let right = choice.token as usize == best && (f64::from(choice.probability) * total - 1.0).abs() < 1e-4;
+            ensure(right, || format!("{pass:?}: row {row} gives {choice:?}, its logits {best} at {}", 1.0 / total))?;
+        }
+    }
+    judge(&errors)
+}
+
+/// The matrix repeats itself, so every row's best logit comes many times, at every distance from the edge of a tile.
+fn ties(target: Target) -> Outcome {
+    const PERIOD: usize = 37;
+    let period = F32.row_bytes(WIDTH) * PERIOD;
+    let model = model(F32, VOCABULARY, |bytes| (period..bytes.len()).for_each(|at| bytes[at] = bytes[at - period]))?;
+    let mut backend = target.open(&model.program, &Setup::default())?;
+    for (choice, logits) in choose(&model, &mut *backend, &Pass::prompt(0, 0, 32), 0..32)? {
+        ensure(logits[PERIOD..] == logits[..VOCABULARY - PERIOD], || "equal rows gave unequal logits".into())?;
+        ensure((choice.token as usize) < PERIOD, || format!("{choice:?} is not the first of its equals"))?;
+    }
+    drop(backend);
+    check(target, &model, &calls())
+}
+
+/// One weight is not finite. Where that makes a logit `−∞`, the row is still sound.
+fn not_finite(target: Target, weight: f32) -> Outcome {
+    const TOKEN: usize = 700;
+    let model = model(F32, VOCABULARY, |bytes| bytes[4 * WIDTH * TOKEN..][..4].copy_from_slice(&weight.to_le_bytes()))?;
+    let mut backend = target.open(&model.program, &Setup::default())?;
+    for (choice, logits) in choose(&model, &mut *backend, &Pass::prompt(0, 0, 32), 0..32)? {
+        let logit = logits[TOKEN];
+        let told = choice.probability.is_finite() == (logit == f32::NEG_INFINITY);
+        let right = told && !logit.is_finite() && (choice.token as usize) < VOCABULARY;
+        ensure(right, || format!("a weight of {weight} gave the logit {logit} and {choice:?}"))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,79 @@
+//! Every operation on every backend, against the interpreter and against itself.
+//!
+//! A test is named `backend::operation::case`, and the cases at the size of a real model have `real` in their name.
+//! With `--nocapture`, each comparison prints its errors beside its bound.
+
+mod attend;
+mod bounds;
+mod delta_rule;
+mod dense;
+mod experts;
+mod head;
+mod invariance;
+mod model;
+mod pass;
+mod refusals;
+mod rings;
+mod target;
+mod weights;
+
+use libtest_mimic::{Arguments, Failed, Trial};
+use std::process::ExitCode;
+use std::sync::LazyLock;
+use strata_ops::BatchKind;
+use target::Target;
+
+type Outcome<T = ()> = Result<T, Failed>;
+
+static ARGUMENTS: LazyLock<Arguments> = LazyLock::new(Arguments::from_args);
+
+/// Collects the tests of one backend.
+struct Suite<'a> {
+    target: Target,
+    trials: &'a mut Vec<Trial>,
+}
+
+impl Suite<'_> {
+    fn add(&mut self, name: impl std::fmt::Display, test: impl FnOnce(Target) -> Outcome + Send + 'static) {
+        let target = self.target;
+        let name = format!("{target}::{name}").to_lowercase();
+        let trial = Trial::test(&name, {
+            let name = name.clone();
+            move || bounds::labelled(name, || test(target))
+        });
+        self.trials.push(trial.with_ignored_flag(!target.is_available()));
+    }
+
+    /// Adds a test for each kind of batch.
+    fn both(
+        &mut self,
+        name: impl std::fmt::Display,
+        test: impl Fn(Target, BatchKind) -> Outcome + Copy + Send + 'static,
+    ) {
+        for kind in [BatchKind::Decode, BatchKind::Prompt] {
+            self.add(format!("{name}::{kind:?}"), move |target| test(target, kind));
+        }
+    }
+}
+
+fn ensure(condition: bool, problem: impl FnOnce() -> String) -> Outcome {
+    if condition { Ok(()) } else { Err(problem().into()) }
+}
+
+/// Says where a failure happened.
+fn at<T, E: Into<Failed>>(place: impl std::fmt::Debug, result: Result<T, E>) -> Outcome<T> {
+    result.map_err(|error| format!("{place:?}: {}", error.into().message().unwrap_or_default()).into())
+}
+
+fn main() -> ExitCode {
+    let mut trials = Vec::new();
+    // The slowest come first, so that no core is left alone with one at the end.
+    for add in
+        [attend::add, invariance::add, experts::add, delta_rule::add, head::add, dense::add, rings::add, refusals::add]
+    {
+        for target in Target::all() {
+            add(&mut Suite { target, trials: &mut trials });
+        }
+    }
+    libtest_mimic::run(&ARGUMENTS, trials).exit_code()
+}
