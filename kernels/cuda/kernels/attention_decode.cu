@@ -1,0 +1,137 @@
+// Decode attention over one piece of one KV head, for 16 · TILES queries of a segment.
+//
+// A block has a warp for each 64 columns of a head. For each page, the warps share out the keys to get the scores, pass
+// those through shared memory, and share out the columns to sum the values. So every stored element goes from the cache
+// to the registers of just one warp, and is unpacked once.
+//
+// As attention.cuh; TILES.
+#include "attention.cuh"
+
+constexpr int WARPS = HEAD / 64, THREADS = 32 * WARPS, QUERIES = 16 * TILES;
+constexpr int KEY_RUNS = PAGE_CELLS / 8 / WARPS; // runs of 8 keys for each warp
+constexpr int SLICES = HEAD / 32;
+
+struct Args {
+    const Batch* batch;
+    Pages pages;
+    const f16* queries;
+    Partial* partials; // `pieces` for each head of each row
+    int pieces;
+    float scale; // times log2(e)
+};
+
+KERNEL(THREADS, TILES == 1 ? 384 / THREADS : 256 / THREADS) attention_decode(const Args args) {
+    __shared__ Packed<half2, 4> queries[TILES][2 * SLICES][32]; // as fragments
+    __shared__ Packed<float, 4> scores[2][TILES][PAGE_CELLS / 8][32];
+    release_next_kernel();
+    const int kv_head = blockIdx.x % KV_HEADS, first_query = blockIdx.x / KV_HEADS * QUERIES;
+    const Segment segment = args.batch->segments[blockIdx.z];
+    const int last = segment.position + segment.rows - 1, query_count = segment.rows * SHARING;
+    // The largest pieces start first.
+    const int piece = piece_of_page(last / PAGE_CELLS) - int(blockIdx.y);
+    if (piece < 0 || first_query >= query_count) return;
+    const int first_page = first_page_of(piece), end_page = least(first_page_of(piece + 1), last / PAGE_CELLS + 1);
+    const auto prefetch = [&](u8* page) {
+        prefetch_range(key_head(args.pages, page, kv_head), Keys::HEAD_BYTES, threadIdx.x, THREADS);
+        prefetch_range(value_head(args.pages, page, kv_head), Values::HEAD_BYTES, threadIdx.x, THREADS);
+    };
+    u8* page = args.pages.page(segment.slot, first_page);
+    prefetch(page);
+    await_earlier_kernels();
+
+    // Thread t of a quad holds columns 8t to 8t + 7 of each slice of 32, in queries and keys alike.
+    for (int item = warp_id(); item < TILES * SLICES; item += WARPS) {
+        uint4 rows[2];
+        UNROLL for (int r = 0; r < 2; r++) {
+            const int query = least(first_query + item / SLICES * 16 + 8 * r + quad_id(), query_count - 1);
+            const f16* from = args.queries + query_index(segment, kv_head, query) * HEAD;
+            rows[r] = *reinterpret_cast<const uint4*>(from + item % SLICES * 32 + 8 * in_quad());
+        }
+        queries[item / SLICES][item % SLICES * 2][lane_id()] = {{rows[0].x, rows[1].x, rows[0].y, rows[1].y}};
+        queries[item / SLICES][item % SLICES * 2 + 1][lane_id()] = {{rows[0].z, rows[1].z, rows[0].w, rows[1].w}};
+    }
+
+    float sums[TILES][8][4] = {}, largest[TILES][2], mass[TILES][2] = {};
+    UNROLL for (int i = 0; i < 2 * TILES; i++) largest[i / 2][i % 2] = NO_SCORE;
+    const u32 value_column = 64 * warp_id() + 8 * quad_id();
+
+    NO_UNROLL for (int index = first_page; index < end_page; index++) {
+        // Cells beyond the last hold anything. Their place is taken by the last, which the mask then hides.
+        const int last_cell = last - index * PAGE_CELLS;
+        const u8 *keys = key_head(args.pages, page, kv_head), *values = value_head(args.pages, page, kv_head);
+        if (index + 1 < end_page) page = args.pages.page(segment.slot, index + 1);
+        typename Keys::Fetched k[KEY_RUNS][SLICES];
+        UNROLL for (int run = 0; run < KEY_RUNS; run++) {
+            const int cell = least(8 * (warp_id() * KEY_RUNS + run) + quad_id(), last_cell);
+            UNROLL for (int slice = 0; slice < SLICES; slice++) k[run][slice] = Keys::fetch(keys, cell, 32 * slice + 8 * in_quad());
+        }
+        if (index + 1 < end_page) prefetch(page);
+        if (index == first_page) __syncthreads();
+
+        UNROLL for (int run = 0; run < KEY_RUNS; run++) {
+            Packed<float, 4> dots[TILES] = {};
+            UNROLL for (int slice = 0; slice < SLICES; slice++) {
+                const Eight b = Keys::unpack(k[run][slice], 8 * in_quad());
+                UNROLL for (int i = 0; i < 2 * TILES; i++) {
+                    const Packed<half2, 4> a = queries[i / 2][2 * slice + i % 2][lane_id()];
+                    mma_f16(dots[i / 2].items, a.items, b.pairs[i % 2 * 2], b.pairs[i % 2 * 2 + 1]);
+                }
+            }
+            UNROLL for (int tile = 0; tile < TILES; tile++) scores[index % 2][tile][warp_id() * KEY_RUNS + run][lane_id()] = dots[tile];
+        }
+        // Thread t of a quad holds keys 2t, 2t + 1, 2t + 8 and 2t + 9 of each 16.
+        typename Values::Fetched v[4][4];
+        UNROLL for (int i = 0; i < 16; i++) {
+            v[i / 4][i % 4] = Values::fetch(values, least(8 * (i / 2) + 2 * in_quad() + i % 2, last_cell), value_column);
+        }
+        __syncthreads();
+
+        half2 weights[TILES][4][4];
+        UNROLL for (int tile = 0; tile < TILES; tile++) {
+            Packed<float, 4> s[8];
+            UNROLL for (int run = 0; run < 8; run++) s[run] = scores[index % 2][tile][run][lane_id()];
+            UNROLL for (int r = 0; r < 2; r++) {
+                const int query = least(first_query + 16 * tile + 8 * r + quad_id(), query_count - 1);
+                const int visible = segment.position + query / SHARING - index * PAGE_CELLS - 2 * in_quad();
+                float top = largest[tile][r];
+                UNROLL for (int i = 0; i < 16; i++) {
+                    float& score = s[i / 2].items[2 * r + i % 2];
+                    score = 8 * (i / 2) + i % 2 <= visible ? score * args.scale : negative_infinity();
+                    top = fmaxf(top, score);
+                }
+                top = lanes_max<4>(top);
+                const float fade = fast_exp2(largest[tile][r] - top);
+                largest[tile][r] = top;
+                mass[tile][r] *= fade;
+                UNROLL for (int i = 0; i < 16; i++) sums[tile][i / 2][2 * r + i % 2] *= fade;
+                UNROLL for (int run = 0; run < 8; run++) {
+                    const float p0 = fast_exp2(s[run].items[2 * r] - top), p1 = fast_exp2(s[run].items[2 * r + 1] - top);
+                    mass[tile][r] += p0 + p1;
+                    weights[tile][run / 2][run % 2 * 2 + r] = make_half2(p0, p1);
+                }
+            }
+        }
+        // Product n takes column n of each quad's eight.
+        UNROLL for (int step = 0; step < 4; step++) {
+            Eight x[4];
+            UNROLL for (int i = 0; i < 4; i++) x[i] = Values::unpack(v[step][i], value_column);
+            UNROLL for (int n = 0; n < 8; n++) {
+                const u32 selector = n % 2 ? 0x7632 : 0x5410;
+                const half2 b0 = pick_bytes(x[0].pairs[n / 2], x[1].pairs[n / 2], selector);
+                const half2 b1 = pick_bytes(x[2].pairs[n / 2], x[3].pairs[n / 2], selector);
+                UNROLL for (int tile = 0; tile < TILES; tile++) mma_f16(sums[tile][n], weights[tile][step], b0, b1);
+            }
+        }
+    }
+
+    UNROLL for (int i = 0; i < 2 * TILES; i++) {
+        const int tile = i / 2, r = i % 2, query = first_query + 8 * i + quad_id();
+        const float total = lanes_sum<4>(mass[tile][r]);
+        if (query >= query_count) continue;
+        Partial& partial = args.partials[u64(query_index(segment, kv_head, query)) * args.pieces + piece];
+        float x[16];
+        UNROLL for (int at = 0; at < 16; at++) x[at] = sums[tile][at % 8][2 * r + at / 8];
+        store_values(partial.sums + 64 * warp_id() + 16 * in_quad(), x);
+        if (warp_id() == 0 && in_quad() == 0) partial.largest = largest[tile][r], partial.mass = total;
+    }
+}

@@ -1,0 +1,94 @@
+// The shape, weights and state of one delta-rule operation.
+//
+// KEY_HEADS; VALUE_HEADS; Local (a type).
+#pragma once
+#include "common.cuh"
+
+constexpr int HEAD = 128, TAPS = 4;
+constexpr int CHANNELS = (2 * KEY_HEADS + VALUE_HEADS) * HEAD;
+constexpr float QUERY_SCALE = 0.08838834764f; // 1 / sqrt(HEAD)
+
+// The convolution's inputs are kept by position, for a window and the taps before it. Taking rows back then costs
+// nothing, and no block overwrites what another still reads.
+constexpr int HISTORY = MAX_WINDOW + TAPS - 1;
+
+// A tentative row's effect on one head.
+struct alignas(16) Logged {
+    float key[HEAD];
+    float delta[HEAD];
+    float decay;
+};
+
+// One sequence's state.
+struct State {
+    float matrix[VALUE_HEADS][HEAD][HEAD]; // [value][key]
+    float history[HISTORY][CHANNELS];
+    Logged log[VALUE_HEADS][MAX_WINDOW - 1];
+};
+
+struct Delta {
+    u8* states;
+    u64 slot_bytes;
+    const Local* qkv;
+    const Local* z;
+    const Local* alpha;
+    const Local* beta;
+    Local* out;
+    const float* conv;
+    const float* a;
+    const float* dt_bias;
+    const float* norm;
+    float eps;
+
+    DEVICE State& state(int slot) const { return *reinterpret_cast<State*>(states + slot * slot_bytes); }
+
+    DEVICE float log_decay(int row, int head) const {
+        const float x = load_value(alpha + row * stride_of(VALUE_HEADS) + head) + dt_bias[head];
+        return a[head] * (x > 20 ? x : log1pf(expf(x)));
+    }
+
+    DEVICE float strength(int row, int head) const { return sigmoid(load_value(beta + row * stride_of(VALUE_HEADS) + head)); }
+
+    // A warp normalises and gates one head's result, which still lacks QUERY_SCALE. Each lane has four values.
+    DEVICE void finish(int row, int head, float (&x)[4], const float (&gate)[4], const float (&weight)[4]) const {
+        const float factor = QUERY_SCALE / sqrtf(warp_squares(x) / (HEAD * HEAD) + eps);
+        UNROLL for (int i = 0; i < 4; i++) x[i] = x[i] * factor * weight[i] * silu(gate[i]);
+        store_values(out + (u64(row) * VALUE_HEADS + head) * HEAD + 4 * lane_id(), x);
+    }
+};
+
+// Slides a channel's window of inputs on by one, and gives the convolution's result.
+DEVICE float convolve(float (&window)[TAPS - 1], const float (&taps)[TAPS], float x) {
+    const float sum = fmaf(taps[3], x, fmaf(taps[2], window[2], fmaf(taps[1], window[1], taps[0] * window[0])));
+    window[0] = window[1], window[1] = window[2], window[2] = x;
+    return silu(sum);
+}
+
+// ---- Prompts go in chunks, which start at multiples of CHUNK in the sequence. With G the running sum of log decays:
+//
+//   A_ij = β_i (k_i · k_j) exp(G_i − G_j) for j < i        δ = (I + A)⁻¹ diag(β) (V − exp(G) K S)
+//   M_ij = (q_i · k_j) exp(G_i − G_j) for j ≤ i            O = exp(G) Q S + M δ
+//   S ← exp(G_last) S + Kᵀ exp(G_last − G) δ
+//
+// A chunk of 16 is one tensor-core step, and its triangular inverse fits in registers.
+constexpr int CHUNK = 16;
+
+struct alignas(16) KeyChunk {
+    f16 q[CHUNK][HEAD];
+    f16 k[CHUNK][HEAD];
+};
+
+struct alignas(16) Mixing {
+    f16 solve[CHUNK][CHUNK]; // (I + A)⁻¹ diag(β)
+    f16 mix[CHUNK][CHUNK];   // M
+    float from_start[CHUNK]; // exp(G)
+    float to_end[CHUNK];     // exp(G_last − G)
+};
+
+struct alignas(16) ValueChunk {
+    f16 v[CHUNK][HEAD];
+    Mixing mixing;
+};
+
+// The row of the segment at which a chunk starts. The first chunk's may be negative.
+DEVICE int first_row_of(const Segment& segment, int chunk) { return CHUNK * chunk - segment.position % CHUNK; }

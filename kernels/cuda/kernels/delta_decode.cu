@@ -1,0 +1,124 @@
+// Decode: the convolution, the delta rule and the gated norm, for one value head of one segment. A quad of threads keeps
+// one value's row of the state in registers. The state is loaded, and accepted rows are replayed on it, while earlier
+// kernels still run.
+//
+// As delta.cuh.
+#include "delta.cuh"
+
+constexpr int THREADS = 4 * HEAD;
+
+struct Args {
+    Rows rows;
+    Delta delta;
+};
+
+// Thread t of a quad has keys 16i + 4t to 16i + 4t + 3.
+struct StateRow {
+    float s[HEAD / 16][4];
+
+    static DEVICE int key_at(int i) { return 16 * i + 4 * in_quad(); }
+
+    DEVICE float dot(const float* vector) const {
+        float sums[4] = {}, x[4];
+        UNROLL for (int i = 0; i < HEAD / 16; i++) {
+            load_values(x, vector + key_at(i));
+            UNROLL for (int j = 0; j < 4; j++) sums[j] = fmaf(s[i][j], x[j], sums[j]);
+        }
+        return lanes_sum<4>((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    }
+
+    DEVICE void update(float decay, const float* key, float delta) {
+        float x[4];
+        UNROLL for (int i = 0; i < HEAD / 16; i++) {
+            load_values(x, key + key_at(i));
+            UNROLL for (int j = 0; j < 4; j++) s[i][j] = fmaf(x[j], delta, s[i][j] * decay);
+        }
+    }
+
+    DEVICE void store(float* row) const {
+        UNROLL for (int i = 0; i < HEAD / 16; i++) store_values(row + key_at(i), s[i]);
+    }
+};
+
+KERNEL(THREADS, 1) delta_decode(const Args args) {
+    __shared__ Packed<float, HEAD> inputs[MAX_WINDOW][3], results[MAX_WINDOW]; // inputs: q, k and v
+    __shared__ float decays[MAX_WINDOW], strengths[MAX_WINDOW];
+    release_next_kernel();
+    const Delta& op = args.delta;
+    const Segment segment = args.rows.batch ? args.rows.batch->segments[blockIdx.y] : args.rows.chunk;
+    State& state = op.state(segment.slot);
+    const int head = blockIdx.x, value = threadIdx.x / 4;
+
+    StateRow row = {};
+    if (segment.position > 0) {
+        UNROLL for (int i = 0; i < HEAD / 16; i++) load_values(row.s[i], state.matrix[head][value] + StateRow::key_at(i));
+    }
+    // Three quarters of the threads take a channel each.
+    const int part = threadIdx.x / HEAD, column = threadIdx.x % HEAD;
+    const int channel = (part * KEY_HEADS + (part == 2 ? head : head % KEY_HEADS)) * HEAD + column;
+    float taps[TAPS], window[TAPS - 1], weight[4];
+    if (part < 3) {
+        load_values(taps, op.conv + TAPS * channel);
+        UNROLL for (int i = 0; i < TAPS - 1; i++) {
+            const int position = segment.position - (TAPS - 1) + i;
+            window[i] = position < 0 ? 0 : state.history[position % HISTORY][channel];
+        }
+    } else if (column == 0) {
+        prefetch_l2(op.a + head);
+        prefetch_l2(op.dt_bias + head);
+    }
+    load_values(weight, op.norm + 4 * lane_id());
+    NO_UNROLL for (int i = 0; i < segment.replay; i++) {
+        const Logged& logged = state.log[head][i];
+        row.update(logged.decay, logged.key, logged.delta[value]);
+    }
+    await_earlier_kernels();
+
+    float gate[4];
+    if (warp_id() < segment.rows) load_values(gate, op.z + ((segment.first_row + warp_id()) * VALUE_HEADS + head) * HEAD + 4 * lane_id());
+    if (part < 3) {
+        float x[MAX_WINDOW];
+        UNROLL for (int i = 0; i < MAX_WINDOW; i++) {
+            if (i < segment.rows) x[i] = op.qkv[(segment.first_row + i) * CHANNELS + channel];
+        }
+        UNROLL for (int i = 0; i < MAX_WINDOW; i++) {
+            if (i >= segment.rows) break;
+            inputs[i][part].items[column] = convolve(window, taps, x[i]);
+            if (part == 2 || head < KEY_HEADS) state.history[(segment.position + i) % HISTORY][channel] = x[i];
+        }
+    } else if (column < segment.rows) {
+        strengths[column] = op.strength(segment.first_row + column, head);
+        decays[column] = expf(op.log_decay(segment.first_row + column, head));
+    }
+    __syncthreads();
+    if (warp_id() < 2 * segment.rows) {
+        float *vector = inputs[warp_id() / 2][warp_id() % 2].items + 4 * lane_id(), x[4];
+        load_values(x, vector);
+        const float factor = 1 / sqrtf(warp_squares(x) + op.eps);
+        UNROLL for (int i = 0; i < 4; i++) x[i] *= factor;
+        store_values(vector, x);
+    }
+    __syncthreads();
+
+    // A segment of no rows only settles the replay, before a prompt.
+    if (segment.rows == 0) row.store(state.matrix[head][value]);
+    NO_UNROLL for (int i = 0; i < segment.rows; i++) {
+        const float* key = inputs[i][1].items;
+        const float delta = strengths[i] * fmaf(-decays[i], row.dot(key), inputs[i][2].items[value]);
+        row.update(decays[i], key, delta);
+        const float result = row.dot(inputs[i][0].items);
+        if (in_quad() == 0) results[i].items[value] = result;
+        if (i == segment.firm - 1) row.store(state.matrix[head][value]);
+        if (i >= segment.firm && in_quad() == 0) {
+            Logged& logged = state.log[head][i - segment.firm];
+            logged.key[value] = key[value];
+            logged.delta[value] = delta;
+            if (value == 0) logged.decay = decays[i];
+        }
+    }
+    __syncthreads();
+    if (warp_id() >= segment.rows) return;
+    float x[4];
+    load_values(x, results[warp_id()].items + 4 * lane_id());
+    op.finish(segment.first_row + warp_id(), head, x, gate, weight);
+}

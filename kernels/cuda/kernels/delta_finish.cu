@@ -1,0 +1,30 @@
+// Prompts: the gated norm, in place, and the convolution's history. A block takes a row, and a warp a head at a time.
+//
+// As delta.cuh.
+#include "delta.cuh"
+
+constexpr int THREADS = 256;
+
+struct Args {
+    Segment segment;
+    Delta delta;
+};
+
+KERNEL(THREADS, 1) delta_finish(const Args args) {
+    const Delta& op = args.delta;
+    const int row = blockIdx.x;
+    float weight[4], x[4], gate[4];
+    load_values(weight, op.norm + 4 * lane_id());
+    for (int head = warp_id(); head < VALUE_HEADS; head += THREADS / 32) {
+        const u64 at = (u64(row) * VALUE_HEADS + head) * HEAD + 4 * lane_id();
+        load_values(x, op.out + at);
+        load_values(gate, op.z + at);
+        op.finish(row, head, x, gate, weight);
+    }
+    if (row < args.segment.rows - (TAPS - 1)) return;
+    float* history = op.state(args.segment.slot).history[(args.segment.position + row) % HISTORY];
+    for (int at = 4 * threadIdx.x; at < CHANNELS; at += 4 * THREADS) {
+        load_values(x, op.qkv + u64(row) * CHANNELS + at);
+        store_values(history + at, x);
+    }
+}

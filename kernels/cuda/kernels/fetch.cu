@@ -1,0 +1,39 @@
+// Decode: carries out a layer's orders, by copying experts from pinned RAM to their slots. The whole grid takes one
+// expert at a time, with enough reads in flight to fill the bus.
+#include "mailbox.cuh"
+
+constexpr int THREADS = 256;
+constexpr int BATCH = 4;
+
+struct Args {
+    const Settled* settled;
+    u64* timing; // in the host's memory: how long the last copies took and their number, by which it judges the bus
+    int bytes;
+};
+
+KERNEL(THREADS, 1) fetch(const Args args) {
+    release_next_kernel();
+    await_earlier_kernels();
+    const int copies = args.settled->copies, words = args.bytes / 16, threads = gridDim.x * THREADS;
+    const u64 start = nanoseconds();
+    for (int i = 0; i < copies; i++) {
+        const Order order = args.settled->orders[i];
+        uint4 *host = reinterpret_cast<uint4*>(order.host), *slot = reinterpret_cast<uint4*>(order.slot);
+        for (int first = blockIdx.x * THREADS + threadIdx.x; first < words; first += BATCH * threads) {
+            uint4 incoming[BATCH];
+            UNROLL for (int j = 0; j < BATCH; j++) {
+                if (first + j * threads < words) incoming[j] = load_fresh<uint4>(host + first + j * threads);
+            }
+            UNROLL for (int j = 0; j < BATCH; j++) {
+                const int at = first + j * threads;
+                if (at >= words) break;
+                if (order.swap) host[at] = slot[at];
+                slot[at] = incoming[j];
+            }
+        }
+    }
+    if (copies && blockIdx.x == 0 && threadIdx.x == 0) {
+        args.timing[0] = nanoseconds() - start;
+        args.timing[1] = copies;
+    }
+}

@@ -1,0 +1,127 @@
+// How each KV encoding is written and read (see `strata_ops::kv`). Every attention kernel is generic over these.
+//
+// `store` takes a head from a warp, WIDTH / 32 consecutive values a lane. `fetch` loads eight consecutive values of a
+// cell, and `unpack` turns them into f16 for the tensor cores.
+#pragma once
+#include "common.cuh"
+
+constexpr int PAGE_CELLS = 64;
+
+// Where one cache's heads are, for every sequence.
+struct Pages {
+    u8* const* table; // a row of page addresses for each slot
+    int per_slot;
+    int offsets[2]; // of the keys and of the values in a page
+
+    DEVICE u8* page(int slot, int index) const { return table[slot * per_slot + index]; }
+};
+
+struct Eight {
+    half2 pairs[4];
+};
+
+template <int WIDTH, int BITS, int GROUP> struct Planes {
+    static constexpr int CELL_BYTES = WIDTH * BITS / 8, SCALES = GROUP ? WIDTH / most(GROUP, 1) : 0;
+    static constexpr int HEAD_BYTES = PAGE_CELLS * (CELL_BYTES + 2 * SCALES), PER_LANE = WIDTH / 32;
+    static constexpr bool ROTATED = BITS == 4;
+
+    static DEVICE int scale_at(int cell, u32 column) { return PAGE_CELLS * CELL_BYTES + 2 * (cell * SCALES + column / GROUP); }
+};
+
+template <int WIDTH> struct KvF32 : Planes<WIDTH, 32, 0> {
+    using Fetched = Eight;
+
+    static DEVICE void store(u8* head, int cell, const float (&x)[WIDTH / 32]) {
+        store_values(reinterpret_cast<float*>(head) + cell * WIDTH + lane_id() * (WIDTH / 32), x);
+    }
+    static DEVICE Fetched fetch(const u8* head, int cell, u32 column) {
+        float x[8];
+        load_values(x, reinterpret_cast<const float*>(head) + cell * WIDTH + column);
+        return {{make_half2(x[0], x[1]), make_half2(x[2], x[3]), make_half2(x[4], x[5]), make_half2(x[6], x[7])}};
+    }
+    static DEVICE Eight unpack(const Fetched& fetched, u32) { return fetched; }
+};
+
+template <int WIDTH> struct KvF16 : Planes<WIDTH, 16, 0> {
+    using Fetched = uint4;
+
+    static DEVICE void store(u8* head, int cell, const float (&x)[WIDTH / 32]) {
+        store_values(reinterpret_cast<f16*>(head) + cell * WIDTH + lane_id() * (WIDTH / 32), x);
+    }
+    static DEVICE Fetched fetch(const u8* head, int cell, u32 column) {
+        return *reinterpret_cast<const uint4*>(head + 2 * (cell * WIDTH + column));
+    }
+    static DEVICE Eight unpack(const Fetched& x, u32) { return {{x.x, x.y, x.z, x.w}}; }
+};
+
+struct CodesAndScale {
+    uint2 codes;
+    u16 scale;
+};
+
+template <int ZERO> DEVICE Eight scaled_bytes(u32 low, u32 high, u16 scale) {
+    Eight x;
+    UNROLL for (int i = 0; i < 4; i++) x.pairs[i] = half2_mul(bytes_to_half2<ZERO>(i < 2 ? low : high, i % 2), scale * 0x10001u);
+    return x;
+}
+
+template <int WIDTH, int GROUP> struct KvBytes : Planes<WIDTH, 8, GROUP> {
+    using Base = Planes<WIDTH, 8, GROUP>;
+    using Fetched = CodesAndScale;
+
+    static DEVICE void store(u8* head, int cell, const float (&x)[WIDTH / 32]) {
+        constexpr int N = Base::PER_LANE;
+        float largest = 0;
+        UNROLL for (int i = 0; i < N; i++) largest = fmaxf(largest, fabsf(x[i]));
+        const float d = lanes_max<GROUP / N>(largest) / 127, inverse = d ? 1 / d : 0;
+        Packed<signed char, N> codes;
+        UNROLL for (int i = 0; i < N; i++) codes.items[i] = int(roundf(x[i] * inverse));
+        const int column = N * lane_id();
+        *reinterpret_cast<Packed<signed char, N>*>(head + cell * WIDTH + column) = codes;
+        if (column % GROUP == 0) store_value(reinterpret_cast<f16*>(head + Base::scale_at(cell, column)), d);
+    }
+    static DEVICE Fetched fetch(const u8* head, int cell, u32 column) {
+        return {*reinterpret_cast<const uint2*>(head + cell * WIDTH + column),
+                *reinterpret_cast<const u16*>(head + Base::scale_at(cell, column))};
+    }
+    static DEVICE Eight unpack(const Fetched& x, u32) {
+        return scaled_bytes<128>(x.codes.x ^ 0x80808080, x.codes.y ^ 0x80808080, x.scale);
+    }
+};
+
+template <int WIDTH> using KvQ8_0 = KvBytes<WIDTH, 32>;
+template <int WIDTH> using KvInt8 = KvBytes<WIDTH, 64>;
+
+template <int WIDTH> struct KvQ4_0 : Planes<WIDTH, 4, 32> {
+    using Base = Planes<WIDTH, 4, 32>;
+    using Fetched = CodesAndScale;
+
+    static DEVICE int codes_at(int cell, u32 column) { return cell * (WIDTH / 2) + column / 32 * 16 + column % 16; }
+
+    static DEVICE void store(u8* head, int cell, const float (&x)[WIDTH / 32]) {
+        constexpr int N = Base::PER_LANE;
+        float extreme = x[0];
+        UNROLL for (int i = 1; i < N; i++) extreme = fabsf(x[i]) > fabsf(extreme) ? x[i] : extreme;
+        UNROLL for (int mask = 1; mask < 32 / N; mask *= 2) {
+            const float other = shuffle_xor(extreme, mask);
+            if (lane_id() & mask ? fabsf(other) >= fabsf(extreme) : fabsf(other) > fabsf(extreme)) extreme = other;
+        }
+        const float d = extreme / -8, inverse = d ? 1 / d : 0;
+        Packed<u8, N> bytes;
+        UNROLL for (int i = 0; i < N; i++) {
+            const int code = least(int(x[i] * inverse + 8.5f), 15);
+            bytes.items[i] = code | shuffle_xor(code, 16 / N) << 4;
+        }
+        const int column = N * lane_id();
+        if (column % 32 < 16) *reinterpret_cast<Packed<u8, N>*>(head + codes_at(cell, column)) = bytes;
+        if (column % 32 == 0) store_value(reinterpret_cast<f16*>(head + Base::scale_at(cell, column)), d);
+    }
+    static DEVICE Fetched fetch(const u8* head, int cell, u32 column) {
+        return {*reinterpret_cast<const uint2*>(head + codes_at(cell, column)),
+                *reinterpret_cast<const u16*>(head + Base::scale_at(cell, column))};
+    }
+    static DEVICE Eight unpack(const Fetched& x, u32 column) {
+        const int shift = column % 32 / 16 * 4;
+        return scaled_bytes<8>(x.codes.x >> shift & 0x0f0f0f0f, x.codes.y >> shift & 0x0f0f0f0f, x.scale);
+    }
+};

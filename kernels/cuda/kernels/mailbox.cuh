@@ -1,0 +1,52 @@
+// How a decode step settles its misses with the host, through mapped memory. `tiers/mailbox.rs` is the other side.
+#pragma once
+#include "common.cuh"
+
+constexpr int MAX_PAIRS = MAX_DECODE_ROWS * 16;
+
+// One layer's routing. The device waits for an answer only if an expert is missing.
+struct alignas(64) Report {
+    u32 ticket;
+    u16 experts[MAX_PAIRS];
+};
+
+// What to do about one missing expert.
+struct alignas(16) Order {
+    u8* host;     // its bytes in pinned RAM; null if the CPU computes it
+    u8* slot;     // where to copy them; null to read them in place
+    u8** evicted; // the table's entry for the slot's old expert, if any
+    u32 expert;
+    u32 swap; // whether the slot's old bytes take the place of the new ones in RAM
+};
+
+// The host's side of the exchange, for one layer at a time.
+struct alignas(64) Answer {
+    u32 ticket; // `tag` of the layer that the orders are for
+    u32 count;
+    alignas(64) u32 computed; // `tag` of the layer whose results the CPU has written
+    alignas(64) u32 timed_out;
+    alignas(64) Order orders[MAX_PAIRS];
+};
+
+// The orders in device memory, for the kernels that follow.
+struct Settled {
+    int copies;
+    int cpu_experts;
+    Order orders[MAX_PAIRS];
+    u8 on_cpu[MAX_PAIRS];
+};
+
+DEVICE u32 tag(const Batch* batch, int layer) { return batch->ticket << 10 | layer; }
+
+// Waits for the host to set a flag. Once a wait has run out, the step is void and no later one waits.
+DEVICE bool await_host(const u32* flag, u32 value, Batch* batch, Answer* answer) {
+    constexpr u64 PATIENCE = 20'000'000'000;
+    if (load_fresh<int>(&batch->failed)) return false;
+    for (const u64 start = nanoseconds(); load_flag(flag) != value;) {
+        if (nanoseconds() - start < PATIENCE) continue;
+        batch->failed = 1;
+        store_flag(&answer->timed_out, 1);
+        return false;
+    }
+    return true;
+}

@@ -1,0 +1,50 @@
+// Reads a tile of 16 weight rows (see `strata_ops::tile`) as a tensor-core operand: quad g of a warp has rows 2g and
+// 2g + 1, which stand for the operand's rows g and g + 8.
+#pragma once
+#include "weight_types.cuh"
+
+constexpr int TILE_ROWS = 16;
+
+template <class W> __host__ __device__ constexpr int tile_bytes(int columns) { return columns / W::BLOCK * W::BYTES * TILE_ROWS; }
+
+// One group of two rows, loaded but not yet unpacked, so that a kernel can start its loads long before it needs them.
+//
+// A type's one definition serves both halves of that. `fetch` runs it over a reader that loads and records each element,
+// and drops the result; `unpack` runs it over a reader that plays the record back. After inlining the record is a few
+// registers, and loads that neighbouring groups share are made once.
+template <class W> struct Fetched {
+    uint2 record[10];
+
+    struct Recorder {
+        const u8* block;
+        uint2* next;
+
+        template <class Pair> DEVICE Pair load(int offset) {
+            return load_constant<Pair>(block + TILE_ROWS * offset + sizeof(Pair) * quad_id());
+        }
+        DEVICE u32 word(int offset) { return *next++ = load<uint2>(offset), 0; }
+        DEVICE u32 short_word(int offset) { return next++->x = load<u32>(offset), 0; }
+        DEVICE u32 byte(int offset) { return next++->x = load<u16>(offset), 0; }
+        DEVICE float half(int offset) { return short_word(offset); }
+    };
+
+    struct Player {
+        const uint2* next;
+        int row;
+
+        DEVICE u32 word(int) { return row ? next++->y : next++->x; }
+        DEVICE u32 short_word(int) { return next++->x >> 16 * row & 0xffff; }
+        DEVICE u32 byte(int) { return byte_of(next++->x, row); }
+        DEVICE float half(int offset) { return half_to_float(u16(short_word(offset))); }
+    };
+
+    DEVICE void fetch(const u8* tile, u32 group) {
+        Recorder recorder = {tile + group / (W::BLOCK / 32) * (W::BYTES * TILE_ROWS), record};
+        W::unpack(recorder, group % (W::BLOCK / 32), in_quad());
+    }
+
+    DEVICE auto unpack(u32 group, int row) const {
+        Player player = {record, row};
+        return W::unpack(player, group % (W::BLOCK / 32), in_quad());
+    }
+};

@@ -1,0 +1,21 @@
+// Copies f32 values, or any words, from mapped host memory, four to a thread. Within a graph a kernel starts sooner than
+// a copy does.
+//
+// Out (a type).
+#include "common.cuh"
+
+struct Args {
+    const float* from;
+    Out* to;
+    int count;
+};
+
+KERNEL(256, 1) upload(const Args args) {
+    release_next_kernel();
+    const int at = 4 * (blockIdx.x * 256 + threadIdx.x);
+    if (at >= args.count) return;
+    const float4 x = load_fresh<float4>(args.from + at);
+    const float values[4] = {x.x, x.y, x.z, x.w};
+    await_earlier_kernels();
+    store_values(args.to + at, values);
+}
