@@ -5,14 +5,23 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 use strata_gguf::Gguf;
 
-/// The model `name` under `root`. `make` writes it, unless a sound copy is there or another process is at it.
+fn model_path(root: &Path, name: &str) -> PathBuf {
+    root.join("models").join(format!("{name}.gguf"))
+}
+
+/// The model `name` under `root`, if a whole copy is there.
+pub(crate) fn get(root: &Path, name: &str) -> Option<PathBuf> {
+    Some(model_path(root, name)).filter(|path| Gguf::open(path).is_ok())
+}
+
+/// The model `name` under `root`. `make` writes it, unless it is there or another process is at it.
 pub(crate) fn get_or_make(root: &Path, name: &str, make: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
-    let path = root.join("models").join(format!("{name}.gguf"));
-    let is_sound = || Gguf::open(&path).is_ok();
-    if !is_sound() {
+    let path = model_path(root, name);
+    if get(root, name).is_none() {
+        create_parent(&path)
+            .map_err(|error| Error::input(error, "set STRATA_CACHE to a folder that can be written"))?;
         let _held = lock(&root.join("locks").join(format!("{name}.lock")))?;
-        if !is_sound() {
-            create_parent(&path)?;
+        if get(root, name).is_none() {
             make(&path)?;
         }
     }

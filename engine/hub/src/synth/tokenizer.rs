@@ -1,11 +1,8 @@
 //! A byte-level BPE vocabulary of any size: 256 bytes, then ever longer words of small letters, then markers.
 
 use crate::shape::{Family, Shape};
+use crate::token_type::{CONTROL, NORMAL, USER_DEFINED};
 use strata_gguf::Metadata;
-
-const NORMAL: i32 = 1;
-const CONTROL: i32 = 3;
-const USER_DEFINED: i32 = 4;
 
 const MARKERS: [(&str, i32); 7] = [
     ("<think>", USER_DEFINED),

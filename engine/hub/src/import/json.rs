@@ -1,0 +1,85 @@
+//! A checkpoint's JSON files, read with errors that name the file and the key.
+
+use crate::{Error, Result};
+use serde_json::Value;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+pub(super) struct Json {
+    path: PathBuf,
+    pub(super) root: Value,
+}
+
+/// The text of a file that need not exist.
+pub(super) fn optional_text(path: &Path) -> Result<Option<String>> {
+    match std::fs::read_to_string(path) {
+        Ok(text) if text.starts_with("version https://git-lfs") => {
+            Err(Error::input(path.display(), "this is a Git LFS pointer; run `git lfs pull`"))
+        }
+        Ok(text) => Ok(Some(text.trim_start_matches('\u{feff}').into())),
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
+        Err(cause) if cause.kind() == ErrorKind::InvalidData => {
+            Err(Error::input(path.display(), "this is not UTF-8 text"))
+        }
+        Err(cause) => Err(Error::io("read", path)(cause)),
+    }
+}
+
+impl Json {
+    pub(super) fn read(folder: &Path, name: &str) -> Result<Self> {
+        let json = Self::read_optional(folder, name)?;
+        if json.root.is_null() {
+            Err(json.error("this file is missing or empty, and an import needs it"))
+        } else {
+            Ok(json)
+        }
+    }
+
+    /// A missing file has no keys.
+    pub(super) fn read_optional(folder: &Path, name: &str) -> Result<Self> {
+        let path = folder.join(name);
+        let root = optional_text(&path)?.map_or(Ok(Value::Null), |text| serde_json::from_str(&text));
+        let root = root.map_err(|cause| Error::input(path.display(), format!("this is not valid JSON: {cause}")))?;
+        Ok(Self { path, root })
+    }
+
+    /// A configuration's language model, which one with a vision encoder nests.
+    pub(super) fn text_config(mut self) -> Self {
+        if let Value::Object(root) = &mut self.root
+            && let Some(Value::Object(nested)) = root.remove("text_config")
+        {
+            root.extend(nested);
+        }
+        self
+    }
+
+    pub(super) fn error(&self, problem: impl ToString) -> Error {
+        Error::input(self.path.display(), problem)
+    }
+
+    /// The value at a path of keys joined by dots, unless it is absent or null.
+    pub(super) fn get(&self, key: &str) -> Option<&Value> {
+        Some(key.split('.').fold(&self.root, |value, key| &value[key])).filter(|value| !value.is_null())
+    }
+
+    /// A whole number from 1 to `max`.
+    pub(super) fn count_up_to(&self, key: &str, default: Option<usize>, max: usize) -> Result<usize> {
+        let Some(value) = self.get(key) else {
+            return default.ok_or_else(|| self.error(format!("`{key}` is missing")));
+        };
+        let count = value.as_u64().filter(|count| (1..=max as u64).contains(count)).map(|count| count as usize);
+        count.ok_or_else(|| self.error(format!("`{key}` is {value}, but must be a whole number from 1 to {max}")))
+    }
+
+    /// A dimension, small enough that the product of two cannot overflow.
+    pub(super) fn count(&self, key: &str, default: Option<usize>) -> Result<usize> {
+        self.count_up_to(key, default, 1 << 21)
+    }
+
+    /// A positive number.
+    pub(super) fn number(&self, key: &str, default: f64) -> Result<f64> {
+        let Some(value) = self.get(key) else { return Ok(default) };
+        let number = value.as_f64().filter(|number| *number > 0.0 && *number <= f32::MAX.into());
+        number.ok_or_else(|| self.error(format!("`{key}` is {value}, but must be a positive number")))
+    }
+}
