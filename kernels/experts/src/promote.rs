@@ -5,7 +5,7 @@ use crate::layout::Key;
 use strata_ops::experts::ExpertId;
 
 /// How many times hotter than its victim a newcomer must be, so that two near equals do not trade places for ever.
-const MARGIN: f32 = 1.25;
+const MARGIN: f32 = 1.5;
 
 /// The heat below which an expert counts as unused.
 const UNUSED: f32 = 1e-6;
@@ -51,8 +51,9 @@ impl Store {
         }
         self.end_stream();
         let Self { layout, heat, places, .. } = &*self;
-        let outside = places.ram.contents().filter(|&(_, key)| !places.vram.holds(key));
-        let newcomers = least(outside.map(|(slot, key)| (!heat.of(key).to_bits(), slot)), max);
+        // A product and no branch, since a branch on residence is a coin's toss for each of thousands of experts.
+        let rank = |key| !(u32::from(!places.vram.holds(key)) * (heat.rank(key) + 1));
+        let newcomers = least(places.ram.contents().map(|(slot, key)| (rank(key), slot)), max);
         let mut victims = vec![None; layout.pools];
         let (mut promotions, mut unsaved) = (Vec::new(), Vec::new());
         for ram_slot in newcomers {
@@ -113,7 +114,7 @@ impl Store {
     /// The first VRAM slots of a pool to overwrite: empty ones, then the coldest.
     fn coldest_slots(&self, pool: usize, count: usize) -> std::vec::IntoIter<usize> {
         let vram = &self.places.vram;
-        let rank = |slot| vram.expert_in(slot).map_or(0, |key| self.heat.of(key).to_bits() + 1);
+        let rank = |slot| vram.expert_in(slot).map_or(0, |key| self.heat.rank(key) + 1);
         least(vram.pool_slots(pool).map(|slot| (rank(slot), slot)), count)
     }
 
@@ -127,15 +128,19 @@ impl Store {
     }
 }
 
-/// The `count` slots of lowest rank, in order.
+/// The `count` slots of lowest rank, in order. None has the highest rank there is.
 fn least(ranked: impl Iterator<Item = (u32, usize)>, count: usize) -> std::vec::IntoIter<usize> {
-    let mut best = std::collections::BinaryHeap::new();
-    ranked.for_each(|entry| {
-        if best.len() < count {
-            best.push(entry);
-        } else if let Some(mut worst) = best.peek_mut().filter(|worst| entry < **worst) {
-            *worst = entry;
+    let mut best = Vec::new();
+    let mut bound = u32::MAX;
+    for (rank, slot) in ranked {
+        if rank < bound {
+            best.push((rank, slot));
+            if best.len() / 2 >= count {
+                bound = best.select_nth_unstable(count - 1).1.0;
+                best.truncate(count);
+            }
         }
-    });
-    best.into_sorted_vec().into_iter().map(|(_, slot)| slot).collect::<Vec<_>>().into_iter()
+    }
+    best.sort_unstable();
+    best.into_iter().take(count).map(|(_, slot)| slot).collect::<Vec<_>>().into_iter()
 }

@@ -18,7 +18,10 @@ use strata_ops::{Error, ExpertCounters, Result};
 const PAGE: usize = 64 << 10;
 
 /// An upper bound on the heat, tables and sets of one expert.
-const BOOKKEEPING_BYTES: usize = 128;
+const BOOKKEEPING_BYTES: usize = 256;
+
+/// An upper bound on the stack that a reading thread touches.
+const STACK_BYTES: usize = 64 << 10;
 
 /// The sizes of a [`Store`]. Slots beyond one for each expert are not used.
 #[derive(Clone, Debug, Default)]
@@ -52,7 +55,7 @@ pub fn overhead_bytes(table: &ExpertTable, options: &StoreOptions) -> usize {
     let scratch = source::scratch_bytes(table);
     let ring = options.ring_slots * table.largest() + 2 * PAGE + HUGE_PAGE;
     let buffers = (readers::THREADS * scratch).next_multiple_of(HUGE_PAGE) + options.threads.max(1) * scratch;
-    ring + buffers + table.total() * BOOKKEEPING_BYTES
+    ring + buffers + readers::THREADS * STACK_BYTES + table.total() * BOOKKEEPING_BYTES
 }
 
 /// Slots of the largest size at the end of the host memory, which hold experts only in passing.
@@ -93,10 +96,8 @@ impl Store {
         let (layout, source) = (Layout::new(table), Arc::new(Source::open(table)?));
         let path = options.profile.as_ref().filter(|_| table.total() > 0);
         let profile = path.map(|path| Profile::new(path, table, &source)).transpose()?;
-        let mut heat = Heat::new(&layout);
-        if let Some(rates) = profile.as_ref().and_then(Profile::load) {
-            heat.restore(&rates);
-        }
+        let rates = profile.as_ref().and_then(Profile::load).unwrap_or_else(|| vec![0.0; table.total()]);
+        let heat = Heat::new(&layout, rates);
         let [vram_slots, ram_slots] = [options.vram_slots, options.ram_slots].map(|slots| slots.min(table.total()));
         let places = Places::new(&layout, &heat, vram_slots, ram_slots);
 
@@ -200,6 +201,6 @@ impl Store {
     /// Writes the experts' usage to the profile, if there is one. A file that is damaged or belongs to something else
     /// is left as it is, with a warning.
     pub fn save_profile(&self) -> Result<()> {
-        self.profile.as_ref().map_or(Ok(()), |profile| profile.save(&self.heat.lasting()))
+        self.profile.as_ref().map_or(Ok(()), |profile| profile.save(self.heat.lasting()))
     }
 }

@@ -5,7 +5,7 @@ use crate::layout::{Key, Layout};
 use std::collections::BTreeSet;
 
 /// The slots that a quick search looks at.
-const SAMPLE: usize = 256;
+const SAMPLE: usize = 128;
 
 /// How hard to look for the coldest slot.
 #[derive(Clone, Copy, PartialEq)]
@@ -150,7 +150,7 @@ impl Tier {
         let coldest = |stride: usize| {
             let sample = slots.iter().skip(searches % stride).step_by(stride);
             let heats = sample.filter_map(|&slot| match self.slots[slot as usize] {
-                Slot { expert: Some(key), locks: 0 } => Some(u64::from(heat.of(key).to_bits()) << 32 | u64::from(slot)),
+                Slot { expert: Some(key), locks: 0 } => Some(u64::from(heat.rank(key)) << 32 | u64::from(slot)),
                 _ => None,
             });
             heats.min().map(|packed| packed as u32 as usize)
