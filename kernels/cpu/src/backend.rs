@@ -1,0 +1,237 @@
+//! The backend: it checks batches, cuts them into chunks and hands each operation to its kernel.
+
+use crate::buffers::{Buffers, chunk_rows};
+use crate::ops::{Kernels, Pass, Piece};
+use crate::sequences::Sequences;
+use crate::weights::Weights;
+use crate::{Cores, Isa, Pool};
+use std::ops::Range;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+use strata_ops::*;
+
+/// How the CPU backend runs.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Threads, the caller's included.
+    pub threads: usize,
+    /// The instruction set.
+    pub isa: Isa,
+    /// [Slots](strata_ops::experts) for routed experts in RAM. The other experts are read from disk when needed.
+    pub ram_slots: usize,
+    /// The file that the experts' usage is loaded from, if it exists, and saved to.
+    pub expert_profile: Option<PathBuf>,
+}
+
+/// The most RAM that a backend takes, in bytes, besides KV pages and the experts' store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Footprint {
+    /// All weights but routed experts and embeddings.
+    pub weights: usize,
+    /// The recurrent states and rings of all sequences.
+    pub state: usize,
+    /// Activations, logits, the kernels' scratch and the embeddings in use.
+    pub scratch: usize,
+}
+
+/// What [`open`] would take. It reads no weights.
+pub fn footprint(program: &Program, limits: &Limits, threads: usize) -> Footprint {
+    Footprint {
+        weights: Weights::bytes(program),
+        state: Sequences::bytes(program, limits),
+        scratch: Buffers::bytes(program, limits) + Kernels::bytes(program, limits, threads.max(1)),
+    }
+}
+
+/// Loads a program's weights, and starts the threads that run it.
+pub fn open(program: &Program, limits: &Limits, options: &Options) -> Result<Box<dyn Backend>> {
+    if let Some(cache) = program.caches.iter().find(|cache| !HEAD_WIDTHS.contains(&cache.width)) {
+        let width = cache.width;
+        return Err(Error::Refused(format!("attention heads are {width} wide; the widths are {HEAD_WIDTHS:?}")));
+    }
+    if chunk_rows(limits) == 0 {
+        return Err(Error::Refused(format!("no row fits {limits:?}")));
+    }
+    let cores = Cores { isa: options.isa.verify()?, pool: Pool::new(options.threads) };
+    Ok(Box::new(Cpu {
+        weights: Weights::load(program, &cores.pool)?,
+        buffers: Buffers::new(program, limits)?,
+        sequences: Sequences::new(program, limits)?,
+        kernels: Kernels::new(program, limits, options, cores.pool.threads())?,
+        cores,
+        program: program.clone(),
+        limits: limits.clone(),
+        last: None,
+        times: None,
+    }))
+}
+
+/// The batch whose results the buffers hold.
+struct Last {
+    stage: StageId,
+    kind: BatchKind,
+    rows: usize,
+    /// The rows that have logits.
+    headed: Range<usize>,
+}
+
+struct Cpu {
+    cores: Cores,
+    program: Program,
+    limits: Limits,
+    weights: Weights,
+    buffers: Buffers,
+    sequences: Sequences,
+    kernels: Kernels,
+    last: Option<Last>,
+    times: Option<Vec<OpTime>>,
+}
+
+fn record(times: &mut Vec<OpTime>, kind: BatchKind, name: &'static str, bytes: usize, start: Instant) {
+    let at = times.iter().position(|time| (time.kind, time.name) == (kind, name)).unwrap_or_else(|| {
+        times.push(OpTime { kind, name, calls: 0, time: Duration::ZERO, bytes: 0 });
+        times.len() - 1
+    });
+    times[at].calls += 1;
+    times[at].time += start.elapsed();
+    times[at].bytes += bytes as u64;
+}
+
+fn no_batch() -> Error {
+    Error::Refused("no batch has run".into())
+}
+
+impl Cpu {
+    /// Checks a batch and makes room for it. A batch that is refused changes nothing. Gives its segments as pieces.
+    fn admit(&mut self, stage: StageId, batch: &Batch) -> Result<Vec<Piece>> {
+        batch.check(&self.limits)?;
+        let stage = &self.program[stage];
+        if batch.kind == BatchKind::Prompt && !stage.prompts {
+            return Err(Error::Refused("this stage takes no prompt batches".into()));
+        }
+        let tables =
+            stage.ops().filter_map(|op| if let Op::Embed { table, .. } = op { Some(table.rows()) } else { None });
+        if let Some(vocabulary) = tables.min()
+            && let Some(token) = batch.tokens.iter().find(|&&token| token as usize >= vocabulary)
+        {
+            return Err(Error::Refused(format!("token {token} is beyond the vocabulary of {vocabulary}")));
+        }
+        let (mut pieces, mut advanced, mut first) = (Vec::new(), Vec::new(), 0);
+        for segment in batch.segments {
+            let mut progress = *self.sequences.progress(segment.slot);
+            let replay = if stage.is_recurrent() { progress.advance(segment)? } else { 0 };
+            pieces.push(Piece { segment: *segment, first, before: 0, after: 0, replay });
+            advanced.push((segment.slot, progress));
+            first += segment.rows;
+        }
+        if stage.ops().any(|op| matches!(op, Op::Attend(_))) {
+            self.sequences
+                .grow(batch.segments.iter().map(|segment| (segment.slot, segment.position + segment.rows)))?;
+        }
+        advanced.into_iter().for_each(|(slot, progress)| *self.sequences.progress(slot) = progress);
+        Ok(pieces)
+    }
+}
+
+impl Backend for Cpu {
+    fn run(&mut self, stage: StageId, batch: &Batch) -> Result<()> {
+        let pieces = self.admit(stage, batch)?;
+        let (kind, rows, step) = (batch.kind, batch.tokens.len(), chunk_rows(&self.limits));
+        let chunk = |first: usize| {
+            let rows = first..rows.min(first + step);
+            (pieces.iter().filter_map(|piece| piece.within(&rows)).collect(), rows)
+        };
+        let chunks: Vec<(Vec<Piece>, _)> = (0..rows).step_by(step).map(chunk).collect();
+        self.last = None;
+        for layer in &self.program[stage].layers {
+            for (pieces, rows) in &chunks {
+                let (cores, program, weights, buffers) = (&self.cores, &self.program, &self.weights, &self.buffers);
+                let tokens = &batch.tokens[rows.clone()];
+                let pass = Pass { cores, program, weights, buffers, kind, rows: rows.clone(), pieces, tokens };
+                for op in layer {
+                    let start = self.times.is_some().then(Instant::now);
+                    let (name, bytes) = self.kernels.run(op, &pass, &mut self.sequences)?;
+                    if let Some((times, start)) = self.times.as_mut().zip(start) {
+                        record(times, kind, name, bytes, start);
+                    }
+                }
+            }
+        }
+        self.last = Some(Last { stage, kind, rows, headed: 0..0 });
+        Ok(())
+    }
+
+    fn head(&mut self, rows: Range<usize>) -> Result<Vec<Choice>> {
+        let last = self.last.as_mut().ok_or_else(no_batch)?;
+        let head =
+            self.program[last.stage].head.as_ref().ok_or_else(|| Error::Refused("the stage has no head".into()))?;
+        if rows.is_empty() || rows.end > last.rows || rows.len() > self.limits.decode_rows {
+            let (batch, most) = (last.rows, self.limits.decode_rows);
+            return Err(Error::Refused(format!("rows {rows:?} are not 1 to {most} of the last batch's {batch}")));
+        }
+        let start = Instant::now();
+        let input = self.buffers.read(head.input, rows.clone());
+        let choices = self.kernels.head(&self.cores, &self.weights, head, &input);
+        last.headed = rows;
+        if let Some(times) = &mut self.times {
+            record(times, last.kind, "head", head.matrix.tiled_bytes(), start);
+        }
+        Ok(choices)
+    }
+
+    fn logits(&mut self, row: usize) -> Result<Vec<f32>> {
+        let Last { stage, headed, .. } = self.last.as_ref().ok_or_else(no_batch)?;
+        match &self.program[*stage].head {
+            Some(head) if headed.contains(&row) => Ok(self.kernels.logits(head, row - headed.start).to_vec()),
+            _ => Err(Error::Refused(format!("row {row} has no logits: the head covered {headed:?}"))),
+        }
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn read(&mut self, buffer: Buffer) -> Result<Vec<f32>> {
+        let rows = self.last.as_ref().ok_or_else(no_batch)?.rows;
+        if self.program[buffer].lifetime == Lifetime::Local && rows > chunk_rows(&self.limits) {
+            return Err(Error::Refused(format!("a local buffer does not hold all {rows} rows of the last batch")));
+        }
+        Ok(self.buffers.read(buffer, 0..rows).to_vec())
+    }
+
+    fn release(&mut self, slot: usize, cells: usize) -> Result<()> {
+        self.sequences.release(slot, cells)
+    }
+
+    fn save_state(&mut self, slot: usize) -> Result<Vec<u8>> {
+        self.sequences.save_state(slot)
+    }
+
+    fn load_state(&mut self, slot: usize, saved: &[u8]) -> Result<()> {
+        self.sequences.load_state(slot, saved)
+    }
+
+    fn save_pages(&mut self, slot: usize, first: usize, out: &mut [u8]) -> Result<()> {
+        self.sequences.save_pages(slot, first, out)
+    }
+
+    fn load_pages(&mut self, slot: usize, first: usize, pages: &[u8]) -> Result<()> {
+        self.sequences.load_pages(slot, first, pages)
+    }
+
+    fn counters(&mut self) -> ExpertCounters {
+        self.kernels.store().counters()
+    }
+
+    fn save_expert_profile(&mut self) -> Result<()> {
+        self.kernels.store().save_profile()
+    }
+
+    fn profile(&mut self, on: bool) -> Result<Vec<OpTime>> {
+        Ok(std::mem::replace(&mut self.times, on.then(Vec::new)).unwrap_or_default())
+    }
+
+    fn measure_bandwidth(&mut self) -> Result<f64> {
+        crate::bandwidth::measure(&self.cores)
+    }
+}

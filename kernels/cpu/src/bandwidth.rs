@@ -1,0 +1,44 @@
+//! How fast the threads can read RAM.
+
+use crate::Cores;
+use crate::math::lines;
+use crate::memory::{Parts, Region, prefetch};
+use crate::simd::{Floats, Simd, with_simd};
+use std::time::Instant;
+use strata_ops::Result;
+
+/// Values in a task: 1 MiB.
+const PIECE: usize = 1 << 18;
+
+/// Enough pieces to overflow the caches of all but the largest servers.
+const PIECES: usize = 512;
+
+const PASSES: usize = 4;
+
+/// Lines ahead of the one being read.
+const AHEAD: usize = 32;
+
+/// The bytes a second of the fastest of a few passes.
+pub fn measure(cores: &Cores) -> Result<f64> {
+    let mut region = Region::<f32>::new(PIECES * PIECE)?;
+    // Pages that were never written would all be one page of zeros.
+    let parts = Parts::new(&mut region);
+    // SAFETY: each task has its own piece.
+    cores.pool.run(PIECES, &|piece| unsafe { parts.take(piece * PIECE, PIECE) }.fill(1.0));
+    let read = |piece: usize| {
+        with_simd!(cores.isa, |s| {
+            let mut sum = s.splat(0.0);
+            for [first, second] in lines(&region[piece * PIECE..][..PIECE]).as_chunks().0 {
+                prefetch(std::ptr::from_ref(first).wrapping_add(AHEAD).cast(), 2);
+                sum = sum + (s.load(first) + s.load(second));
+            }
+            std::hint::black_box(sum.sum());
+        });
+    };
+    let pass = |_| {
+        let start = Instant::now();
+        cores.pool.run(PIECES, &read);
+        region.bytes().len() as f64 / start.elapsed().as_secs_f64()
+    };
+    Ok((0..PASSES).map(pass).fold(0.0, f64::max))
+}

@@ -1,0 +1,266 @@
+//! The gated delta rule.
+//!
+//! The columns of a state evolve apart, so it is stored in strips of sixteen, and a strip stays in the first cache
+//! while many rows pass over it. Prompts and decode share the arithmetic.
+
+use super::{Pass, Piece};
+use crate::math::{gated, lines, lines_mut, rms_norm, scale, sum_of_squares};
+use crate::memory::{Parts, Region, prefetch};
+use crate::sequences::Sequences;
+use crate::simd::{Floats, Line, Simd, WIDTH, with_simd};
+use strata_ops::{DELTA_HEAD, DELTA_TAPS, DeltaRule, MAX_WINDOW, Program, Result, Segment, StateSpec, exact};
+
+const STRIPS: usize = DELTA_HEAD / WIDTH;
+
+/// Rows that pass over one strip before the next strip takes them.
+const BLOCK: usize = 32;
+
+/// The positions that a convolution remembers: its taps before a window, and the window.
+const HISTORY: usize = DELTA_TAPS - 1 + MAX_WINDOW;
+
+/// A logged row is its key, its `δ`, and a line that starts with its decay.
+const LOG_ROW: usize = 2 * DELTA_HEAD + WIDTH;
+
+/// A value head's strips, and then its log.
+const HEAD_LEN: usize = DELTA_HEAD * DELTA_HEAD + (MAX_WINDOW - 1) * LOG_ROW;
+
+type Head = [f32; DELTA_HEAD];
+
+/// Sixteen values for each key.
+type Strip = [Line; DELTA_HEAD];
+
+/// The values in one sequence's state: the value heads, and then the history of each head of channels.
+pub fn state_len(spec: &StateSpec) -> usize {
+    spec.value_heads * HEAD_LEN + spec.channels() * HISTORY
+}
+
+pub struct Delta {
+    /// The convolution's results: all rows of one head of channels, then of the next.
+    mixed: Region<f32>,
+}
+
+fn mixed_len(program: &Program, rows: usize) -> usize {
+    rows * program.states.iter().map(StateSpec::channels).max().unwrap_or(0)
+}
+
+impl Delta {
+    pub fn bytes(program: &Program, rows: usize) -> usize {
+        mixed_len(program, rows) * size_of::<f32>()
+    }
+
+    pub fn new(program: &Program, rows: usize) -> Result<Self> {
+        Ok(Self { mixed: Region::new(mixed_len(program, rows))? })
+    }
+
+    /// Gives the bytes of state that it read and wrote.
+    pub fn run(&mut self, pass: &Pass, op: &DeltaRule, sequences: &mut Sequences) -> usize {
+        let spec = pass.program[op.state];
+        for piece in pass.pieces {
+            let (heads, history) =
+                sequences.state(piece.segment.slot, op.state).split_at_mut(spec.value_heads * HEAD_LEN);
+            self.convolve(pass, op, piece, history);
+            self.recur(pass, op, piece, heads);
+        }
+        2 * pass.pieces.len() * spec.value_heads * size_of::<[Strip; STRIPS]>()
+    }
+
+    fn convolve(&mut self, pass: &Pass, op: &DeltaRule, piece: &Piece, history: &mut [f32]) {
+        let (spec, isa, Segment { position, rows, .. }) = (pass.program[op.state], pass.cores.isa, piece.segment);
+        let (qkv, taps) = (pass.read(op.qkv), pass.weights.vector(&op.conv).as_chunks::<DELTA_HEAD>().0);
+        let (qkv, heads) =
+            (qkv[piece.values(spec.channels())].as_chunks::<DELTA_HEAD>().0, spec.channels() / DELTA_HEAD);
+        let (mixed, history) = (Parts::new(self.mixed.as_chunks_mut().0), Parts::new(history.as_chunks_mut().0));
+        pass.cores.pool.run(heads, &|head| {
+            // SAFETY: each task has its own head.
+            let (mixed, history): (&mut [Head], &mut [Head]) =
+                unsafe { (mixed.take(head * rows, rows), history.take(head * HISTORY, HISTORY)) };
+            let earlier = |back| position.checked_sub(back).map_or(&[0.0; DELTA_HEAD], |at| &history[at % HISTORY]);
+            let mut window: [&Head; DELTA_TAPS] = std::array::from_fn(|tap| earlier(DELTA_TAPS - tap));
+            let taps: [&Head; DELTA_TAPS] = std::array::from_fn(|tap| &taps[tap * heads + head]);
+            with_simd!(isa, |s| for (row, out) in mixed.iter_mut().enumerate() {
+                window = [window[1], window[2], window[3], &qkv[row * heads + head]];
+                prefetch(qkv.as_ptr().wrapping_add((row + 4) * heads + head).cast(), STRIPS);
+                for (index, out) in lines_mut(out).iter_mut().enumerate() {
+                    let mut sum = s.splat(0.0);
+                    for (tap, values) in taps.iter().zip(window) {
+                        sum = s.load(&lines(*tap)[index]).mul_add(s.load(&lines(values)[index]), sum);
+                    }
+                    gated(s, sum, sum).store(out);
+                }
+                if head < 2 * spec.key_heads {
+                    let factor = 1.0 / (sum_of_squares(s, out) + op.norm.eps).sqrt();
+                    scale(s, out, factor);
+                }
+            });
+            for row in rows.saturating_sub(HISTORY)..rows {
+                history[(position + row) % HISTORY] = qkv[row * heads + head];
+            }
+        });
+    }
+
+    fn recur(&self, pass: &Pass, op: &DeltaRule, piece: &Piece, states: &mut [f32]) {
+        let StateSpec { key_heads, value_heads } = pass.program[op.state];
+        let (isa, rows, width) = (pass.cores.isa, piece.segment.rows, value_heads * DELTA_HEAD);
+        let [a, dt_bias, weight] = [&op.a, &op.dt_bias, &op.norm.weight].map(|tensor| pass.weights.vector(tensor));
+        let (z, alpha, beta, mut out) = (pass.read(op.z), pass.read(op.alpha), pass.read(op.beta), pass.write(op.out));
+        let (alpha, beta) = (&alpha[piece.values(value_heads)], &beta[piece.values(value_heads)]);
+        let (z, out, states) = (&z[piece.values(width)], Parts::new(&mut out[piece.values(width)]), Parts::new(states));
+        let mixed = self.mixed.as_chunks::<DELTA_HEAD>().0;
+        pass.cores.pool.run(value_heads, &|head| {
+            // SAFETY: each task has its own head.
+            let (state, log) = unsafe { states.take(head * HEAD_LEN, HEAD_LEN) }.split_at_mut(DELTA_HEAD * DELTA_HEAD);
+            if piece.segment.position == 0 {
+                state.fill(0.0);
+            }
+            let strips = lines_mut(state).as_chunks_mut().0;
+            let (mut steps, mut outputs) = ([Step::NONE; BLOCK], [[0.0; DELTA_HEAD]; BLOCK]);
+            with_simd!(isa, |s| {
+                replay(s, strips, &log[..piece.replay * LOG_ROW]);
+                for first in (0..rows).step_by(BLOCK) {
+                    let steps = &mut steps[..BLOCK.min(rows - first)];
+                    for (row, step) in (first..).zip(&mut *steps) {
+                        let at = row * value_heads + head;
+                        *step = Step {
+                            query: &mixed[head % key_heads * rows + row],
+                            key: &mixed[(key_heads + head % key_heads) * rows + row],
+                            value: &mixed[(2 * key_heads + head) * rows + row],
+                            decay: exact::exp(a[head] * softplus(alpha[at] + dt_bias[head])),
+                            beta: exact::sigmoid(beta[at]),
+                        };
+                    }
+                    // Only a decode window has tentative rows, and it fits one block.
+                    advance_head(s, strips, steps, piece.segment.tentative, &mut outputs, log);
+                    for (row, output) in (first..).zip(&mut outputs[..steps.len()]) {
+                        let at = row * width + head * DELTA_HEAD;
+                        // SAFETY: each task has its own head.
+                        finish(s, output, weight, op.norm.eps, &z[at..], unsafe { out.take(at, DELTA_HEAD) });
+                    }
+                }
+            });
+        });
+    }
+}
+
+fn softplus(x: f32) -> f32 {
+    if x > 20.0 { x } else { x.exp().ln_1p() }
+}
+
+/// One row, as one value head sees it.
+#[derive(Clone, Copy)]
+struct Step<'a> {
+    query: &'a Head,
+    key: &'a Head,
+    value: &'a Head,
+    decay: f32,
+    beta: f32,
+}
+
+impl Step<'_> {
+    const NONE: Self = {
+        let zeros = &[0.0; DELTA_HEAD];
+        Self { query: zeros, key: zeros, value: zeros, decay: 0.0, beta: 0.0 }
+    };
+}
+
+/// `S = decay · S + k δᵀ`, for one key of a strip.
+#[inline(always)]
+fn update<S: Simd>(s: S, line: &mut Line, decay: f32, key: f32, delta: S::F) -> S::F {
+    let updated = s.load(line).mul_add(s.splat(decay), s.splat(key) * delta);
+    updated.store(line);
+    updated
+}
+
+#[inline(always)]
+fn replay<S: Simd>(s: S, strips: &mut [Strip], log: &[f32]) {
+    for (index, strip) in strips.iter_mut().enumerate() {
+        for row in log.as_chunks::<LOG_ROW>().0 {
+            let (delta, decay) = (s.load(&lines(row)[STRIPS + index]), row[2 * DELTA_HEAD]);
+            for (line, &key) in strip.iter_mut().zip(row) {
+                update(s, line, decay, key, delta);
+            }
+        }
+    }
+}
+
+/// Takes a state through the firm steps, and a copy of it through the tentative ones, which are logged.
+#[inline(always)]
+fn advance_head<S: Simd>(
+    s: S,
+    strips: &mut [Strip],
+    steps: &[Step],
+    tentative: usize,
+    outputs: &mut [Head],
+    log: &mut [f32],
+) {
+    let (firm, log) = (steps.len() - tentative, log.as_chunks_mut::<LOG_ROW>().0);
+    for (step, row) in steps[firm..].iter().zip(&mut *log) {
+        row[..DELTA_HEAD].copy_from_slice(step.key);
+        row[2 * DELTA_HEAD] = step.decay;
+    }
+    for (index, mut strip) in strips.iter_mut().enumerate() {
+        let mut copy;
+        let mut recalled = recall(s, strip, steps[0].key);
+        for (row, step) in steps[..firm].iter().enumerate() {
+            (recalled, _) = advance(s, strip, index, step, steps.get(row + 1), recalled, &mut outputs[row]);
+        }
+        if tentative > 0 {
+            copy = *strip;
+            strip = &mut copy;
+        }
+        for (row, logged) in (firm..steps.len()).zip(&mut *log) {
+            let delta;
+            (recalled, delta) = advance(s, strip, index, &steps[row], steps.get(row + 1), recalled, &mut outputs[row]);
+            delta.store(&mut lines_mut(logged)[STRIPS + index]);
+        }
+    }
+}
+
+/// `Sᵀk`, summed as [`advance`] sums it: even and odd keys apart.
+#[inline(always)]
+fn recall<S: Simd>(s: S, strip: &Strip, key: &Head) -> S::F {
+    let mut sums = [s.splat(0.0); 2];
+    for (lines, keys) in strip.as_chunks::<2>().0.iter().zip(key.as_chunks::<2>().0) {
+        prefetch(lines.as_ptr().wrapping_add(DELTA_HEAD).cast(), 2);
+        for parity in 0..2 {
+            sums[parity] = s.load(&lines[parity]).mul_add(s.splat(keys[parity]), sums[parity]);
+        }
+    }
+    sums[0] + sums[1]
+}
+
+/// Takes one step, given `Sᵀk`, and writes `Sᵀq`. Gives `Sᵀk` for the next step, from the same pass, and `δ`.
+#[inline(always)]
+fn advance<S: Simd>(
+    s: S,
+    strip: &mut Strip,
+    index: usize,
+    step: &Step,
+    next: Option<&Step>,
+    recalled: S::F,
+    output: &mut Head,
+) -> (S::F, S::F) {
+    let Step { query, key, value, decay, beta } = *step;
+    let next_key = next.unwrap_or(step).key;
+    let delta = s.splat(beta) * (s.load(&lines(value)[index]) - s.splat(decay) * recalled);
+    let (mut read, mut recalled) = ([s.splat(0.0); 2], [s.splat(0.0); 2]);
+    for pair in 0..DELTA_HEAD / 2 {
+        for parity in 0..2 {
+            let at = 2 * pair + parity;
+            let line = update(s, &mut strip[at], decay, key[at], delta);
+            read[parity] = line.mul_add(s.splat(query[at]), read[parity]);
+            recalled[parity] = line.mul_add(s.splat(next_key[at]), recalled[parity]);
+        }
+    }
+    (read[0] + read[1]).store(&mut lines_mut(output)[index]);
+    (recalled[0] + recalled[1], delta)
+}
+
+/// `out = rms(output / sqrt(128), weight) ∘ silu(z)`.
+#[inline(always)]
+fn finish<S: Simd>(s: S, output: &mut Head, weight: &[f32], eps: f32, z: &[f32], out: &mut [f32]) {
+    scale(s, output, (DELTA_HEAD as f32).sqrt().recip());
+    rms_norm(s, output, weight, eps, out);
+    for (out, z) in lines_mut(out).iter_mut().zip(lines(z)) {
+        (s.load(out) * gated(s, s.load(z), s.load(z))).store(out);
+    }
+}

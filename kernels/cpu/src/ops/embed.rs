@@ -1,0 +1,40 @@
+//! Embeddings, read from the model's file.
+
+use super::Pass;
+use crate::system::drop_pages;
+use strata_gguf::{Tensor, dequantize};
+use strata_ops::{Buffer, Op, Program};
+
+/// Rows that are read before the table's pages are dropped again.
+const RESIDENT_ROWS: usize = 256;
+
+/// What Linux usually maps around a page that is touched.
+const BYTES_AROUND_ROW: usize = 64 << 10;
+
+#[derive(Default)]
+pub struct Embedder {
+    rows_read: usize,
+}
+
+impl Embedder {
+    pub fn bytes(program: &Program) -> usize {
+        let table = |op: &Op| if let Op::Embed { table, .. } = op { table.info().bytes() } else { 0 };
+        program.ops().map(table).max().unwrap_or(0).min(RESIDENT_ROWS * BYTES_AROUND_ROW)
+    }
+
+    pub fn run(&mut self, pass: &Pass, table: &Tensor, scale: f32, out: Buffer) -> usize {
+        let (width, row_bytes) = (table.columns(), table.ty.row_bytes(table.columns()));
+        for (tokens, out) in pass.tokens.chunks(RESIDENT_ROWS).zip(pass.write(out).chunks_mut(RESIDENT_ROWS * width)) {
+            self.rows_read += tokens.len();
+            if self.rows_read > RESIDENT_ROWS {
+                drop_pages(table, 0..table.data().len());
+                self.rows_read = tokens.len();
+            }
+            pass.cores.for_rows(out, width, |row, out| {
+                dequantize(table.ty, &table.data()[tokens[row] as usize * row_bytes..][..row_bytes], out);
+                out.iter_mut().for_each(|value| *value *= scale);
+            });
+        }
+        pass.tokens.len() * row_bytes
+    }
+}

@@ -1,0 +1,187 @@
+//! Routing, the routed and shared experts, and the sum of their results.
+
+use super::Pass;
+use super::project::{Projector, Target, Write, multiply};
+use crate::ffn::{Ffn, Network};
+use crate::math::add_scaled;
+use crate::memory::{Parts, Region};
+use crate::product::{Input, Shape};
+use crate::runner::shapes;
+use crate::simd::with_simd;
+use crate::{ExpertJob, Options};
+use strata_experts::{Store, StoreOptions};
+use strata_ops::experts::ExpertTable;
+use strata_ops::{BatchKind, Experts, Op, Program, Result, SharedExpert, exact};
+
+/// Values of one row that a task sums the experts' results for.
+const SUM_PIECE: usize = 512;
+
+/// An expert that a row takes.
+#[derive(Clone, Copy, Default)]
+struct Pick {
+    expert: usize,
+    weight: f32,
+}
+
+pub struct Mixture {
+    pub store: Store,
+    table: ExpertTable,
+    ffn: Ffn,
+    /// The router's logits of all rows, and then the shared expert's.
+    logits: Region<f32>,
+    /// For each row, the result of each pick and then of the shared expert.
+    results: Region<f32>,
+    picks: Vec<Pick>,
+    /// For each expert, pairs of a row and the place of its result.
+    takers: Vec<Vec<(usize, usize)>>,
+}
+
+/// The largest `size` of a program's expert operations.
+fn largest(program: &Program, size: impl Fn(&Experts) -> usize) -> usize {
+    program.ops().map(|op| if let Op::Experts(op) = op { size(op) } else { 0 }).max().unwrap_or(0)
+}
+
+fn logits_len(program: &Program, rows: usize) -> usize {
+    rows * largest(program, |op| op.count() + 1)
+}
+
+fn results_len(program: &Program, rows: usize) -> usize {
+    rows * largest(program, |op| places(op) * op.down.rows.len())
+}
+
+/// Results in a row.
+fn places(op: &Experts) -> usize {
+    op.used + usize::from(op.shared.is_some())
+}
+
+impl Mixture {
+    pub fn bytes(program: &Program, rows: usize) -> usize {
+        let routed = largest(program, |op| Ffn::bytes(Shape::of(&op.down.matrix(0)), rows * op.used));
+        let shared = |op: &Experts| op.shared.as_ref().map_or(0, |shared| Ffn::bytes(Shape::of(&shared.down), rows));
+        let lists =
+            rows * largest(program, |op| op.used * size_of::<Pick>() + op.count() * size_of::<(usize, usize)>());
+        let floats = logits_len(program, rows) + results_len(program, rows);
+        floats * size_of::<f32>() + routed + largest(program, shared) + lists
+    }
+
+    pub fn new(program: &Program, rows: usize, options: &Options) -> Result<Self> {
+        let table = ExpertTable::new(program);
+        let (ram_slots, threads, profile) = (options.ram_slots, options.threads, options.expert_profile.clone());
+        Ok(Self {
+            store: Store::open(&table, &StoreOptions { ram_slots, threads, profile, ..StoreOptions::default() })?,
+            ffn: Ffn::default(),
+            logits: Region::new(logits_len(program, rows))?,
+            results: Region::new(results_len(program, rows))?,
+            picks: Vec::new(),
+            takers: vec![Vec::new(); table.per_layer],
+            table,
+        })
+    }
+
+    /// Gives the bytes of weights that it read.
+    pub fn run(&mut self, pass: &Pass, op: &Experts, projector: &mut Projector) -> Result<usize> {
+        let values = pass.read(op.input);
+        let input = projector.quantize(pass.cores, &values, pass.buffers.width(op.input));
+        let mut bytes = self.route(pass, op, input);
+        bytes += self.run_routed(pass, op, input)?;
+        if let Some(shared) = &op.shared {
+            bytes += self.run_shared(pass, op, shared, input);
+        }
+        self.add_results(pass, op);
+        Ok(bytes)
+    }
+
+    fn route(&mut self, pass: &Pass, op: &Experts, input: Input) -> usize {
+        let (rows, count, isa) = (pass.rows.len(), op.count(), pass.cores.isa);
+        let (logits, shared_logits) = self.logits.split_at_mut(rows * count);
+        let mut targets = vec![Target::new(pass.weights.matrix(&op.router), logits, Write::Store(1.0))];
+        if let Some(weight) = op.shared.as_ref().and_then(|shared| shared.weight.as_ref()) {
+            targets.push(Target::new(pass.weights.matrix(weight), shared_logits, Write::Store(1.0)));
+        }
+        multiply(pass.cores, input, rows, &targets);
+
+        self.picks.resize(rows * op.used, Pick::default());
+        pass.cores.for_rows(&mut self.picks, op.used, |row, picks| {
+            with_simd!(isa, |_s| pick(&logits[row * count..][..count], picks));
+        });
+        self.takers.iter_mut().for_each(Vec::clear);
+        for (row, picks) in self.picks.chunks(op.used).enumerate() {
+            for (place, pick) in picks.iter().enumerate() {
+                self.takers[pick.expert].push((row, row * places(op) + place));
+            }
+        }
+        Shape::of(&op.router).bytes()
+    }
+
+    fn run_routed(&mut self, pass: &Pass, op: &Experts, input: Input) -> Result<usize> {
+        let Self { store, table, ffn, results, takers, .. } = self;
+        let index = table.layer_of(op);
+        let (layer, decode) = (&table.layers[index], pass.kind == BatchKind::Decode);
+        if !decode {
+            store.note_prompt(index, &takers.iter().map(|rows| rows.len() as u32).collect::<Vec<_>>())?;
+        }
+        let taken: Vec<_> = (0..takers.len()).filter(|&expert| !takers[expert].is_empty()).collect();
+        let results = &mut results[..pass.rows.len() * places(op) * op.down.rows.len()];
+        store.visit(index, &taken, decode, |ready| {
+            let network = |at: usize| ExpertJob { weights: ready[at].1, rows: &takers[ready[at].0] }.network(layer);
+            ffn.run(pass.cores, shapes(layer), input, ready.len(), network, results);
+        })?;
+        Ok(taken.len() * layer.bytes)
+    }
+
+    fn run_shared(&mut self, pass: &Pass, op: &Experts, shared: &SharedExpert, input: Input) -> usize {
+        let matrices = [&shared.gate, &shared.up, &shared.down].map(|matrix| pass.weights.matrix(matrix));
+        let rows: Vec<_> = (0..pass.rows.len()).map(|row| (row, row * places(op) + op.used)).collect();
+        let network = |_| Network { weights: matrices.map(|matrix| matrix.bytes), rows: &rows };
+        let results = &mut self.results[..rows.len() * places(op) * op.down.rows.len()];
+        self.ffn.run(pass.cores, matrices.map(|matrix| matrix.shape), input, 1, network, results);
+        matrices.iter().map(|matrix| matrix.bytes.len()).sum()
+    }
+
+    fn add_results(&self, pass: &Pass, op: &Experts) {
+        let (rows, width, isa) = (pass.rows.len(), op.down.rows.len(), pass.cores.isa);
+        let Self { logits, results, picks, .. } = self;
+        let (pieces, mut stream) = (width.div_ceil(SUM_PIECE), pass.write(op.stream));
+        let stream = Parts::new(&mut stream);
+        pass.cores.pool.run(rows * pieces, &|task| {
+            let (row, column) = (task / pieces, task % pieces * SUM_PIECE);
+            let sum = &mut [0.0; SUM_PIECE][..SUM_PIECE.min(width - column)];
+            let result = |place: usize| &results[(row * places(op) + place) * width + column..];
+            with_simd!(isa, |s| {
+                for (place, pick) in picks[row * op.used..][..op.used].iter().enumerate() {
+                    add_scaled(s, sum, pick.weight, result(place));
+                }
+                if let Some(shared) = &op.shared {
+                    let weight =
+                        if shared.weight.is_some() { exact::sigmoid(logits[rows * op.count() + row]) } else { 1.0 };
+                    add_scaled(s, sum, weight, result(op.used));
+                }
+                // SAFETY: each task has its own piece of a row.
+                add_scaled(s, unsafe { stream.take(row * width + column, sum.len()) }, op.scale, sum);
+            });
+        });
+    }
+}
+
+/// Picks the largest logits, from the largest down, and weighs them. The experts are distinct even among NaNs.
+#[inline(always)]
+fn pick(logits: &[f32], picks: &mut [Pick]) {
+    for (expert, &logit) in logits.iter().enumerate() {
+        let mut place = expert.min(picks.len());
+        while place > 0 && logit > picks[place - 1].weight {
+            if place < picks.len() {
+                picks[place] = picks[place - 1];
+            }
+            place -= 1;
+        }
+        if place < picks.len() {
+            picks[place] = Pick { expert, weight: logit };
+        }
+    }
+    let (largest, mut sum) = (picks[0].weight, 0.0);
+    for pick in &mut *picks {
+        pick.weight = exact::exp(pick.weight - largest);
+        sum += pick.weight;
+    }
+    picks.iter_mut().for_each(|pick| pick.weight /= sum);
+}

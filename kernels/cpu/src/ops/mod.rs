@@ -1,0 +1,173 @@
+//! The operations, each over one chunk of a batch.
+
+mod attend;
+pub mod delta;
+mod embed;
+mod experts;
+mod head;
+mod project;
+mod rows;
+
+use crate::buffers::{Buffers, chunk_rows};
+use crate::memory::Parts;
+use crate::sequences::Sequences;
+use crate::weights::Weights;
+use crate::{Cores, Options};
+use project::{Projector, Target, Write};
+use std::cell::{Ref, RefMut};
+use std::ops::Range;
+use strata_experts::Store;
+use strata_ops::{BatchKind, Buffer, Choice, Head, Limits, Op, Program, Result, Segment};
+
+/// The rows of a segment that lie in one chunk.
+#[derive(Clone, Copy)]
+pub struct Piece {
+    /// These rows alone.
+    pub segment: Segment,
+    /// Their place in the chunk.
+    pub first: usize,
+    /// How many rows of the whole segment lie in earlier chunks.
+    pub before: usize,
+    /// How many lie in later ones.
+    pub after: usize,
+    /// Logged rows that recurrent states must take first.
+    pub replay: usize,
+}
+
+impl Piece {
+    /// The part of a whole segment that lies within some of the batch's rows.
+    pub fn within(&self, chunk: &Range<usize>) -> Option<Self> {
+        let (start, end) = (self.first.max(chunk.start), (self.first + self.segment.rows).min(chunk.end));
+        (start < end).then(|| {
+            let (before, after) = (start - self.first, self.first + self.segment.rows - end);
+            let segment = Segment { position: self.segment.position + before, rows: end - start, ..self.segment };
+            Self {
+                segment,
+                first: start - chunk.start,
+                before,
+                after,
+                replay: if before == 0 { self.replay } else { 0 },
+            }
+        })
+    }
+
+    /// Its values among those of a chunk whose rows are `width` long.
+    fn values(&self, width: usize) -> Range<usize> {
+        self.first * width..(self.first + self.segment.rows) * width
+    }
+}
+
+/// One chunk of a batch, and all that operations read.
+pub struct Pass<'a> {
+    pub cores: &'a Cores,
+    pub program: &'a Program,
+    pub weights: &'a Weights,
+    pub buffers: &'a Buffers,
+    pub kind: BatchKind,
+    /// The chunk's place in the batch.
+    pub rows: Range<usize>,
+    pub pieces: &'a [Piece],
+    pub tokens: &'a [u32],
+}
+
+impl<'a> Pass<'a> {
+    fn read(&self, buffer: Buffer) -> Ref<'a, [f32]> {
+        self.buffers.read(buffer, self.rows.clone())
+    }
+
+    fn write(&self, buffer: Buffer) -> RefMut<'a, [f32]> {
+        self.buffers.write(buffer, self.rows.clone())
+    }
+}
+
+impl Cores {
+    /// Calls `work` with the index and the values of each row of `out`, for work that is light: a few rows stay on the
+    /// caller's thread.
+    fn for_rows<T: Send + Sync>(&self, out: &mut [T], width: usize, work: impl Fn(usize, &mut [T]) + Sync) {
+        const ROWS_IN_TASK: usize = 4;
+        let (rows, out) = (out.len() / width, Parts::new(out));
+        self.pool.run(rows.div_ceil(ROWS_IN_TASK), &|task| {
+            for row in task * ROWS_IN_TASK..rows.min((task + 1) * ROWS_IN_TASK) {
+                // SAFETY: each row belongs to one task.
+                work(row, unsafe { out.take(row * width, width) });
+            }
+        });
+    }
+}
+
+/// The scratch memory of every operation.
+pub struct Kernels {
+    embedder: embed::Embedder,
+    projector: Projector,
+    attention: attend::Attention,
+    delta: delta::Delta,
+    experts: experts::Mixture,
+    logits: head::Logits,
+}
+
+impl Kernels {
+    pub fn bytes(program: &Program, limits: &Limits, threads: usize) -> usize {
+        let rows = chunk_rows(limits);
+        embed::Embedder::bytes(program)
+            + Projector::bytes(program, rows)
+            + attend::Attention::bytes(program, limits, threads)
+            + delta::Delta::bytes(program, rows)
+            + experts::Mixture::bytes(program, rows)
+            + head::Logits::bytes(program, limits.decode_rows)
+    }
+
+    pub fn new(program: &Program, limits: &Limits, options: &Options, threads: usize) -> Result<Self> {
+        let rows = chunk_rows(limits);
+        Ok(Self {
+            embedder: embed::Embedder::default(),
+            projector: Projector::new(program, rows)?,
+            attention: attend::Attention::new(program, limits, threads)?,
+            delta: delta::Delta::new(program, rows)?,
+            experts: experts::Mixture::new(program, rows, options)?,
+            logits: head::Logits::new(program, limits.decode_rows)?,
+        })
+    }
+
+    /// Runs an operation. Gives its name, and the bytes of weights, cache and state that it had to move.
+    pub fn run(&mut self, op: &Op, pass: &Pass, sequences: &mut Sequences) -> Result<(&'static str, usize)> {
+        Ok(match op {
+            Op::Embed { table, scale, out } => ("embed", self.embedder.run(pass, table, *scale, *out)),
+            Op::Norm { input, norm, out, column } => ("norm", rows::norm(pass, *input, norm, *out, *column)),
+            Op::Project { input, parts } => {
+                let mut outs: Vec<_> = parts.iter().map(|(_, out)| pass.write(*out)).collect();
+                let targets = parts.iter().zip(&mut outs);
+                let targets =
+                    targets.map(|((matrix, _), out)| Target::new(pass.weights.matrix(matrix), out, Write::Store(1.0)));
+                ("project", self.projector.run(pass.cores, &pass.read(*input), &targets.collect::<Vec<_>>()))
+            }
+            Op::ProjectAdd { input, matrix, scale, stream } => {
+                let mut stream = pass.write(*stream);
+                let target = Target::new(pass.weights.matrix(matrix), &mut stream, Write::Add(*scale));
+                ("project and add", self.projector.run(pass.cores, &pass.read(*input), &[target]))
+            }
+            Op::Swiglu { gate, up, out } => {
+                rows::swiglu(pass, *gate, *up, *out);
+                ("swiglu", 0)
+            }
+            Op::Attend(op) => ("attend", self.attention.run(pass, op, sequences)),
+            Op::DeltaRule(op) => ("delta rule", self.delta.run(pass, op, sequences)),
+            Op::Experts(op) => ("experts", self.experts.run(pass, op, &mut self.projector)?),
+            Op::Keep { input, ring, last_only } => ("keep", rows::keep(pass, *input, *ring, *last_only, sequences)),
+            Op::Previous { ring, batch, out } => ("previous", rows::previous(pass, *ring, *batch, *out, sequences)),
+        })
+    }
+
+    /// Applies a head to rows of its input.
+    pub fn head(&mut self, cores: &Cores, weights: &Weights, head: &Head, input: &[f32]) -> Vec<Choice> {
+        self.logits.run(cores, weights, head, input, &mut self.projector)
+    }
+
+    /// One of the rows that the last call of [`head`](Self::head) made.
+    pub fn logits(&self, head: &Head, row: usize) -> &[f32] {
+        self.logits.row(head, row)
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.experts.store
+    }
+}

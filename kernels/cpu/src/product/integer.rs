@@ -1,0 +1,327 @@
+//! Products with quantized weights.
+//!
+//! One row unpacks weights straight into registers. More rows unpack a span into a panel, which they all then read.
+
+use super::format::{Block, Coding, Format, SIGNED, each_byte};
+use super::{AHEAD, Group, Operands, Sums, for_row_blocks};
+use crate::memory::{CACHE_LINE, prefetch};
+use crate::simd::{Floats, Ints, Line, Simd, WIDTH};
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+use strata_ops::exact::{GROUP, LANES, SPAN};
+
+const SPAN_GROUPS: usize = SPAN / GROUP;
+
+/// One group of a tile's weights.
+trait Weights<S: Simd> {
+    fn codes(&self, eighth: usize) -> [S::I; 2];
+    fn scale(&self, run: usize) -> S::F;
+    fn bias(&self, run: usize) -> S::F;
+}
+
+/// A group as it is stored.
+struct Packed<'a, S, W> {
+    block: Block<'a, S>,
+    group: usize,
+    format: PhantomData<W>,
+}
+
+impl<'a, S: Simd, W: Format> Packed<'a, S, W> {
+    const BLOCK_BYTES: usize = WIDTH * W::TYPE.block_bytes();
+    const BLOCK_GROUPS: usize = W::TYPE.block_len() / GROUP;
+    const GROUP_BYTES: usize = Self::BLOCK_BYTES / Self::BLOCK_GROUPS;
+    const SPAN_BYTES: usize = SPAN_GROUPS * Self::GROUP_BYTES;
+
+    #[inline(always)]
+    fn new(s: S, bytes: &'a [u8], group: usize) -> Self {
+        Self { block: Block { s, bytes }, group, format: PhantomData }
+    }
+}
+
+impl<S: Simd, W: Format> Weights<S> for Packed<'_, S, W> {
+    #[inline(always)]
+    fn codes(&self, eighth: usize) -> [S::I; 2] {
+        let codes = W::codes(self.block, self.group, eighth);
+        if const { offset::<S, W::Coding>() == W::Coding::OFFSET } {
+            return codes;
+        }
+        let sign_bits = self.block.s.splat_int(each_byte(128));
+        [codes[0] ^ sign_bits, codes[1] ^ sign_bits]
+    }
+
+    #[inline(always)]
+    fn scale(&self, run: usize) -> S::F {
+        W::scale(self.block, self.group * (GROUP / W::Coding::RUN) + run)
+    }
+
+    #[inline(always)]
+    fn bias(&self, run: usize) -> S::F {
+        W::bias(self.block, self.group * (GROUP / W::Coding::RUN) + run)
+    }
+}
+
+/// A group of a panel.
+struct Unpacked<S: Simd> {
+    codes: [[S::I; 2]; 4],
+    scales: [S::F; 2],
+    biases: [S::F; 2],
+}
+
+impl<S: Simd> Weights<S> for Unpacked<S> {
+    #[inline(always)]
+    fn codes(&self, eighth: usize) -> [S::I; 2] {
+        self.codes[eighth]
+    }
+
+    #[inline(always)]
+    fn scale(&self, run: usize) -> S::F {
+        self.scales[run]
+    }
+
+    #[inline(always)]
+    fn bias(&self, run: usize) -> S::F {
+        self.biases[run]
+    }
+}
+
+/// What [`Weights::codes`] adds to a code. A wide dot takes signed codes as unsigned bytes, 128 higher.
+const fn offset<S: Simd, C: Coding>() -> u8 {
+    if C::LARGEST == SIGNED && !S::NARROW_DOT { 128 } else { C::OFFSET }
+}
+
+/// How many vectors a dot may take before it must widen: a power of two that divides a run.
+const fn depth<S: Simd, C: Coding>() -> usize {
+    let largest = if C::LARGEST == SIGNED { 128 } else { C::LARGEST as usize };
+    let safe = 1 << (i16::MAX as usize / (2 * 127 * largest)).ilog2();
+    if S::NARROW_DOT && safe < C::RUN / 4 { safe } else { C::RUN / 4 }
+}
+
+/// Adds one group to the lanes of `T` rows.
+#[inline(always)]
+fn accumulate<S: Simd, C: Coding, const T: usize>(
+    s: S,
+    weights: &impl Weights<S>,
+    x: [&Group; T],
+    lanes: &mut [S::F; T],
+) {
+    let zeros = [s.splat_int(0); T];
+    let (mut narrow, mut wide) = (zeros, zeros);
+    macro_rules! take {
+        ($($eighth:literal)*) => {$(
+            let [first, second] = weights.codes($eighth);
+            dot::<S, C, T>(s, first, 2 * $eighth, x, &mut narrow, &mut wide);
+            dot::<S, C, T>(s, second, 2 * $eighth + 1, x, &mut narrow, &mut wide);
+            if const { (8 * ($eighth + 1usize)).is_multiple_of(C::RUN) } {
+                add_run::<S, C, T>(s, weights, 8 * $eighth / C::RUN, x, std::mem::replace(&mut wide, zeros), lanes);
+            }
+        )*};
+    }
+    take!(0 1 2 3);
+}
+
+#[inline(always)]
+fn dot<S: Simd, C: Coding, const T: usize>(
+    s: S,
+    codes: S::I,
+    word: usize,
+    x: [&Group; T],
+    narrow: &mut [S::I; T],
+    wide: &mut [S::I; T],
+) {
+    for row in 0..T {
+        let x = s.splat_int(x[row].codes[word]);
+        let (codes, x) =
+            if const { C::LARGEST == SIGNED && S::NARROW_DOT } { S::I::move_signs(codes, x) } else { (codes, x) };
+        narrow[row] = narrow[row].dot(codes, x);
+        if (word + 1).is_multiple_of(const { depth::<S, C>() }) {
+            wide[row] = wide[row] + narrow[row].widen();
+            narrow[row] = s.splat_int(0);
+        }
+    }
+}
+
+#[inline(always)]
+fn add_run<S: Simd, C: Coding, const T: usize>(
+    s: S,
+    weights: &impl Weights<S>,
+    run: usize,
+    x: [&Group; T],
+    dots: [S::I; T],
+    lanes: &mut [S::F; T],
+) {
+    let scale = weights.scale(run);
+    let bias = if C::BIASED { weights.bias(run) } else { scale };
+    for row in 0..T {
+        let x = x[row];
+        let sum = s.splat(if C::RUN == GROUP { x.sum } else { x.half_sums[run] });
+        let mut dot = dots[row].to_floats();
+        if const { offset::<S, C>() > 0 } {
+            // Exact, as all three are integers below 2^24.
+            dot = sum.mul_add(s.splat(-f32::from(offset::<S, C>())), dot);
+        }
+        lanes[row] = (scale * s.splat(x.scale)).mul_add(dot, lanes[row]);
+        if C::BIASED {
+            let scaled_sum = if C::RUN == GROUP { s.splat(x.scaled_sum) } else { s.splat(x.scale) * sum };
+            lanes[row] = bias.mul_add(scaled_sum, lanes[row]);
+        }
+    }
+}
+
+pub(super) fn product<S: Simd, W: Format>(s: S, operands: &Operands, out: &mut [Line]) {
+    if const { S::BLOCK > 1 }
+        && let [out] = out
+    {
+        let x = operands.input.groups(operands.rows.get(0));
+        return s.enable(
+            #[inline(always)]
+            || one_row::<S, W>(s, operands.tile, x, out),
+        );
+    }
+    many_rows(s, operands, Packed::<S, W>::SPAN_BYTES, unpack::<S, W>, multiply::<S, W::Coding>, out);
+}
+
+#[inline(always)]
+fn one_row<S: Simd, W: Format>(s: S, tile: &[u8], x: &[Group], out: &mut Line) {
+    let (block_groups, group_bytes) = (Packed::<S, W>::BLOCK_GROUPS, Packed::<S, W>::GROUP_BYTES);
+    let mut lanes = [s.splat(0.0); LANES];
+    for (span, (bytes, x)) in tile.chunks(Packed::<S, W>::SPAN_BYTES).zip(x.chunks(SPAN_GROUPS)).enumerate() {
+        let mut lane = [lanes[span % LANES]];
+        for (block, x) in bytes.chunks_exact(Packed::<S, W>::BLOCK_BYTES).zip(x.chunks_exact(block_groups)) {
+            for (group, x) in x[..block_groups].iter().enumerate() {
+                prefetch(block.as_ptr().wrapping_add(group * group_bytes + AHEAD), group_bytes.div_ceil(CACHE_LINE));
+                accumulate::<S, W::Coding, 1>(s, &Packed::<S, W>::new(s, block, group), [x], &mut lane);
+            }
+        }
+        [lanes[span % LANES]] = lane;
+    }
+    let mut total = lanes[0];
+    for &lane in &lanes[1..LANES.min(x.len().div_ceil(SPAN_GROUPS))] {
+        total = total + lane;
+    }
+    total.store(out);
+}
+
+type Panel<S> = [MaybeUninit<Unpacked<S>>; SPAN_GROUPS];
+
+type Unpack<S> = for<'a> fn(S, &[u8], &'a mut Panel<S>) -> &'a [Unpacked<S>];
+
+/// Unpacks a span.
+fn unpack<'a, S: Simd, W: Format>(s: S, bytes: &[u8], panel: &'a mut Panel<S>) -> &'a [Unpacked<S>] {
+    let mut len = 0;
+    s.enable(
+        #[inline(always)]
+        || {
+            for block in bytes.chunks_exact(Packed::<S, W>::BLOCK_BYTES) {
+                for group in 0..Packed::<S, W>::BLOCK_GROUPS {
+                    let packed = Packed::<S, W>::new(s, block, group);
+                    let last = GROUP / W::Coding::RUN - 1;
+                    panel[len].write(Unpacked {
+                        codes: [packed.codes(0), packed.codes(1), packed.codes(2), packed.codes(3)],
+                        scales: [packed.scale(0), packed.scale(last)],
+                        biases: [packed.bias(0), packed.bias(last)],
+                    });
+                    len += 1;
+                }
+            }
+        },
+    );
+    // SAFETY: they have just been written.
+    unsafe { panel[..len].assume_init_ref() }
+}
+
+/// One span of a product with many rows.
+struct Step<'a, S: Simd> {
+    panel: &'a [Unpacked<S>],
+    first_group: usize,
+    /// The weights of the next step, which arrive during this one.
+    next: *const u8,
+    next_lines: usize,
+}
+
+fn many_rows<S: Simd>(
+    s: S,
+    operands: &Operands,
+    span_bytes: usize,
+    unpack: Unpack<S>,
+    multiply: fn(S, &Step<S>, &Operands, &mut [Line]),
+    out: &mut [Line],
+) {
+    let (tile, spans) = (operands.tile, operands.input.width.div_ceil(SPAN));
+    let mut panel = [const { MaybeUninit::uninit() }; SPAN_GROUPS];
+    let mut take_lane = |lane: usize, sums: &mut [Line]| {
+        for span in (lane..spans).step_by(LANES) {
+            let next = match span + LANES {
+                next if next < spans => next * span_bytes,
+                _ if lane + 1 < spans.min(LANES) => (lane + 1) * span_bytes,
+                _ => tile.len(),
+            };
+            let step = Step {
+                panel: unpack(s, &tile[span * span_bytes..tile.len().min((span + 1) * span_bytes)], &mut panel),
+                first_group: span * SPAN_GROUPS,
+                next: tile.as_ptr().wrapping_add(next),
+                next_lines: span_bytes.div_ceil(CACHE_LINE),
+            };
+            multiply(s, &step, operands, sums);
+        }
+    };
+    take_lane(0, out);
+    let mut sums = Sums::new();
+    for lane in 1..spans.min(LANES) {
+        let sums = sums.zeros(out.len());
+        take_lane(lane, sums);
+        s.enable(
+            #[inline(always)]
+            || {
+                for (out, sum) in out.iter_mut().zip(sums) {
+                    (s.load(out) + s.load(sum)).store(out);
+                }
+            },
+        );
+    }
+}
+
+fn multiply<S: Simd, C: Coding>(s: S, step: &Step<S>, operands: &Operands, lanes: &mut [Line]) {
+    // A burst of prefetches would stall on the few buffers that track misses, so they are spread over the work.
+    let lines = step.next_lines.div_ceil(step.panel.len() * lanes.len().div_ceil(S::BLOCK));
+    s.enable(
+        #[inline(always)]
+        || {
+            for_row_blocks!(S, lanes.len(), |first, T| multiply_rows::<S, C, T>(
+                s, step, operands, first, lines, lanes
+            ));
+        },
+    );
+}
+
+#[inline(always)]
+fn multiply_rows<S: Simd, C: Coding, const T: usize>(
+    s: S,
+    step: &Step<S>,
+    operands: &Operands,
+    first: usize,
+    lines: usize,
+    lanes: &mut [Line],
+) {
+    let (panel, lanes) = (step.panel, &mut lanes[first..][..T]);
+    let mut rows: [&[Group]; T] = [&[]; T];
+    let mut sums = [s.splat(0.0); T];
+    for row in 0..T {
+        rows[row] = &operands.input.groups(operands.rows.get(first + row))[step.first_group..][..panel.len()];
+        sums[row] = s.load(&lanes[row]);
+    }
+    let mut fetched = first.div_ceil(S::BLOCK) * panel.len() * lines;
+    for (group, weights) in panel.iter().enumerate() {
+        if fetched < step.next_lines {
+            prefetch(step.next.wrapping_add(fetched * CACHE_LINE), lines);
+            fetched += lines;
+        }
+        let mut x = [&rows[0][group]; T];
+        for row in 1..T {
+            x[row] = &rows[row][group];
+        }
+        accumulate::<S, C, T>(s, weights, x, &mut sums);
+    }
+    for row in 0..T {
+        sums[row].store(&mut lanes[row]);
+    }
+}

@@ -1,0 +1,113 @@
+use super::*;
+use crate::Isa;
+use crate::math::{lines, lines_mut, swiglu};
+use crate::simd::with_simd;
+use strata_gguf::{Rng, dequantize, random_blocks};
+use strata_ops::exact::{self, GROUP};
+
+fn normals(seed: u64, len: usize) -> Vec<f32> {
+    let mut rng = Rng::new(seed);
+    (0..len).map(|_| rng.normal()).collect()
+}
+
+fn bits(values: &[f32]) -> Vec<u32> {
+    values.iter().map(|value| value.to_bits()).collect()
+}
+
+/// Multiplies one tile by the rows of `values`, `step` of them at a time.
+fn multiply(isa: Isa, ty: WeightType, rows: &[u8], values: &[f32], width: usize, step: usize) -> Vec<f32> {
+    let (isa, count) = (isa.verify().unwrap(), values.len() / width);
+    let mut bytes = vec![0; rows.len()];
+    tile::pack(ty, width, rows, &mut bytes);
+    let tiled = Tiled { shape: Shape { ty, columns: width, rows: tile::ROWS }, bytes: &bytes };
+    let mut groups = vec![Group::default(); values.len() / GROUP];
+    with_simd!(isa, |s| quantize(s, values, &mut groups));
+    let input = Input { values, groups: &groups, width };
+    let rows = |first| Rows::Consecutive(first..count.min(first + step));
+    (0..count)
+        .step_by(step)
+        .flat_map(|first| tiled.product(isa, 0, input, rows(first), &mut Sums::new()).concat())
+        .collect()
+}
+
+/// The values that a product of this type sees.
+fn rounded(ty: WeightType, values: &[f32]) -> Vec<f32> {
+    let round = |group: &[f32; GROUP]| {
+        let mut codes = [0; GROUP];
+        let scale = exact::quantize(group, &mut codes);
+        codes.map(|code| f32::from(code) * scale)
+    };
+    if ty.is_float() { values.to_vec() } else { values.as_chunks().0.iter().flat_map(round).collect() }
+}
+
+fn check(ty: WeightType, rows: &[u8], values: &[f32], width: usize) {
+    let expected = multiply(Isa::Portable, ty, rows, values, width, 1);
+    let mut weights = vec![0.0; tile::ROWS * width];
+    dequantize(ty, rows, &mut weights);
+    let inputs = rounded(ty, values);
+    for (at, &result) in expected.iter().enumerate() {
+        let pairs = weights[at % WIDTH * width..][..width].iter().zip(&inputs[at / WIDTH * width..]);
+        let terms = pairs.map(|(&weight, &x)| f64::from(weight) * f64::from(x));
+        let (sum, size): (f64, f64) = (terms.clone().sum(), terms.map(f64::abs).sum());
+        assert!((f64::from(result) - sum).abs() <= 2e-6 * size, "{ty}, {width} wide: {result} is not {sum}");
+    }
+    for isa in Isa::available() {
+        for step in [1, 2, MAX_ROWS] {
+            let results = multiply(isa, ty, rows, values, width, step);
+            assert!(bits(&results) == bits(&expected), "{ty}, {width} wide, on {isa}, {step} rows at a time");
+        }
+    }
+}
+
+#[test]
+fn every_type_has_the_same_bits_on_every_instruction_set_and_for_any_rows() {
+    for &ty in WeightType::ALL {
+        let block = ty.block_len().max(GROUP);
+        for width in [block, 2304 + block] {
+            let mut rows = vec![0; tile::ROWS * ty.row_bytes(width)];
+            random_blocks(ty, width as u64, 0.05, &mut rows);
+            check(ty, &rows, &normals(1, 15 * width), width);
+        }
+    }
+}
+
+#[test]
+fn the_largest_codes_do_not_saturate() {
+    let width = 256;
+    let values = [vec![1.0; width], vec![-1.0; width]].concat();
+    for &ty in WeightType::ALL.iter().filter(|ty| !ty.is_float()) {
+        for byte in [0x00, 0x7f, 0x80, 0xff] {
+            // Words hold codes, and shorter elements scales, which must be finite. IQ1_M has its scale in words.
+            let element = |&(size, count)| vec![if size == 4 { byte } else { 0x78 }; size * count];
+            let mut block: Vec<u8> = tile::elements(ty).iter().flat_map(element).collect();
+            if ty == WeightType::IQ1_M {
+                block[55] &= 0x3f;
+            }
+            check(ty, &block.repeat(tile::ROWS * width / ty.block_len()), &values, width);
+        }
+    }
+}
+
+#[test]
+fn swiglu_has_the_bits_of_the_contract() {
+    let mut gate: Vec<_> = normals(2, 4096).iter().map(|value| value.powi(5)).collect();
+    gate[..6].copy_from_slice(&[0.0, -0.0, 87.5, -87.5, 1e30, -1e-40]);
+    let up = normals(3, gate.len());
+    let expected: Vec<_> = gate.iter().zip(&up).map(|(&gate, &up)| exact::swiglu(gate, up)).collect();
+    for isa in Isa::available() {
+        let mut out = vec![0.0; gate.len()];
+        with_simd!(isa.verify().unwrap(), |s| swiglu(s, lines(&gate), lines(&up), lines_mut(&mut out)));
+        assert!(bits(&out) == bits(&expected), "{isa}");
+    }
+}
+
+#[test]
+fn a_nan_in_the_input_reaches_the_result() {
+    let mut values = normals(4, 64);
+    values[40] = f32::NAN;
+    let mut rows = vec![0; tile::ROWS * WeightType::Q8_0.row_bytes(64)];
+    random_blocks(WeightType::Q8_0, 5, 0.05, &mut rows);
+    for isa in Isa::available() {
+        assert!(multiply(isa, WeightType::Q8_0, &rows, &values, 64, 1).iter().all(|result| result.is_nan()), "{isa}");
+    }
+}

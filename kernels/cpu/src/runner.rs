@@ -1,0 +1,74 @@
+//! Routed experts on their own, for a GPU that lacks them.
+
+use crate::ffn::{Ffn, Network};
+use crate::product::{Group, Input, Shape, quantize};
+use crate::simd::with_simd;
+use crate::{Cores, Isa, Pool};
+use strata_ops::exact::GROUP;
+use strata_ops::experts::ExpertLayer;
+
+/// One expert, and the rows that take it.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertJob<'a> {
+    /// The bytes of its slot.
+    pub weights: &'a [u8],
+    /// Pairs of an input row and the output row for its result.
+    pub rows: &'a [(usize, usize)],
+}
+
+impl<'a> ExpertJob<'a> {
+    pub(crate) fn network(self, layer: &ExpertLayer) -> Network<'a> {
+        Network { weights: layer.offsets.map(|offset| &self.weights[offset..]), rows: self.rows }
+    }
+}
+
+/// The shapes of an expert's gate, up and down.
+pub(crate) fn shapes(layer: &ExpertLayer) -> [Shape; 3] {
+    let stacks = layer.stacks.each_ref();
+    stacks.map(|stack| Shape { ty: stack.tensor.ty, columns: stack.tensor.columns(), rows: stack.rows.len() })
+}
+
+/// Computes experts on a pool of its own. It allocates only when a run is larger than all before it.
+pub struct ExpertRunner {
+    cores: Cores,
+    ffn: Ffn,
+    groups: Vec<Group>,
+    quantized: Vec<bool>,
+}
+
+impl ExpertRunner {
+    /// Starts `threads` threads, of which the caller of [`run`](Self::run) is one.
+    ///
+    /// # Panics
+    /// If `isa` is not [available](Isa::available).
+    pub fn new(threads: usize, isa: Isa) -> Self {
+        let cores = Cores { isa: isa.verify().expect("the instruction set is available"), pool: Pool::new(threads) };
+        Self { cores, ffn: Ffn::default(), groups: Vec::new(), quantized: Vec::new() }
+    }
+
+    /// Its threads, for other work between runs.
+    pub fn pool(&self) -> &Pool {
+        &self.cores.pool
+    }
+
+    /// Writes the unweighted `FFN(input row)` of each job's rows, [bit for bit](strata_ops::exact). Input and output
+    /// rows have the model's width. Rows that no job names are neither read nor written.
+    ///
+    /// # Panics
+    /// If a row is out of range, an output row is named twice, or a job's weights are too short.
+    pub fn run(&mut self, layer: &ExpertLayer, inputs: &[f32], jobs: &[ExpertJob], outputs: &mut [f32]) {
+        let shapes = shapes(layer);
+        let width = shapes[0].columns;
+        self.groups.resize(self.groups.len().max(inputs.len() / GROUP), Group::default());
+        self.quantized.clear();
+        self.quantized.resize(inputs.len() / width, false);
+        for &(row, _) in jobs.iter().flat_map(|job| job.rows) {
+            if !std::mem::replace(&mut self.quantized[row], true) {
+                let (values, groups) = (&inputs[row * width..][..width], &mut self.groups[row * width / GROUP..]);
+                with_simd!(self.cores.isa, |s| quantize(s, values, groups));
+            }
+        }
+        let input = Input { values: inputs, groups: &self.groups, width };
+        self.ffn.run(&self.cores, shapes, input, jobs.len(), |index| jobs[index].network(layer), outputs);
+    }
+}

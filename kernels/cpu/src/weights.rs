@@ -1,0 +1,81 @@
+//! The weights that stay loaded: all but routed experts and embeddings.
+
+use crate::Pool;
+use crate::memory::{CACHE_LINE, Parts, Region};
+use crate::product::{Shape, Tiled};
+use crate::system::drop_pages;
+use std::collections::HashMap;
+use std::ops::Range;
+use strata_gguf::Tensor;
+use strata_ops::{DELTA_TAPS, Matrix, Op, Program, Result, tile};
+
+/// What one task packs. Each thread has about this much of the file in RAM at a time.
+const TASK_BYTES: usize = 2 << 20;
+
+pub struct Weights {
+    tiles: Region<u8>,
+    /// For each tensor, the rows of each of its matrices, and where they start.
+    matrices: HashMap<String, Vec<(Range<usize>, usize)>>,
+    vectors: HashMap<String, Vec<f32>>,
+}
+
+fn stride(matrix: &Matrix) -> usize {
+    matrix.tiled_bytes().next_multiple_of(CACHE_LINE)
+}
+
+impl Weights {
+    pub fn bytes(program: &Program) -> usize {
+        let vectors = program.vectors().into_iter().map(|tensor| size_of::<f32>() * tensor.rows() * tensor.columns());
+        program.matrices().into_iter().map(stride).chain(vectors).sum()
+    }
+
+    pub fn load(program: &Program, pool: &Pool) -> Result<Self> {
+        let mut matrices = HashMap::<_, Vec<_>>::new();
+        let (mut pieces, mut end) = (Vec::new(), 0);
+        for matrix in program.matrices() {
+            matrices.entry(matrix.tensor.name.clone()).or_default().push((matrix.rows.clone(), end));
+            let shape = Shape::of(matrix);
+            let tiles = TASK_BYTES.div_ceil(shape.tile_bytes());
+            for tile in (0..shape.tiles()).step_by(tiles) {
+                let first = matrix.rows.start + tile * tile::ROWS;
+                let rows = first..matrix.rows.end.min(first + tiles * tile::ROWS);
+                pieces.push((Matrix { tensor: matrix.tensor.clone(), rows }, end + tile * shape.tile_bytes()));
+            }
+            end += stride(matrix);
+        }
+        let mut tiles = Region::new(end)?;
+        let parts = Parts::new(&mut tiles);
+        pool.run(pieces.len(), &|task| {
+            let (piece @ Matrix { tensor, rows }, start) = &pieces[task];
+            // SAFETY: pieces do not overlap.
+            tile::pack(tensor.ty, tensor.columns(), piece.data(), unsafe { parts.take(*start, piece.tiled_bytes()) });
+            let row_bytes = tensor.ty.row_bytes(tensor.columns());
+            drop_pages(tensor, rows.start * row_bytes..rows.end * row_bytes);
+        });
+        Ok(Self { tiles, matrices, vectors: load_vectors(program) })
+    }
+
+    pub fn matrix(&self, matrix: &Matrix) -> Tiled<'_> {
+        let found = self.matrices[&matrix.tensor.name].iter().find(|(rows, _)| *rows == matrix.rows);
+        let (_, start) = found.expect("the matrix belongs to the program");
+        let shape = Shape::of(matrix);
+        Tiled { shape, bytes: &self.tiles[*start..][..shape.bytes()] }
+    }
+
+    /// A small tensor's values. A convolution's are transposed: all channels of one tap, then of the next.
+    pub fn vector(&self, tensor: &Tensor) -> &[f32] {
+        &self.vectors[&tensor.name]
+    }
+}
+
+fn load_vectors(program: &Program) -> HashMap<String, Vec<f32>> {
+    let load = |tensor: &Tensor| {
+        let mut values = tensor.to_f32();
+        drop_pages(tensor, 0..tensor.data().len());
+        if program.ops().any(|op| matches!(op, Op::DeltaRule(op) if op.conv.name == tensor.name)) {
+            values = (0..DELTA_TAPS).flat_map(|tap| values[tap..].iter().step_by(DELTA_TAPS)).copied().collect();
+        }
+        (tensor.name.clone(), values)
+    };
+    program.vectors().into_iter().map(load).collect()
+}
