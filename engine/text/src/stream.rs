@@ -1,5 +1,7 @@
 //! Generated tokens to text, as they arrive.
 
+use std::sync::Arc;
+
 use crate::{Token, Tokenizer};
 
 /// Decodes bytes that arrive in pieces, with the result of [`String::from_utf8_lossy`] on the whole.
@@ -81,16 +83,17 @@ pub(crate) fn before_partial(text: &str, marker: &str) -> usize {
 
 /// Turns generated tokens into valid UTF-8, without control tokens, up to a stop string.
 #[derive(Debug)]
-pub struct TextStream<'a> {
-    tokenizer: &'a Tokenizer,
+pub struct TextStream {
+    tokenizer: Arc<Tokenizer>,
     decoder: Utf8Decoder,
     stops: StopMatcher,
     kept: Vec<&'static str>,
 }
 
-impl<'a> TextStream<'a> {
+impl TextStream {
     /// A stream that ends at any of `stops`, which may also spell control tokens.
-    pub fn new(tokenizer: &'a Tokenizer, stops: &[String]) -> Self {
+    pub fn new(tokenizer: &Arc<Tokenizer>, stops: &[String]) -> Self {
+        let tokenizer = Arc::clone(tokenizer);
         Self { tokenizer, decoder: Utf8Decoder::default(), stops: StopMatcher::new(stops), kept: Vec::new() }
     }
 

@@ -82,6 +82,11 @@ impl ChatTemplate {
         &self.source
     }
 
+    /// How the model is asked to write tool calls.
+    pub fn tool_format(&self) -> ToolFormat {
+        self.tool_format
+    }
+
     /// The prompt as text, for people to read. Use [`Self::encode`] for a model.
     pub fn render(&self, chat: &Chat) -> Result<String, TextError> {
         self.render_quoted(chat, &str::to_owned)

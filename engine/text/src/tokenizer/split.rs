@@ -4,6 +4,9 @@
 
 use super::class::{Class, class};
 
+/// Merging takes about 80 bytes for each byte of a word, so a longer one is cut here.
+const MAX_WORD_BYTES: usize = 1 << 20;
+
 /// One pass over the text. What lies between two of its matches is a word too.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Rule {
@@ -70,7 +73,11 @@ pub(super) fn words(rules: &[Rule], text: &str, emit: &mut dyn FnMut(&str)) {
     if text.is_empty() {
         return;
     }
-    let Some((rule, later)) = rules.split_first() else { return emit(text) };
+    let Some((rule, later)) = rules.split_first() else {
+        let (word, rest) = text.split_at(text.floor_char_boundary(MAX_WORD_BYTES));
+        emit(word);
+        return words(rules, rest, emit);
+    };
     let (mut done, mut at) = (0, 0);
     while let Some(first) = text[at..].chars().next() {
         match rule.matched(&text[at..]) {

@@ -1,10 +1,12 @@
+use std::sync::Arc;
+
 use proptest::prelude::*;
 use strata_text::{StopMatcher, TextStream, Utf8Decoder};
 
 use crate::{strings, tokenizer};
 
 fn streamed(tokens: &[u32], stops: &[&str]) -> Vec<String> {
-    let tokenizer = tokenizer();
+    let tokenizer = Arc::new(tokenizer());
     let mut stream = TextStream::new(&tokenizer, &strings(stops));
     let mut pieces: Vec<String> = tokens.iter().map(|&token| stream.push(token)).collect();
     pieces.push(stream.finish());
@@ -27,7 +29,7 @@ fn the_start_of_a_stop_string_is_held_until_it_is_settled() {
 
 #[test]
 fn control_tokens_are_hidden_unless_they_are_asked_for() {
-    let tokenizer = tokenizer();
+    let tokenizer = Arc::new(tokenizer());
     let tokens = tokenizer.encode("a<s>b<|tool_call|>");
     assert_eq!(streamed(&tokens, &[]).concat(), "ab");
     assert_eq!(streamed(&tokens, &["<s>"]).concat(), "a");
