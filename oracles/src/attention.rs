@@ -1,7 +1,7 @@
 //! Rotary positions and attention.
 
 use crate::math::{add_scaled, dot, rms, sigmoid, softmax};
-use crate::pages::{Codec, Page, Side};
+use crate::pages::{Codec, Page, Side, through_q8_0};
 use std::sync::Arc;
 use strata_ops::kv::PAGE_CELLS;
 use strata_ops::{Attend, Cache, CacheSpec, Norm, Pairing, Rope};
@@ -47,8 +47,8 @@ pub fn cells(codec: &Codec, pages: &[Page], cache: Cache, count: usize) -> Vec<C
     cells
 }
 
-/// The result of the row whose queries are `q`.
-pub fn attend(op: &Attend, spec: CacheSpec, cells: &[Cell], q: &[f64], position: usize) -> Vec<f64> {
+/// The result of the row whose queries are `q`. With `q8_0` they are rounded as keys are.
+pub fn attend(op: &Attend, spec: CacheSpec, cells: &[Cell], q: &[f64], position: usize, q8_0: bool) -> Vec<f64> {
     // A cell that stands at `n` visible positions weighs `n` times as much, so its score gains `ln n`.
     let gain = |cell: &Cell| (cell.positions.partition_point(|&at| at <= position) as f64).ln();
     let visible: Vec<_> = cells.iter().filter(|cell| cell.positions[0] <= position).map(|c| (c, gain(c))).collect();
@@ -56,6 +56,7 @@ pub fn attend(op: &Attend, spec: CacheSpec, cells: &[Cell], q: &[f64], position:
     for (n, head) in q.chunks(spec.width * (1 + usize::from(op.gated))).enumerate() {
         let (query, gate) = head.split_at(spec.width);
         let query = prepare(query, op.q_norm.as_ref(), &op.rope, position);
+        let query = if q8_0 { through_q8_0(&query) } else { query };
         let start = n / (op.heads / spec.heads) * spec.width;
         let score =
             |(cell, gain): &(&Cell, f64)| f64::from(op.scale) * dot(&query, &cell.key[start..][..spec.width]) + gain;

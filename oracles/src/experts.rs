@@ -3,13 +3,13 @@
 use crate::Rows;
 use crate::math::{add_scaled, product, sigmoid, softmax, swiglu};
 use strata_ops::exact::GROUP;
-use strata_ops::{BatchKind, Experts, Matrix};
+use strata_ops::{Experts, Matrix};
 
-/// What the operation adds to its stream, before the scale.
-pub fn mix(op: &Experts, kind: BatchKind, inputs: &Rows) -> Rows {
+/// What the operation adds to its stream, before the scale. With `int8`, quantized weights meet rounded inputs.
+pub fn mix(op: &Experts, int8: bool, inputs: &Rows) -> Rows {
     let mut sums = vec![vec![0.0; op.down.rows.len()]; inputs.len()];
     let mut takers = vec![Vec::new(); op.count()];
-    for (row, logits) in apply(&op.router, kind, inputs).iter().enumerate() {
+    for (row, logits) in apply(&op.router, int8, inputs).iter().enumerate() {
         let mut kept: Vec<usize> = (0..op.count()).collect();
         kept.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
         kept.truncate(op.used);
@@ -19,26 +19,25 @@ pub fn mix(op: &Experts, kind: BatchKind, inputs: &Rows) -> Rows {
     for (expert, takers) in takers.iter().enumerate().filter(|(_, takers)| !takers.is_empty()) {
         let inputs = takers.iter().map(|&(row, _)| inputs[row].clone()).collect();
         let matrices = [&op.gate, &op.up, &op.down].map(|stack| stack.matrix(expert));
-        for (&(row, weight), result) in takers.iter().zip(feed_forward(matrices.each_ref(), kind, &inputs)) {
+        for (&(row, weight), result) in takers.iter().zip(feed_forward(matrices.each_ref(), int8, &inputs)) {
             add_scaled(&mut sums[row], weight, &result);
         }
     }
     if let Some(shared) = &op.shared {
-        let logits = shared.weight.as_ref().map(|weight| apply(weight, kind, inputs));
-        for (row, result) in feed_forward([&shared.gate, &shared.up, &shared.down], kind, inputs).iter().enumerate() {
+        let logits = shared.weight.as_ref().map(|weight| apply(weight, int8, inputs));
+        for (row, result) in feed_forward([&shared.gate, &shared.up, &shared.down], int8, inputs).iter().enumerate() {
             add_scaled(&mut sums[row], logits.as_ref().map_or(1.0, |logits| sigmoid(logits[row][0])), result);
         }
     }
     sums
 }
 
-fn feed_forward([gate, up, down]: [&Matrix; 3], kind: BatchKind, inputs: &Rows) -> Rows {
-    apply(down, kind, &swiglu(&apply(gate, kind, inputs), &apply(up, kind, inputs)))
+fn feed_forward([gate, up, down]: [&Matrix; 3], int8: bool, inputs: &Rows) -> Rows {
+    apply(down, int8, &swiglu(&apply(gate, int8, inputs), &apply(up, int8, inputs)))
 }
 
-/// A product. In a decode batch, rounding its input to int8 is part of the contract.
-fn apply(matrix: &Matrix, kind: BatchKind, inputs: &Rows) -> Rows {
-    if kind == BatchKind::Prompt || matrix.tensor.ty.is_float() {
+fn apply(matrix: &Matrix, int8: bool, inputs: &Rows) -> Rows {
+    if !int8 || matrix.tensor.ty.is_float() {
         return product(matrix, inputs);
     }
     let round = |group: &[f64]| -> Vec<f64> {

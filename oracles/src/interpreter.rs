@@ -10,10 +10,20 @@ use std::sync::Arc;
 use strata_ops::kv::{KvFormat, PAGE_CELLS};
 use strata_ops::*;
 
+/// Coarse roundings that some backends make. The interpreter follows them, so that bounds need no room for them.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Roundings {
+    /// Queries are rounded to Q8_0, as ggml does when the keys are.
+    pub queries: bool,
+    /// Experts round their activations to int8 in prompts, as they always do in decode batches.
+    pub prompt_experts: bool,
+}
+
 /// Runs a program in f64. It trusts its caller, and panics on a batch that breaks a contract.
 pub struct Interpreter<'a> {
     program: &'a Program,
     codec: Codec,
+    roundings: Roundings,
     buffers: Vec<Rows>,
     sequences: HashMap<usize, Sequence>,
 }
@@ -37,8 +47,8 @@ fn segments<'a>(batch: &Batch<'a>) -> impl Iterator<Item = (&'a Segment, Range<u
 
 impl<'a> Interpreter<'a> {
     /// Starts with no sequences.
-    pub fn new(program: &'a Program, kv: KvFormat) -> Self {
-        Self { program, codec: Codec::new(program, kv), buffers: Vec::new(), sequences: HashMap::new() }
+    pub fn new(program: &'a Program, kv: KvFormat, roundings: Roundings) -> Self {
+        Self { program, codec: Codec::new(program, kv), roundings, buffers: Vec::new(), sequences: HashMap::new() }
     }
 
     /// Runs a stage's layers.
@@ -97,7 +107,10 @@ impl<'a> Interpreter<'a> {
             Op::Swiglu { gate, up, out } => self.buffers[out.index()] = swiglu(self.read(*gate), self.read(*up)),
             Op::Attend(op) => segments(batch).for_each(|(segment, rows)| self.attend(op, segment, rows)),
             Op::DeltaRule(op) => segments(batch).for_each(|(segment, rows)| self.delta_rule(op, segment, rows)),
-            Op::Experts(op) => self.add(op.stream, op.scale, experts::mix(op, batch.kind, self.read(op.input))),
+            Op::Experts(op) => {
+                let int8 = batch.kind == BatchKind::Decode || self.roundings.prompt_experts;
+                self.add(op.stream, op.scale, experts::mix(op, int8, self.read(op.input)));
+            }
             Op::Keep { input, ring, last_only } => {
                 for (segment, rows) in segments(batch) {
                     let kept = &mut self.sequences.entry(segment.slot).or_default().kept;
@@ -139,7 +152,8 @@ impl<'a> Interpreter<'a> {
         let Some(out) = op.out else { return };
         let cells = attention::cells(&self.codec, dictated.as_ref().unwrap_or(pages), op.cache, end);
         for (row, position) in rows.zip(segment.position..) {
-            self.buffers[out.index()][row] = attention::attend(op, spec, &cells, &self.read(op.q)[row], position);
+            let q = &self.read(op.q)[row];
+            self.buffers[out.index()][row] = attention::attend(op, spec, &cells, q, position, self.roundings.queries);
         }
     }
 

@@ -12,7 +12,7 @@ mod math;
 pub mod pages;
 
 pub use compare::{Bound, Errors, identical};
-pub use interpreter::Interpreter;
+pub use interpreter::{Interpreter, Roundings};
 
 /// The values of a buffer: a row for each row of a batch.
 pub type Rows = Vec<Vec<f64>>;

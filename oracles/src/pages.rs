@@ -89,6 +89,12 @@ impl Codec {
     }
 }
 
+/// A query, rounded as a Q8_0 key is.
+pub(crate) fn through_q8_0(head: &[f64]) -> Vec<f64> {
+    let (codes, scales) = encode(Encoding::Q8_0, &head.iter().map(|&x| x as f32).collect::<Vec<_>>());
+    decode(Encoding::Q8_0, &codes, &halves(&scales))
+}
+
 /// Multiplies each run of `size` values by the normalised Hadamard matrix.
 fn hadamard(mut values: Vec<f64>, size: usize) -> Vec<f64> {
     for stride in (0..size.ilog2()).map(|bit| 1 << bit) {

@@ -1,6 +1,6 @@
 //! Attend, and the pages that it stores.
 
-use crate::bounds::{HALF, SINGLE, judge, times};
+use crate::bounds::{HALF, SAME_INT8, SINGLE, judge, times};
 use crate::model::{Model, Sketch};
 use crate::pass::{Pass, conversations};
 use crate::target::{Setup, Target};
@@ -123,14 +123,19 @@ impl<'a> Pair<'a> {
             Encoding::Q8_0 | Encoding::Int8 => Bound { worst: 6e-2, ..SINGLE },
             Encoding::Q4_0 => Bound { worst: 0.1, ..SINGLE },
         };
+        let bound = match target {
+            Target::Cuda => times(2.0, HALF),
+            Target::Cpu(_) if kv == KvFormat::Q8_0 => times(3.0, SAME_INT8),
+            Target::Cpu(_) => times(3.0, SINGLE),
+        };
         Ok(Self {
             model,
             cache: *cache,
             codec: Codec::new(&model.program, kv),
             backend: target.open(&model.program, setup)?,
-            interpreter: Interpreter::new(&model.program, kv),
+            interpreter: target.interpreter(&model.program, kv),
             pages: vec![Vec::new(); setup.limits.sequences],
-            results: Errors::new(if target == Target::Cuda { times(2.0, HALF) } else { times(3.0, SINGLE) }),
+            results: Errors::new(bound),
             stored: kv.encodings().map(one_step).map(Errors::new),
         })
     }
@@ -286,7 +291,7 @@ fn pages(target: Target, kind: BatchKind, kv: KvFormat) -> Outcome {
     }
     let model = sketch.finish(&[], None);
     let mut backend = target.open(&model.program, &Setup::with_kv(kv))?;
-    let (mut interpreter, codec) = (Interpreter::new(&model.program, kv), Codec::new(&model.program, kv));
+    let (mut interpreter, codec) = (target.interpreter(&model.program, kv), Codec::new(&model.program, kv));
     let mut page = codec.blank();
     for pass in &passes {
         at(pass, backend.run(model.stage, &pass.batch()))?;

@@ -1,6 +1,6 @@
 //! Experts, in every tier.
 
-use crate::bounds::{HALF, INT8, SAME_INT8, times};
+use crate::bounds::{HALF, SAME_INT8, times};
 use crate::model::{Model, Sketch};
 use crate::pass::{Pass, awkward_counts, row_counts};
 use crate::target::{Setup, Target};
@@ -118,8 +118,8 @@ impl Shape {
     }
 }
 
-/// The result is near the interpreter's, and the same in every tier. In decode it is also that of the portable CPU
-/// kernels, and so of every backend.
+/// The result is near the interpreter's, and the same in every tier. But for the GPU's prompts, it is also that of
+/// the portable CPU kernels, and so of every backend.
 fn check(target: Target, kind: BatchKind, shape: Shape, passes: &[Pass]) -> Outcome {
     let mut draft = Draft::default();
     draft.lattice("x", shape.width);
@@ -131,9 +131,8 @@ fn check(target: Target, kind: BatchKind, shape: Shape, passes: &[Pass]) -> Outc
     let model = sketch.finish(&[stream], None);
 
     let (bound, standard) = match (kind, target) {
-        (BatchKind::Decode, _) => (SAME_INT8, Target::PORTABLE),
         (BatchKind::Prompt, Target::Cuda) => (times(2.0, HALF), target),
-        (BatchKind::Prompt, Target::Cpu(_)) => (times(2.0, INT8), target),
+        _ => (SAME_INT8, Target::PORTABLE),
     };
     model.check(target, passes, bound)?;
     let expected = model.run(&mut *standard.open(&model.program, &Setup::default())?, passes)?;

@@ -71,7 +71,7 @@ fn main() -> ExitCode {
     for add in
         [attend::add, invariance::add, experts::add, delta_rule::add, head::add, dense::add, rings::add, refusals::add]
     {
-        for target in Target::all() {
+        for target in Target::ALL {
             add(&mut Suite { target, trials: &mut trials });
         }
     }

@@ -91,7 +91,7 @@ impl Model {
     pub fn check(&self, target: Target, passes: &[Pass], bound: Bound) -> Outcome {
         let setup = Setup::default();
         let mut backend = target.open(&self.program, &setup)?;
-        let mut interpreter = Interpreter::new(&self.program, setup.limits.kv);
+        let mut interpreter = target.interpreter(&self.program, setup.limits.kv);
         let mut errors = Errors::new(bound);
         for pass in passes {
             at(pass, backend.run(self.stage, &pass.batch()))?;

@@ -7,7 +7,7 @@ use crate::target::{Setup, Target};
 use crate::weights::{Draft, TOKENS};
 use crate::{Outcome, Suite, at};
 use strata_ops::*;
-use strata_oracles::{Errors, Interpreter};
+use strata_oracles::Errors;
 
 const WIDTH: usize = 576;
 
@@ -57,7 +57,7 @@ fn between_stages(target: Target) -> Outcome {
     ];
     let setup = Setup::default();
     let mut backend = target.open(&model.program, &setup)?;
-    let (mut interpreter, mut errors) = (Interpreter::new(&model.program, setup.limits.kv), Errors::new(EXACT));
+    let (mut interpreter, mut errors) = (target.interpreter(&model.program, setup.limits.kv), Errors::new(EXACT));
     for (stage, pass) in &passes {
         at(pass, backend.run(*stage, &pass.batch()))?;
         interpreter.run(*stage, &pass.batch());

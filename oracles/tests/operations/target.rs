@@ -2,13 +2,11 @@
 
 use crate::Outcome;
 use std::fmt;
+use strata_cpu::Isa;
+use strata_ops::experts::ExpertTable;
 use strata_ops::kv::KvFormat;
 use strata_ops::{Backend, Limits, MAX_DECODE_ROWS, Program};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Isa {
-    Portable,
-}
+use strata_oracles::{Interpreter, Roundings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
@@ -60,27 +58,42 @@ impl Default for Setup {
 impl Target {
     pub const PORTABLE: Self = Self::Cpu(Isa::Portable);
 
-    pub fn all() -> Vec<Self> {
-        vec![Self::Cuda, Self::PORTABLE]
-    }
+    pub const ALL: [Self; 4] = [Self::Cuda, Self::PORTABLE, Self::Cpu(Isa::Avx2), Self::Cpu(Isa::Avx512)];
 
     pub fn fastest_cpu() -> Self {
-        Self::PORTABLE
+        Isa::available().pop().map_or(Self::PORTABLE, Self::Cpu)
     }
 
     pub fn is_available(self) -> bool {
-        false
+        match self {
+            Self::Cpu(isa) => Isa::available().contains(&isa),
+            Self::Cuda => false,
+        }
+    }
+
+    /// An interpreter that makes this backend's coarse roundings.
+    pub fn interpreter(self, program: &Program, kv: KvFormat) -> Interpreter<'_> {
+        let cpu = self != Self::Cuda;
+        Interpreter::new(program, kv, Roundings { queries: cpu && kv == KvFormat::Q8_0, prompt_experts: cpu })
     }
 
     pub fn open(self, program: &Program, setup: &Setup) -> Outcome<Box<dyn Backend>> {
-        Err(format!("{self} is not built yet: {} {setup:?}", program.stages.len()).into())
+        let Setup { ref limits, threads, .. } = *setup;
+        let ram_slots = setup.ram_slots.unwrap_or(ExpertTable::new(program).total());
+        match self {
+            Self::Cpu(isa) => {
+                let options = strata_cpu::Options { threads, isa, ram_slots, expert_profile: None };
+                Ok(strata_cpu::open(program, limits, &options)?)
+            }
+            Self::Cuda => Err("the CUDA backend is not built yet".into()),
+        }
     }
 }
 
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Cpu(isa) => write!(f, "{isa:?}"),
+            Self::Cpu(isa) => isa.fmt(f),
             Self::Cuda => f.write_str("cuda"),
         }
     }
