@@ -1,3 +1,5 @@
 //! The `strata` program.
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    strata_cli::main()
+}

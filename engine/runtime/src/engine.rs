@@ -1,71 +1,236 @@
-//! The engine's handle.
+//! The engine's handle, and the start of its thread.
 
-use crate::*;
+use crate::conversations::Disk;
+use crate::error::refuse;
+use crate::files::Files;
+use crate::plan::{Layout, MIB, Machine};
+use crate::scheduler::{Job, Scheduler, SharedStats, Task};
+use crate::{Completion, Error, Event, OpTime, Options, Plan, Request, Result, Sampling, Stats, Token, backend};
 use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread::{self, JoinHandle};
+use strata_gguf::Gguf;
+use strata_ops::kv::PAGE_CELLS;
+use strata_text::{ChatTemplate, Tokenizer};
+
+const DEFAULT_PARK_DISK_MIB: usize = 16384;
 
 /// A loaded model. Any thread may submit requests; one thread of the engine's own answers them, in batches.
+///
+/// Dropping it cancels what is unfinished, saves the expert profile and the conversations where the options name
+/// places for them, and frees the memory.
 pub struct Engine {
-    never: std::convert::Infallible,
+    plan: Plan,
+    file: Gguf,
+    name: String,
+    vocabulary: usize,
+    tokenizer: Arc<Tokenizer>,
+    chat_template: Arc<ChatTemplate>,
+    stats: SharedStats,
+    // The sender is dropped first, which ends the thread that the next field waits for.
+    jobs: Sender<Job>,
+    _worker: Worker,
 }
 
-/// A submitted request. Dropping it cancels the request.
-#[must_use = "dropping a ticket cancels its request"]
-pub struct Ticket {}
+struct Worker(Option<JoinHandle<()>>);
 
-#[allow(unused_variables)]
-impl Engine {
-    /// Finds the model, plans and loads it.
-    pub fn open(options: &Options) -> Result<Self> {
-        Plan::new(options).map(|_| unreachable!())
+impl Drop for Worker {
+    fn drop(&mut self) {
+        // A sink may own the last reference to its engine.
+        if let Some(worker) = self.0.take().filter(|worker| worker.thread().id() != thread::current().id()) {
+            let _ = worker.join();
+        }
     }
+}
+
+/// A submitted request. Dropping it cancels the request, whether it is queued, reading or decoding.
+#[must_use = "dropping a ticket cancels its request"]
+#[derive(Debug)]
+pub struct Ticket(Arc<AtomicBool>);
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+fn stopped<Cause>(_: Cause) -> Error {
+    Error::Failed("the engine's thread has stopped".into())
+}
+
+impl Engine {
+    /// Finds the model, plans and loads it. The plan, its notes and its warnings are logged through `tracing`.
+    pub fn open(options: &Options) -> Result<Self> {
+        options.check()?;
+        let machine = Machine::probe_for(options.device);
+        if let (crate::Device::Cuda, Err(why)) = (options.device, &machine.gpu) {
+            refuse!("--device cuda cannot be used: {why}");
+        }
+        let files = Files::open(options)?;
+        let model = files.model(options)?;
+        let layout = Layout::new(&model, options, &machine)?;
+        let (plan, vocabulary) = (layout.plan.clone(), model.vocabulary);
+        let (tokenizer, chat_template) = files.text(vocabulary)?;
+        let disk = options.park_dir.as_deref().map(|folder| {
+            let identity =
+                format!("{} {} {} {} {}", env!("CARGO_PKG_VERSION"), files.identity(), plan.device, plan.kv, plan.mtp);
+            let limit = options.park_disk_mib.unwrap_or(DEFAULT_PARK_DISK_MIB) * MIB;
+            Disk::open(folder, &identity, limit, plan.kv_bytes_per_token * PAGE_CELLS)
+        });
+        let disk = disk.transpose()?;
+        plan.notes.iter().for_each(|note| tracing::info!("{note}"));
+        plan.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        tracing::info!("{}", plan.summary());
+
+        let ((jobs, inbox), (report, loaded)) = (mpsc::channel(), mpsc::channel());
+        let stats = SharedStats::default();
+        let (options, shared, ends) = (options.clone(), stats.clone(), tokenizer.end_tokens().to_vec());
+        let work = move || match backend::open(&model.program, &layout, &options) {
+            Ok(backend) => {
+                let scheduler = Scheduler::new(backend, model, layout, ends, disk, shared);
+                let _ = report.send(Ok(()));
+                scheduler.run(&inbox);
+            }
+            Err(error) => drop(report.send(Err(error))),
+        };
+        let worker = thread::Builder::new().name("strata-engine".into()).spawn(work);
+        let worker = worker.map_err(|cause| Error::Failed(format!("cannot start the engine's thread: {cause}")))?;
+        let _worker = Worker(Some(worker));
+        loaded.recv().map_err(stopped)??;
+        let (name, file) = (files.name(), files.model);
+        let (tokenizer, chat_template) = (Arc::new(tokenizer), Arc::new(chat_template));
+        Ok(Self { plan, file, name, vocabulary, tokenizer, chat_template, stats, jobs, _worker })
+    }
+
     /// The plan that it was loaded with.
     pub fn plan(&self) -> &Plan {
-        match self.never {}
+        &self.plan
     }
+
     /// The model's file: its metadata, tensors and paths.
-    pub fn file(&self) -> &strata_gguf::Gguf {
-        match self.never {}
+    pub fn file(&self) -> &Gguf {
+        &self.file
     }
-    /// The model's name.
+
+    /// The model's name: the one in its metadata, or else its file's.
     pub fn name(&self) -> &str {
-        match self.never {}
+        &self.name
     }
+
     /// The length of a row of logits. Every token is below it.
     pub fn vocabulary(&self) -> usize {
-        match self.never {}
+        self.vocabulary
     }
+
+    /// The model's tokenizer.
+    pub fn tokenizer(&self) -> &Arc<Tokenizer> {
+        &self.tokenizer
+    }
+
+    /// The model's chat template.
+    pub fn chat_template(&self) -> &Arc<ChatTemplate> {
+        &self.chat_template
+    }
+
     /// The sampling that the model's file recommends, with llama.cpp's defaults where it is silent.
     pub fn default_sampling(&self) -> Sampling {
-        match self.never {}
+        Sampling::of_model(self.file.metadata())
     }
+
     /// What it is doing. This never waits for a step.
     pub fn stats(&self) -> Stats {
-        match self.never {}
+        self.stats.lock().clone()
     }
-    /// Checks a request and queues it. `sink` gets its events on the engine's thread, so it must not block; `Break`
-    /// cancels the request, and `Done` still follows.
+
+    /// Checks a request and queues it. `sink` gets its events on the engine's thread, so it must not block or wait for
+    /// the engine. `Break` cancels the request, and `Done` still follows.
     pub fn submit(
         &self,
         request: Request,
         sink: impl FnMut(Event) -> ControlFlow<()> + Send + 'static,
     ) -> Result<Ticket> {
-        match self.never {}
+        self.check_tokens(&request.tokens)?;
+        request.sampling.check(self.vocabulary)?;
+        let cancelled = Arc::new(AtomicBool::new(false));
+        let task = Task::new(request, Box::new(sink), cancelled.clone());
+        self.stats.lock().queued += 1;
+        self.jobs.send(Job::Request(Box::new(task))).map_err(stopped)?;
+        Ok(Ticket(cancelled))
     }
+
     /// Answers a request, and waits for the whole answer.
     pub fn generate(&self, request: Request) -> Result<Completion> {
-        match self.never {}
+        let (sender, answer) = mpsc::channel();
+        let mut tokens = Vec::new();
+        // The caller sleeps until the end, as waking it would take a core from the kernels.
+        let _ticket = self.submit(request, move |event| {
+            match event {
+                Event::Progress { .. } => {}
+                Event::Token(token) => tokens.push(token),
+                Event::Done(summary) => {
+                    drop(sender.send(Ok(Completion { tokens: std::mem::take(&mut tokens), summary })))
+                }
+                Event::Failed(error) => drop(sender.send(Err(error))),
+            }
+            ControlFlow::Continue(())
+        })?;
+        answer.recv().map_err(stopped)?
     }
-    /// Gives `each` the position and the logits of every token from `first` on, in order. The first `prompt` tokens take
-    /// the prompt kernels, and the rest the decode kernels. It reuses nothing, and waits until no request is active.
-    pub fn logits(&self, tokens: &[Token], prompt: usize, first: usize, each: impl FnMut(usize, &[f32])) -> Result<()> {
-        match self.never {}
+
+    /// Gives `each` the position and the logits of every token from `first` on, in order. The first `prompt` tokens
+    /// take the prompt kernels, and the rest the decode kernels. It reuses nothing, and has the engine to itself.
+    pub fn logits(
+        &self,
+        tokens: &[Token],
+        prompt: usize,
+        first: usize,
+        mut each: impl FnMut(usize, &[f32]),
+    ) -> Result<()> {
+        self.check_tokens(tokens)?;
+        let (sender, rows) = mpsc::sync_channel(8);
+        let (prompt, tokens) = (prompt.min(tokens.len()), tokens.to_vec());
+        let result = self.call(move |scheduler| {
+            scheduler.logits(&tokens, prompt, first, |position, logits| match sender.send((position, logits)) {
+                Ok(()) => ControlFlow::Continue(()),
+                Err(_) => ControlFlow::Break(()),
+            })
+        })?;
+        rows.into_iter().for_each(|(position, logits)| each(position, &logits));
+        result.recv().map_err(stopped)?
     }
+
     /// Turns the timing of kernels on or off, and returns what was timed since the last call. Timing slows a step.
     pub fn profile(&self, on: bool) -> Result<Vec<OpTime>> {
-        match self.never {}
+        self.call(move |scheduler| Ok(scheduler.backend.profile(on)?))?.recv().map_err(stopped)?
     }
+
     /// Measures how many bytes a second the device reads from its own memory.
     pub fn measure_bandwidth(&self) -> Result<f64> {
-        match self.never {}
+        self.call(|scheduler| Ok(scheduler.backend.measure_bandwidth()?))?.recv().map_err(stopped)?
+    }
+
+    /// Queues work for the engine's thread, which does it when no request is active.
+    fn call<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Scheduler) -> Result<T> + Send + 'static,
+    ) -> Result<Receiver<Result<T>>> {
+        let (sender, result) = mpsc::channel();
+        self.jobs.send(Job::Call(Box::new(move |scheduler| drop(sender.send(work(scheduler)))))).map_err(stopped)?;
+        Ok(result)
+    }
+
+    fn check_tokens(&self, tokens: &[Token]) -> Result<()> {
+        if tokens.is_empty() {
+            refuse!("the prompt is empty; give at least one token");
+        }
+        if tokens.len() > self.plan.max_context {
+            return Err(Error::ContextOverflow { prompt: tokens.len(), context: self.plan.max_context });
+        }
+        if let Some(token) = tokens.iter().find(|&&token| token as usize >= self.vocabulary) {
+            refuse!("the prompt has token {token}, but the vocabulary has {} tokens", self.vocabulary);
+        }
+        Ok(())
     }
 }

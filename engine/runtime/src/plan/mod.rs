@@ -1,7 +1,22 @@
 //! The plan: every size, settled before anything is allocated.
 
+mod drafts;
+mod machine;
+mod planner;
+mod ram;
+mod table;
+#[cfg(test)]
+mod tests;
+mod vram;
+
+pub(crate) use self::drafts::Drafting;
+pub use self::machine::Machine;
+pub(crate) use self::planner::{Layout, Target};
+use crate::files::Files;
 use crate::{Device, KvFormat, Options, Result};
 use serde::{Deserialize, Serialize};
+
+pub(crate) const MIB: usize = 1 << 20;
 
 /// Where every byte goes, with no `auto` left. Memory is counted for the context when it is full.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -70,6 +85,11 @@ impl Plan {
     /// VRAM budget, it needs no GPU.
     pub fn new(options: &Options) -> Result<Self> {
         options.check()?;
-        Err(crate::Error::Failed("no backend is built in".into()))
+        let files = Files::headers(options)?;
+        Ok(Layout::new(&files.model(options)?, options, &Machine::probe_for(options.device))?.plan)
     }
+}
+
+fn mib(bytes: usize) -> f64 {
+    bytes as f64 / MIB as f64
 }

@@ -1,0 +1,31 @@
+//! Opening the backend that a plan names.
+
+use crate::plan::{Layout, Target};
+use crate::{Options, Result};
+use strata_cpu::Isa;
+use strata_ops::{Backend, Program};
+
+pub(crate) fn open(program: &Program, layout: &Layout, options: &Options) -> Result<Box<dyn Backend>> {
+    let (threads, ram_slots, isa) = (layout.plan.threads, layout.plan.ram_expert_slots, Isa::detect()?);
+    let (kv_whole, expert_profile) = (options.kv_whole, options.expert_profile.clone());
+    Ok(match layout.target {
+        Target::Cpu => {
+            let options = strata_cpu::Options { threads, isa, ram_slots, expert_profile };
+            strata_cpu::open(program, &layout.limits, &options)?
+        }
+        Target::Cuda { arena_bytes, most_slots, kv_vram_pages } => {
+            let options = crate::no_gpu::Options {
+                arena_bytes,
+                vram_slots: most_slots,
+                ram_slots,
+                kv_vram_pages,
+                kv_whole,
+                cpu_share: options.cpu_share.given().map(|share| (share.0 / 100.0) as f32),
+                threads,
+                isa,
+                expert_profile,
+            };
+            crate::no_gpu::open(program, &layout.limits, &options)?
+        }
+    })
+}

@@ -1,0 +1,59 @@
+//! What a sequence has read, and how much of that a new prompt can use.
+
+use crate::Token;
+use std::sync::Arc;
+use strata_ops::kv::PAGE_CELLS;
+
+/// The tokens in a sequence's cache.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct History {
+    pub(crate) tokens: Vec<Token>,
+    /// How many of them were the last request's prompt. The rest were decoded.
+    pub(crate) prompt: usize,
+}
+
+/// The recurrent state after some tokens.
+#[derive(Clone)]
+pub(super) struct Checkpoint {
+    pub(super) position: usize,
+    pub(super) state: Arc<Vec<u8>>,
+}
+
+/// The start of the page that holds `position`.
+pub(super) fn align(position: usize) -> usize {
+    position - position % PAGE_CELLS
+}
+
+impl History {
+    pub(super) fn shared(&self, prompt: &[Token]) -> usize {
+        self.tokens.iter().zip(prompt).take_while(|(ours, theirs)| ours == theirs).count()
+    }
+
+    pub(super) fn pages(&self) -> usize {
+        self.tokens.len().div_ceil(PAGE_CELLS)
+    }
+
+    /// Where reading `prompt` can start. A model with recurrent state can start only at one of its `states`.
+    ///
+    /// Within the last prompt the start is a multiple of 64, which gives the same bits as reading from 0. Decoded
+    /// tokens differ a little from read ones anyway, so among them any start will do.
+    pub(super) fn resume(&self, prompt: &[Token], states: Option<impl Iterator<Item = usize>>) -> usize {
+        let most = self.shared(prompt).min(prompt.len() - 1);
+        let most = if most > self.prompt { most } else { align(most) };
+        let usable = |&position: &usize| position <= most && (position > self.prompt || position == align(position));
+        states.map_or(most, |states| states.filter(usable).max().unwrap_or(0))
+    }
+
+    /// Whether `prompt` is another conversation, so that this one is worth keeping, and not a next turn or an edit.
+    pub(super) fn outlives(&self, prompt: &[Token]) -> bool {
+        let shared = self.shared(prompt);
+        self.tokens.len() - shared >= PAGE_CELLS && shared < self.prompt - self.prompt / 8
+    }
+}
+
+/// Drops the checkpoint that saves least: the one nearest to the one before. The newest goes last.
+pub(super) fn thin(checkpoints: &mut Vec<Checkpoint>) {
+    let gap = |index: usize| checkpoints[index].position - index.checked_sub(1).map_or(0, |i| checkpoints[i].position);
+    let nearest = (0..checkpoints.len().saturating_sub(1)).min_by_key(|&index| gap(index));
+    checkpoints.remove(nearest.unwrap_or(0));
+}

@@ -1,0 +1,87 @@
+//! Finding and opening a model's files.
+
+use crate::error::refuse;
+use crate::hash::Hasher;
+use crate::models::{Model, WithMtp};
+use crate::{Auto, Error, Mtp, Options, Result};
+use strata_gguf::Gguf;
+use strata_text::{ChatTemplate, TextError, Tokenizer};
+
+/// The model, and the side file with its MTP block.
+pub(crate) struct Files {
+    pub(crate) model: Gguf,
+    side: Option<Gguf>,
+}
+
+impl Files {
+    /// Opens the files, after downloading, importing or writing the model if it must.
+    pub(crate) fn open(options: &Options) -> Result<Self> {
+        if options.model.trim().is_empty() {
+            refuse!("no model is given; name one with -m, such as a GGUF file or synth:qwen35moe-small");
+        }
+        let side = if let Auto::Is(Mtp::File(path)) = &options.mtp { Some(Gguf::open(path)?) } else { None };
+        let path =
+            strata_hub::resolve(&options.model).map_err(|error| Error::of_model(&error, error.is_bad_input()))?;
+        Ok(Self { model: Gguf::open(path)?, side })
+    }
+
+    /// Opens the files for their headers alone.
+    pub(crate) fn headers(options: &Options) -> Result<Self> {
+        Self::open(options)
+    }
+
+    /// The model, with its MTP block only if it will draft.
+    pub(crate) fn model(&self, options: &Options) -> Result<Model> {
+        let off = options.no_draft || options.mtp_drafts() == Some(0) || options.spec == Some(1);
+        let mtp = if off { WithMtp::No } else { self.side.as_ref().map_or(WithMtp::Own, WithMtp::From) };
+        let model = Model::build(&self.model, mtp)?;
+        if !off && self.side.is_some() && model.passes.draft.is_none() {
+            refuse!("--mtp {} cannot be used: the {} architecture has no MTP block", options.mtp, model.architecture);
+        }
+        Ok(model)
+    }
+
+    /// The tokenizer and the chat template, for a model with this many rows of logits.
+    pub(crate) fn text(&self, vocabulary: usize) -> Result<(Tokenizer, ChatTemplate)> {
+        let (metadata, path) = (self.model.metadata(), self.model.paths()[0].display());
+        let named = |error| match error {
+            TextError::Metadata(error) => error.into(),
+            error => Error::Model(format!("{path}: {error}")),
+        };
+        let tokenizer = Tokenizer::from_gguf(metadata).map_err(named)?;
+        if tokenizer.len() > vocabulary {
+            let tokens = tokenizer.len();
+            return Err(Error::Model(format!(
+                "{path}: the tokenizer has {tokens} tokens, and the embedding {vocabulary}"
+            )));
+        }
+        let chat_template = ChatTemplate::from_gguf(metadata, &tokenizer).map_err(named)?;
+        Ok((tokenizer, chat_template))
+    }
+
+    pub(crate) fn name(&self) -> String {
+        let named = self.model.metadata().get("general.name").and_then(|name| name.as_str());
+        named.map_or_else(
+            || self.model.paths()[0].file_stem().unwrap_or_default().to_string_lossy().into(),
+            String::from,
+        )
+    }
+
+    /// Changes when the files do. It reads only their headers, sizes and dates.
+    pub(crate) fn identity(&self) -> u64 {
+        let mut hasher = Hasher::default();
+        for file in std::iter::once(&self.model).chain(&self.side) {
+            for path in file.paths() {
+                let stamp = path.metadata().map(|file| (file.len(), file.modified().ok()));
+                hasher.write(format!("{:?} {:?}", path.file_name(), stamp.ok()).as_bytes());
+            }
+            for (key, value) in file.metadata().iter() {
+                hasher.write(format!("{key} {value}").as_bytes());
+            }
+            for tensor in file.tensors() {
+                hasher.write(format!("{:?}", tensor.info()).as_bytes());
+            }
+        }
+        hasher.finish()
+    }
+}

@@ -1,0 +1,215 @@
+//! The plan as a function of the model, the options and the machine.
+
+use super::{Drafting, Machine, Part, Plan, mib};
+use crate::error::refuse;
+use crate::models::Model;
+use crate::no_gpu::Gpu;
+use crate::{Count, Device, Error, KvFormat, Options, Result};
+use strata_ops::experts::ExpertTable;
+use strata_ops::kv::{PAGE_CELLS, PageLayout};
+use strata_ops::{Limits, MAX_DECODE_ROWS, MAX_WINDOW, Op};
+
+/// A derived context is not cut below this for the sake of speed.
+pub(super) const USEFUL_CONTEXT: usize = 4096;
+
+/// A plan, with the same sizes as the backend and the scheduler take them.
+pub(crate) struct Layout {
+    pub(crate) plan: Plan,
+    pub(crate) limits: Limits,
+    pub(crate) target: Target,
+    pub(crate) drafting: Drafting,
+    pub(crate) park_bytes: usize,
+}
+
+/// The backend, and what only it is told.
+pub(crate) enum Target {
+    Cpu,
+    Cuda { arena_bytes: usize, most_slots: usize, kv_vram_pages: usize },
+}
+
+/// The inputs of a plan, and what has been said about it so far.
+pub(super) struct Planner<'a> {
+    pub(super) model: &'a Model,
+    pub(super) options: &'a Options,
+    pub(super) machine: &'a Machine,
+    pub(super) experts: ExpertTable,
+    pub(super) sequences: usize,
+    pub(super) threads: usize,
+    drafting: Drafting,
+    pub(super) notes: Vec<String>,
+    pub(super) warnings: Vec<String>,
+}
+
+/// What a device's part of the plan settles.
+pub(super) struct Placement {
+    pub(super) limits: Limits,
+    pub(super) target: Target,
+    pub(super) memory: Vec<Part>,
+    /// Experts in VRAM when the context is full.
+    pub(super) vram_slots: usize,
+    /// Whether no expert ever needs a slot in RAM.
+    pub(super) all_in_vram: bool,
+}
+
+impl Part {
+    pub(super) fn new(name: &str, vram_bytes: usize, ram_bytes: usize) -> Self {
+        Self { name: name.into(), vram_bytes, ram_bytes }
+    }
+}
+
+impl Layout {
+    pub(crate) fn new(model: &Model, options: &Options, machine: &Machine) -> Result<Self> {
+        let sequences = options.parallel.unwrap_or(1);
+        let mut planner = Planner {
+            model,
+            options,
+            machine,
+            experts: ExpertTable::new(&model.program),
+            sequences,
+            threads: options.threads.map_or(machine.cores, |count| count.0),
+            drafting: Drafting::new(model, options, sequences)?,
+            notes: Vec::new(),
+            warnings: Vec::new(),
+        };
+        let gpu = planner.choose_gpu()?;
+        let budget = planner.ram_budget();
+        let mut placement = match &gpu {
+            Some(gpu) => planner.on_gpu(gpu, budget)?,
+            None => planner.on_cpu(budget)?,
+        };
+        let (ram_expert_slots, park_bytes) = planner.share_ram(&mut placement, budget)?;
+        planner.remark_on_context(placement.limits.context);
+
+        let Placement { limits, target, mut memory, vram_slots, .. } = placement;
+        memory.retain(|part| part.vram_bytes + part.ram_bytes > 0);
+        let page = planner.page_bytes(limits.kv);
+        let plan = Plan {
+            architecture: model.architecture.clone(),
+            device: if gpu.is_some() { Device::Cuda } else { Device::Cpu },
+            device_name: gpu.map_or_else(|| machine.cpu.clone(), |gpu| gpu.name),
+            threads: planner.threads,
+            parallel: sequences,
+            max_context: limits.context,
+            kv: limits.kv,
+            prefill: limits.chunk,
+            prefill_span: limits.span,
+            max_drafts: planner.drafting.most,
+            mtp: model.passes.draft.is_some(),
+            vram_mib: mib(memory.iter().map(|part| part.vram_bytes).sum()),
+            ram_mib: mib(memory.iter().map(|part| part.ram_bytes).sum()),
+            kv_mib: mib(limits.kv_pages * page),
+            experts: planner.experts.total(),
+            vram_expert_slots: vram_slots,
+            ram_expert_slots,
+            kv_bytes_per_token: page / PAGE_CELLS,
+            weight_bytes_per_token: weight_bytes_per_token(model),
+            memory,
+            notes: planner.notes,
+            warnings: planner.warnings,
+        };
+        Ok(Self { plan, limits, target, drafting: planner.drafting, park_bytes })
+    }
+}
+
+impl Planner<'_> {
+    fn choose_gpu(&mut self) -> Result<Option<Gpu>> {
+        match (self.options.device, &self.machine.gpu, self.options.vram_budget_mib) {
+            (Device::Cpu, ..) => Ok(None),
+            (Device::Cuda, Ok(gpu), _) => Ok(Some(gpu.clone())),
+            (Device::Auto, Ok(gpu), _) => {
+                self.notes.push(format!("the device is cuda, as {} is there", gpu.name));
+                Ok(Some(gpu.clone()))
+            }
+            (Device::Auto, Err(why), _) => {
+                self.notes.push(format!("the device is cpu: {why}"));
+                Ok(None)
+            }
+            (Device::Cuda, Err(why), Some(budget)) => {
+                self.warnings.push(format!("this plan assumes a GPU of {budget} MiB, and cannot run here: {why}"));
+                Ok(Some(Gpu::assumed(budget * super::MIB)))
+            }
+            (Device::Cuda, Err(why), None) => refuse!("--device cuda cannot be used: {why}"),
+        }
+    }
+
+    fn remark_on_context(&mut self, context: usize) {
+        let own = self.model.context;
+        if context > own {
+            self.warnings
+                .push(format!("--max-context {context} exceeds the {own} tokens that the model was trained for"));
+        } else if context < own && self.given_context().is_none() {
+            self.notes.push(format!(
+                "the context is {context} of the model's {own} tokens, to fit the memory; --max-context changes that, \
+                 and a smaller --kv makes room"
+            ));
+        }
+    }
+
+    pub(super) fn given_context(&self) -> Option<usize> {
+        self.options.max_context.given().map(|&Count(tokens)| tokens)
+    }
+
+    pub(super) fn given_chunk(&self) -> Option<usize> {
+        self.options.prefill.given().map(|&Count(rows)| rows)
+    }
+
+    pub(super) fn page_bytes(&self, kv: KvFormat) -> usize {
+        PageLayout::new(&self.model.program, kv).bytes
+    }
+
+    /// No batch is longer than the context, so `chunk` is cut to it.
+    pub(super) fn limits(&self, context: usize, kv: KvFormat, chunk: usize) -> Limits {
+        let chunk = chunk.min(context.next_multiple_of(PAGE_CELLS));
+        Limits {
+            sequences: self.sequences,
+            context,
+            kv,
+            kv_pages: self.sequences * context.div_ceil(PAGE_CELLS),
+            chunk,
+            span: chunk,
+            decode_rows: (self.sequences * (self.drafting.most + 1)).clamp(MAX_WINDOW, MAX_DECODE_ROWS),
+        }
+    }
+
+    /// The refusal of `context`, given why, and a test of what fits.
+    pub(super) fn does_not_fit(&self, context: usize, why: String, fits: impl Fn(usize, KvFormat) -> bool) -> Error {
+        let kv = self.options.kv;
+        let Some(largest) = largest_context(context, |context| fits(context, kv)) else {
+            return Error::DoesNotFit(format!("the model does not fit with any context: {why}"));
+        };
+        let formats = KvFormat::ALL.into_iter().filter(|&kv| fits(context, kv)).map(KvFormat::name);
+        let formats = match formats.collect::<Vec<_>>().join(", ") {
+            names if names.is_empty() => format!("no KV format holds {context}"),
+            names => format!("{context} fits with --kv {names}"),
+        };
+        Error::DoesNotFit(format!(
+            "a context of {context} with --kv {kv} does not fit: {why}. The largest that fits is --max-context \
+             {largest}; {formats}"
+        ))
+    }
+}
+
+/// The largest context up to `most` that fits: `most` itself, or whole pages.
+pub(super) fn largest_context(most: usize, fits: impl Fn(usize) -> bool) -> Option<usize> {
+    if fits(most) {
+        return Some(most);
+    }
+    let (mut fitting, mut too_many) = (0, most.div_ceil(PAGE_CELLS));
+    while too_many - fitting > 1 {
+        let pages = fitting.midpoint(too_many);
+        *(if fits(pages * PAGE_CELLS) { &mut fitting } else { &mut too_many }) = pages;
+    }
+    (fitting > 0).then_some(fitting * PAGE_CELLS)
+}
+
+fn weight_bytes_per_token(model: &Model) -> usize {
+    let stage = &model.program[model.passes.main];
+    let always = stage.ops().flat_map(Op::matrices).chain(stage.head.iter().map(|head| &head.matrix));
+    let routed = stage.ops().filter_map(|op| match op {
+        Op::Experts(op) => {
+            Some(op.used * [&op.gate, &op.up, &op.down].map(|s| s.matrix(0).data().len()).iter().sum::<usize>())
+        }
+        _ => None,
+    });
+    always.map(|matrix| matrix.data().len()).chain(routed).sum()
+}

@@ -1,0 +1,99 @@
+//! One decode step: draft, verify, and keep the drafts that were right.
+
+use super::task::Ends;
+use super::{Active, Scheduler};
+use crate::{Result, Token};
+use std::time::Instant;
+use strata_ops::{Batch, BatchKind, Segment, StageId};
+
+/// A sequence's known token, and its drafts.
+type Window = Vec<Token>;
+
+impl Scheduler {
+    pub(super) fn decode_a_step(&mut self) {
+        self.work_on(|active| !active.is_reading(), Self::decode);
+    }
+
+    fn decode(&mut self, batch: &mut [Active]) -> Result<()> {
+        let started = Instant::now();
+        let (drafting, limits, pacer) = (self.layout.drafting, &self.layout.limits, batch.len() - 1);
+        let (context, most) = (limits.context, drafting.most.min(limits.decode_rows / batch.len() - 1));
+        let wanted = if drafting.paced { self.pacers[pacer].choose(most) } else { most };
+        let counts: Vec<_> = batch.iter().map(|active| wanted.min(active.task.room_for_drafts(context))).collect();
+        let mut windows: Vec<Window> =
+            batch.iter().map(|active| vec![active.task.request.tokens[active.held]]).collect();
+        if let Some(stage) = self.model.passes.draft {
+            self.draft_with_block(stage, batch, &counts, &mut windows)?;
+        } else {
+            for ((Active { task, .. }, window), &count) in batch.iter_mut().zip(&mut windows).zip(&counts) {
+                window.extend(task.lookup.draft(&task.request.tokens, count));
+            }
+        }
+
+        let segment = |(active, window): (&Active, &Window)| {
+            let rows = window.len();
+            Segment { slot: active.slot, position: active.held, rows, tentative: rows - 1 }
+        };
+        let (segments, tokens): (Vec<_>, _) = (batch.iter().zip(&windows).map(segment).collect(), windows.concat());
+        let rows = Batch { kind: BatchKind::Decode, segments: &segments, tokens: &tokens };
+        self.backend.run(self.model.passes.main, &rows)?;
+        let choices = self.backend.head(0..tokens.len())?;
+
+        let ends = Ends { tokens: &self.end_tokens, context };
+        let (mut first_row, mut generated, mut all_accepted) = (0, 0, 0);
+        for (Active { task, held, .. }, window) in batch.iter_mut().zip(&windows) {
+            let (drafts, mut accepted) = (&window[1..], 0);
+            // A row counts only if every draft before it is the very token that was chosen in its place.
+            while let Some(token) =
+                task.advance(&mut *self.backend, first_row + accepted, choices[first_row + accepted], ends)
+            {
+                *held += 1;
+                generated += 1;
+                if task.is_over() || drafts.get(accepted) != Some(&token) {
+                    break;
+                }
+                accepted += 1;
+            }
+            first_row += window.len();
+            all_accepted += accepted;
+            task.summary.drafted += drafts.len();
+            task.summary.accepted += accepted;
+            self.pacers[pacer].verified(drafts.len(), accepted);
+        }
+        let longest = windows.iter().map(Vec::len).max().unwrap_or(1);
+        self.pacers[pacer].stepped(longest - 1, started.elapsed().as_secs_f64());
+        let mut stats = self.stats.lock();
+        stats.steps += 1;
+        stats.generated_tokens += generated;
+        stats.drafted += (tokens.len() - batch.len()) as u64;
+        stats.accepted += all_accepted as u64;
+        Ok(())
+    }
+
+    /// Lengthens each window by up to its count, one pass of the MTP block for each draft.
+    fn draft_with_block(
+        &mut self,
+        stage: StageId,
+        batch: &[Active],
+        counts: &[usize],
+        windows: &mut [Window],
+    ) -> Result<()> {
+        for depth in 0.. {
+            let going: Vec<_> = (0..batch.len()).filter(|&i| depth < counts[i] && depth < windows[i].len()).collect();
+            if going.is_empty() {
+                break;
+            }
+            let segment =
+                |&i: &usize| Segment { slot: batch[i].slot, position: batch[i].held + depth, rows: 1, tentative: 0 };
+            let segments: Vec<_> = going.iter().map(segment).collect();
+            let tokens: Vec<_> = going.iter().map(|&i| windows[i][depth]).collect();
+            self.backend.run(stage, &Batch { kind: BatchKind::Decode, segments: &segments, tokens: &tokens })?;
+            for (&i, choice) in going.iter().zip(self.backend.head(0..going.len())?) {
+                if choice.probability.is_finite() && choice.probability >= self.layout.drafting.min_probability {
+                    windows[i].push(choice.token);
+                }
+            }
+        }
+        Ok(())
+    }
+}

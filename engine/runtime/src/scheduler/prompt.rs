@@ -1,0 +1,96 @@
+//! Reading prompts, and the logits of given tokens.
+
+use super::task::{Ends, check_finite, guarded};
+use super::{Active, Scheduler};
+use crate::drafts::Pacer;
+use crate::{Event, Finish, Result, Token};
+use std::ops::{ControlFlow, Range};
+use strata_ops::kv::PAGE_CELLS;
+use strata_ops::{Batch, BatchKind, Segment};
+
+/// Where a batch of at most `rows` that starts at `start` ends: at `goal`, or at a multiple of 64 before it.
+fn batch_end(start: usize, goal: usize, rows: usize) -> usize {
+    if goal - start <= rows { goal } else { (start + rows) / PAGE_CELLS * PAGE_CELLS }
+}
+
+impl Scheduler {
+    /// Reads one batch for the request that has waited longest for one.
+    pub(super) fn read_a_prompt(&mut self) {
+        let slot = self.active.iter().find(|active| active.is_reading()).map(|active| active.slot);
+        self.work_on(|active| Some(active.slot) == slot, |this, batch| this.read(&mut batch[0]));
+    }
+
+    fn read(&mut self, active: &mut Active) -> Result<()> {
+        self.pacers.iter_mut().for_each(Pacer::interrupted);
+        if active.stops.pop_front_if(|stop| *stop == active.held).is_some() {
+            self.conversations.checkpoint(&mut *self.backend, active.slot, active.held)?;
+        }
+        let (task, limits) = (&mut active.task, &self.layout.limits);
+        // A whole span would hold up the answers of the others for seconds.
+        let rows = if self.active.iter().all(Active::is_reading) { limits.span } else { limits.chunk };
+        let length = task.summary.prompt_tokens;
+        let range = active.held..batch_end(active.held, active.stops.front().copied().unwrap_or(length), rows);
+        self.run_rows(BatchKind::Prompt, active.slot, &task.request.tokens, range.clone())?;
+        active.held = range.end;
+        self.stats.lock().prompt_tokens += range.len() as u64;
+
+        if range.end < length || task.request.max_tokens == 0 {
+            self.backend.finish()?;
+            task.summary.prompt_seconds = task.age() - task.summary.queue_seconds;
+            if range.end < length {
+                task.emit(Event::Progress { cached: task.summary.cached_tokens, read: range.end });
+            } else {
+                task.outcome = Some(Ok(Finish::Length));
+            }
+        } else {
+            let row = range.len() - 1;
+            let choice = self.backend.head(row..row + 1)?[0];
+            let ends = Ends { tokens: &self.end_tokens, context: self.layout.limits.context };
+            let token = task.advance(&mut *self.backend, row, choice, ends);
+            self.stats.lock().generated_tokens += u64::from(token.is_some());
+        }
+        Ok(())
+    }
+
+    fn run_rows(&mut self, kind: BatchKind, slot: usize, tokens: &[Token], range: Range<usize>) -> Result<()> {
+        let segments = [Segment { slot, position: range.start, rows: range.len(), tentative: 0 }];
+        Ok(self.backend.run(self.model.passes.main, &Batch { kind, segments: &segments, tokens: &tokens[range] })?)
+    }
+
+    /// See [`Engine::logits`](crate::Engine::logits).
+    pub(crate) fn logits(
+        &mut self,
+        tokens: &[Token],
+        prompt: usize,
+        first: usize,
+        mut each: impl FnMut(usize, Vec<f32>) -> ControlFlow<()>,
+    ) -> Result<()> {
+        let slot = self.conversations.begin(&mut *self.backend, None)?.slot;
+        let (span, head_rows) = (self.layout.limits.span, self.layout.limits.decode_rows);
+        let scored = guarded("the engine", || {
+            let mut start = 0;
+            while start < tokens.len() {
+                let (kind, end) = if start < prompt {
+                    (BatchKind::Prompt, batch_end(start, prompt, span))
+                } else {
+                    (BatchKind::Decode, start + 1)
+                };
+                self.run_rows(kind, slot, tokens, start..end)?;
+                for from in (first.max(start)..end).step_by(head_rows) {
+                    let choices = self.backend.head(from - start..end.min(from + head_rows) - start)?;
+                    for (position, choice) in (from..).zip(choices) {
+                        check_finite(choice, position)?;
+                        if each(position, self.backend.logits(position - start)?).is_break() {
+                            return Ok(());
+                        }
+                    }
+                }
+                start = end;
+            }
+            Ok(self.backend.finish()?)
+        });
+        let ended = self.conversations.end(&mut *self.backend, slot, None);
+        self.publish(true);
+        scored.and(ended)
+    }
+}

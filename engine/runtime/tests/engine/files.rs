@@ -1,0 +1,172 @@
+//! The variants of real files run, and what cannot be run is named.
+
+use crate::support::*;
+use serde_json::json;
+use strata_gguf::{Value, WeightType, Writer};
+
+/// Joins tensors row-wise wherever a block has all of them, within each expert if they are stacks.
+fn merge(edit: &mut Edit, parts: &[&str], merged: &str) {
+    for block in 0..5 {
+        let names: Vec<_> = parts.iter().map(|part| format!("blk.{block}.{part}.weight")).collect();
+        if names.iter().all(|name| edit.tensors.iter().any(|(info, _)| info.name == *name)) {
+            let parts: Vec<_> = names.iter().map(|name| edit.take(name)).collect();
+            let mut info = parts[0].0.clone();
+            assert!(parts.iter().all(|part| part.0.ty == info.ty));
+            (info.name, info.shape[1]) =
+                (format!("blk.{block}.{merged}.weight"), parts.iter().map(|part| part.0.shape[1]).sum());
+            let experts = info.shape.get(2).copied().unwrap_or(1);
+            let pieces =
+                |expert| parts.iter().map(move |(_, bytes)| bytes.chunks(bytes.len() / experts).nth(expert).unwrap());
+            edit.tensors.push((info, (0..experts).flat_map(pieces).collect::<Vec<_>>().concat()));
+        }
+    }
+}
+
+#[test]
+fn other_spellings_of_the_same_model_give_the_same_bits() {
+    let model = "synth:qwen35moe-small:q8_0";
+    let expected = answer(model, json!({}));
+    let variants: [fn(&mut Edit); 5] = [
+        |edit| {
+            merge(edit, &["ffn_gate_exps", "ffn_up_exps"], "ffn_gate_up_exps");
+            merge(edit, &["attn_qkv", "attn_gate"], "attn_qkv_gate");
+            merge(edit, &["ssm_beta", "ssm_alpha"], "ssm_beta_alpha");
+            merge(edit, &["attn_q", "attn_k", "attn_v"], "attn_qkv");
+        },
+        |edit| {
+            edit.tensors.retain(|(info, _)| !info.name.starts_with("blk.4."));
+            edit.metadata.set("qwen35moe.block_count", 4u32).remove("qwen35moe.nextn_predict_layers");
+            let gates = edit.tensors.iter_mut().filter(|(info, _)| info.name.contains("ffn_gate_inp_shexp"));
+            gates.for_each(|(info, _)| info.shape = vec![256, 1]);
+        },
+        |edit| edit.tensors.retain(|(info, _)| !info.name.starts_with("blk.4.")),
+        |edit| {
+            edit.metadata.set("qwen35moe.full_attention_interval", 3u32).remove("qwen35moe.nextn_predict_layers");
+            edit.metadata.set("qwen35moe.attention.recurrent_layers", vec![true, false, true, false, false]);
+        },
+        |edit| {
+            edit.take("blk.4.nextn.shared_head_norm.weight");
+            for name in ["embed_tokens", "shared_head_head"] {
+                edit.put(&format!("blk.4.nextn.{name}.weight"), &[256, 1024], WeightType::F16, &[0.5; 256 * 1024]);
+            }
+        },
+    ];
+    for (index, variant) in variants.into_iter().enumerate() {
+        let mut edit = Edit::of(model);
+        variant(&mut edit);
+        assert_eq!(answer(&edit.write().path, json!({ "spec": 2 })), expected, "variant {index}");
+    }
+}
+
+#[test]
+fn a_missing_head_is_the_embedding() {
+    let mut tied = Edit::of(MOE);
+    tied.take("output.weight");
+    let (mut copied, mut embedding) = (tied.clone(), tied.clone().take("token_embd.weight"));
+    embedding.0.name = "output.weight".into();
+    copied.tensors.push(embedding);
+    assert_eq!(answer(&tied.write().path, json!({ "mtp": 1 })), answer(&copied.write().path, json!({})));
+}
+
+/// The mean distance between two models' logits.
+fn distance(models: [&str; 2]) -> f32 {
+    let [a, b] = models.map(|model| {
+        let mut all = Vec::new();
+        open(model, json!({})).logits(&prompt(1, 24), 20, 0, |_, logits| all.extend(logits)).unwrap();
+        all
+    });
+    a.iter().zip(&b).map(|(a, b): (&f32, &f32)| (a - b).abs()).sum::<f32>() / a.len() as f32
+}
+
+#[test]
+fn a_few_tensors_of_another_type_run() {
+    let model = "synth:qwen35moe-small:q8_0";
+    let mut edit = Edit::of(model);
+    edit.change("blk.0.attn_qkv.weight", WeightType::F16, |_| {});
+    edit.change("blk.2.ssm_alpha.weight", WeightType::BF16, |_| {});
+    edit.change("blk.2.ssm_beta.weight", WeightType::F32, |_| {});
+    edit.change("blk.1.attn_norm.weight", WeightType::F16, |_| {});
+    let distance = distance([model, &edit.write().path]);
+    assert!(distance < 0.15, "{distance}");
+}
+
+#[test]
+fn rope_divisors_and_linear_scaling_stretch_the_angles_alike() {
+    let (mut divided, mut scaled) = (Edit::of(LLAMA), Edit::of(LLAMA));
+    divided.put("rope_freqs.weight", &[64], WeightType::F32, &[4.0; 64]);
+    scaled.metadata.set("llama.rope.scaling.type", "linear").set("llama.rope.scaling.factor", 4f32);
+    let stretched = answer(&divided.write().path, json!({}));
+    assert_eq!(stretched, answer(&scaled.write().path, json!({})));
+    assert_ne!(stretched, answer(LLAMA, json!({})));
+}
+
+#[test]
+fn mixtral_is_granite_without_its_scalars() {
+    let mut granite = Edit::of(GRANITE);
+    for key in ["embedding_scale", "residual_scale", "logit_scale"] {
+        granite.metadata.set(format!("granitemoe.{key}"), 1f32);
+    }
+    granite.metadata.remove("granitemoe.attention.scale");
+    let mut mixtral = granite.clone();
+    for (key, value) in granite.metadata.iter() {
+        mixtral.metadata.set(key.replace("granitemoe.", "llama."), value.clone());
+    }
+    mixtral.metadata.set("general.architecture", "llama");
+    assert_eq!(answer(&mixtral.write().path, json!({})), answer(&granite.write().path, json!({})));
+}
+
+#[test]
+fn shards_run_with_an_empty_first_one_and_a_layer_across_two() {
+    let edit = Edit::of(MOE);
+    let shards = edit.write_with(|prefix, infos| {
+        let cut = infos.iter().position(|info| info.name == "blk.1.ffn_up_exps.weight").unwrap();
+        Writer::create_split(prefix, &edit.metadata, &[&[], &infos[..cut], &infos[cut..]]).unwrap()
+    });
+    let shard = |number: usize| shards.folder.path().join(format!("model-0000{number}-of-00003.gguf"));
+    // Caches of downloads hold links to files with other names.
+    #[cfg(unix)]
+    for number in 1..=3 {
+        let blob = shards.folder.path().join(format!("blob{number}"));
+        std::fs::rename(shard(number), &blob).unwrap();
+        std::os::unix::fs::symlink(blob, shard(number)).unwrap();
+    }
+    assert_eq!(answer(&shards.path, json!({ "cap": 1, "expert_cache": 0 })), answer(MOE, json!({})));
+    std::fs::remove_file(shard(3)).unwrap();
+    assert_says(&refusal(&shards.path, json!({})), &["shard 3 of 3 is missing"]);
+}
+
+#[test]
+fn keys_that_cannot_be_honoured_are_named() {
+    let cases: [(&str, Value, &str); 14] = [
+        ("general.architecture", "gemma4".into(), "`gemma4` is not supported"),
+        ("qwen35moe.block_count", 4_000_000u32.into(), "is missing"),
+        ("qwen35moe.embedding_length", 512u32.into(), "`token_embd.weight` has the shape [256, 1024]"),
+        ("qwen35moe.context_length", 0u32.into(), "context_length` is 0"),
+        ("qwen35moe.attention.head_count", u64::MAX.into(), "head_count"),
+        ("qwen35moe.attention.head_count_kv", 3u32.into(), "a divisor"),
+        ("qwen35moe.attention.key_length", 96u32.into(), "96 wide"),
+        ("qwen35moe.attention.layer_norm_rms_epsilon", f32::NAN.into(), "epsilon"),
+        ("qwen35moe.attention.recurrent_layers", vec![true].into(), "recurrent_layers"),
+        ("qwen35moe.rope.scaling.type", "yarn".into(), "is yarn"),
+        ("qwen35moe.rope.dimension_count", 66u32.into(), "at most 64"),
+        ("qwen35moe.expert_used_count", 17u32.into(), "at most 16"),
+        ("qwen35moe.ssm.state_size", 64u32.into(), "must be 128"),
+        ("qwen35moe.nextn_predict_layers", 5u32.into(), "less than the 5 blocks"),
+    ];
+    let mut edit = Edit::of(MOE);
+    let metadata = edit.metadata.clone();
+    for (key, value, text) in cases {
+        edit.metadata = metadata.clone();
+        edit.metadata.set(key, value);
+        assert_says(&refusal(&edit.write().path, json!({})), &["model.gguf", text]);
+    }
+}
+
+#[test]
+fn a_tensor_too_many_or_too_few_is_named() {
+    let mut edit = Edit::of(LLAMA);
+    edit.put("blk.1.attn_q.bias", &[768], WeightType::F32, &[0.1; 768]);
+    assert_says(&refusal(&edit.write().path, json!({})), &["blk.1.attn_q.bias", "change the answers"]);
+    edit.take("blk.0.ffn_up.weight");
+    assert_says(&refusal(&edit.write().path, json!({})), &["`blk.0.ffn_up.weight` is missing"]);
+}

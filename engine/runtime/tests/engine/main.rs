@@ -1,0 +1,11 @@
+//! The engine through its public API.
+//!
+//! `STRATA_TEST_DEVICE=cuda` runs these on a GPU, where `--include-ignored` adds those that need one. The binary needs
+//! nothing else, so it can be carried to another machine.
+
+mod drafts;
+mod files;
+mod invariance;
+mod requests;
+mod reuse;
+mod support;

@@ -1,0 +1,123 @@
+//! Reusing prompts, and parking conversations.
+
+use crate::support::*;
+use serde_json::json;
+use strata_runtime::{Engine, KvFormat, Token};
+
+/// The tokens reused, and the answer.
+fn ask(engine: &Engine, tokens: &[Token], boundaries: &[usize]) -> (usize, Bits) {
+    let mut request = request(tokens, 6);
+    request.boundaries = boundaries.into();
+    let answer = engine.generate(request).unwrap();
+    (answer.summary.cached_tokens, bits(&answer))
+}
+
+fn next_turn(first: &[Token], answer: &Bits) -> Vec<Token> {
+    first.iter().copied().chain(answer.iter().map(|token| token.0)).chain(prompt(9, 20)).collect()
+}
+
+#[test]
+fn only_what_follows_the_nearest_checkpoint_is_read_again_and_the_bits_are_the_same() {
+    for (model, mtp) in [(MOE, 2), (LLAMA, 0)] {
+        let [engine, plain] = [mtp, 0].map(|mtp| open(model, json!({ "mtp": mtp, "prefill": 64 })));
+        let base = prompt(1, 400);
+        let check = |kept: usize, seed: u64, reused: [usize; 2]| {
+            let tokens = [&base[..kept], &prompt(seed, 400 - kept)].concat();
+            let expected = (reused[usize::from(model == LLAMA)], fresh(&plain, &tokens, 6));
+            assert_eq!(ask(&engine, &tokens, &[395]), expected, "{model} with {kept} kept");
+        };
+        check(400, 0, [0, 0]);
+        check(400, 0, [384, 384]);
+        // A history that has lost its reasoning parts just after the last message.
+        check(396, 2, [384, 384]);
+        // An edit far from the end, and then other endings from the same place.
+        check(200, 3, [128, 192]);
+        check(200, 4, [192, 192]);
+    }
+}
+
+#[test]
+fn a_next_turn_reads_only_what_is_new_with_or_without_drafts() {
+    let model = two_tokens(MOE).write();
+    let turns = |model: &str, mtp: usize| {
+        let (engine, first) = (open(model, json!({ "mtp": mtp })), prompt(1, 100));
+        let second = next_turn(&first, &ask(&engine, &first, &[]).1);
+        ask(&engine, &second, &[])
+    };
+    assert_eq!(turns(&model.path, 0).0, 105);
+    assert_eq!(turns(&model.path, 7), turns(&model.path, 0));
+    assert_eq!(turns(LLAMA, 0).0, 105);
+}
+
+#[test]
+fn a_parked_conversation_continues_with_the_same_bits_in_every_format() {
+    let (first, other) = (prompt(1, 70), prompt(2, 66));
+    let cases = KvFormat::ALL.map(|kv| (MOE, kv, 2)).into_iter().chain([(GRANITE, KvFormat::Q8_0, 0)]);
+    for (model, kv, mtp) in cases {
+        let folder = tempfile::tempdir().unwrap();
+        let in_ram = json!({ "kv": kv, "mtp": mtp });
+        let on_disk = json!({ "kv": kv, "mtp": mtp, "park_dir": folder.path(), "park_mib": 0 });
+        let engine = open(model, in_ram.clone());
+        let second = next_turn(&first, &ask(&engine, &first, &[]).1);
+        let expected = ask(&engine, &second, &[]);
+        assert_eq!(expected.0, 75);
+
+        for changes in [in_ram, on_disk] {
+            let engine = open(model, changes.clone());
+            ask(&engine, &first, &[]);
+            assert_eq!(ask(&engine, &other, &[]).0, 0);
+            assert_eq!(ask(&engine, &second, &[]), expected, "{model} {changes}");
+        }
+    }
+}
+
+#[test]
+fn conversations_outlive_the_process_and_a_damaged_file_is_dropped() {
+    let folder = tempfile::tempdir().unwrap();
+    let files = || std::fs::read_dir(folder.path()).unwrap().map(|file| file.unwrap().path()).collect::<Vec<_>>();
+    let start = |kv: &str| open(MOE, json!({ "park_dir": folder.path(), "kv": kv }));
+    let tokens = prompt(1, 80);
+    let expected = ask(&start("q8_0"), &tokens, &[]).1;
+    assert_eq!(ask(&start("q8_0"), &tokens, &[]), (64, expected.clone()));
+    assert_eq!(files().len(), 1);
+
+    let length = std::fs::read(&files()[0]).unwrap().len();
+    let first_page = length - 2 * 64 * start("q8_0").plan().kv_bytes_per_token;
+    for place in [Some(3), Some(17), Some(100), Some(2000), Some(first_page + 9), None] {
+        let mut bytes = std::fs::read(&files()[0]).unwrap();
+        match place {
+            Some(place) => bytes[place] ^= 4,
+            None => bytes.truncate(length - 1),
+        }
+        std::fs::write(&files()[0], bytes).unwrap();
+        assert_eq!(ask(&start("q8_0"), &tokens, &[]), (0, expected.clone()), "{place:?}");
+    }
+    assert_eq!(ask(&start("int8"), &tokens, &[]).0, 0);
+    assert_eq!(files().len(), 2);
+}
+
+#[test]
+fn parking_stays_within_its_bounds_and_forgets_the_oldest() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("notes.txt"), "mine").unwrap();
+    let engine = open(MOE, json!({ "park_mib": 4, "park_dir": folder.path(), "park_disk_mib": 4, "parallel": 2 }));
+    for seed in 0..10 {
+        ask(&engine, &prompt(seed, 66), &[]);
+        let files = std::fs::read_dir(folder.path()).unwrap();
+        assert!(files.map(|file| file.unwrap().metadata().unwrap().len()).sum::<u64>() <= 4 << 20);
+        assert!((1..=4 << 20).contains(&engine.stats().parked_bytes));
+    }
+    assert_eq!([9, 8, 7, 6, 0].map(|seed| ask(&engine, &prompt(seed, 66), &[]).0), [64, 64, 64, 64, 0]);
+    assert!(folder.path().join("notes.txt").exists());
+}
+
+#[test]
+fn a_request_that_opts_out_reuses_and_leaves_nothing() {
+    let (engine, tokens) = (open(MOE, json!({})), prompt(1, 70));
+    fresh(&engine, &tokens, 2);
+    assert_eq!((engine.stats().parked_bytes, engine.stats().kv_bytes), (0, 0));
+    assert_eq!(ask(&engine, &tokens, &[]).0, 0);
+    fresh(&engine, &tokens, 2);
+    assert_eq!(engine.stats().cached_tokens, 0);
+    assert_eq!(ask(&engine, &tokens, &[]).0, 64);
+}
