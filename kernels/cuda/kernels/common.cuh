@@ -39,8 +39,6 @@ struct Segment {
 
 // A decode batch. It lives in device memory, so that one graph serves every position.
 struct Batch {
-    u32 ticket; // differs from that of the batch before
-    int failed; // set once a wait for the host has run out
     Segment segments[MAX_DECODE_ROWS];
     u8 segment_of_row[MAX_DECODE_ROWS];
 };

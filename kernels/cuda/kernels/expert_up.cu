@@ -1,6 +1,6 @@
 // Decode: the gate and up products of the routed experts. Blocks along y take a job each.
 //
-// WIDTH; HIDDEN; USED; GATE and UP (types); UP_OFFSET; DEPTH.
+// WIDTH; HIDDEN; USED; GATE and UP (types); UP_OFFSET; DOWN_OFFSET; DOWN_BYTES; DEPTH.
 #include "matvec.cuh"
 #include "routing.cuh"
 
@@ -25,6 +25,7 @@ KERNEL(MATVEC_THREADS, 4) expert_up(const Args args) {
     const u8* weights = job->weights;
     const int count = job->count, gate_blocks = gridDim.x / 2, block = blockIdx.x;
     if (count == 0) return;
+    if (job->in_vram) prefetch_range(weights + DOWN_OFFSET, DOWN_BYTES, block * MATVEC_THREADS + threadIdx.x, gridDim.x * MATVEC_THREADS);
     if (block < gate_blocks)
         run<GATE>(args, job, weights, count, block, args.gate);
     else

@@ -7,7 +7,7 @@ constexpr int BATCH = 4;
 
 struct Args {
     const Settled* settled;
-    u64* timing; // in the host's memory: how long the last copies took and their number, by which it judges the bus
+    Answer* answer;
     int bytes;
 };
 
@@ -33,7 +33,7 @@ KERNEL(THREADS, 1) fetch(const Args args) {
         }
     }
     if (copies && blockIdx.x == 0 && threadIdx.x == 0) {
-        args.timing[0] = nanoseconds() - start;
-        args.timing[1] = copies;
+        args.answer->bus_time = nanoseconds() - start;
+        args.answer->bus_experts = copies;
     }
 }

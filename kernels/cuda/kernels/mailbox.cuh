@@ -1,4 +1,5 @@
 // How a decode step settles its misses with the host, through mapped memory. `tiers/mailbox.rs` is the other side.
+// The layers of a step have tickets from 1 up, and the host clears every flag between steps.
 #pragma once
 #include "common.cuh"
 
@@ -21,30 +22,31 @@ struct alignas(16) Order {
 
 // The host's side of the exchange, for one layer at a time.
 struct alignas(64) Answer {
-    u32 ticket; // `tag` of the layer that the orders are for
+    u32 ticket; // that of the layer that the orders are for
     u32 count;
-    alignas(64) u32 computed; // `tag` of the layer whose results the CPU has written
+    alignas(64) u32 computed; // that of the layer whose results the CPU has written
     alignas(64) u32 timed_out;
+    alignas(64) u64 bus_time; // of the last copies, in nanoseconds
+    u64 bus_experts;
     alignas(64) Order orders[MAX_PAIRS];
 };
 
 // The orders in device memory, for the kernels that follow.
 struct Settled {
+    int failed; // set once a wait for the host has run out
     int copies;
     int cpu_experts;
     Order orders[MAX_PAIRS];
     u8 on_cpu[MAX_PAIRS];
 };
 
-DEVICE u32 tag(const Batch* batch, int layer) { return batch->ticket << 10 | layer; }
-
 // Waits for the host to set a flag. Once a wait has run out, the step is void and no later one waits.
-DEVICE bool await_host(const u32* flag, u32 value, Batch* batch, Answer* answer) {
+DEVICE bool await_host(const u32* flag, u32 value, Settled* settled, Answer* answer) {
     constexpr u64 PATIENCE = 20'000'000'000;
-    if (load_fresh<int>(&batch->failed)) return false;
+    if (load_fresh<int>(&settled->failed)) return false;
     for (const u64 start = nanoseconds(); load_flag(flag) != value;) {
         if (nanoseconds() - start < PATIENCE) continue;
-        batch->failed = 1;
+        settled->failed = 1;
         store_flag(&answer->timed_out, 1);
         return false;
     }

@@ -125,6 +125,14 @@ template <class W, int COLUMNS, int OUTPUTS, int DEPTH> struct Matvec {
         }
     }
 
+    static DEVICE void prefetch(const u8* tile, int span) {
+        constexpr int BYTES = tile_bytes<W>(SPAN);
+        UNROLL for (int at = 0; at < BYTES; at += 32 * 128) {
+            const int within = at + 128 * lane_id();
+            if (within < BYTES && span * BYTES + within < TILE_BYTES) prefetch_l2(tile + span * BYTES + within);
+        }
+    }
+
     // `input(row, column, x)` reads eight values, and `output(row, column, sum)` takes a result. The first weights are
     // on their way before the earlier kernels are awaited. Shared memory: 8 · rows · (sizeof(Span) + 64 · DEPTH) bytes.
     template <class Input, class Output>
@@ -136,10 +144,9 @@ template <class W, int COLUMNS, int OUTPUTS, int DEPTH> struct Matvec {
 
         Fetched<W> fetched[Sums::AHEAD];
         fetch(fetched, tile(0), lane, 0);
-        if constexpr (DEPTH > 1 || SPANS > 8 || W::FLOAT) {
-            const int bytes = least(BLOCK_TILES, TILES - first_tile) * TILE_BYTES;
-            prefetch_range(weights + u64(first_tile) * TILE_BYTES, bytes, threadIdx.x, MATVEC_THREADS);
-        }
+        if (W::FLOAT) prefetch(tile(0), lane);
+        const auto prefetch_next = [&](int span, int i) { prefetch(tile((i + 1) % DEPTH), i + 1 < DEPTH ? span : span + 8); };
+        prefetch_next(lane, 0);
         await_earlier_kernels();
 
         if (team < TEAMS) {
@@ -153,6 +160,7 @@ template <class W, int COLUMNS, int OUTPUTS, int DEPTH> struct Matvec {
                 }
                 sync_warp();
                 UNROLL for (int i = 0; i < DEPTH; i++) {
+                    if (i > 0 || span > lane) prefetch_next(span, i);
                     UNROLL for (int first = 0; first < SPAN_GROUPS; first += Sums::AHEAD) {
                         if (i > 0 || first > 0) fetch(fetched, tile(i), span, first);
                         UNROLL for (int g = 0; g < Sums::AHEAD; g++) {

@@ -14,10 +14,9 @@ struct Args {
     const Result* shared;
     const float* shared_logits;
     float scale;
-    int layer;
-    Batch* batch;
+    u32 ticket;
     Answer* answer;
-    const Settled* settled;
+    Settled* settled;
     const float* host_results;
 #endif
 #ifdef Out
@@ -70,7 +69,7 @@ KERNEL(THREADS, 1) norm(const Args args) {
     }
 #ifdef USED
     if (TIERED && args.settled->cpu_experts) {
-        if (threadIdx.x == 0) await_host(&args.answer->computed, tag(args.batch, args.layer), args.batch, args.answer);
+        if (threadIdx.x == 0) await_host(&args.answer->computed, args.ticket, args.settled, args.answer);
         __syncthreads();
     }
     UNROLL for (int i = 0; i < ROUNDS; i++) {

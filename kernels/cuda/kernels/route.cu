@@ -17,8 +17,7 @@ struct Args {
     float* weights;
     Job* jobs;
     int rows;
-    int layer;
-    Batch* batch;
+    u32 ticket;
     const float* input;
     float* host_input;
     Report* report;
@@ -44,9 +43,8 @@ DEVICE void settle(const Args& args, const u16* experts, const u8** sources) {
     }
     __syncthreads();
     if (threadIdx.x == 0) {
-        const u32 ticket = tag(args.batch, args.layer);
-        store_flag(&args.report->ticket, ticket);
-        if (missing && await_host(&args.answer->ticket, ticket, args.batch, args.answer)) orders = missing;
+        store_flag(&args.report->ticket, args.ticket);
+        if (missing && await_host(&args.answer->ticket, args.ticket, args.settled, args.answer)) orders = missing;
     }
     __syncthreads();
     // There are at most as many orders as missing pairs. Reading them beside their count saves a trip over the bus.
@@ -100,6 +98,7 @@ KERNEL(THREADS, 1) route(const Args args) {
         job.pairs[rank % MAX_WINDOW] = pair;
         if (rank % MAX_WINDOW == 0) {
             job.weights = sources[expert];
+            job.in_vram = !TIERED || args.table[expert];
             job.count = sources[expert] ? least(counts[expert] - rank, MAX_WINDOW) : 0;
         }
         if (pair >= jobs) args.jobs[pair].count = 0;

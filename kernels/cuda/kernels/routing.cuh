@@ -6,6 +6,7 @@
 struct alignas(16) Job {
     const u8* weights;
     int count;
+    int in_vram;
     alignas(16) u16 pairs[MAX_WINDOW];
 };
 

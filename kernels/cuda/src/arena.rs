@@ -1,0 +1,117 @@
+//! The VRAM that expert slots, a prompt's workspace and KV pages share.
+//!
+//! Slots fill it from the bottom and pages from the top. A prompt borrows the room just below the pages. Slots have
+//! whatever the other two leave.
+
+use crate::Options;
+use crate::driver::{Address, DeviceMemory, PinnedMemory, Stream};
+use crate::layout::Layout;
+use std::collections::BTreeSet;
+use strata_ops::kv::PAGE_CELLS;
+use strata_ops::{Error, Limits, Result};
+
+/// What alignment may waste.
+pub const SLACK: usize = 512;
+
+/// Pages take room from the slots this many at a time, and pinned RAM likewise.
+const GROWTH: usize = 16;
+
+pub struct Arena {
+    memory: DeviceMemory,
+    bytes: usize,
+    page_bytes: usize,
+    /// Pages below this number are in VRAM, and the rest in `spilled`.
+    vram_pages: usize,
+    whole: bool,
+    spilled: Vec<PinnedMemory>,
+    free: BTreeSet<usize>,
+    /// The pages of each sequence, in order.
+    owned: Vec<Vec<usize>>,
+    /// One more than the highest page in use.
+    reach: usize,
+}
+
+impl Arena {
+    pub fn new(layout: &Layout, limits: &Limits, options: &Options) -> Result<Self> {
+        Ok(Self {
+            memory: DeviceMemory::new(options.arena_bytes)?,
+            bytes: options.arena_bytes / 256 * 256,
+            page_bytes: layout.page.bytes,
+            vram_pages: options.kv_vram_pages.min(limits.kv_pages),
+            whole: options.kv_whole,
+            spilled: Vec::new(),
+            free: (0..limits.kv_pages).collect(),
+            owned: vec![Vec::new(); limits.sequences],
+            reach: 0,
+        })
+    }
+
+    /// The address of the first slot.
+    pub fn base(&self) -> Address {
+        self.memory.address()
+    }
+
+    /// The bytes that are left for slots when a prompt has borrowed some. What it borrowed starts there.
+    pub fn room(&self, borrowed: usize) -> Result<usize> {
+        self.room_beside(if self.whole { self.vram_pages } else { self.reach.next_multiple_of(GROWTH) }, borrowed)
+    }
+
+    /// The same when every page is in use.
+    pub fn least_room(&self, borrowed: usize) -> Result<usize> {
+        self.room_beside(self.vram_pages, borrowed)
+    }
+
+    fn room_beside(&self, pages: usize, borrowed: usize) -> Result<usize> {
+        let (bytes, kv) = (self.bytes, pages.min(self.vram_pages) * self.page_bytes);
+        let short = || format!("an arena of {bytes} bytes cannot hold {kv} of KV and a workspace of {borrowed}");
+        Ok(bytes.checked_sub(kv + borrowed).ok_or_else(|| Error::OutOfMemory(short()))? / 256 * 256)
+    }
+
+    fn address(&self, page: usize) -> Address {
+        match page.checked_sub(self.vram_pages) {
+            None => self.base() + (self.bytes - (page + 1) * self.page_bytes),
+            Some(page) => self.spilled[page / GROWTH].address() + page % GROWTH * self.page_bytes,
+        }
+    }
+
+    /// The addresses of some of a sequence's pages.
+    pub fn pages(&self, slot: usize, first: usize, count: usize) -> Result<Vec<Address>> {
+        let pages = self.owned.get(slot).and_then(|pages| pages.get(first..first + count));
+        let missing = || Error::Refused(format!("slot {slot} does not have pages {first} to {}", first + count));
+        Ok(pages.ok_or_else(missing)?.iter().map(|&page| self.address(page)).collect())
+    }
+
+    /// Gives each of some sequences pages for a number of cells, or gives none. Slots must then give way, before any
+    /// new page is written.
+    pub fn grow(&mut self, needs: &[(usize, usize)], layout: &Layout, stream: &Stream) -> Result<()> {
+        if self.page_bytes == 0 {
+            return Ok(());
+        }
+        let lacking = |owned: &[usize], cells: usize| cells.div_ceil(PAGE_CELLS).saturating_sub(owned.len());
+        let wanted: usize = needs.iter().map(|&(slot, cells)| lacking(&self.owned[slot], cells)).sum();
+        let Some(last) = wanted.checked_sub(1) else { return Ok(()) };
+        let full = || format!("the KV cache has {} free pages, and {wanted} are needed", self.free.len());
+        let reach = 1 + *self.free.iter().nth(last).ok_or_else(|| Error::OutOfMemory(full()))?;
+        while self.vram_pages + GROWTH * self.spilled.len() < reach {
+            self.spilled.push(PinnedMemory::new(GROWTH * self.page_bytes)?);
+        }
+        self.reach = self.reach.max(reach);
+        for &(slot, cells) in needs {
+            let (had, count) = (self.owned[slot].len(), lacking(&self.owned[slot], cells));
+            self.owned[slot].extend(std::iter::from_fn(|| self.free.pop_first()).take(count));
+            if count > 0 {
+                let entries = layout.page_table + 8 * (slot * layout.pages_per_slot + had);
+                stream.upload(entries, &self.pages(slot, had, count)?)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Frees the pages of a sequence that lie wholly beyond its first `cells` positions.
+    pub fn release(&mut self, slot: usize, cells: usize) {
+        let owned = &mut self.owned[slot];
+        self.free.extend(owned.drain(cells.div_ceil(PAGE_CELLS).min(owned.len())..));
+        let in_use = (0..self.reach).rfind(|page| !self.free.contains(page));
+        self.reach = in_use.map_or(0, |page| page + 1);
+    }
+}

@@ -1,0 +1,232 @@
+//! The backend: loading it, and its sequences' memory.
+
+mod passes;
+
+use crate::arena::Arena;
+use crate::driver::{self, DeviceMemory, PinnedMemory};
+use crate::executor::Executor;
+use crate::layout::{Element, Frame, Layout};
+use crate::tiers::Tiers;
+use crate::upload::upload_weights;
+use crate::{Gpu, Options, lower, probe};
+use std::ops::Range;
+use strata_cpu::ExpertRunner;
+use strata_ops::kv::PAGE_CELLS;
+use strata_ops::{
+    Backend, Batch, Buffer, Choice, Error, ExpertCounters, Lifetime, Limits, OpTime, Program, Progress, Result, StageId,
+};
+
+/// What does not change once the backend is open.
+struct Setup {
+    program: Program,
+    limits: Limits,
+    layout: Layout,
+    gpu: Gpu,
+    tiered: bool,
+}
+
+impl Setup {
+    fn target(&self) -> lower::Target<'_> {
+        let Self { program, limits, layout, gpu, tiered } = self;
+        lower::Target { program, limits, layout, gpu, tiered: *tiered }
+    }
+}
+
+/// The batch that ran last.
+struct Last {
+    stage: StageId,
+    frame: Frame,
+    rows: usize,
+    /// The rows whose logits are on the device.
+    scored: Range<usize>,
+}
+
+pub struct Cuda {
+    setup: std::sync::Arc<Setup>,
+    /// The most recently used comes last.
+    graphs: Vec<passes::DecodeGraph>,
+    executor: Executor,
+    tiers: Tiers,
+    arena: Arena,
+    fixed: DeviceMemory,
+    host: PinnedMemory,
+    runner: ExpertRunner,
+    progress: Vec<Progress>,
+    last: Option<Last>,
+    /// Experts looked up where none can miss, and the store is never asked.
+    certain_hits: u64,
+}
+
+impl Cuda {
+    pub fn open(program: &Program, limits: &Limits, options: &Options) -> Result<Self> {
+        let gpu = probe().map_err(|why| Error::Refused(why.to_string()))?;
+        driver::bind()?;
+        let sizes = Layout::unplaced(program, limits);
+        let (fixed, host) = (DeviceMemory::new(sizes.bytes)?, PinnedMemory::new(sizes.host.bytes)?);
+        let layout = Layout::new(program, limits, fixed.address(), host.address());
+        let arena = Arena::new(&layout, limits, options)?;
+        let least_room = arena.least_room(Frame::prompt_bytes(program, limits, limits.span))?;
+        let tiered = layout.experts.slots_in(least_room).min(options.vram_slots) < layout.experts.total();
+
+        let mut executor = Executor::new(&gpu)?;
+        executor.load(&lower::kernels(program, limits, &gpu, tiered))?;
+        executor.stream.clear(fixed.address() + layout.weight_bytes, layout.bytes - layout.weight_bytes)?;
+        upload_weights(program, &layout.weights, options.threads, &executor.stream)?;
+        let tiers = Tiers::load(&layout, limits, options, arena.base(), arena.room(0)?, tiered)?;
+        executor.finish()?;
+        Ok(Self {
+            setup: Setup { program: program.clone(), limits: limits.clone(), layout, gpu, tiered }.into(),
+            graphs: Vec::new(),
+            executor,
+            tiers,
+            arena,
+            fixed,
+            host,
+            runner: ExpertRunner::new(options.threads, options.isa),
+            progress: vec![Progress::default(); limits.sequences],
+            last: None,
+            certain_hits: 0,
+        })
+    }
+
+    fn last(&self) -> Result<&Last> {
+        self.last.as_ref().ok_or_else(|| Error::Refused("no batch has run since the last change of memory".into()))
+    }
+
+    /// Waits for the device, and checks that a sequence exists.
+    fn enter(&mut self, slot: usize) -> Result<()> {
+        let count = self.setup.limits.sequences;
+        if slot >= count {
+            return Err(Error::Refused(format!("there is no slot {slot} among {count} sequences")));
+        }
+        self.finish()
+    }
+
+    /// How many whole pages some bytes are.
+    fn page_count(&self, bytes: usize) -> Result<usize> {
+        let page = self.setup.layout.page.bytes;
+        let whole = bytes.is_multiple_of(page).then(|| bytes.checked_div(page).unwrap_or(0));
+        whole.ok_or_else(|| Error::Refused(format!("{bytes} bytes are not whole pages of {page}")))
+    }
+}
+
+impl Backend for Cuda {
+    fn run(&mut self, stage: StageId, batch: &Batch) -> Result<()> {
+        self.run_batch(stage, batch)
+    }
+
+    fn head(&mut self, rows: Range<usize>) -> Result<Vec<Choice>> {
+        self.score(rows)
+    }
+
+    fn logits(&mut self, row: usize) -> Result<Vec<f32>> {
+        self.finish()?;
+        let (setup, last) = (&self.setup, self.last()?);
+        let head = setup.program[last.stage].head.as_ref().filter(|_| last.scored.contains(&row));
+        let vocabulary = head.ok_or_else(|| Error::Refused(format!("row {row} has no logits")))?.matrix.rows.len();
+        let mut logits = vec![0.0; vocabulary];
+        let offset = 4 * (row - last.scored.start) * vocabulary.next_multiple_of(16);
+        self.executor.stream.download(&mut logits, setup.layout.logits + offset).map(|()| logits)
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        driver::bind()?;
+        self.executor.finish()?;
+        if self.setup.layout.host.mailbox.timed_out(&self.host) {
+            return Err(Error::Device("the GPU gave up waiting for an expert; load the model again".into()));
+        }
+        self.tiers.note_prompt(&self.setup.layout, &mut self.host)
+    }
+
+    fn read(&mut self, buffer: Buffer) -> Result<Vec<f32>> {
+        self.finish()?;
+        let (setup, last) = (&self.setup, self.last()?);
+        let view = last.frame.buffers[buffer.index()];
+        let chunked = view.element == Element::F16 && setup.program[buffer].lifetime == Lifetime::Local;
+        let mut bytes = vec![0u8; view.row_bytes() * if chunked { last.rows.min(setup.limits.chunk) } else { last.rows }];
+        self.executor.stream.download(&mut bytes, view.address)?;
+        let value = |bytes: &[u8]| match *bytes {
+            [low, high] => half::f16::from_le_bytes([low, high]).to_f32(),
+            _ => f32::from_le_bytes(bytes.try_into().expect("a value has two or four bytes")),
+        };
+        let rows = bytes.chunks(view.row_bytes());
+        Ok(rows.flat_map(|row| row.chunks(view.element.bytes()).take(view.width).map(value)).collect())
+    }
+
+    fn release(&mut self, slot: usize, cells: usize) -> Result<()> {
+        self.enter(slot).map(|()| self.arena.release(slot, cells))
+    }
+
+    fn save_state(&mut self, slot: usize) -> Result<Vec<u8>> {
+        self.enter(slot)?;
+        let sequences = &self.setup.layout.sequences;
+        let mut saved = vec![0; Progress::BYTES + sequences.slot_bytes];
+        let (progress, state) = saved.split_at_mut(Progress::BYTES);
+        progress.copy_from_slice(&self.progress[slot].to_bytes());
+        self.executor.stream.download(state, sequences.start + slot * sequences.slot_bytes).map(|()| saved)
+    }
+
+    fn load_state(&mut self, slot: usize, saved: &[u8]) -> Result<()> {
+        self.enter(slot)?;
+        let sequences = &self.setup.layout.sequences;
+        let parts = saved.split_first_chunk().filter(|(_, state)| state.len() == sequences.slot_bytes);
+        let foreign = || Error::Refused(format!("a saved state of {} bytes is not this model's", saved.len()));
+        let (&progress, state) = parts.ok_or_else(foreign)?;
+        self.progress[slot] = Progress::from_bytes(progress);
+        self.executor.stream.upload(sequences.start + slot * sequences.slot_bytes, state)
+    }
+
+    fn save_pages(&mut self, slot: usize, first: usize, out: &mut [u8]) -> Result<()> {
+        self.enter(slot)?;
+        let pages = self.arena.pages(slot, first, self.page_count(out.len())?)?;
+        let mut parts = out.chunks_mut(self.setup.layout.page.bytes.max(1)).zip(pages);
+        parts.try_for_each(|(part, page)| self.executor.stream.download(part, page))
+    }
+
+    fn load_pages(&mut self, slot: usize, first: usize, pages: &[u8]) -> Result<()> {
+        self.enter(slot)?;
+        let (layout, stream, count) = (&self.setup.layout, &self.executor.stream, self.page_count(pages.len())?);
+        if first + count > layout.pages_per_slot {
+            return Err(Error::Refused(format!("{count} pages from page {first} lie beyond the context")));
+        }
+        // New pages may lie where the last prompt's workspace was.
+        self.last = None;
+        self.arena.grow(&[(slot, (first + count) * PAGE_CELLS)], layout, stream)?;
+        self.tiers.fit(self.arena.room(0)?, stream)?;
+        let mut parts = pages.chunks(layout.page.bytes.max(1)).zip(self.arena.pages(slot, first, count)?);
+        parts.try_for_each(|(part, page)| stream.upload(page, part))
+    }
+
+    fn counters(&mut self) -> ExpertCounters {
+        let (counters, certain) = (self.tiers.counters(), self.certain_hits);
+        ExpertCounters { lookups: counters.lookups + certain, hits: counters.hits + certain, ..counters }
+    }
+
+    fn save_expert_profile(&mut self) -> Result<()> {
+        self.tiers.save_profile()
+    }
+
+    fn profile(&mut self, on: bool) -> Result<Vec<OpTime>> {
+        self.finish()?;
+        self.graphs.clear();
+        self.executor.profile(on)
+    }
+
+    fn measure_bandwidth(&mut self) -> Result<f64> {
+        // The range must be well beyond any L2 cache. A small model has none so large, and leaves room for one.
+        const BYTES: usize = 512 << 20;
+        self.finish()?;
+        let own = [(self.fixed.address(), self.setup.layout.bytes), (self.arena.base(), self.arena.room(0)?)];
+        match own.into_iter().find(|&(_, bytes)| bytes >= BYTES) {
+            Some((address, bytes)) => self.executor.read_rate(address, bytes.min(4 * BYTES)),
+            None => self.executor.read_rate(DeviceMemory::new(BYTES)?.address(), BYTES),
+        }
+    }
+}
+
+impl Drop for Cuda {
+    fn drop(&mut self) {
+        // Queued work may still use the memory. If the device has failed, there is none.
+        self.finish().ok();
+    }
+}

@@ -1,0 +1,208 @@
+//! Runs batches and the head.
+
+use super::{Cuda, Last, Setup};
+use crate::driver::Address;
+use crate::executor::Recording;
+use crate::layout::{BATCH_BYTES, Bump, Frame, MAX_GRAPHS, SUMMARIES, SUMMARY_BYTES};
+use crate::lower::{DecodeShape, Step, segment_words};
+use crate::tiers::Staging;
+use std::ops::Range;
+use std::sync::Mutex;
+use strata_gguf::Tensor;
+use strata_ops::{Backend, Batch, BatchKind, Choice, Error, MAX_DECODE_ROWS, Op, Result, Segment, StageId};
+
+/// A recorded decode batch, with the host's part in it.
+pub struct DecodeGraph {
+    key: (StageId, DecodeShape),
+    recording: Recording,
+    embeds: Vec<(Tensor, f32, Address)>,
+    /// Each layer of experts, and how many of them a row uses.
+    routed: Vec<(usize, usize)>,
+}
+
+impl Cuda {
+    pub(super) fn run_batch(&mut self, stage: StageId, batch: &Batch) -> Result<()> {
+        let setup = self.setup.clone();
+        let ops = &setup.program[stage];
+        batch.check(&setup.limits)?;
+        if batch.kind == BatchKind::Prompt && !ops.prompts {
+            return Err(Error::Refused("this stage takes no prompts".into()));
+        }
+        let tables = ops.ops().filter_map(|op| if let Op::Embed { table, .. } = op { Some(table.rows()) } else { None });
+        if let Some((&token, vocabulary)) = batch.tokens.iter().max().zip(tables.min())
+            && token as usize >= vocabulary
+        {
+            return Err(Error::Refused(format!("token {token} is not in a vocabulary of {vocabulary}")));
+        }
+        let mut progress = self.progress.clone();
+        let recurrent = ops.is_recurrent();
+        let replay = |segment: &Segment| if recurrent { progress[segment.slot].advance(segment) } else { Ok(0) };
+        let replays: Vec<usize> = batch.segments.iter().map(replay).collect::<Result<_>>()?;
+
+        self.finish()?;
+        let needs: Vec<_> = batch.segments.iter().map(|segment| (segment.slot, segment.position + segment.rows)).collect();
+        self.arena.grow(&needs, &setup.layout, &self.executor.stream)?;
+        (self.progress, self.last) = (progress, None);
+        let (rows, cells) = (batch.tokens.len(), needs.iter().map(|&(_, cells)| cells).sum());
+        let (frame, scored) = match batch.kind {
+            BatchKind::Decode => (self.decode(&setup, stage, batch, &replays, cells)?, 0..rows),
+            BatchKind::Prompt => (self.prompt(&setup, stage, batch, replays[0])?, 0..0),
+        };
+        self.last = Some(Last { stage, frame, rows, scored });
+        Ok(())
+    }
+
+    fn decode(&mut self, setup: &Setup, stage: StageId, batch: &Batch, replays: &[usize], cells: usize) -> Result<Frame> {
+        let (host, rows) = (&setup.layout.host, batch.tokens.len());
+        self.tiers.fit(self.arena.room(0)?, &self.executor.stream)?;
+        self.tiers.promote()?;
+        self.tiers.publish(&self.executor.stream)?;
+        let window = batch.segments.iter().map(|segment| segment.rows).max().unwrap_or(0);
+        let graph = self.graph(setup, (stage, DecodeShape { rows, segments: batch.segments.len(), window }))?;
+
+        let (segments, owners) = self.host.slice::<u8>(host.batch, BATCH_BYTES).split_at_mut(BATCH_BYTES - MAX_DECODE_ROWS);
+        let (mut words, mut first_row) = (segments.as_chunks_mut::<4>().0.iter_mut(), 0);
+        for (index, (segment, &replay)) in batch.segments.iter().zip(replays).enumerate() {
+            for (value, word) in segment_words(segment, first_row, replay).into_iter().zip(&mut words) {
+                *word = (value as u32).to_le_bytes();
+            }
+            owners[first_row..][..segment.rows].fill(index as u8);
+            first_row += segment.rows;
+        }
+        graph.embeds.iter().for_each(|(table, scale, to)| self.embed(table, *scale, batch.tokens, *to));
+        host.mailbox.clear(&self.host);
+        self.executor.replay(&graph.recording, cells)?;
+        let served = if setup.tiered {
+            self.tiers.serve(&graph.routed, rows, &host.mailbox, &mut self.host, &mut self.runner)
+        } else {
+            self.certain_hits += graph.routed.iter().map(|&(_, used)| (rows * used) as u64).sum::<u64>();
+            Ok(())
+        };
+        self.graphs.push(graph);
+        // If the device has failed, its own error says more than the silence did.
+        served.or_else(|error| self.finish().and(Err(error))).map(|()| setup.layout.decode.clone())
+    }
+
+    /// Takes a graph from those that are kept, or records it.
+    fn graph(&mut self, setup: &Setup, key: (StageId, DecodeShape)) -> Result<DecodeGraph> {
+        if let Some(index) = self.graphs.iter().rposition(|graph| graph.key == key) {
+            return Ok(self.graphs.remove(index));
+        }
+        if self.graphs.len() == MAX_GRAPHS {
+            self.graphs.remove(0);
+        }
+        let stage = &setup.program[key.0];
+        let steps = setup.target().decode(stage, key.1);
+        let recording = self.executor.record(&steps.iter().filter_map(Step::launch).collect::<Vec<_>>())?;
+        let embeds = steps.into_iter().filter_map(|step| match step {
+            Step::Embed { table, scale, to } => Some((table, scale, to)),
+            _ => None,
+        });
+        let routed = stage.ops().filter_map(|op| match op {
+            Op::Experts(op) => Some((setup.layout.experts.layer_of(op), op.used)),
+            _ => None,
+        });
+        Ok(DecodeGraph { key, recording, embeds: embeds.collect(), routed: routed.collect() })
+    }
+
+    /// Takes the batch through one layer at a time, so that a layer's missing experts cross the bus once.
+    fn prompt(&mut self, setup: &Setup, stage: StageId, batch: &Batch, replay: usize) -> Result<Frame> {
+        let Setup { program, limits, layout, tiered, .. } = setup;
+        let (stage, whole) = (&program[stage], batch.segments[0]);
+        let workspace = Frame::prompt_bytes(program, limits, whole.rows);
+        let mut staging = tiered.then(|| Staging::new(&layout.experts, stage, limits, whole.rows));
+        let room = self.arena.room(workspace + staging.as_ref().map_or(0, Staging::bytes))?;
+        self.tiers.fit(room, &self.executor.stream)?;
+        let mut borrowed = Bump::at(self.arena.base() + room);
+        let frame = Frame::take(&mut borrowed, program, limits, BatchKind::Prompt, whole.rows);
+        match &mut staging {
+            Some(staging) => {
+                staging.address = borrowed.take(0);
+                self.tiers.begin_prompt(staging, layout)?;
+            }
+            None => self.tiers.publish(&self.executor.stream)?,
+        }
+
+        for layer in &stage.layers {
+            for chunk in chunks(whole, limits.chunk) {
+                let first = chunk.position - whole.position;
+                for step in setup.target().chunk(&frame, layer, chunk, first, if first == 0 { replay } else { 0 }) {
+                    match (step, &staging) {
+                        (Step::Launch(launch), _) => {
+                            self.executor.launch(&launch, BatchKind::Prompt, chunk.position + chunk.rows)?;
+                        }
+                        (Step::Embed { table, scale, to }, _) => {
+                            self.executor.finish()?;
+                            self.embed(&table, scale, &batch.tokens[first..][..chunk.rows], to);
+                        }
+                        (Step::Routed { layer }, Some(staging)) => {
+                            self.tiers.await_experts(staging, layout, layer, &mut self.host, &self.executor.stream)?;
+                        }
+                        (Step::Routed { .. }, None) => {}
+                    }
+                }
+            }
+            if let Some(staging) = staging.as_mut().filter(|_| layer.iter().any(|op| matches!(op, Op::Experts(_)))) {
+                self.tiers.end_layer(staging, layout, &self.executor.stream)?;
+            }
+        }
+        Ok(frame)
+    }
+
+    fn embed(&mut self, table: &Tensor, scale: f32, tokens: &[u32], to: Address) {
+        const ROWS_IN_TASK: usize = 32;
+        let (width, row_bytes) = (table.columns(), table.ty.row_bytes(table.columns()));
+        let stride = width.next_multiple_of(16);
+        let out = self.host.slice::<f32>(to, tokens.len() * stride);
+        let tasks: Vec<_> = out.chunks_mut(ROWS_IN_TASK * stride).zip(tokens.chunks(ROWS_IN_TASK)).map(Mutex::new).collect();
+        let run = |task: usize| {
+            let (out, tokens) = &mut *tasks[task].lock().expect("each task is taken once");
+            for (row, &token) in out.chunks_mut(stride).zip(*tokens) {
+                strata_gguf::dequantize(table.ty, &table.data()[token as usize * row_bytes..][..row_bytes], &mut row[..width]);
+                row.iter_mut().for_each(|value| *value *= scale);
+            }
+        };
+        if tasks.len() == 1 { run(0) } else { self.runner.pool().run(tasks.len(), &run) }
+    }
+
+    pub(super) fn score(&mut self, rows: Range<usize>) -> Result<Vec<Choice>> {
+        let (setup, last) = (self.setup.clone(), self.last()?);
+        let head = setup.program[last.stage].head.as_ref().ok_or_else(|| Error::Refused("this stage has no head".into()))?;
+        if rows.is_empty() || rows.end > last.rows || rows.len() > setup.limits.decode_rows {
+            let (count, most) = (last.rows, setup.limits.decode_rows);
+            return Err(Error::Refused(format!("the head takes 1 to {most} of the batch's {count} rows, not {rows:?}")));
+        }
+        let mut scored = last.scored.clone();
+        if last.frame.kind == BatchKind::Prompt {
+            let input = last.frame.buffers[head.input.index()].starting_at(rows.start);
+            crate::driver::bind()?;
+            for launch in setup.target().head(head, input, rows.len()).iter().filter_map(Step::launch) {
+                self.executor.launch(launch, BatchKind::Prompt, 0)?;
+            }
+            scored = rows.clone();
+        }
+        self.finish()?;
+        let first = setup.layout.host.summaries + (rows.start - scored.start) * SUMMARIES * SUMMARY_BYTES;
+        self.last.iter_mut().for_each(|last| last.scored = scored.clone());
+        let words = self.host.slice::<u32>(first, rows.len() * SUMMARIES * SUMMARY_BYTES / 4);
+        Ok(words.as_chunks().0.chunks(SUMMARIES).map(choice).collect())
+    }
+}
+
+/// Cuts a prompt batch at multiples of 64, into pieces of at most `size` rows.
+fn chunks(whole: Segment, size: usize) -> impl Iterator<Item = Segment> {
+    let end = whole.position + whole.rows;
+    let chunk_at = move |position: usize| {
+        let stop = if end - position <= size { end } else { (position + size) / 64 * 64 };
+        (position < end).then_some(Segment { position, rows: stop - position, ..whole })
+    };
+    std::iter::successors(chunk_at(whole.position), move |chunk| chunk_at(chunk.position + chunk.rows))
+}
+
+/// Merges the summaries of `choose.cu`: the largest logit, its token, and the mass.
+fn choice(summaries: &[[u32; 4]]) -> Choice {
+    let parts = || summaries.iter().map(|&[largest, token, mass, _]| (f32::from_bits(largest), token, f32::from_bits(mass)));
+    let best = parts().reduce(|a, b| if b.0 > a.0 || (b.0 == a.0 && b.1 < a.1) { b } else { a });
+    let (top, token, _) = best.expect("a row has summaries");
+    Choice { token, probability: 1.0 / parts().map(|(largest, _, mass)| mass * (largest - top).exp()).sum::<f32>() }
+}

@@ -1,0 +1,103 @@
+//! The operations that take each row by itself, and the head.
+
+use super::products::Write;
+use super::{Lowering, Rows, Step};
+use crate::driver::Address;
+use crate::kernel::{Args, Kernel, Source, args};
+use crate::layout::{BATCH_BYTES, Element, SUMMARIES, View};
+use strata_gguf::Tensor;
+use strata_ops::{Head, MAX_WINDOW, Norm, Ring};
+
+/// The first half of `norm.cu`: the addition of experts' results to a stream.
+pub struct Sum {
+    pub stream: View,
+    pub kernel: Kernel,
+    pub args: Args,
+}
+
+impl Lowering<'_> {
+    fn upload(&mut self, from: Address, to: Address, element: Element, count: usize) {
+        let kernel = Source::Upload.kernel().with("Out", element);
+        self.push(kernel.launch([count.div_ceil(4 * 256), 1, 1], 256, args![from, to, count]));
+    }
+
+    pub(super) fn upload_batch(&mut self) {
+        let layout = self.target.layout;
+        self.upload(layout.host.batch, layout.batch, Element::F32, BATCH_BYTES / 4);
+    }
+
+    pub(super) fn embed(&mut self, table: &Tensor, scale: f32, out: View) {
+        let (from, count) = (self.embeddings, self.count() * out.stride());
+        // A graph needs all its embeddings before it starts, whereas a prompt takes them one after another.
+        if let Rows::Decode(_) = self.rows {
+            self.embeddings = from + 4 * count;
+        }
+        self.steps.push(Step::Embed { table: table.clone(), scale, to: from });
+        self.upload(from, out.address, out.element, count);
+    }
+
+    fn launch_norm(&mut self, Sum { stream, kernel, args }: Sum, name: &'static str) {
+        let most = if let Rows::Decode(_) = self.rows { 512 } else { 256 };
+        let threads = (stream.width / 4).next_multiple_of(32).min(most);
+        let kernel = kernel.with("WIDTH", stream.width).with("THREADS", threads);
+        self.push(kernel.launch([self.count(), 1, 1], threads, args).named(name));
+    }
+
+    pub(super) fn add_pending(&mut self) {
+        if let Some(sum) = self.pending.take() {
+            self.launch_norm(sum, "expert_sum");
+        }
+    }
+
+    pub(super) fn norm(&mut self, input: View, norm: &Norm, out: View, column: usize) {
+        if self.pending.as_ref().is_some_and(|sum| sum.stream.address != input.address) {
+            self.add_pending();
+        }
+        let (Sum { stream, kernel, args }, name) = match self.pending.take() {
+            Some(sum) => (sum, "expert_sum_norm"),
+            None => (Sum { stream: input, kernel: Source::Norm.kernel(), args: args![input.address] }, "norm"),
+        };
+        let weight = self.target.layout.weights.vector(&norm.weight);
+        let args = args![&args, weight, out.address + column * out.element.bytes(), out.stride(), norm.eps];
+        self.launch_norm(Sum { stream, kernel: kernel.with("Out", out.element), args }, name);
+    }
+
+    pub(super) fn swiglu(&mut self, gate: View, up: View, out: View) {
+        let (kernel, count) = (Source::Swiglu.kernel().with("Local", self.local()), self.count() * out.stride());
+        self.push(kernel.launch([count.div_ceil(4 * 256), 1, 1], 256, args![gate.address, up.address, out.address, count]));
+    }
+
+    pub(super) fn keep(&mut self, input: View, ring: Ring, last_only: bool) {
+        self.ring(ring, Some(input), None, if last_only { 1 } else { MAX_WINDOW });
+    }
+
+    pub(super) fn previous(&mut self, ring: Ring, batch: Option<View>, out: View) {
+        self.ring(ring, batch, Some(out), 0);
+    }
+
+    fn ring(&mut self, ring: Ring, from: Option<View>, to: Option<View>, kept: usize) {
+        let sequences = &self.target.layout.sequences;
+        let address = |view: Option<View>| view.map(|view| view.address).unwrap_or_default();
+        let args = args![
+            &self.rows_args(),
+            sequences.rings[ring.index()],
+            sequences.slot_bytes as u64,
+            address(from),
+            address(to),
+            self.target.program[ring].next_multiple_of(16),
+            kept,
+            usize::from(matches!(self.rows, Rows::Chunk { first: 1.., .. })),
+        ];
+        self.push(Source::Ring.kernel().with("KEEP", to.is_none()).launch([self.count(), 1, 1], 256, args));
+    }
+
+    pub(super) fn head(&mut self, head: &Head, input: View) {
+        let (layout, vocabulary) = (self.target.layout, head.matrix.rows.len());
+        let normed = View { address: layout.normed, ..input };
+        let logits = View { address: layout.logits, width: vocabulary, element: Element::F32 };
+        self.norm(input, &head.norm, normed, 0);
+        self.project("head", normed, &[(&head.matrix, logits)], Write::Set(head.scale));
+        let args = args![logits.address, layout.host.summaries, vocabulary];
+        self.push(Source::Choose.kernel().launch([SUMMARIES, self.count(), 1], 512, args));
+    }
+}

@@ -1,0 +1,118 @@
+//! Brings a prompt's missing experts to a staging area in VRAM, a layer at a time. The cache is left as it is.
+
+use super::{Tiers, ring_slots};
+use crate::driver::{Address, PinnedMemory, Stream};
+use crate::layout::Layout;
+use strata_ops::experts::{ExpertId, ExpertTable};
+use strata_ops::{Limits, Op, Result, Stage};
+
+/// With this many pairs for each expert, nearly every expert is used, and it pays to send for all before routing.
+const PAIRS_FOR_ALL: usize = 48;
+
+/// How a prompt batch gets its experts.
+pub struct Staging {
+    /// The layers whose missing experts all cross the bus while the layer before computes, in order. If there are none,
+    /// each chunk waits for just those that it uses.
+    ahead: Vec<usize>,
+    /// How many of them are done.
+    done: usize,
+    half_bytes: usize,
+    wave: usize,
+    pub address: Address,
+}
+
+impl Staging {
+    pub fn new(table: &ExpertTable, stage: &Stage, limits: &Limits, rows: usize) -> Self {
+        let routed = |ops: &[Op]| {
+            let layers = ops.iter().filter_map(|op| if let Op::Experts(op) = op { Some(table.layer_of(op)) } else { None });
+            layers.collect::<Vec<_>>()
+        };
+        let layers: Vec<_> = stage.layers.iter().map(|ops| routed(ops)).collect();
+        let long = rows > limits.chunk || rows * table.used >= crate::tune("PAIRS", PAIRS_FOR_ALL) * table.per_layer;
+        let ahead = if long && layers.iter().all(|layers| layers.len() <= 1) { layers.concat() } else { Vec::new() };
+        let experts = if ahead.is_empty() { table.per_layer.min(rows * table.used) } else { table.per_layer };
+        let wave = (ring_slots(table, limits) / 2).max(1);
+        Self { ahead, done: 0, half_bytes: experts * table.largest(), wave, address: Address::default() }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.half_bytes * if self.ahead.is_empty() { 1 } else { 2 }
+    }
+}
+
+impl Tiers {
+    /// Starts a prompt batch on the idle main stream.
+    pub fn begin_prompt(&mut self, staging: &Staging, layout: &Layout) -> Result<()> {
+        self.end_promotions()?;
+        self.store.end_stream();
+        self.send_ahead(staging, layout, 0)
+    }
+
+    fn send_ahead(&mut self, staging: &Staging, layout: &Layout, turn: usize) -> Result<()> {
+        let Some(&layer) = staging.ahead.get(turn) else { return Ok(()) };
+        self.side.wait_for(&self.used[turn % 2])?;
+        self.send(staging, layout, layer, turn % 2, &vec![1; self.table.per_layer])
+    }
+
+    /// Copies a layer's missing experts that have a count to one half of the staging area, and writes its table.
+    fn send(&mut self, staging: &Staging, layout: &Layout, layer: usize, half: usize, counts: &[u32]) -> Result<()> {
+        let first = ExpertId { layer, index: 0 };
+        let mut table = self.mirror.slice::<Address>(self.mirror.address() + self.entry_offset(first), counts.len()).to_vec();
+        let missing = (0..counts.len()).filter(|&index| counts[index] > 0 && table[index] == Address::default());
+        let missing: Vec<_> = missing.map(|index| ExpertId { layer, index }).collect();
+        for (place, id) in missing.iter().enumerate() {
+            table[id.index] = staging.address + half * staging.half_bytes + place * self.bytes(first);
+        }
+        self.side.upload(layout.staged_slots + self.entry_offset(first), &table)?;
+        self.store.stream(&missing)?;
+        let mut left = missing.len();
+        while left > 0 {
+            let wave = self.store.next_wave(staging.wave)?;
+            for staged in &wave {
+                self.side.copy(table[staged.expert.index], self.pinned(staged.host_offset), self.bytes(first))?;
+            }
+            // A slot of the ring is free again only when its copy is over.
+            if wave.iter().any(|staged| self.store.host_offset(staged.expert).is_none()) {
+                self.side.finish()?;
+            }
+            self.store.release(wave.len());
+            left -= wave.len();
+        }
+        self.side.record(&self.staged[half])
+    }
+
+    /// Holds the main stream back until the experts of a chunk that it has routed are in VRAM.
+    pub fn await_experts(&mut self, staging: &Staging, layout: &Layout, layer: usize, host: &mut PinnedMemory, stream: &Stream) -> Result<()> {
+        if staging.ahead.is_empty() {
+            stream.finish()?;
+            let counts = self.counts(layout, layer, host);
+            self.send(staging, layout, layer, 0, counts)?;
+        }
+        if !self.unnoted.contains(&layer) {
+            self.unnoted.push(layer);
+        }
+        stream.wait_for(&self.staged[staging.done % 2])
+    }
+
+    /// Says that all chunks of a layer with experts are queued, and sends for those of the next.
+    pub fn end_layer(&mut self, staging: &mut Staging, layout: &Layout, stream: &Stream) -> Result<()> {
+        if staging.ahead.is_empty() {
+            return Ok(());
+        }
+        stream.record(&self.used[staging.done % 2])?;
+        staging.done += 1;
+        self.send_ahead(staging, layout, staging.done)
+    }
+
+    fn counts<'a>(&self, layout: &Layout, layer: usize, host: &'a mut PinnedMemory) -> &'a [u32] {
+        host.slice(layout.host.counts + 4 * layer * self.table.per_layer, self.table.per_layer)
+    }
+
+    /// Lets the store learn from the last chunk of a prompt that has finished.
+    pub fn note_prompt(&mut self, layout: &Layout, host: &mut PinnedMemory) -> Result<()> {
+        std::mem::take(&mut self.unnoted).into_iter().try_for_each(|layer| {
+            let counts = self.counts(layout, layer, host);
+            self.store.note_prompt(layer, counts)
+        })
+    }
+}

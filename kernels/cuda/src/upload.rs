@@ -1,0 +1,61 @@
+//! Loads weights into VRAM. Each thread reads a piece of the file, lays it out in tiles in pinned RAM, and copies it over.
+
+use crate::compiler::in_parallel;
+use crate::driver::{self, Address, PinnedMemory, Stream};
+use crate::layout::Weights;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use strata_ops::{Error, Matrix, Program, Result, tile};
+
+/// More threads than this only wait for the bus.
+pub const MAX_THREADS: usize = 16;
+
+const PIECE_BYTES: usize = 2 << 20;
+
+/// Fills each item's range of VRAM with what `fill` writes. `fill` also gets a buffer that lasts between items.
+pub fn upload<T: Sync>(
+    items: &[(Address, usize, T)],
+    threads: usize,
+    fill: impl Fn(&T, &mut Vec<u8>, &mut [u8]) -> Result<()> + Sync,
+) -> Result<()> {
+    let largest = items.iter().map(|&(_, bytes, _)| bytes).max().unwrap_or(0);
+    let start = || driver::bind().and_then(|()| Ok((Stream::new()?, PinnedMemory::new(largest)?, Vec::new())));
+    let work = |(stream, pinned, buffer): &mut (Stream, PinnedMemory, Vec<u8>), (to, bytes, item): &(Address, usize, T)| {
+        fill(item, buffer, pinned.slice(pinned.address(), *bytes))?;
+        stream.copy(*to, pinned.address(), *bytes)?;
+        stream.finish()
+    };
+    in_parallel(items, threads.min(MAX_THREADS), start, work).map(drop)
+}
+
+/// Loads all but the routed experts.
+pub fn upload_weights(program: &Program, weights: &Weights, threads: usize, stream: &Stream) -> Result<()> {
+    let mut pieces = Vec::new();
+    for matrix in program.matrices() {
+        let row_bytes = matrix.tensor.ty.row_bytes(matrix.tensor.columns());
+        let rows = (PIECE_BYTES / row_bytes).max(1).next_multiple_of(tile::ROWS);
+        for first in matrix.rows.clone().step_by(rows) {
+            let piece = Matrix { tensor: matrix.tensor.clone(), rows: first..matrix.rows.end.min(first + rows) };
+            pieces.push((weights.matrix(matrix) + (first - matrix.rows.start) * row_bytes, piece.tiled_bytes(), piece));
+        }
+    }
+    upload(&pieces, threads, |piece, buffer, tiles| {
+        read(piece, buffer)?;
+        tile::pack(piece.tensor.ty, piece.tensor.columns(), buffer, tiles);
+        Ok(())
+    })?;
+    for tensor in program.vectors() {
+        stream.upload(weights.vector(tensor), &tensor.to_f32())?;
+    }
+    weights.ropes.iter().try_for_each(|(turns, address)| stream.upload(*address, turns))
+}
+
+/// Reads past the mapping, whose pages would otherwise stay in the resident set.
+fn read(matrix: &Matrix, buffer: &mut Vec<u8>) -> Result<()> {
+    let (tensor, (path, offset)) = (&matrix.tensor, matrix.tensor.location());
+    let row_bytes = tensor.ty.row_bytes(tensor.columns());
+    buffer.resize(matrix.rows.len() * row_bytes, 0);
+    let start = SeekFrom::Start(offset + (matrix.rows.start * row_bytes) as u64);
+    let read = File::open(path).and_then(|mut file| file.seek(start).and_then(|_| file.read_exact(buffer)));
+    read.map_err(|source| Error::Io { what: format!("reading {} from {}", tensor.name, path.display()), source })
+}
