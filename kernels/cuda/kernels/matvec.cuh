@@ -25,9 +25,11 @@ struct alignas(16) FloatSpan {
 
 // Each lane brings eight consecutive values, so a quad has a group.
 template <class W> DEVICE void stage(QuantizedSpan& span, const float (&x)[8]) {
-    float largest = 0;
-    UNROLL for (int i = 0; i < 8; i++) largest = fmaxf(largest, fabsf(x[i]));
-    largest = lanes_max<4>(largest);
+    // Magnitudes are compared as integers, so that a NaN wins and reaches the result.
+    u32 bits = 0;
+    UNROLL for (int i = 0; i < 8; i++) bits = most(bits, bits_of(x[i]) & 0x7fffffff);
+    UNROLL for (int mask = 1; mask < 4; mask *= 2) bits = most(bits, shuffle_xor(bits, mask));
+    const float largest = float_of(bits);
     const float inverse = largest > 1e-30f ? 127 / largest : 0, scale = largest / 127;
     int sum = 0;
     UNROLL for (int w = 0; w < 2; w++) {

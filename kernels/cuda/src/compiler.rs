@@ -111,22 +111,27 @@ pub struct CompiledKernel {
 }
 
 /// Compiles for an architecture every kernel that some programs could launch. It needs NVRTC, but no GPU.
-/// With `whole`, it is an error if they leave a source file unused.
-pub fn compile_all(programs: &[(Program, Limits)], arch: u32, whole: bool) -> Result<Vec<CompiledKernel>> {
+/// It is an error if they leave a source file unused.
+pub fn compile_all(programs: &[(Program, Limits)], arch: u32) -> Result<Vec<CompiledKernel>> {
     let gpu = Gpu { arch, ..Gpu::assumed(0) };
     let of_program = |(program, limits): &(Program, Limits)| {
         [false, true].into_iter().flat_map(|tiered| lower::kernels(program, limits, &gpu, tiered)).collect::<Vec<_>>()
     };
     let tools = [Source::Stamp, Source::ReadAll].map(Source::kernel);
     let kernels = Vec::from_iter(programs.iter().flat_map(of_program).chain(tools).collect::<BTreeSet<_>>());
-    if let Some(unused) = Source::ALL.iter().find(|&&source| whole && kernels.iter().all(|k| k.source != source)) {
+    if let Some(unused) = Source::ALL.iter().find(|&&source| kernels.iter().all(|k| k.source != source)) {
         return Err(Error::Refused(format!("no program launches {}", unused.name())));
     }
     let options = [options(&gpu), vec!["--ptxas-options=-v".into()]].concat();
-    in_parallel(&kernels, compile_threads(), || Ok(()), |(), kernel| {
-        let (cubin, log) = compile(kernel, &gpu, &options)?;
-        Ok(CompiledKernel { name: kernel.source.name(), defines: kernel.defines.clone(), log, cubin })
-    })
+    in_parallel(
+        &kernels,
+        compile_threads(),
+        || Ok(()),
+        |(), kernel| {
+            let (cubin, log) = compile(kernel, &gpu, &options)?;
+            Ok(CompiledKernel { name: kernel.source.name(), defines: kernel.defines.clone(), log, cubin })
+        },
+    )
 }
 
 #[cfg(test)]

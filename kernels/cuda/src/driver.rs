@@ -256,9 +256,17 @@ impl Function {
             let module = Module(module);
             call!(cuModuleGetFunction(&mut raw, module.0, name.as_ptr()))?;
             call!(cuFuncGetAttribute(&mut fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, raw))?;
-            call!(cuFuncSetAttribute(raw, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_limit as i32 - fixed))?;
+            call!(cuFuncSetAttribute(
+                raw,
+                CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                shared_limit as i32 - fixed
+            ))?;
             if crate::tune("CARVE", 0) > 0 {
-                call!(cuFuncSetAttribute(raw, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, crate::tune("CARVE", 0) as i32))?;
+                call!(cuFuncSetAttribute(
+                    raw,
+                    CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                    crate::tune("CARVE", 0) as i32
+                ))?;
             }
             Ok(Self { raw, _module: module })
         }
@@ -277,7 +285,8 @@ impl Event {
     pub fn new() -> Result<Self> {
         let mut raw = null_mut();
         // SAFETY: the pointer is to a live local.
-        unsafe { call!(cuEventCreate(&mut raw, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)) }.map(|()| Self(raw))
+        unsafe { call!(cuEventCreate(&mut raw, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)) }
+            .map(|()| Self(raw))
     }
 }
 
@@ -287,7 +296,8 @@ impl Stream {
     pub fn new() -> Result<Self> {
         let mut raw = null_mut();
         // SAFETY: the pointer is to a live local.
-        unsafe { call!(cuStreamCreate(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }.map(|()| Self(raw))
+        unsafe { call!(cuStreamCreate(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }
+            .map(|()| Self(raw))
     }
 
     pub fn finish(&self) -> Result<()> {

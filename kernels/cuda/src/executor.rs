@@ -143,7 +143,8 @@ impl Executor {
         let totals = self.profile.take().map(|profile| profile.totals).unwrap_or_default();
         if on {
             self.load([&Source::Stamp.kernel()])?;
-            self.profile = Some(Profile { stamps: PinnedMemory::new(8 * STAMPS)?, queued: Vec::new(), totals: Vec::new() });
+            self.profile =
+                Some(Profile { stamps: PinnedMemory::new(8 * STAMPS)?, queued: Vec::new(), totals: Vec::new() });
         }
         Ok(totals)
     }

@@ -133,7 +133,8 @@ pub struct Weights {
 
 impl Weights {
     fn take(bump: &mut Bump, program: &Program) -> Self {
-        let matrices = program.matrices().iter().map(|matrix| (matrix.key(), bump.take(matrix.tiled_bytes()))).collect();
+        let matrices =
+            program.matrices().iter().map(|matrix| (matrix.key(), bump.take(matrix.tiled_bytes()))).collect();
         let vector = |tensor: &&Tensor| (tensor.name.clone(), bump.take(4 * tensor.columns() * tensor.rows()));
         let vectors = program.vectors().iter().map(vector).collect();
         let mut ropes: Vec<(Vec<u64>, Address)> = Vec::new();
@@ -164,7 +165,10 @@ impl Weights {
 }
 
 fn turns(rope: &Rope) -> Vec<u64> {
-    rope.frequencies.iter().map(|radians| ((radians / std::f64::consts::TAU).rem_euclid(1.0) * 2f64.powi(64)) as u64).collect()
+    rope.frequencies
+        .iter()
+        .map(|radians| ((radians / std::f64::consts::TAU).rem_euclid(1.0) * 2f64.powi(64)) as u64)
+        .collect()
 }
 
 /// The recurrent states and rings of all sequences.

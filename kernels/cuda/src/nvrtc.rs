@@ -97,7 +97,8 @@ impl Nvrtc {
         let pointers = |texts: &[CString]| texts.iter().map(|text| text.as_ptr()).collect::<Vec<_>>();
         let (names, contents): (Vec<_>, Vec<_>) = headers.iter().map(|(name, body)| (text(name), text(body))).unzip();
         let options: Vec<_> = options.iter().map(|option| text(option)).collect();
-        let (source, names, contents, options) = (text(source), pointers(&names), pointers(&contents), pointers(&options));
+        let (source, names, contents, options) =
+            (text(source), pointers(&names), pointers(&contents), pointers(&options));
         let (library, mut program) = (&self.library, std::ptr::null_mut());
         // SAFETY: the signatures are those of NVRTC's header. The shadowed strings live to the end of the function, and
         // each output has the size that NVRTC asked for.

@@ -20,7 +20,8 @@ pub fn upload<T: Sync>(
 ) -> Result<()> {
     let largest = items.iter().map(|&(_, bytes, _)| bytes).max().unwrap_or(0);
     let start = || driver::bind().and_then(|()| Ok((Stream::new()?, PinnedMemory::new(largest)?, Vec::new())));
-    let work = |(stream, pinned, buffer): &mut (Stream, PinnedMemory, Vec<u8>), (to, bytes, item): &(Address, usize, T)| {
+    let work = |(stream, pinned, buffer): &mut (Stream, PinnedMemory, Vec<u8>),
+                (to, bytes, item): &(Address, usize, T)| {
         fill(item, buffer, pinned.slice(pinned.address(), *bytes))?;
         stream.copy(*to, pinned.address(), *bytes)?;
         stream.finish()

@@ -33,10 +33,10 @@ pub const SPAN: usize = 256;
 /// Partial sums of a product.
 pub const LANES: usize = 8;
 
-/// Turns a group into int8, and returns its scale.
+/// Turns a group into int8, and returns its scale, which is NaN if a value is.
 #[inline(always)]
 pub fn quantize(values: &[f32; GROUP], codes: &mut [i8; GROUP]) -> f32 {
-    let largest = values.iter().fold(0f32, |largest, value| largest.max(value.abs()));
+    let largest = f32::from_bits(values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest)));
     let inverse = if largest > 1e-30 { 127.0 / largest } else { 0.0 };
     for (code, value) in codes.iter_mut().zip(values) {
         *code = (value * inverse).round_ties_even() as i8;

@@ -4,9 +4,11 @@ use crate::Outcome;
 use std::fmt;
 use strata_cpu::Isa;
 use strata_ops::experts::ExpertTable;
-use strata_ops::kv::KvFormat;
+use strata_ops::kv::{KvFormat, PageLayout};
 use strata_ops::{Backend, Limits, MAX_DECODE_ROWS, Program};
 use strata_oracles::{Interpreter, Roundings};
+
+static GPU: std::sync::LazyLock<Option<strata_cuda::Gpu>> = std::sync::LazyLock::new(|| strata_cuda::probe().ok());
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
@@ -67,7 +69,7 @@ impl Target {
     pub fn is_available(self) -> bool {
         match self {
             Self::Cpu(isa) => Isa::available().contains(&isa),
-            Self::Cuda => false,
+            Self::Cuda => GPU.is_some(),
         }
     }
 
@@ -85,7 +87,23 @@ impl Target {
                 let options = strata_cpu::Options { threads, isa, ram_slots, expert_profile: None };
                 Ok(strata_cpu::open(program, limits, &options)?)
             }
-            Self::Cuda => Err("the CUDA backend is not built yet".into()),
+            Self::Cuda => {
+                let footprint = strata_cuda::footprint(program, limits, GPU.as_ref().ok_or("there is no GPU")?);
+                let (table, kv) =
+                    (ExpertTable::new(program), PageLayout::new(program, limits.kv).bytes * limits.kv_pages);
+                let options = strata_cuda::Options {
+                    arena_bytes: table.bytes_of(table.total()) + kv + footprint.workspace + footprint.staging,
+                    vram_slots: setup.vram_slots.unwrap_or(table.total()),
+                    ram_slots,
+                    kv_vram_pages: setup.kv_vram_pages.unwrap_or(limits.kv_pages),
+                    kv_whole: setup.kv_whole,
+                    cpu_share: Some(setup.cpu_share),
+                    threads,
+                    isa: Isa::detect()?,
+                    expert_profile: None,
+                };
+                Ok(strata_cuda::open(program, limits, &options)?)
+            }
         }
     }
 }

@@ -143,7 +143,8 @@ impl Backend for Cuda {
         let (setup, last) = (&self.setup, self.last()?);
         let view = last.frame.buffers[buffer.index()];
         let chunked = view.element == Element::F16 && setup.program[buffer].lifetime == Lifetime::Local;
-        let mut bytes = vec![0u8; view.row_bytes() * if chunked { last.rows.min(setup.limits.chunk) } else { last.rows }];
+        let mut bytes =
+            vec![0u8; view.row_bytes() * if chunked { last.rows.min(setup.limits.chunk) } else { last.rows }];
         self.executor.stream.download(&mut bytes, view.address)?;
         let value = |bytes: &[u8]| match *bytes {
             [low, high] => half::f16::from_le_bytes([low, high]).to_f32(),

@@ -28,7 +28,8 @@ impl Cuda {
         if batch.kind == BatchKind::Prompt && !ops.prompts {
             return Err(Error::Refused("this stage takes no prompts".into()));
         }
-        let tables = ops.ops().filter_map(|op| if let Op::Embed { table, .. } = op { Some(table.rows()) } else { None });
+        let tables =
+            ops.ops().filter_map(|op| if let Op::Embed { table, .. } = op { Some(table.rows()) } else { None });
         if let Some((&token, vocabulary)) = batch.tokens.iter().max().zip(tables.min())
             && token as usize >= vocabulary
         {
@@ -40,7 +41,8 @@ impl Cuda {
         let replays: Vec<usize> = batch.segments.iter().map(replay).collect::<Result<_>>()?;
 
         self.finish()?;
-        let needs: Vec<_> = batch.segments.iter().map(|segment| (segment.slot, segment.position + segment.rows)).collect();
+        let needs: Vec<_> =
+            batch.segments.iter().map(|segment| (segment.slot, segment.position + segment.rows)).collect();
         self.arena.grow(&needs, &setup.layout, &self.executor.stream)?;
         (self.progress, self.last) = (progress, None);
         let (rows, cells) = (batch.tokens.len(), needs.iter().map(|&(_, cells)| cells).sum());
@@ -52,7 +54,14 @@ impl Cuda {
         Ok(())
     }
 
-    fn decode(&mut self, setup: &Setup, stage: StageId, batch: &Batch, replays: &[usize], cells: usize) -> Result<Frame> {
+    fn decode(
+        &mut self,
+        setup: &Setup,
+        stage: StageId,
+        batch: &Batch,
+        replays: &[usize],
+        cells: usize,
+    ) -> Result<Frame> {
         let (host, rows) = (&setup.layout.host, batch.tokens.len());
         self.tiers.fit(self.arena.room(0)?, &self.executor.stream)?;
         self.tiers.promote()?;
@@ -60,7 +69,8 @@ impl Cuda {
         let window = batch.segments.iter().map(|segment| segment.rows).max().unwrap_or(0);
         let graph = self.graph(setup, (stage, DecodeShape { rows, segments: batch.segments.len(), window }))?;
 
-        let (segments, owners) = self.host.slice::<u8>(host.batch, BATCH_BYTES).split_at_mut(BATCH_BYTES - MAX_DECODE_ROWS);
+        let (segments, owners) =
+            self.host.slice::<u8>(host.batch, BATCH_BYTES).split_at_mut(BATCH_BYTES - MAX_DECODE_ROWS);
         let (mut words, mut first_row) = (segments.as_chunks_mut::<4>().0.iter_mut(), 0);
         for (index, (segment, &replay)) in batch.segments.iter().zip(replays).enumerate() {
             for (value, word) in segment_words(segment, first_row, replay).into_iter().zip(&mut words) {
@@ -154,11 +164,16 @@ impl Cuda {
         let (width, row_bytes) = (table.columns(), table.ty.row_bytes(table.columns()));
         let stride = width.next_multiple_of(16);
         let out = self.host.slice::<f32>(to, tokens.len() * stride);
-        let tasks: Vec<_> = out.chunks_mut(ROWS_IN_TASK * stride).zip(tokens.chunks(ROWS_IN_TASK)).map(Mutex::new).collect();
+        let tasks: Vec<_> =
+            out.chunks_mut(ROWS_IN_TASK * stride).zip(tokens.chunks(ROWS_IN_TASK)).map(Mutex::new).collect();
         let run = |task: usize| {
             let (out, tokens) = &mut *tasks[task].lock().expect("each task is taken once");
             for (row, &token) in out.chunks_mut(stride).zip(*tokens) {
-                strata_gguf::dequantize(table.ty, &table.data()[token as usize * row_bytes..][..row_bytes], &mut row[..width]);
+                strata_gguf::dequantize(
+                    table.ty,
+                    &table.data()[token as usize * row_bytes..][..row_bytes],
+                    &mut row[..width],
+                );
                 row.iter_mut().for_each(|value| *value *= scale);
             }
         };
@@ -167,10 +182,13 @@ impl Cuda {
 
     pub(super) fn score(&mut self, rows: Range<usize>) -> Result<Vec<Choice>> {
         let (setup, last) = (self.setup.clone(), self.last()?);
-        let head = setup.program[last.stage].head.as_ref().ok_or_else(|| Error::Refused("this stage has no head".into()))?;
+        let head =
+            setup.program[last.stage].head.as_ref().ok_or_else(|| Error::Refused("this stage has no head".into()))?;
         if rows.is_empty() || rows.end > last.rows || rows.len() > setup.limits.decode_rows {
             let (count, most) = (last.rows, setup.limits.decode_rows);
-            return Err(Error::Refused(format!("the head takes 1 to {most} of the batch's {count} rows, not {rows:?}")));
+            return Err(Error::Refused(format!(
+                "the head takes 1 to {most} of the batch's {count} rows, not {rows:?}"
+            )));
         }
         let mut scored = last.scored.clone();
         if last.frame.kind == BatchKind::Prompt {
@@ -201,7 +219,8 @@ fn chunks(whole: Segment, size: usize) -> impl Iterator<Item = Segment> {
 
 /// Merges the summaries of `choose.cu`: the largest logit, its token, and the mass.
 fn choice(summaries: &[[u32; 4]]) -> Choice {
-    let parts = || summaries.iter().map(|&[largest, token, mass, _]| (f32::from_bits(largest), token, f32::from_bits(mass)));
+    let parts =
+        || summaries.iter().map(|&[largest, token, mass, _]| (f32::from_bits(largest), token, f32::from_bits(mass)));
     let best = parts().reduce(|a, b| if b.0 > a.0 || (b.0 == a.0 && b.1 < a.1) { b } else { a });
     let (top, token, _) = best.expect("a row has summaries");
     Choice { token, probability: 1.0 / parts().map(|(largest, _, mass)| mass * (largest - top).exp()).sum::<f32>() }

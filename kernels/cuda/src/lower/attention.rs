@@ -23,10 +23,20 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    pub fn take(bump: &mut Bump, op: &Attend, cache: &CacheSpec, limits: &Limits, kind: BatchKind, rows: usize) -> Self {
+    pub fn take(
+        bump: &mut Bump,
+        op: &Attend,
+        cache: &CacheSpec,
+        limits: &Limits,
+        kind: BatchKind,
+        rows: usize,
+    ) -> Self {
         let partials = if kind == BatchKind::Decode { pieces(limits) } else { 0 };
         let heads = rows * op.heads;
-        Self { queries: bump.take(heads * 2 * cache.width), partials: bump.take(heads * partials * (4 * cache.width + 16)) }
+        Self {
+            queries: bump.take(heads * 2 * cache.width),
+            partials: bump.take(heads * partials * (4 * cache.width + 16)),
+        }
     }
 }
 
@@ -46,12 +56,14 @@ impl Lowering<'_> {
 
     pub(super) fn attend(&mut self, op: &Attend) {
         let (layout, limits, cache) = (self.target.layout, self.target.limits, self.target.program[op.cache]);
-        let Scratch { queries, partials } = Scratch::take(&mut self.scratch(), op, &cache, limits, self.frame.kind, self.count());
+        let Scratch { queries, partials } =
+            Scratch::take(&mut self.scratch(), op, &cache, limits, self.frame.kind, self.count());
         let [keys, values] = layout.page.offsets[op.cache.index()];
         let pages = args![layout.page_table, layout.pages_per_slot, keys, values];
         let q = self.view(op.q).address;
 
-        let weight = |norm: &Option<Norm>| norm.as_ref().map(|norm| layout.weights.vector(&norm.weight)).unwrap_or_default();
+        let weight =
+            |norm: &Option<Norm>| norm.as_ref().map(|norm| layout.weights.vector(&norm.weight)).unwrap_or_default();
         let eps = |norm: &Option<Norm>| norm.as_ref().map_or(0.0, |norm| norm.eps);
         let threads = 32 * (op.heads + 2 * cache.heads).min(if self.frame.kind == BatchKind::Decode { 32 } else { 8 });
         let store = self
@@ -61,12 +73,20 @@ impl Lowering<'_> {
             .with("THREADS", threads);
         let inputs = args![&self.rows_args(), &pages, q, self.view(op.k).address, self.view(op.v).address];
         let (norms, turns) = (args![weight(&op.q_norm), weight(&op.k_norm)], layout.weights.rope(&op.rope));
-        let args = args![&inputs, op.out.map(|_| queries).unwrap_or_default(), &norms, turns, eps(&op.q_norm), eps(&op.k_norm)];
+        let args = args![
+            &inputs,
+            op.out.map(|_| queries).unwrap_or_default(),
+            &norms,
+            turns,
+            eps(&op.q_norm),
+            eps(&op.k_norm)
+        ];
         self.push(store.launch([self.count(), 1, 1], threads, args));
 
         let Some(out) = op.out.map(|out| self.view(out).address) else { return };
         let (sharing, scale) = (op.heads / cache.heads, op.scale * std::f32::consts::LOG2_E);
-        let cell_bytes = limits.kv.encodings().map(|encoding| cache.heads * encoding.head_bytes(cache.width) / PAGE_CELLS);
+        let cell_bytes =
+            limits.kv.encodings().map(|encoding| cache.heads * encoding.head_bytes(cache.width) / PAGE_CELLS);
         let traffic = Traffic::PerCell(cell_bytes[0] + cell_bytes[1]);
         match self.rows {
             Rows::Decode(shape) => {
@@ -75,7 +95,8 @@ impl Lowering<'_> {
                 let args = args![layout.batch, &pages, queries, partials, pieces, scale];
                 let kernel = self.attention_kernel(Source::AttentionDecode, op).with("TILES", tiles);
                 self.push(kernel.launch(grid, cache.width / 2, args).named("attention").moving(traffic));
-                let (grid, args) = ([op.heads * cache.width / 64, shape.rows, 1], args![&self.rows_args(), partials, q, out, pieces]);
+                let (grid, args) =
+                    ([op.heads * cache.width / 64, shape.rows, 1], args![&self.rows_args(), partials, q, out, pieces]);
                 self.push(self.attention_kernel(Source::AttentionMerge, op).launch(grid, 256, args));
             }
             Rows::Chunk { segment, .. } => {
@@ -83,7 +104,8 @@ impl Lowering<'_> {
                 let keys = if shared(64) <= self.target.gpu.shared_limit() { crate::tune("KEYS", 64) } else { 32 };
                 let grid = [cache.heads, (segment.rows * sharing).div_ceil(PROMPT_QUERIES), 1];
                 let args = args![&segment_args(segment_words(&segment, 0, 0)), &pages, queries, q, out, scale];
-                let launch = self.attention_kernel(Source::AttentionPrompt, op).with("KEYS", keys).launch(grid, 256, args);
+                let launch =
+                    self.attention_kernel(Source::AttentionPrompt, op).with("KEYS", keys).launch(grid, 256, args);
                 self.push(launch.with_shared(shared(keys)).named("attention").moving(traffic));
             }
         }

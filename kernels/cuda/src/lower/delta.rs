@@ -37,7 +37,8 @@ fn kernel(source: Source, spec: &StateSpec, local: Element) -> Kernel {
 }
 
 fn decode(spec: &StateSpec, segments: usize, args: Args) -> Launch {
-    let launch = kernel(Source::DeltaDecode, spec, Element::F32).launch([spec.value_heads, segments, 1], 4 * DELTA_HEAD, args);
+    let launch =
+        kernel(Source::DeltaDecode, spec, Element::F32).launch([spec.value_heads, segments, 1], 4 * DELTA_HEAD, args);
     launch.named("delta_rule").moving(Traffic::Fixed(2 * segments * spec.value_heads * MATRIX_BYTES))
 }
 
@@ -61,7 +62,11 @@ impl Lowering<'_> {
         let common = args![&segment_args(segment_words(&segment, 0, 0)), &delta];
         let kernel = |source| kernel(source, spec, Element::F16);
         self.push(kernel(Source::DeltaPrepare).launch([spec.key_heads, chunks, 1], 256, args![&common, keys, values]));
-        let scan = kernel(Source::DeltaScan).launch([DELTA_HEAD / 32, spec.value_heads, 1], 64, args![&common, keys, values, chunks]);
+        let scan = kernel(Source::DeltaScan).launch(
+            [DELTA_HEAD / 32, spec.value_heads, 1],
+            64,
+            args![&common, keys, values, chunks],
+        );
         self.push(scan.moving(Traffic::Fixed(2 * spec.value_heads * MATRIX_BYTES)));
         self.push(kernel(Source::DeltaFinish).launch([segment.rows, 1, 1], 256, common));
     }

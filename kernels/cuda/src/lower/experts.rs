@@ -128,7 +128,10 @@ impl Lowering<'_> {
         let depth = tune("UP_DEPTH", 1);
         let (blocks, shared_bytes) = extent(&[&gate, &up], depth);
         let kernel = shape(Source::ExpertUp, depth).with("GATE", gate.tensor.ty).with("UP", up.tensor.ty);
-        let kernel = kernel.with("USED", op.used).with("UP_OFFSET", offsets[1]).with("DOWN_BYTES", down.tiled_bytes() * tune("DOWN_PREFETCH", 1));
+        let kernel = kernel
+            .with("USED", op.used)
+            .with("UP_OFFSET", offsets[1])
+            .with("DOWN_BYTES", down.tiled_bytes() * tune("DOWN_PREFETCH", 1));
         let args = args![scratch.jobs, input.address, scratch.routed.gate.address, scratch.routed.up.address];
         let launch = kernel.launch([2 * blocks, jobs, 1], Matvec::THREADS, args).with_shared(shared_bytes);
         self.push(launch.moving(Traffic::Fixed(jobs * (gate.tiled_bytes() + up.tiled_bytes()))));
@@ -167,7 +170,8 @@ impl Lowering<'_> {
         }
         self.steps.push(Step::Routed { layer });
         let table = if self.target.tiered { layout.staged_slots } else { layout.expert_slots };
-        let jobs = Jobs { count: scratch.max_jobs, args: args![scratch.jobs, scratch.lists, table + 8 * layer * op.count()] };
+        let jobs =
+            Jobs { count: scratch.max_jobs, args: args![scratch.jobs, scratch.lists, table + 8 * layer * op.count()] };
         let ([gate, up, down], experts) = (layout.experts.layers[layer].offsets, op.count().min(rows * op.used));
         let matrices = [&op.gate, &op.up, &op.down].map(|stack| stack.matrix(0));
         let [first, second] = halves(matrices.each_ref(), &scratch.routed);

@@ -21,9 +21,15 @@ pub use delta::state_bytes;
 pub enum Step {
     Launch(Launch),
     /// The host writes `scale · table[token]` for each row to pinned RAM, from where the next launch takes it.
-    Embed { table: Tensor, scale: f32, to: Address },
+    Embed {
+        table: Tensor,
+        scale: f32,
+        to: Address,
+    },
     /// The launch before has routed the rows among a layer of experts, and those that follow need them.
-    Routed { layer: usize },
+    Routed {
+        layer: usize,
+    },
 }
 
 impl Step {
@@ -51,7 +57,11 @@ pub fn segment_words(segment: &Segment, first_row: usize, replay: usize) -> [usi
 enum Rows {
     Decode(DecodeShape),
     /// Part of a prompt batch, from its row `first`.
-    Chunk { segment: Segment, first: usize, replay: usize },
+    Chunk {
+        segment: Segment,
+        first: usize,
+        replay: usize,
+    },
 }
 
 /// What is fixed for a backend.
@@ -77,7 +87,14 @@ struct Lowering<'a> {
 
 impl<'a> Target<'a> {
     fn lowering(self, frame: &'a Frame, rows: Rows) -> Lowering<'a> {
-        Lowering { target: self, frame, rows, steps: Vec::new(), pending: None, embeddings: self.layout.host.embeddings }
+        Lowering {
+            target: self,
+            frame,
+            rows,
+            steps: Vec::new(),
+            pending: None,
+            embeddings: self.layout.host.embeddings,
+        }
     }
 
     /// A whole decode batch, with the head over all its rows. The first launch brings the batch to the device.
@@ -128,7 +145,9 @@ impl Lowering<'_> {
             Op::DeltaRule(op) => self.delta_rule(op),
             Op::Experts(op) => self.experts(op),
             Op::Keep { input, ring, last_only } => self.keep(self.view(*input), *ring, *last_only),
-            Op::Previous { ring, batch, out } => self.previous(*ring, batch.map(|from| self.view(from)), self.view(*out)),
+            Op::Previous { ring, batch, out } => {
+                self.previous(*ring, batch.map(|from| self.view(from)), self.view(*out))
+            }
         }
     }
 
@@ -184,7 +203,9 @@ pub fn scratch_bytes(program: &Program, limits: &Limits, kind: BatchKind, rows: 
         let mut bump = Bump::default();
         match op {
             Op::Attend(op) => _ = attention::Scratch::take(&mut bump, op, &program[op.cache], limits, kind, rows),
-            Op::DeltaRule(op) if kind == BatchKind::Prompt => _ = delta::Scratch::take(&mut bump, &program[op.state], rows),
+            Op::DeltaRule(op) if kind == BatchKind::Prompt => {
+                _ = delta::Scratch::take(&mut bump, &program[op.state], rows)
+            }
             Op::Experts(op) => _ = experts::Scratch::take(&mut bump, op, kind, rows),
             _ => {}
         }
@@ -204,7 +225,9 @@ pub fn kernels(program: &Program, limits: &Limits, gpu: &Gpu, tiered: bool) -> B
             steps.extend(target.decode(stage, DecodeShape { rows, segments: 1, window: rows }));
         }
         steps.extend(stage.head.iter().flat_map(|head| target.head(head, frame.buffers[head.input.index()], 1)));
-        for (layer, rows) in stage.layers.iter().filter(|_| stage.prompts).flat_map(|layer| [(layer, 1), (layer, limits.chunk)]) {
+        for (layer, rows) in
+            stage.layers.iter().filter(|_| stage.prompts).flat_map(|layer| [(layer, 1), (layer, limits.chunk)])
+        {
             steps.extend(target.chunk(&frame, layer, Segment { slot: 0, position: 0, rows, tentative: 0 }, 0, 1));
         }
     }

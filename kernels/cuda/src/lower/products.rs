@@ -124,7 +124,9 @@ impl Lowering<'_> {
         match self.rows {
             Rows::Decode(_) => self.matvec(name, input, parts, write),
             Rows::Chunk { .. } => {
-                parts.iter().for_each(|&(matrix, out)| self.matmul(name, &Matmul { input, matrix, up: None, out, write }));
+                parts
+                    .iter()
+                    .for_each(|&(matrix, out)| self.matmul(name, &Matmul { input, matrix, up: None, out, write }));
             }
         }
     }

@@ -64,7 +64,11 @@ impl Lowering<'_> {
 
     pub(super) fn swiglu(&mut self, gate: View, up: View, out: View) {
         let (kernel, count) = (Source::Swiglu.kernel().with("Local", self.local()), self.count() * out.stride());
-        self.push(kernel.launch([count.div_ceil(4 * 256), 1, 1], 256, args![gate.address, up.address, out.address, count]));
+        self.push(kernel.launch(
+            [count.div_ceil(4 * 256), 1, 1],
+            256,
+            args![gate.address, up.address, out.address, count],
+        ));
     }
 
     pub(super) fn keep(&mut self, input: View, ring: Ring, last_only: bool) {

@@ -42,7 +42,10 @@ impl Tiers {
             if !misses.is_empty() {
                 let start = Instant::now();
                 let pairs_of = |miss: &Miss| {
-                    (0..experts.len()).filter(|&pair| experts[pair] == miss.index).map(|pair| (pair / used, pair)).collect()
+                    (0..experts.len())
+                        .filter(|&pair| experts[pair] == miss.index)
+                        .map(|pair| (pair / used, pair))
+                        .collect()
                 };
                 let pairs: Vec<Vec<_>> = misses.iter().map(pairs_of).collect();
                 let jobs: Vec<_> = std::iter::zip(&misses, &pairs)
@@ -69,7 +72,13 @@ impl Tiers {
                 evicted.into_iter().for_each(|evicted| self.enter(evicted, None));
                 self.enter(id, Some(slot));
                 let evicted = evicted.map(|evicted| self.device_table + self.entry_offset(evicted)).unwrap_or_default();
-                Order { host: self.pinned(miss.host_offset), slot: self.slot(slot), evicted, swap: swap.into(), ..order }
+                Order {
+                    host: self.pinned(miss.host_offset),
+                    slot: self.slot(slot),
+                    evicted,
+                    swap: swap.into(),
+                    ..order
+                }
             }
         }
     }

@@ -87,7 +87,9 @@ impl Mailbox {
     pub fn clear(&self, host: &PinnedMemory) {
         let flags = self.flags(host);
         let reports = (0..self.layers).map(|layer| self.report_ticket(host, layer));
-        reports.chain([&flags.ticket_and_count.0[0], &flags.computed.0]).for_each(|flag| flag.store(0, Ordering::Release));
+        reports
+            .chain([&flags.ticket_and_count.0[0], &flags.computed.0])
+            .for_each(|flag| flag.store(0, Ordering::Release));
     }
 
     /// Whether the device has given up waiting for the host, which voids the step.

@@ -53,7 +53,14 @@ pub struct Tiers {
 
 impl Tiers {
     /// Fills the RAM tier, and the slots in `room` bytes from `base`. Unless `tiered`, they hold every expert for good.
-    pub fn load(layout: &Layout, limits: &Limits, options: &Options, base: Address, room: usize, tiered: bool) -> Result<Self> {
+    pub fn load(
+        layout: &Layout,
+        limits: &Limits,
+        options: &Options,
+        base: Address,
+        room: usize,
+        tiered: bool,
+    ) -> Result<Self> {
         let table = layout.experts.clone();
         let slots = table.slots_in(room).min(options.vram_slots);
         let store_options = StoreOptions {

@@ -24,7 +24,8 @@ pub struct Staging {
 impl Staging {
     pub fn new(table: &ExpertTable, stage: &Stage, limits: &Limits, rows: usize) -> Self {
         let routed = |ops: &[Op]| {
-            let layers = ops.iter().filter_map(|op| if let Op::Experts(op) = op { Some(table.layer_of(op)) } else { None });
+            let layers =
+                ops.iter().filter_map(|op| if let Op::Experts(op) = op { Some(table.layer_of(op)) } else { None });
             layers.collect::<Vec<_>>()
         };
         let layers: Vec<_> = stage.layers.iter().map(|ops| routed(ops)).collect();
@@ -57,7 +58,8 @@ impl Tiers {
     /// Copies a layer's missing experts that have a count to one half of the staging area, and writes its table.
     fn send(&mut self, staging: &Staging, layout: &Layout, layer: usize, half: usize, counts: &[u32]) -> Result<()> {
         let first = ExpertId { layer, index: 0 };
-        let mut table = self.mirror.slice::<Address>(self.mirror.address() + self.entry_offset(first), counts.len()).to_vec();
+        let mut table =
+            self.mirror.slice::<Address>(self.mirror.address() + self.entry_offset(first), counts.len()).to_vec();
         let missing = (0..counts.len()).filter(|&index| counts[index] > 0 && table[index] == Address::default());
         let missing: Vec<_> = missing.map(|index| ExpertId { layer, index }).collect();
         for (place, id) in missing.iter().enumerate() {
@@ -82,7 +84,14 @@ impl Tiers {
     }
 
     /// Holds the main stream back until the experts of a chunk that it has routed are in VRAM.
-    pub fn await_experts(&mut self, staging: &Staging, layout: &Layout, layer: usize, host: &mut PinnedMemory, stream: &Stream) -> Result<()> {
+    pub fn await_experts(
+        &mut self,
+        staging: &Staging,
+        layout: &Layout,
+        layer: usize,
+        host: &mut PinnedMemory,
+        stream: &Stream,
+    ) -> Result<()> {
         if staging.ahead.is_empty() {
             stream.finish()?;
             let counts = self.counts(layout, layer, host);
