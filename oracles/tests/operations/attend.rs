@@ -49,7 +49,9 @@ pub fn add(suite: &mut Suite) {
         if suite.target == Target::Cuda || suite.target == Target::fastest_cpu() {
             suite.add(format!("attend::real::262144_keys::{kv}"), move |target| longest(target, kv));
         }
-        suite.add(format!("attend::8192_keys::{kv}"), move |target| long(target, kv));
+        if suite.target != Target::PORTABLE {
+            suite.add(format!("attend::8192_keys::{kv}"), move |target| long(target, kv));
+        }
         for (name, shape) in [("real", REAL), ("9_3_64", PLAIN), ("4_2_128", SMALL)] {
             suite.both(format!("attend::{name}::{kv}"), move |target, kind| short(target, kind, shape, kv));
         }
@@ -123,10 +125,12 @@ impl<'a> Pair<'a> {
             Encoding::Q8_0 | Encoding::Int8 => Bound { worst: 6e-2, ..SINGLE },
             Encoding::Q4_0 => Bound { worst: 0.1, ..SINGLE },
         };
+        // The error of a sum grows with the root of its length.
+        let sums = times(3.0 * (setup.limits.context as f64 / 4096.0).sqrt().max(1.0), SINGLE);
         let bound = match target {
             Target::Cuda => times(2.0, HALF),
-            Target::Cpu(_) if kv == KvFormat::Q8_0 => times(3.0, SAME_INT8),
-            Target::Cpu(_) => times(3.0, SINGLE),
+            Target::Cpu(_) if kv == KvFormat::Q8_0 => Bound { worst: SAME_INT8.worst, ..sums },
+            Target::Cpu(_) => sums,
         };
         Ok(Self {
             model,

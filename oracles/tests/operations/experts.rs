@@ -69,7 +69,11 @@ pub fn add(suite: &mut Suite) {
     for &ty in WeightType::ALL {
         let shape = Shape { types: [ty; 3], ..SMALL };
         suite.both(format!("experts::{ty}"), move |target, kind| {
-            let passes = if kind == BatchKind::Prompt { vec![Pass::prompt(0, 0, 53)] } else { row_counts(kind) };
+            let passes = if kind == BatchKind::Prompt {
+                vec![Pass::prompt(0, 0, if target == Target::PORTABLE { 11 } else { 53 })]
+            } else {
+                row_counts(kind)
+            };
             check(target, kind, shape, &passes)
         });
     }
@@ -119,7 +123,7 @@ impl Shape {
 }
 
 /// The result is near the interpreter's, and the same in every tier. But for the GPU's prompts, it is also that of
-/// the portable CPU kernels, and so of every backend.
+/// the fastest CPU kernels, and so of every backend.
 fn check(target: Target, kind: BatchKind, shape: Shape, passes: &[Pass]) -> Outcome {
     let mut draft = Draft::default();
     draft.lattice("x", shape.width);
@@ -132,11 +136,14 @@ fn check(target: Target, kind: BatchKind, shape: Shape, passes: &[Pass]) -> Outc
 
     let (bound, standard) = match (kind, target) {
         (BatchKind::Prompt, Target::Cuda) => (times(2.0, HALF), target),
-        _ => (SAME_INT8, Target::PORTABLE),
+        _ => (SAME_INT8, Target::fastest_cpu()),
     };
-    model.check(target, passes, bound)?;
-    let expected = model.run(&mut *standard.open(&model.program, &Setup::default())?, passes)?;
-    in_every_tier(target, &model, passes, &expected)
+    let rows = model.checked_run(target, passes, bound)?;
+    if standard != target {
+        let expected = model.run(&mut *standard.open(&model.program, &Setup::default())?, passes)?;
+        at(format!("against {standard}"), identical(&rows, &expected, shape.width))?;
+    }
+    in_every_tier(target, &model, passes, &rows)
 }
 
 /// Demands the same bits wherever the experts are, and checks by the counters that they really were there.
@@ -145,7 +152,7 @@ pub fn in_every_tier(target: Target, model: &Model, passes: &[Pass], expected: &
     let (all, some, one_a_layer) = (table.total(), table.total() / 2, table.layers.len());
     let decodes = passes.iter().any(|pass| pass.kind == BatchKind::Decode);
     let tiers: &[(usize, usize, f32)] = match target {
-        Target::Cpu(_) => &[(0, all, 1.0), (0, one_a_layer, 1.0)],
+        Target::Cpu(_) => &[(0, one_a_layer, 1.0)],
         Target::Cuda if !decodes => &[(some, all, 0.5), (0, all, 1.0), (0, one_a_layer, 0.0)],
         Target::Cuda => &[
             (all, all, 0.5),

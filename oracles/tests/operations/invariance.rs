@@ -33,6 +33,10 @@ pub fn add(suite: &mut Suite) {
     if suite.target == Target::Cuda {
         tests.push(("kv_residence", kv_residence, &[KvFormat::F16, KvFormat::K8V4]));
     }
+    if suite.target == Target::PORTABLE {
+        // The other tests are of bookkeeping, which all instruction sets share.
+        tests.retain(|(name, ..)| *name == "window");
+    }
     for (name, test, formats) in tests {
         for &kv in formats {
             suite.add(format!("invariance::{name}::{kv}"), move |target| test(&Rig::new(target, kv)?));

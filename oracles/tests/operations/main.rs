@@ -37,6 +37,10 @@ impl Suite<'_> {
     fn add(&mut self, name: impl std::fmt::Display, test: impl FnOnce(Target) -> Outcome + Send + 'static) {
         let target = self.target;
         let name = format!("{target}::{name}").to_lowercase();
+        // Without an FMA instruction the large shapes take minutes.
+        if target == Target::PORTABLE && name.contains("::real") {
+            return;
+        }
         let trial = Trial::test(&name, {
             let name = name.clone();
             move || bounds::labelled(name, || test(target))

@@ -89,15 +89,20 @@ impl Model {
 
     /// Compares the results of every pass with the interpreter's.
     pub fn check(&self, target: Target, passes: &[Pass], bound: Bound) -> Outcome {
+        self.checked_run(target, passes, bound).map(drop)
+    }
+
+    /// As [`check`](Self::check), and gives what [`run`](Self::run) would.
+    pub fn checked_run(&self, target: Target, passes: &[Pass], bound: Bound) -> Outcome<Vec<f32>> {
         let setup = Setup::default();
         let mut backend = target.open(&self.program, &setup)?;
         let mut interpreter = target.interpreter(&self.program, setup.limits.kv);
-        let mut errors = Errors::new(bound);
+        let (mut errors, mut rows) = (Errors::new(bound), Vec::new());
         for pass in passes {
-            at(pass, backend.run(self.stage, &pass.batch()))?;
+            rows.extend(self.run(&mut *backend, std::slice::from_ref(pass))?);
             interpreter.run(self.stage, &pass.batch());
             at(pass, self.compare(&mut *backend, &interpreter, &mut errors))?;
         }
-        bounds::judge(&errors)
+        bounds::judge(&errors).map(|()| rows)
     }
 }
