@@ -8,6 +8,7 @@ pub mod codebooks;
 mod error;
 mod header;
 mod metadata;
+mod partial;
 mod reader;
 mod rng;
 mod split;

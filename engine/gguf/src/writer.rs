@@ -1,9 +1,8 @@
 //! Writing a model.
 
+use crate::partial::PartialFile;
 use crate::{Error, Metadata, Result, TensorInfo, header, split};
 use std::collections::HashSet;
-use std::fs::{self, File};
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -11,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 ///
 /// The tensor table is given first. Bytes then arrive in order through [`write`](Self::write), or in any order and from
 /// many threads through [`write_at`](Self::write_at). A file takes its name only in [`finish`](Self::finish): until
-/// then it ends in `.partial`, and dropping the writer removes it.
+/// then any older file stays whole, and dropping the writer leaves nothing behind.
 #[derive(Debug)]
 pub struct Writer {
     files: Vec<PartialFile>,
@@ -68,7 +67,7 @@ impl Writer {
                 len: info.bytes(),
                 written: AtomicUsize::new(0),
             }));
-            writer.files.push(PartialFile::create(&path, &header, len).map_err(|cause| Error::Write { path, cause })?);
+            writer.files.push(PartialFile::create(&path, &header, len)?);
         }
         Ok(writer)
     }
@@ -88,87 +87,27 @@ impl Writer {
             let problem = format!("{} bytes at offset {offset} do not fit in tensor number {tensor}", bytes.len());
             return Err(Error::invalid(&self.files[0].path, problem));
         };
-        let file = &self.files[slot.file];
-        write_all_at(&file.file, bytes, slot.offset + offset as u64).map_err(|cause| file.error(cause))?;
+        self.files[slot.file].write_at(bytes, slot.offset + offset as u64)?;
         slot.written.fetch_add(bytes.len(), Relaxed);
         Ok(())
     }
 
     /// Checks that every tensor is full, and gives the files their names. Returns the path to open.
-    pub fn finish(mut self) -> Result<PathBuf> {
+    pub fn finish(self) -> Result<PathBuf> {
         if let Some(slot) = self.slots.iter().find(|slot| slot.written.load(Relaxed) != slot.len) {
             let problem =
                 format!("tensor `{}` got {} of its {} bytes", slot.name, slot.written.load(Relaxed), slot.len);
             return Err(Error::invalid(&self.files[slot.file].path, problem));
         }
+        self.finish_sparse()
+    }
+
+    /// Gives the files their names, with zeros wherever nothing was written. Such bytes take no room on most disks.
+    pub fn finish_sparse(mut self) -> Result<PathBuf> {
         // The first shard comes last, so that its presence vouches for the others.
         for file in self.files.iter_mut().rev() {
-            file.publish().map_err(|cause| file.error(cause))?;
+            file.publish()?;
         }
         Ok(self.files[0].path.clone())
     }
-}
-
-/// A file under a temporary name. The name is fixed, so the next attempt reuses what a killed process left.
-#[derive(Debug)]
-struct PartialFile {
-    file: File,
-    path: PathBuf,
-    temporary: Option<PathBuf>,
-}
-
-impl PartialFile {
-    fn create(path: &Path, header: &[u8], len: u64) -> io::Result<Self> {
-        match path.metadata() {
-            Ok(found) if found.is_dir() => return Err(io::ErrorKind::IsADirectory.into()),
-            Ok(found) if !found.is_file() => return Err(io::Error::other("it is not a regular file")),
-            _ => {}
-        }
-        let temporary = path.with_added_extension("partial");
-        let file = File::options().write(true).create(true).truncate(false).open(&temporary)?;
-        if let Err(fs::TryLockError::WouldBlock) = file.try_lock() {
-            return Err(io::Error::other("another process is writing it"));
-        }
-        let partial = Self { file, path: path.into(), temporary: Some(temporary) };
-        partial.file.set_len(0)?;
-        partial.file.set_len(len)?;
-        write_all_at(&partial.file, header, 0)?;
-        Ok(partial)
-    }
-
-    fn publish(&mut self) -> io::Result<()> {
-        // Without this a crash could leave a file of the right name and length, with holes for weights.
-        self.file.sync_data()?;
-        if let Some(temporary) = &self.temporary {
-            fs::rename(temporary, &self.path)?;
-        }
-        self.temporary = None;
-        Ok(())
-    }
-
-    fn error(&self, cause: io::Error) -> Error {
-        Error::Write { path: self.path.clone(), cause }
-    }
-}
-
-impl Drop for PartialFile {
-    fn drop(&mut self) {
-        if let Some(temporary) = &self.temporary {
-            let _ = fs::remove_file(temporary);
-        }
-    }
-}
-
-#[cfg(unix)]
-fn write_all_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
-    std::os::unix::fs::FileExt::write_all_at(file, bytes, offset)
-}
-
-#[cfg(not(unix))]
-fn write_all_at(mut file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
-    use io::{Seek, Write};
-    static POSITION: std::sync::Mutex<()> = std::sync::Mutex::new(());
-    let _held = POSITION.lock();
-    file.seek(io::SeekFrom::Start(offset))?;
-    file.write_all(bytes)
 }

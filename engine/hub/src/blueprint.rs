@@ -3,7 +3,7 @@
 use crate::{Result, progress};
 use rayon::prelude::*;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use strata_gguf::{Metadata, TensorInfo, WeightType, Writer};
 
 /// Values in the piece of a tensor that one thread makes at a time.
@@ -19,9 +19,18 @@ pub(crate) struct Blueprint<'a> {
 }
 
 impl Blueprint<'_> {
+    fn table(&self) -> Vec<TensorInfo> {
+        self.tensors.iter().map(|(info, _)| info.clone()).collect()
+    }
+
+    /// Writes a file of the right length that holds only the header.
+    pub(crate) fn write_header(&self, path: &Path) -> Result<PathBuf> {
+        Ok(Writer::create(path, &self.metadata, &self.table())?.finish_sparse()?)
+    }
+
     /// Writes the file on every core. Its bytes do not depend on their number.
     pub(crate) fn write(&self, path: &Path) -> Result<()> {
-        let table: Vec<_> = self.tensors.iter().map(|(info, _)| info.clone()).collect();
+        let table = self.table();
         let writer = Writer::create(path, &self.metadata, &table)?;
         let name = path.file_name().unwrap_or_default().display();
         let bar = progress::bytes(format!("writing {name}"), table.iter().map(|info| info.bytes() as u64).sum());

@@ -29,6 +29,11 @@ pub fn resolve(model: &str) -> Result<PathBuf> {
     Hub::from_env().resolve(model)
 }
 
+/// The metadata and the tensor table of `model`, without its weights. See [`Hub::headers`].
+pub fn headers(model: &str) -> Result<Gguf> {
+    Hub::from_env().headers(model)
+}
+
 /// Writes `model` as the single GGUF file `out`, which must not exist yet. See [`Hub::import`].
 pub fn import(model: &str, out: impl AsRef<Path>, quant: Option<WeightType>) -> Result<()> {
     Hub::from_env().import(model, out, quant)
@@ -105,6 +110,30 @@ impl Hub {
                 }
             }),
         }
+    }
+
+    /// The metadata and the tensor table of `model`, without generating a preset or downloading a whole GGUF file.
+    /// Safetensors are imported first.
+    ///
+    /// The result is for planning and inspection: its weights may read as zeros, and its paths may not exist.
+    pub fn headers(&self, model: &str) -> Result<Gguf> {
+        // The files in it stay mapped after it is gone.
+        let scratch = || tempfile::tempdir().map_err(Error::io("create a folder in", &std::env::temp_dir()));
+        let found = match Source::parse(model)? {
+            Source::Synth { preset, quant } => {
+                let (synth, scratch) = (Synth::new(preset, quant)?, scratch()?);
+                let path = scratch.path().join(synth.cache_name() + ".gguf");
+                Some(Gguf::open(synth.blueprint().write_header(&path)?)?)
+            }
+            Source::Hf { address, label } => {
+                Repository::peek(self, address, |repository| match repository.choose(label) {
+                    Ok(Choice::Gguf(shards)) => repository.download_headers(&shards, scratch()?.path()),
+                    _ => Ok(None),
+                })?
+            }
+            Source::File(_) | Source::Folder(_) => None,
+        };
+        found.map_or_else(|| Ok(Gguf::open(self.resolve(model)?)?), Ok)
     }
 
     /// Writes `model` as the single GGUF file `out`, which must not exist yet.

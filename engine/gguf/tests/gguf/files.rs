@@ -197,7 +197,6 @@ fn an_unfinished_write_leaves_the_old_file_alone() {
     let path = dir.path().join("m.gguf");
     fs::write(&path, "old").unwrap();
     let mut writer = Writer::create(&path, &metadata(), &table()).unwrap();
-    assert!(Writer::create(&path, &metadata(), &table()).unwrap_err().to_string().contains("another process"));
     assert!(writer.write(&[0; 13]).is_err());
     writer.write(&[0; 12]).unwrap();
     assert!(writer.finish().unwrap_err().to_string().contains("`blk.0.b` got 0 of its 136 bytes"));

@@ -7,9 +7,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 use ureq::config::RedirectAuthHeaders;
-use ureq::http::Response;
+use ureq::http::{Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body};
+use ureq::{Agent, Body, Proxy};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A mirror may fetch a whole file before it sends the first byte.
@@ -45,7 +45,10 @@ impl<'a> Client<'a> {
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let tls =
             TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(provider);
+        let is_local =
+            hub.endpoint.parse::<Uri>().is_ok_and(|uri| matches!(uri.host(), Some("localhost" | "127.0.0.1")));
         let config = Agent::config_builder()
+            .proxy(Proxy::try_from_env().filter(|_| !is_local))
             .tls_config(tls.build())
             .user_agent(concat!("strata/", env!("CARGO_PKG_VERSION")))
             .http_status_as_error(false)

@@ -12,6 +12,7 @@ use client::{Blob, Client};
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
+use strata_gguf::Gguf;
 
 /// `owner/repo[@revision]`.
 #[derive(Clone, Copy)]
@@ -64,23 +65,30 @@ pub(crate) struct Repository<'a> {
 }
 
 impl<'a> Repository<'a> {
-    /// Runs `work` on the revision as the server has it now, or as the cache has it if the server cannot be asked.
+    /// As [`peek`](Self::peek), and then records the commit for use without a server. That comes last, so that an
+    /// interrupted update leaves the last whole commit in use.
     pub(crate) fn with<T>(hub: &'a Hub, address: Address<'a>, work: impl Fn(&Self) -> Result<T>) -> Result<T> {
+        Self::peek(hub, address, |repository| {
+            let result = work(repository)?;
+            repository.record_commit().unwrap_or_else(|error| tracing::warn!("{error}"));
+            Ok(result)
+        })
+    }
+
+    /// Runs `work` on the revision as the server has it now, or as the cache has it if the server cannot be asked.
+    pub(crate) fn peek<T>(hub: &'a Hub, address: Address<'a>, work: impl Fn(&Self) -> Result<T>) -> Result<T> {
         let mut repository = Self { hub, address, commit: String::new(), files: BTreeMap::new() };
         if hub.offline {
-            return match repository.list_cache()? {
-                true => work(&repository),
-                false => Err(repository.error("this is not downloaded, and HF_HUB_OFFLINE is set; unset it")),
-            };
+            if !repository.list_cache()? {
+                return Err(repository.error("this is not downloaded"));
+            }
+            return work(&repository);
         }
         match Client::new(hub).list(address) {
             Ok((commit, files)) => {
                 repository.commit = commit;
                 repository.files = files.into_iter().map(|(path, blob)| (path, Some(blob))).collect();
-                let result = work(&repository)?;
-                // Only now, so that an interrupted update leaves the last whole commit in use.
-                repository.record_commit().unwrap_or_else(|error| tracing::warn!("{error}"));
-                Ok(result)
+                work(&repository)
             }
             Err(error) if repository.list_cache()? => {
                 tracing::warn!("{error}; looking in the cache");
@@ -117,6 +125,27 @@ impl<'a> Repository<'a> {
         Ok(self.snapshot().join(&shards[0]))
     }
 
+    /// Opens copies of the shards in `scratch` that hold only their starts, unless the cache has all there is to get.
+    pub(crate) fn download_headers(&self, shards: &[String], scratch: &Path) -> Result<Option<Gguf>> {
+        // The first is enough for the largest vocabularies; the second for any header that the reader accepts.
+        const STARTS: [u64; 2] = [16 << 20, 96 << 20];
+        let blobs: Option<Vec<_>> = shards.iter().map(|name| Some((name, self.files.get(name)?.as_ref()?))).collect();
+        let is_missing = |(name, blob): &(&String, &Blob)| !blob.has_size_of(&self.snapshot().join(name));
+        let Some(blobs) = blobs.filter(|blobs| blobs.iter().any(is_missing)) else { return Ok(None) };
+        let client = Client::new(self.hub);
+        let open = |len| -> Result<_> {
+            for (name, blob) in &blobs {
+                let url = client.file_url(self.address, &self.commit, name);
+                download::fetch_start(&client, &url, blob, len, &scratch.join(name))?;
+            }
+            Ok(Gguf::open(scratch.join(&shards[0])))
+        };
+        Ok(Some(match open(STARTS[0])? {
+            Ok(model) => model,
+            Err(_) => open(STARTS[1])??,
+        }))
+    }
+
     /// Gives the folder.
     pub(crate) fn download_safetensors(&self) -> Result<PathBuf> {
         let folder = self.snapshot();
@@ -133,9 +162,7 @@ impl<'a> Repository<'a> {
         for (name, blob) in names.map(find).collect::<Result<Vec<_>>>()? {
             let link = self.snapshot().join(name);
             let Some(blob) = blob.as_ref().filter(|blob| !blob.has_size_of(&link)) else { continue };
-            let _held = cache::lock(
-                &self.hub.hf_cache.join(".locks").join(self.folder_name()).join(format!("{}.lock", blob.hash)),
-            )?;
+            let _held = self.lock(&blob.hash)?;
             if blob.has_size_of(&link) {
                 continue;
             }
@@ -180,10 +207,15 @@ impl<'a> Repository<'a> {
             return Ok(());
         }
         cache::create_parent(&path)?;
-        let temporary = path.with_added_extension(format!("{}.partial", std::process::id()));
+        let _held = self.lock("refs")?;
+        let temporary = self.root().join("ref.partial");
         fs::write(&temporary, &self.commit)
             .and_then(|()| fs::rename(&temporary, &path))
             .map_err(Error::io("write", &path))
+    }
+
+    fn lock(&self, name: &str) -> Result<fs::File> {
+        cache::lock(&self.hub.hf_cache.join(".locks").join(self.folder_name()).join(format!("{name}.lock")))
     }
 
     fn folder_name(&self) -> String {
@@ -203,7 +235,8 @@ impl<'a> Repository<'a> {
     }
 
     fn error(&self, problem: impl ToString) -> Error {
-        Error::input(format!("hf:{}", self.address.id), problem)
+        let scope = if self.hub.offline { " (in the cache alone, as HF_HUB_OFFLINE is set)" } else { "" };
+        Error::input(format!("hf:{}{scope}", self.address.id), problem)
     }
 }
 

@@ -107,3 +107,6 @@ fn from_blocks(
 fn unit_gain(part: &Part) -> f32 {
     1.0 / (part.shape[0] as f32).sqrt()
 }
+
+#[cfg(test)]
+mod tests;
