@@ -14,7 +14,7 @@ pub(crate) fn open(program: &Program, layout: &Layout, options: &Options) -> Res
             strata_cpu::open(program, &layout.limits, &options)?
         }
         Target::Cuda { arena_bytes, most_slots, kv_vram_pages } => {
-            let options = crate::no_gpu::Options {
+            let options = strata_cuda::Options {
                 arena_bytes,
                 vram_slots: most_slots,
                 ram_slots,
@@ -25,7 +25,7 @@ pub(crate) fn open(program: &Program, layout: &Layout, options: &Options) -> Res
                 isa,
                 expert_profile,
             };
-            crate::no_gpu::open(program, &layout.limits, &options)?
+            strata_cuda::open(program, &layout.limits, &options)?
         }
     })
 }

@@ -22,7 +22,6 @@ mod error;
 mod files;
 mod hash;
 mod models;
-mod no_gpu;
 mod options;
 mod plan;
 mod request;

@@ -2,10 +2,10 @@
 
 use super::mib;
 use crate::Device;
-use crate::no_gpu::Gpu;
 use std::fmt::{self, Display, Formatter};
 use std::path::Path;
 use strata_cpu::Isa;
+use strata_cuda::Gpu;
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
 /// Stands for the available RAM on a system that does not tell.
@@ -46,7 +46,7 @@ impl Machine {
             ram_gb: std::env::var_os("RAM_GB").map(|value| value.to_string_lossy().into()),
             gpu: match device {
                 Device::Cpu => Err("--device is cpu".into()),
-                _ => crate::no_gpu::probe().map_err(|why| why.to_string()),
+                _ => strata_cuda::probe().map_err(|why| why.to_string()),
             },
         }
     }
@@ -57,7 +57,8 @@ impl Display for Machine {
         let isa = Isa::detect().map_or_else(|error| error.to_string(), |isa| format!("{isa} kernels"));
         writeln!(f, "CPU       {}, {} threads, {isa}", self.cpu, self.cores)?;
         write!(f, "RAM       {:.0} MiB available", mib(self.available))?;
-        self.cgroup_room.iter().try_for_each(|&room| write!(f, ", {:.0} within the container's limit", mib(room)))?;
+        let room = self.cgroup_room.filter(|&room| room < self.available);
+        room.iter().try_for_each(|&room| write!(f, ", {:.0} within the container's limit", mib(room)))?;
         self.ram_gb.iter().try_for_each(|value| write!(f, ", RAM_GB={value}"))?;
         match &self.gpu {
             Ok(gpu) => {

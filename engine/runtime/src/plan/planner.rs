@@ -3,8 +3,8 @@
 use super::{Drafting, Machine, Part, Plan, mib};
 use crate::error::refuse;
 use crate::models::Model;
-use crate::no_gpu::Gpu;
 use crate::{Count, Device, Error, KvFormat, Options, Result};
+use strata_cuda::Gpu;
 use strata_ops::experts::ExpertTable;
 use strata_ops::kv::{PAGE_CELLS, PageLayout};
 use strata_ops::{Limits, MAX_DECODE_ROWS, MAX_WINDOW, Op};

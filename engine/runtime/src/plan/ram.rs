@@ -4,6 +4,7 @@ use super::planner::{Placement, Planner, Target, USEFUL_CONTEXT, largest_context
 use super::{MIB, Part, mib};
 use crate::error::refuse;
 use crate::{Error, ExpertCache, KvFormat, Percent, Result};
+use strata_experts::StoreOptions;
 use strata_ops::kv::PAGE_CELLS;
 use strata_ops::{DELTA_HEAD, DELTA_TAPS, Limits, MAX_WINDOW, RING_ROWS};
 
@@ -78,10 +79,11 @@ impl Planner<'_> {
 
     fn cpu_memory(&self, limits: &Limits) -> Vec<Part> {
         let footprint = strata_cpu::footprint(&self.model.program, limits, self.threads);
+        let store = StoreOptions { threads: self.threads, ..StoreOptions::default() };
         vec![
             Part::new(self.weights_name(), 0, footprint.weights),
             Part::new("recurrent state", 0, footprint.state),
-            Part::new("scratch", 0, footprint.scratch),
+            Part::new("scratch", 0, footprint.scratch + strata_experts::overhead_bytes(&self.experts, &store)),
             Part::new("KV cache", 0, limits.kv_pages * self.page_bytes(limits.kv)),
         ]
     }

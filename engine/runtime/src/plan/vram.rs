@@ -6,8 +6,8 @@
 use super::planner::{Placement, Planner, Target, USEFUL_CONTEXT, largest_context};
 use super::ram::Budget;
 use super::{MIB, Part, mib};
-use crate::no_gpu::{Footprint, Gpu};
 use crate::{Error, ExpertCache, KvFormat, Percent, Result};
+use strata_cuda::{Footprint, Gpu};
 use strata_ops::Limits;
 use strata_ops::kv::PAGE_CELLS;
 
@@ -49,7 +49,7 @@ impl Card<'_> {
         let kv_vram_pages = limits.kv_pages.min(resident.unwrap_or(usize::MAX));
         let page = self.planner.page_bytes(limits.kv);
         Sizes {
-            footprint: crate::no_gpu::footprint(&self.planner.model.program, &limits, self.gpu),
+            footprint: strata_cuda::footprint(&self.planner.model.program, &limits, self.gpu),
             kv_vram_pages,
             kv_vram: kv_vram_pages * page,
             kv_ram: (limits.kv_pages - kv_vram_pages) * page,
