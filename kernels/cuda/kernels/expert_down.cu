@@ -1,7 +1,7 @@
 // Decode: the activation and the down product of every expert. Blocks along y take eight rows of the shared expert
 // each, and then a job each.
 //
-// WIDTH; HIDDEN; DOWN (a type); DOWN_OFFSET; DEPTH; with a shared expert, SHARED_DOWN and SHARED_HIDDEN.
+// WIDTH; HIDDEN; DOWN (a type); DOWN_OFFSET; WARP_TILES; with a shared expert, SHARED_DOWN and SHARED_HIDDEN.
 #include "matvec.cuh"
 #include "routing.cuh"
 
@@ -20,7 +20,7 @@ struct Args {
 };
 
 template <class W, int COLUMNS, class Row> DEVICE void run(const Part& part, const u8* weights, int count, Row row) {
-    using Product = Matvec<W, COLUMNS, WIDTH, DEPTH>;
+    using Product = Matvec<W, COLUMNS, WIDTH, WARP_TILES>;
     if (int(blockIdx.x) >= Product::BLOCKS) return;
     const auto input = [&](int i, int column, float(&x)[8]) {
         float up[8];

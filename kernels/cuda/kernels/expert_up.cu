@@ -1,6 +1,6 @@
 // Decode: the gate and up products of the routed experts. Blocks along y take a job each.
 //
-// WIDTH; HIDDEN; USED; GATE and UP (types); UP_OFFSET; DOWN_OFFSET; DOWN_BYTES; DEPTH.
+// WIDTH; HIDDEN; USED; GATE and UP (types); UP_OFFSET; DOWN_OFFSET; DOWN_BYTES; WARP_TILES.
 #include "matvec.cuh"
 #include "routing.cuh"
 
@@ -14,7 +14,7 @@ struct Args {
 template <class W> DEVICE void run(const Args& args, const Job* job, const u8* weights, int count, int block, float* out) {
     const auto input = [&](int i, int column, float(&x)[8]) { load_values(x, args.input + job->pairs[i] / USED * WIDTH + column); };
     const auto output = [&](int i, int column, float sum) { out[job->pairs[i] * HIDDEN + column] = sum; };
-    Matvec<W, WIDTH, HIDDEN, DEPTH>::run(weights, block, count, input, output);
+    Matvec<W, WIDTH, HIDDEN, WARP_TILES>::run(weights, block, count, input, output);
 }
 
 KERNEL(MATVEC_THREADS, 4) expert_up(const Args args) {

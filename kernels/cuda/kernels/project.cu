@@ -1,7 +1,7 @@
 // Decode: one input times several matrices, each of its own type. Blocks along x take the matrices in turn, and blocks
 // along y take eight rows each.
 //
-// COLUMNS; PARTS; EACH_PART(X) calls X(index, type, outputs, depth); ADD: add to the outputs.
+// WIDTH; PARTS; EACH_PART(X) calls X(index, type, outputs, depth); ADD: add to the outputs.
 #include "matvec.cuh"
 
 struct Args {
@@ -16,10 +16,10 @@ struct Args {
 
 // Runs the part if `block` is one of its blocks, and otherwise takes those off.
 template <class W, int OUTPUTS, int DEPTH> DEVICE bool run_part(const Args& args, int index, int& block) {
-    using Product = Matvec<W, COLUMNS, OUTPUTS, DEPTH>;
+    using Product = Matvec<W, WIDTH, OUTPUTS, DEPTH>;
     if (block >= Product::BLOCKS) return block -= Product::BLOCKS, false;
     const int first_row = blockIdx.y * MAX_WINDOW;
-    const auto input = [&](int row, int column, float(&x)[8]) { load_values(x, args.input + (first_row + row) * COLUMNS + column); };
+    const auto input = [&](int row, int column, float(&x)[8]) { load_values(x, args.input + (first_row + row) * WIDTH + column); };
     const auto output = [&](int row, int column, float sum) {
         float& out = args.parts[index].out[(first_row + row) * stride_of(OUTPUTS) + column];
         out = ADD ? fmaf(args.scale, sum, out) : args.scale * sum;

@@ -41,7 +41,7 @@ sources! {
     ExpertUp = "expert_up",
     Fetch = "fetch",
     Matmul = "matmul",
-    Norm = "norm",
+    Norm = "rms_norm",
     Project = "project",
     PromptJobs = "prompt_jobs",
     PromptRoute = "prompt_route",

@@ -118,7 +118,7 @@ impl Lowering<'_> {
         let (offsets, jobs) = (layout.experts.layers[layer].offsets, scratch.max_jobs);
         let shape = |source: Source, depth: usize| {
             let kernel = source.kernel().with("WIDTH", input.width).with("HIDDEN", gate.rows.len());
-            kernel.with("DOWN_OFFSET", offsets[2]).with("DEPTH", depth)
+            kernel.with("DOWN_OFFSET", offsets[2]).with("WARP_TILES", depth)
         };
         let extent = |matrices: &[&Matrix], depth: usize| {
             let products = matrices.iter().map(|&matrix| Matvec { matrix, depth });

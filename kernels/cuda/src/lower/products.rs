@@ -153,7 +153,7 @@ impl Lowering<'_> {
             shared = shared.max(product.shared_bytes(rows));
             bytes += matrix.tiled_bytes();
         }
-        let kernel = Source::Project.kernel().with("COLUMNS", input.width).with("PARTS", parts.len());
+        let kernel = Source::Project.kernel().with("WIDTH", input.width).with("PARTS", parts.len());
         let kernel = kernel.with("EACH_PART(X)", each).with("ADD", add);
         let launch = kernel.launch([blocks, rows.div_ceil(MAX_WINDOW), 1], Matvec::THREADS, args);
         self.push(launch.with_shared(shared).named(name).moving(Traffic::Fixed(bytes)));

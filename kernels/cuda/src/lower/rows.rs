@@ -8,7 +8,7 @@ use crate::layout::{BATCH_BYTES, Element, SUMMARIES, View};
 use strata_gguf::Tensor;
 use strata_ops::{Head, MAX_WINDOW, Norm, Ring};
 
-/// The first half of `norm.cu`: the addition of experts' results to a stream.
+/// The first half of `rms_norm.cu`: the addition of experts' results to a stream.
 pub struct Sum {
     pub stream: View,
     pub kernel: Kernel,

@@ -52,7 +52,7 @@ DEVICE void add_experts(const Args& args, int row, int column, float (&x)[4]) {
 }
 #endif
 
-KERNEL(THREADS, 1) norm(const Args args) {
+KERNEL(THREADS, 1) rms_norm(const Args args) {
     release_next_kernel();
     const int row = blockIdx.x;
     float* stream = args.stream + u64(row) * WIDTH;
