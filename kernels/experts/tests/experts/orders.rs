@@ -101,3 +101,19 @@ fn a_ring_that_is_too_small_or_not_released_is_an_error() {
     device.store.release(3);
     assert_eq!(device.store.next_wave(8).unwrap().len(), 3);
 }
+
+#[test]
+fn a_pool_too_large_to_search_whole_keeps_its_favourites_and_uses_its_last_slot() {
+    let model = Model::new(&[Q4_0], 1024);
+    let (mut device, mut split) = (device(&model, 400, 1024), Split::fixed(0.0));
+    let favourites: Vec<usize> = (724..1024).collect();
+    device.decode(0, &favourites, &mut split).unwrap();
+    for passer in 400..700 {
+        device.decode(0, &[passer], &mut split).unwrap();
+        if passer % 8 == 0 {
+            assert_eq!(device.decode(0, &favourites, &mut split).unwrap(), []);
+        }
+    }
+    let misses = device.decode(0, &(623..1024).collect::<Vec<_>>(), &mut split).unwrap();
+    assert_eq!(misses.iter().filter(|miss| miss.action == Action::InPlace).count(), 1);
+}
