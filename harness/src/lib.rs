@@ -1,1 +1,27 @@
-//! The strata-bench program: experiments, statistics, verdicts and reports.
+//! The `strata-bench` program: experiments, statistics, verdicts and reports.
+//!
+//! A manifest becomes an experiment, which lists arms. The runner gives each arm to a child process and keeps the
+//! evidence. Every statistic and verdict is then computed from that evidence alone, and a report holds all three.
+
+mod assess;
+mod cli;
+mod commands;
+mod error;
+mod evidence;
+mod executor;
+mod experiment;
+mod journal;
+mod manifest;
+mod metric;
+mod model;
+mod oracle;
+mod programs;
+mod progress;
+mod report;
+mod runner;
+mod stats;
+mod stock;
+mod system;
+mod workload;
+
+pub use cli::main;

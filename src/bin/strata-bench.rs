@@ -1,3 +1,5 @@
 //! The `strata-bench` program.
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    strata_harness::main(option_env!("STRATA_COMMIT"))
+}

@@ -1,0 +1,23 @@
+//! Stamps the programs with the commit that they are built from, if they are built in a checkout.
+
+use std::path::Path;
+use std::process::Command;
+
+fn git(arguments: &[&str]) -> Option<String> {
+    let output = Command::new("git").arg("--no-optional-locks").args(arguments).output().ok()?;
+    output.status.success().then(|| String::from_utf8_lossy(&output.stdout).trim().to_owned())
+}
+
+fn main() {
+    const SOURCES: [&str; 8] =
+        ["build.rs", "Cargo.toml", "Cargo.lock", "engine", "harness", "kernels", "oracles", "src"];
+    let history = git(&["rev-parse", "--git-path", "logs/HEAD"]).filter(|path| Path::new(path).exists());
+    for path in SOURCES.into_iter().chain(history.as_deref()) {
+        println!("cargo::rerun-if-changed={path}");
+    }
+    // Sources that were unpacked inside some other repository must not take its commit.
+    if let (true, Some(commit)) = (Path::new(".git").exists(), git(&["rev-parse", "HEAD"])) {
+        let changes = git(&[&["status", "--porcelain", "--"][..], &SOURCES].concat()).unwrap_or_default();
+        println!("cargo::rustc-env=STRATA_COMMIT={commit}{}", if changes.is_empty() { "" } else { "-dirty" });
+    }
+}

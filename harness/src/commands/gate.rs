@@ -1,0 +1,109 @@
+//! `strata-bench gate`.
+
+use super::run;
+use crate::assess::Change;
+use crate::error::{BadInput, refuse};
+use crate::journal::Destination;
+use crate::manifest::{self, Builds};
+use crate::programs::Programs;
+use crate::system::{files, os};
+use anyhow::{Context, Result, ensure};
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    request: manifest::Request,
+    /// A git revision, which is built in a worktree, or a strata-bench program
+    #[arg(long, value_name = "REV_OR_BINARY")]
+    base: String,
+    /// Judge this revision or program in place of the one that is running
+    #[arg(long, value_name = "REV_OR_BINARY")]
+    head: Option<String>,
+    #[command(flatten)]
+    destination: Destination,
+    #[command(flatten)]
+    leniency: Leniency,
+}
+
+/// What `gate` and `compare` let pass.
+#[derive(clap::Args)]
+pub struct Leniency {
+    /// The change is meant to alter the tokens, so do not hold them to the base's
+    #[arg(long)]
+    pub allow_changed_tokens: bool,
+    /// Fail on an inconclusive comparison too
+    #[arg(long)]
+    strict: bool,
+}
+
+impl Leniency {
+    pub fn accepts(&self, assessment: &crate::assess::Assessment) -> bool {
+        let is_unsure = assessment.comparisons.iter().any(|comparison| comparison.change == Change::Inconclusive);
+        assessment.failures.is_empty() && !(self.strict && is_unsure)
+    }
+}
+
+pub fn gate(args: &Args) -> Result<bool> {
+    let builds =
+        if args.leniency.allow_changed_tokens { Builds::BaseWithAnyTokens } else { Builds::BaseWithSameTokens };
+    let experiment = manifest::load(&args.request, builds)?;
+    let folder = args.destination.folder(&format!("{}-gate", files::slug(&experiment.name)))?;
+    let mut programs = Programs::default();
+    programs.add_build("base", &program(&args.base)?)?;
+    programs.add_build("head", &args.head.as_deref().map_or_else(|| Ok(std::env::current_exe()?), program)?)?;
+    let arms = experiment.shard(0, 1);
+    let report = run::execute(experiment, arms, &programs, &folder, args.destination.resume, false)?;
+    run::conclude(&report, &folder)?;
+    eprintln!("For a pull request, paste {}", folder.join("summary.md").display());
+    Ok(args.leniency.accepts(&report.assessment))
+}
+
+fn git<A: AsRef<OsStr>>(arguments: &[A]) -> Result<String> {
+    let output = Command::new("git").args(arguments).output().context("cannot run git")?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
+    Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+}
+
+/// The program itself, or the revision's, which is built once and kept under `target/gate`.
+fn program(typed: &str) -> Result<PathBuf> {
+    let path = files::resolve(Path::new(""), typed);
+    if path.is_file() {
+        return Ok(path);
+    }
+    let commit =
+        git(&["rev-parse", "--verify", "--end-of-options", &format!("{typed}^{{commit}}")]).map_err(|error| {
+            BadInput(format!("`{typed}` is neither a program nor a revision of this repository: {error:#}"))
+        })?;
+    let home = Path::new(&git(&["rev-parse", "--show-toplevel"])?).join("target/gate");
+    let name = format!("strata-bench{}", std::env::consts::EXE_SUFFIX);
+    let kept = home.join(&commit).join(&name);
+    std::fs::create_dir_all(home.join(&commit))?;
+    let lock = std::fs::File::create(home.join("lock"))?;
+    lock.lock().ok();
+    if !kept.exists() {
+        eprintln!("Building {typed} ({commit:.12}) in {}", home.display());
+        build(&commit, &home).with_context(|| format!("cannot build {typed}"))?;
+        std::fs::rename(home.join("target/release").join(&name), &kept)?;
+    }
+    Ok(kept)
+}
+
+fn build(commit: &str, home: &Path) -> Result<()> {
+    let tree = home.join("tree").display().to_string();
+    let remove = || git(&["worktree", "remove", "--force", &tree]);
+    // One may be left from a build that was killed.
+    remove().ok();
+    git(&["worktree", "add", "--force", "--detach", &tree, commit])?;
+    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo.args(["build", "--release", "--locked", "--bin", "strata-bench", "--target-dir"]).arg(home.join("target"));
+    os::tie_to_parent(&mut cargo);
+    let status = cargo.current_dir(&tree).status();
+    remove()?;
+    if !status.context("cannot run cargo")?.success() {
+        refuse!("cargo failed; give a built strata-bench instead");
+    }
+    Ok(())
+}

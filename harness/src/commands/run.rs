@@ -1,0 +1,152 @@
+//! `strata-bench run`.
+
+use crate::error::{BadInput, refuse};
+use crate::evidence::Provenance;
+use crate::experiment::{Against, Experiment, Program};
+use crate::journal::{self, Destination, Journal};
+use crate::manifest::{self, Builds};
+use crate::model::{self, Models};
+use crate::oracle::reference::References;
+use crate::programs::{self, Programs};
+use crate::progress::Progress;
+use crate::report::Report;
+use crate::report::document::{self, Block};
+use crate::report::format::number;
+use crate::runner::Runner;
+use crate::system::{files, machine};
+use crate::workload::Library;
+use anyhow::Result;
+use std::path::{Path, PathBuf};
+use strata_runtime::{Options, Plan};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    request: manifest::Request,
+    #[command(flatten)]
+    destination: Destination,
+    /// Run one part of N, counted from 1; `merge` joins them
+    #[arg(long, value_name = "I/N", value_parser = parse_shard)]
+    shard: Option<(usize, usize)>,
+    /// List the arms, and which will not fit, without running any
+    #[arg(long)]
+    dry_run: bool,
+    /// Also time each kind of kernel, in one more sample of each arm
+    #[arg(long)]
+    profile: bool,
+    /// The llama-server program for the manifest's peers
+    #[arg(long, env = "LLAMA_SERVER", value_name = "PATH")]
+    llama_server: Option<PathBuf>,
+}
+
+fn parse_shard(text: &str) -> Result<(usize, usize), &'static str> {
+    let numbers = text.split_once('/').and_then(|(i, n)| i.trim().parse().ok().zip(n.trim().parse().ok()));
+    numbers.filter(|(shard, count)| (1..=*count).contains(shard)).ok_or("expected I/N with I from 1 to N, such as 2/4")
+}
+
+pub fn run(args: &Args) -> Result<bool> {
+    let experiment = manifest::load(&args.request, Builds::Head)?;
+    let (shard, count) = args.shard.unwrap_or((1, 1));
+    let arms = experiment.shard(shard - 1, count);
+    if args.dry_run {
+        return dry_run(&experiment, &arms).map(|()| true);
+    }
+    let suffix = args.shard.map(|(shard, count)| format!("-shard-{shard}-of-{count}")).unwrap_or_default();
+    let folder = args.destination.folder(&(files::slug(&experiment.name) + &suffix))?;
+    let mut programs = Programs::default();
+    programs.add_build("head", &std::env::current_exe()?)?;
+    programs.add_peers(&experiment, &arms, args.llama_server.as_deref())?;
+    let report = execute(experiment, arms, &programs, &folder, args.destination.resume, args.profile)?;
+    conclude(&report, &folder)
+}
+
+/// Runs some arms of an experiment to the end, and writes the report.
+pub fn execute(
+    experiment: Experiment,
+    arms: Vec<String>,
+    programs: &Programs,
+    folder: &Path,
+    resume: bool,
+    profile: bool,
+) -> Result<Report> {
+    if resume && journal::is_finished(folder) {
+        let report = Report::read(folder)?;
+        if !report.experiment.same_as(&experiment) || report.runs.iter().any(|run| run.provenance.arms != arms) {
+            refuse!("{} holds a finished run of another experiment; choose another --out", folder.display());
+        }
+        return Ok(report);
+    }
+    let machine = machine::Machine::describe();
+    let references = References::read(&experiment.references)?;
+    let models = model::open_all(&experiment, &arms)?;
+    let library = rehearse(&experiment, &arms, &models)?;
+    let ids = models.iter().map(|(name, model)| Ok((name.clone(), model.id()?))).collect::<Result<_>>()?;
+    let provenance =
+        Provenance { started: machine::now(), machine, programs: programs.builds.clone(), models: ids, arms };
+    let mut journal = Journal::open(folder, &experiment, provenance, resume)?;
+    let (models, references, progress) = (&models, &references, Progress::new());
+    Runner { experiment: &experiment, models, programs, references, library, journal: &mut journal, progress, profile }
+        .run()?;
+    journal.finish(experiment)
+}
+
+/// Prints a report's tables and verdict.
+pub fn conclude(report: &Report, folder: &Path) -> Result<bool> {
+    document::print(&report.brief());
+    eprintln!("The report is {}", folder.join("report.md").display());
+    let mut results = report.assessment.results.iter();
+    if results.len() > 0 && results.all(|result| result.status() == "refused") {
+        refuse!("every arm was refused");
+    }
+    Ok(report.assessment.failures.is_empty())
+}
+
+/// Makes a prompt of every workload and oracle, so that a missing or short file is found before anything runs.
+fn rehearse(experiment: &Experiment, arms: &[String], models: &Models) -> Result<Library> {
+    let mut library = Library::new(&experiment.root);
+    for arm in experiment.arms.iter().filter(|arm| arms.contains(&arm.name)) {
+        library.script(&models[&arm.model], &arm.workload, 0)?;
+        for check in
+            experiment.checks.iter().filter(|check| check.arm == arm.name && check.against != Against::Recording)
+        {
+            let oracle = &experiment.oracles[check.oracle];
+            oracle.prompt(&mut library, &models[&arm.model], oracle.prompts - 1)?;
+        }
+    }
+    Ok(library)
+}
+
+fn dry_run(experiment: &Experiment, arms: &[String]) -> Result<()> {
+    let models = model::open_all(experiment, arms)?;
+    let mut library = rehearse(experiment, arms, &models)?;
+    let mut rows =
+        vec![["arm", "fits", "device", "context", "VRAM MiB", "RAM MiB", "KV MiB"].map(str::to_owned).to_vec()];
+    let mut reasons = Vec::new();
+    for arm in experiment.arms.iter().filter(|arm| arms.contains(&arm.name)) {
+        let (model, mut row) = (&models[&arm.model], vec![arm.name.clone()]);
+        let needed = library.script(model, &arm.workload, 0)?.context();
+        let options: Options = serde_json::from_value(programs::options(experiment, arm, model).into())
+            .map_err(|error| BadInput(format!("{}: {error}", arm.name)))?;
+        let plan = (arm.program == Program::Head).then(|| match Plan::new(&options) {
+            Ok(plan) if plan.max_context < needed => {
+                Err(format!("the workload needs a context of {needed}, and it has {}", plan.max_context))
+            }
+            plan => plan.map_err(|error| error.to_string()),
+        });
+        match plan {
+            None => row.push("unknown".to_owned()),
+            Some(Ok(plan)) => {
+                row.extend(["yes".to_owned(), plan.device.to_string(), plan.max_context.to_string()]);
+                row.extend([plan.vram_mib, plan.ram_mib, plan.kv_mib].map(number));
+            }
+            Some(Err(why)) => {
+                row.push("no".to_owned());
+                reasons.push(format!("`{}`: {why}", arm.name));
+            }
+        }
+        rows.push(row);
+    }
+    let count = format!("{} arms, {} repeats each.", arms.len(), experiment.schedule.repeats);
+    document::print(&[Block::Table(rows), Block::List(reasons), Block::Text(count)]);
+    Ok(())
+}

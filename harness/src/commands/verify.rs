@@ -1,0 +1,105 @@
+//! `strata-bench verify`.
+
+use crate::error::refuse;
+use crate::evidence::{Run, Sample};
+use crate::experiment::Arm;
+use crate::metric::Metric;
+use crate::report::{self, Report};
+use crate::system::files;
+use anyhow::Result;
+use serde_json::Value;
+use std::path::{Path, PathBuf};
+
+pub fn verify(folders: &[PathBuf]) -> Result<bool> {
+    let mut all_add_up = true;
+    for root in folders {
+        let found = reports_under(root);
+        if found.is_empty() {
+            refuse!("there is no {} under {}", report::FILE, root.display());
+        }
+        for folder in found {
+            let report = Report::read(&folder)?;
+            let problems = problems(&report, &folder)?;
+            if problems.is_empty() {
+                println!("{}: adds up. {}", folder.display(), report.verdict());
+            }
+            problems.iter().for_each(|problem| println!("{}: does not add up: {problem}", folder.display()));
+            all_add_up &= problems.is_empty();
+        }
+    }
+    Ok(all_add_up)
+}
+
+fn reports_under(folder: &Path) -> Vec<PathBuf> {
+    if folder.join(report::FILE).exists() {
+        return vec![folder.to_owned()];
+    }
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    let mut found: Vec<_> = folders.flat_map(|entry| reports_under(&entry.path())).collect();
+    found.sort();
+    found
+}
+
+fn problems(stored: &Report, folder: &Path) -> Result<Vec<String>> {
+    let again = Report::new(stored.experiment.clone(), stored.runs.clone());
+    let [claimed, computed] = [stored, &again].map(|report| serde_json::to_value(&report.assessment));
+    let mut problems = Vec::from_iter(difference("assessment", &claimed?, &computed?));
+    for run in &stored.runs {
+        let arms = stored.experiment.arms.iter().filter(|arm| run.covers(&arm.name));
+        problems.extend(arms.filter_map(|arm| incomplete(run, arm, stored.experiment.schedule.repeats)));
+        let strays = run
+            .samples
+            .iter()
+            .filter(|sample| !run.covers(&sample.arm) || stored.experiment.arm(&sample.arm).is_none());
+        problems.extend(
+            strays.take(1).map(|sample| format!("there are samples of `{}`, which the run does not cover", sample.arm)),
+        );
+    }
+    for (name, expected) in again.text_files()? {
+        match files::read_text(&folder.join(name)) {
+            Ok(text) if text == expected => {}
+            Ok(text) => {
+                let line = text.lines().zip(expected.lines()).take_while(|(a, b)| a == b).count() + 1;
+                problems.push(format!("line {line} of {name} is not what the samples give"));
+            }
+            Err(error) => problems.push(error.to_string()),
+        }
+    }
+    Ok(problems)
+}
+
+/// An arm has each repeat once, unless it stopped; and a sample's figures agree with each other.
+fn incomplete(run: &Run, arm: &Arm, repeats: usize) -> Option<String> {
+    let count = |repeat| run.samples_of(&arm.name).filter(|sample| sample.repeat == repeat).count();
+    let missing = (0..repeats).find(|&repeat| count(repeat) == 0 && !run.stops.contains_key(&arm.name));
+    let twice = run.samples_of(&arm.name).map(|sample| sample.repeat).find(|&repeat| count(repeat) > 1);
+    let is_at_odds = |sample: &&Sample| {
+        let [rate, wait, read] =
+            [Metric::Prefill, Metric::Ttft, Metric::TokensRead].map(|metric| sample.metrics.get(metric));
+        let implied = rate.zip(wait).map(|(rate, wait)| rate * wait / 1e3 * sample.turns.len().max(1) as f64);
+        arm.workload.streams == 1
+            && implied.zip(read).is_some_and(|(implied, read)| (implied / read - 1.0).abs() > 1e-4)
+    };
+    let at_odds = run.samples_of(&arm.name).find(is_at_odds).map(|sample| sample.repeat);
+    [(missing, "is missing"), (twice, "is there twice"), (at_odds, "has a prompt speed that its TTFT does not give")]
+        .into_iter()
+        .find_map(|(repeat, problem)| Some(format!("repeat {} of `{}` {problem}", repeat?, arm.name)))
+}
+
+/// The first place at which two trees differ.
+fn difference(path: &str, claimed: &Value, computed: &Value) -> Option<String> {
+    let inner = match (claimed, computed) {
+        _ if claimed == computed => return None,
+        (Value::Object(table), Value::Object(_)) => {
+            table.iter().find_map(|(key, value)| difference(&format!("{path}.{key}"), value, &computed[key]))
+        }
+        (Value::Array(a), Value::Array(b)) if a.len() == b.len() => {
+            a.iter().zip(b).enumerate().find_map(|(at, (a, b))| difference(&format!("{path}[{at}]"), a, b))
+        }
+        _ => None,
+    };
+    inner.or_else(|| {
+        Some(format!("{path} is {:.200}, but the samples give {:.200}", claimed.to_string(), computed.to_string()))
+    })
+}

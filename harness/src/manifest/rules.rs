@@ -1,0 +1,237 @@
+//! Ties baselines, `[[oracle]]` and `[[gate]]` tables to the arms that they compare.
+
+use super::arms::Grid;
+use super::selector::Selector;
+use super::source::{Source, Table, join};
+use super::{Builds, Manifest, selector};
+use crate::error::BadInput;
+use crate::experiment::{Against, Bound, Check, Experiment, Limits, Program};
+use crate::metric::Metric;
+use crate::oracle::{Kind, Oracle};
+use serde::Deserialize;
+use serde_json::Value;
+use std::collections::BTreeMap;
+
+/// The change that `gate` and `compare` take for none, unless a `[[gate]]` says otherwise.
+const TOLERANCE: f64 = 0.05;
+
+/// The arms that a rule covers, and whom they answer to.
+#[derive(Default)]
+struct Scope {
+    arms: Selector,
+    against: Option<Selector>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Gate {
+    metric: Option<Metric>,
+    min: Option<f64>,
+    max: Option<f64>,
+    min_ratio: Option<f64>,
+    max_ratio: Option<f64>,
+    tolerance: Option<f64>,
+}
+
+pub struct Rules {
+    baseline: Selector,
+    /// Each oracle, its scope, and the arms for which it is required.
+    oracles: Vec<(Oracle, Scope, Option<Selector>)>,
+    gates: Vec<(Metric, Limits, Scope)>,
+    tolerances: BTreeMap<Metric, f64>,
+}
+
+struct Reader<'a> {
+    source: &'a Source,
+    grid: &'a Grid,
+    /// A selector that picks nothing is a mistake, unless the command line has changed the arms.
+    must_match: bool,
+}
+
+impl Reader<'_> {
+    fn selector(&self, path: &str, value: Option<Value>) -> Result<Option<Selector>, BadInput> {
+        let Some(selector) = selector(self.source, path, value.as_ref())? else { return Ok(None) };
+        let known = &self.grid.views[0];
+        if let Some(key) = selector.0.keys().find(|key| !known.contains_key(*key)) {
+            return Err(self.source.unknown_key(path, key, known.keys().map(String::as_str)));
+        }
+        let is_word = selector.is_word("base") || selector.is_word("reference");
+        let is_loose = path.ends_with("required") || selector.0.contains_key("peer");
+        if self.must_match && !is_word && !is_loose && !self.grid.views.iter().any(|view| selector.matches(view)) {
+            let names: Vec<_> = self.grid.arms.iter().map(|arm| arm.name.as_str()).collect();
+            let problem = format!("{} matches no arm; the arms are: {}", Value::from(selector.0), names.join("; "));
+            return Err(self.source.error(path, problem));
+        }
+        Ok(Some(selector))
+    }
+
+    fn scope(&self, path: &str, table: &mut Table) -> Result<Scope, BadInput> {
+        let arms = self.selector(&join(path, "arms"), table.remove("arms"))?.unwrap_or_default();
+        Ok(Scope { arms, against: self.selector(&join(path, "against"), table.remove("against"))? })
+    }
+
+    /// Names an unknown key among all that the table may have, which are more than the fields of its type.
+    fn check_keys(&self, path: &str, table: &Table, known: &[&str]) -> Result<(), BadInput> {
+        let known = || known.iter().copied().chain(["arms", "against"]);
+        match table.keys().find(|key| known().all(|known| known != *key)) {
+            Some(key) => Err(self.source.unknown_key(&join(path, key), key, known())),
+            None => Ok(()),
+        }
+    }
+
+    fn oracle(&self, path: &str, mut table: Table) -> Result<(Oracle, Scope, Option<Selector>), BadInput> {
+        let Some(kind) = table.get("kind") else {
+            return Err(self.source.error(path, "an oracle needs a `kind`: reference, exact, invariance or quality"));
+        };
+        let kind = self.source.typed::<Oracle>(path, &Table::from_iter([("kind".to_owned(), kind.clone())]))?.kind;
+        self.check_keys(path, &table, &[&["kind", "required"], Oracle::PROBE_KEYS, kind.keys()].concat())?;
+        let scope = self.scope(path, &mut table)?;
+        let required = match table.remove("required") {
+            Some(Value::Bool(required)) => required.then(Selector::default),
+            arms => self.selector(&join(path, "required"), arms)?,
+        };
+        let oracle: Oracle = self.source.typed(path, &table)?;
+        oracle.check().map_err(|problem| self.source.error(path, problem))?;
+        let recorded = scope.against.as_ref().map(|against| against.is_word("reference"));
+        if matches!((kind, recorded), (Kind::Reference, Some(false)) | (Kind::Invariance | Kind::Quality, Some(true))) {
+            return Err(self.source.error(&join(path, "against"), format!("the {kind} oracle cannot answer to this")));
+        }
+        Ok((oracle, scope, required))
+    }
+}
+
+impl Rules {
+    pub fn read(
+        manifest: &Manifest,
+        source: &Source,
+        grid: &Grid,
+        must_match: bool,
+        builds: Builds,
+    ) -> Result<Self, BadInput> {
+        let reader = Reader { source, grid, must_match };
+        let baseline = reader.selector("baseline", manifest.baseline.clone())?.unwrap_or(grid.baseline.clone());
+        let mut rules = Self { baseline, oracles: Vec::new(), gates: Vec::new(), tolerances: BTreeMap::new() };
+        for (index, table) in manifest.oracle.iter().enumerate() {
+            rules.oracles.push(reader.oracle(&join("oracle", index), table.clone())?);
+        }
+        let on_base = |scope: &Scope| scope.against.as_ref().is_some_and(|against| against.is_word("base"));
+        match builds {
+            Builds::BaseWithSameTokens if !rules.oracles.iter().any(|(_, scope, _)| on_base(scope)) => {
+                let scope = Scope { against: Selector::try_from(Value::from("base")).ok(), ..Scope::default() };
+                rules.oracles.push((Oracle { kind: Kind::Exact, ..Oracle::default() }, scope, None));
+            }
+            Builds::BaseWithSameTokens => {}
+            _ => rules.oracles.retain(|(_, scope, _)| !on_base(scope)),
+        }
+        for (index, table) in manifest.gate.iter().enumerate() {
+            let (path, mut table) = (join("gate", index), table.clone());
+            reader.check_keys(&path, &table, &["metric", "min", "max", "min_ratio", "max_ratio", "tolerance"])?;
+            let scope = reader.scope(&path, &mut table)?;
+            let Gate { metric, min, max, min_ratio, max_ratio, tolerance } = source.typed(&path, &table)?;
+            let limits = Limits { min, max, min_ratio, max_ratio };
+            let Some(metric) = metric.filter(|_| limits != Limits::default() || tolerance.is_some()) else {
+                let problem = "a gate needs a `metric`, and `min`, `max`, `min_ratio`, `max_ratio` or `tolerance`";
+                return Err(source.error(&path, problem));
+            };
+            if tolerance.is_some_and(|tolerance| !(0.0..1.0).contains(&tolerance)) {
+                return Err(source.error(&join(&path, "tolerance"), "a tolerance is a share, such as 0.05 or \"5%\""));
+            }
+            rules.tolerances.extend(tolerance.map(|tolerance| (metric, tolerance)));
+            if limits != Limits::default() && (builds != Builds::Head || !on_base(&scope)) {
+                rules.gates.push((metric, limits, scope));
+            }
+        }
+        if rules.tolerances.is_empty() {
+            rules.tolerances.extend([(Metric::Decode, TOLERANCE), (Metric::Prefill, TOLERANCE)]);
+        }
+        Ok(rules)
+    }
+
+    /// Fills in the experiment's arms, checks and bounds.
+    pub fn bind(self, grid: Grid, experiment: &mut Experiment) {
+        let name = |index: Option<usize>| index.map(|index| grid.arms[index].name.clone());
+        let ours = |scope: &Scope| {
+            let picked = (0..grid.arms.len()).filter(|&index| scope.arms.matches(&grid.views[index]));
+            picked.filter(|&index| grid.arms[index].program == Program::Head).collect::<Vec<_>>()
+        };
+        for (number, (oracle, scope, required)) in self.oracles.iter().enumerate() {
+            for index in ours(scope) {
+                let other = |other| name(other).map_or(Against::Absent, Against::Arm);
+                let against = match (&scope.against, oracle.kind) {
+                    (Some(against), _) if against.is_word("reference") => Against::Recording,
+                    (Some(against), _) => other(grid.counterpart(index, against)),
+                    (None, Kind::Reference | Kind::Exact) => Against::Recording,
+                    (None, Kind::Invariance) => other(grid.equal_by_contract(index, &ours(scope))),
+                    (None, Kind::Quality) => other(grid.with_f16(index)),
+                };
+                let arm = grid.arms[index].name.clone();
+                let required = required.as_ref().is_some_and(|required| required.matches(&grid.views[index]));
+                if against != Against::Arm(arm.clone()) {
+                    experiment.checks.push(Check { oracle: number, arm, against, required });
+                }
+            }
+        }
+        for (metric, limits, scope) in &self.gates {
+            for index in ours(scope) {
+                let other = grid.counterpart(index, scope.against.as_ref().unwrap_or(&self.baseline));
+                let against = name(other.filter(|_| limits.is_relative()));
+                // An arm is not held to a ratio with itself.
+                let limits =
+                    if other == Some(index) { Limits { min_ratio: None, max_ratio: None, ..*limits } } else { *limits };
+                if limits != Limits::default() {
+                    experiment.bounds.push(Bound {
+                        metric: *metric,
+                        arm: grid.arms[index].name.clone(),
+                        against,
+                        limits,
+                    });
+                }
+            }
+        }
+        for (index, arm) in grid.arms.iter().enumerate() {
+            let mut arm = arm.clone();
+            arm.baseline = name(grid.counterpart(index, &self.baseline).filter(|&other| other != index));
+            arm.base = name(grid.base(index));
+            experiment.arms.push(arm);
+        }
+        experiment.oracles = self.oracles.into_iter().map(|(oracle, ..)| oracle).collect();
+        experiment.tolerances = self.tolerances;
+    }
+}
+
+impl Grid {
+    /// The arm that `selector` picks and that is otherwise like arm `index`. A listed arm may differ in anything.
+    fn counterpart(&self, index: usize, selector: &Selector) -> Option<usize> {
+        if selector.is_word("base") && self.arms.iter().any(|arm| arm.program == Program::Base) {
+            return self.base(index);
+        }
+        let view = &self.views[index];
+        let differences = |other: usize| {
+            let free = |key: &String| selector.0.contains_key(key) || key == "arm";
+            view.iter().filter(|(key, value)| !free(key) && self.views[other].get(*key) != Some(value)).count()
+        };
+        let picked = (0..self.arms.len()).filter(|&other| selector.matches(&self.views[other]));
+        let nearest = picked.min_by_key(|&other| (differences(other), self.views[other]["arm"] != view["arm"]))?;
+        (differences(nearest) == 0 || self.views[nearest]["arm"] != view["arm"]).then_some(nearest)
+    }
+
+    /// The same arm on the base build, which comes just before it.
+    fn base(&self, index: usize) -> Option<usize> {
+        index.checked_sub(1).filter(|&before| self.arms[before].program == Program::Base)
+    }
+
+    fn with_f16(&self, index: usize) -> Option<usize> {
+        let same = ["model", "peer", "build"].map(|key| (key.to_owned(), self.views[index][key].clone()));
+        let selector = Selector(same.into_iter().chain([("kv".to_owned(), "f16".into())]).collect());
+        self.counterpart(index, &selector)
+    }
+
+    /// Another setup that must give the same logits, for choice one with the same workload.
+    fn equal_by_contract(&self, index: usize, among: &[usize]) -> Option<usize> {
+        let equal = |&other: &usize| {
+            self.arms[other].setup != self.arms[index].setup
+                && ["model", "kv", "device"].iter().all(|&key| self.views[other].get(key) == self.views[index].get(key))
+        };
+        among.iter().copied().filter(equal).min_by_key(|&other| self.arms[other].workload != self.arms[index].workload)
+    }
+}

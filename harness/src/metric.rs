@@ -1,0 +1,121 @@
+//! What a sample can measure. A new metric is a line here and a line where it is measured.
+
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+/// How samples become one figure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fold {
+    /// A timing: the median, with an interval.
+    Timed,
+    /// A count or size that noise does not touch: the median.
+    Counted,
+    /// The largest.
+    Peak,
+    /// The mean.
+    Mean,
+}
+
+/// Which way is an improvement.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Better {
+    Higher,
+    Lower,
+}
+
+macro_rules! metrics {
+    ($($variant:ident $name:literal $fold:ident $better:ident $title:literal;)*) => {
+        /// One measured quantity.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        pub enum Metric {
+            $(#[serde(rename = $name)] $variant,)*
+        }
+
+        impl Metric {
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// Its name in manifests and CSV files.
+            pub fn name(self) -> &'static str {
+                [$($name),*][self as usize]
+            }
+
+            /// Its name in tables and on axes, with the unit.
+            pub fn title(self) -> &'static str {
+                [$($title),*][self as usize]
+            }
+
+            pub fn fold(self) -> Fold {
+                [$(Fold::$fold),*][self as usize]
+            }
+
+            pub fn better(self) -> Better {
+                [$(Better::$better),*][self as usize]
+            }
+        }
+    };
+}
+
+metrics! {
+    Decode "decode_tok_s" Timed Higher "decode tok/s";
+    Prefill "prefill_tok_s" Timed Higher "prompt tok/s";
+    Ttft "ttft_ms" Timed Lower "TTFT ms";
+    DecodeBandwidth "decode_gb_s" Timed Higher "decode GB/s";
+    Total "total_tok_s" Timed Higher "all streams tok/s";
+    GapP50 "itl_p50_ms" Timed Lower "token gap p50 ms";
+    GapP90 "itl_p90_ms" Timed Lower "token gap p90 ms";
+    GapP99 "itl_p99_ms" Timed Lower "token gap p99 ms";
+    Load "load_s" Timed Lower "load s";
+    FirstToken "first_token_s" Timed Lower "start to first token s";
+    VramPeak "vram_peak_mib" Peak Lower "peak VRAM MiB";
+    RssPeak "rss_peak_mib" Peak Lower "peak RSS MiB";
+    VramPlan "vram_plan_mib" Counted Lower "planned VRAM MiB";
+    VramOfPlan "vram_of_plan" Peak Lower "peak / planned VRAM";
+    Kv "kv_mib" Counted Lower "KV MiB";
+    KvPerToken "kv_bytes_per_token" Counted Lower "KV bytes/token";
+    HitRate "expert_hit_rate" Counted Higher "expert hit rate";
+    VramSlots "vram_expert_slots" Counted Higher "VRAM slots";
+    RamSlots "ram_expert_slots" Counted Higher "RAM slots";
+    Replacements "expert_replacements" Counted Lower "replacements";
+    Bus "bus_mib" Counted Lower "bus MiB";
+    Disk "disk_mib" Counted Lower "disk MiB";
+    DiskRate "disk_gb_s" Timed Higher "disk GB/s";
+    CpuPool "cpu_pool_ms" Timed Lower "CPU pool ms";
+    Acceptance "draft_acceptance" Counted Higher "draft acceptance";
+    Needle "needle_found" Mean Higher "needles found";
+    TokensRead "tokens_read" Counted Lower "tokens read";
+    TokensCached "tokens_cached" Counted Higher "tokens reused";
+    TokensGenerated "tokens_generated" Counted Higher "tokens generated";
+    PageCache "page_cache_share" Mean Higher "file in page cache";
+    OtherLoad "other_load_cores" Mean Lower "other load, cores";
+}
+
+impl Metric {
+    /// Whether two runs of one build may differ in it.
+    pub fn is_noisy(self) -> bool {
+        matches!(self.fold(), Fold::Timed | Fold::Peak)
+    }
+}
+
+/// Measured values. What was not measured is absent.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Metrics(BTreeMap<Metric, f64>);
+
+impl Metrics {
+    /// Stores a value, unless there is none or it is a quotient by zero.
+    pub fn set(&mut self, metric: Metric, value: impl Into<Option<f64>>) {
+        if let Some(value) = value.into().filter(|value| value.is_finite()) {
+            self.0.insert(metric, crate::stats::tidy(value));
+        }
+    }
+
+    pub fn get(&self, metric: Metric) -> Option<f64> {
+        self.0.get(&metric).copied()
+    }
+
+    pub fn extend(&mut self, other: &Self) {
+        self.0.extend(&other.0);
+    }
+}
+
+/// Bytes in a MiB.
+pub const MIB: f64 = (1 << 20) as f64;

@@ -1,0 +1,115 @@
+//! A finished run, and the files that show it.
+
+mod csv;
+pub mod document;
+pub mod format;
+mod junit;
+mod plots;
+mod sections;
+
+use crate::assess::{self, Assessment, Change};
+use crate::error::{BadInput, refuse};
+use crate::evidence::Run;
+use crate::experiment::Experiment;
+use crate::metric::Metric;
+use crate::system::files;
+use anyhow::Result;
+use document::Block;
+use serde::{Deserialize, Serialize};
+use std::path::Path;
+
+const FORMAT: &str = "strata-report/1";
+
+/// The file that has everything; the others are made from it.
+pub const FILE: &str = "report.json";
+
+/// The others, apart from plots.
+pub const FILES: [&str; 5] = ["samples.csv", "results.csv", "report.md", "summary.md", "junit.xml"];
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Report {
+    pub format: String,
+    pub experiment: Experiment,
+    /// One, or one for each shard.
+    pub runs: Vec<Run>,
+    pub assessment: Assessment,
+}
+
+pub fn write_samples(folder: &Path, experiment: &Experiment, run: &Run) -> Result<()> {
+    files::write(&folder.join(FILES[0]), csv::samples(experiment, std::slice::from_ref(run))?)
+}
+
+impl Report {
+    pub fn new(experiment: Experiment, runs: Vec<Run>) -> Self {
+        Self { format: FORMAT.to_owned(), assessment: assess::assess(&experiment, &runs), experiment, runs }
+    }
+
+    pub fn read(folder: &Path) -> Result<Self> {
+        let path = folder.join(FILE);
+        if !path.exists() {
+            refuse!("{} holds no finished run: it has no {FILE}", folder.display());
+        }
+        let damaged = |error| BadInput(format!("{} is damaged: {error}", path.display()));
+        let tree: serde_json::Value = serde_json::from_str(&files::read_text(&path)?).map_err(damaged)?;
+        if tree["format"] != FORMAT {
+            refuse!("{} has the format {}, and this program reads {FORMAT}", path.display(), tree["format"]);
+        }
+        Ok(serde_json::from_value(tree).map_err(damaged)?)
+    }
+
+    /// Writes every file. `report.json` is last, and marks the run as finished.
+    pub fn write(&self, folder: &Path) -> Result<()> {
+        for stale in FILES.map(str::to_owned).into_iter().chain(plots::METRICS.map(plots::file)) {
+            std::fs::remove_file(folder.join(stale)).ok();
+        }
+        self.text_files()?.into_iter().try_for_each(|(name, text)| files::write(&folder.join(name), text))?;
+        for metric in plots::drawn(self) {
+            files::write(&folder.join(plots::file(metric)), plots::draw(self, metric)?)?;
+        }
+        files::write(&folder.join(FILE), files::json(self)?)
+    }
+
+    pub fn text_files(&self) -> Result<Vec<(&'static str, String)>> {
+        let whole = document::markdown(&sections::whole(self));
+        let texts = [csv::samples(&self.experiment, &self.runs)?, csv::results(self)?, whole];
+        let is_gate = self.experiment.arms.iter().any(|arm| arm.base.is_some());
+        Ok(FILES.into_iter().zip(texts).chain(is_gate.then(|| self.verdict_files()).into_iter().flatten()).collect())
+    }
+
+    /// The summary for a pull request, and the same for a CI system.
+    pub fn verdict_files(&self) -> [(&'static str, String); 2] {
+        [(FILES[3], document::markdown(&self.brief())), (FILES[4], junit::junit(self))]
+    }
+
+    /// The main tables and the verdict.
+    pub fn brief(&self) -> Vec<Block> {
+        sections::brief(self)
+    }
+
+    pub fn run_of(&self, arm: &str) -> Option<&Run> {
+        self.runs.iter().find(|run| run.covers(arm))
+    }
+
+    pub fn verdict(&self) -> String {
+        let assessment = &self.assessment;
+        let has = |change: &Change| assessment.comparisons.iter().any(|comparison| comparison.change == *change);
+        let change =
+            [Change::Regressed, Change::Inconclusive, Change::Improved, Change::Unchanged].into_iter().find(has);
+        match (assessment.failures.is_empty(), change) {
+            (true, None) => "Verdict: pass.".to_owned(),
+            (true, Some(change)) => format!("Verdict: {change}."),
+            (false, Some(Change::Regressed)) => "Verdict: FAIL, regressed.".to_owned(),
+            (false, _) => "Verdict: FAIL.".to_owned(),
+        }
+    }
+
+    /// Whether a metric is worth showing. With one stream, the total of all streams is only the decode speed again.
+    fn shows(&self, metric: Metric) -> bool {
+        metric != Metric::Total || self.experiment.arms.iter().any(|arm| arm.workload.streams > 1)
+    }
+
+    /// What must be said wherever the figures of a seeded model appear.
+    fn stand_in_note(&self) -> Option<&'static str> {
+        self.experiment.arms.iter().any(|arm| arm.stand_in).then_some("stand-in: seeded weights, not a trained model")
+    }
+}

@@ -1,0 +1,157 @@
+//! A bar chart for each main metric. They are SVG, whose text the viewer draws, so no font is needed here.
+
+use super::Report;
+use super::format::{number, plain};
+use crate::assess::ArmResult;
+use crate::manifest::shown;
+use crate::metric::{Better, Fold, Metric};
+use crate::stats::Estimate;
+use anyhow::Result;
+use plotters::prelude::*;
+use plotters::style::text_anchor::{HPos, Pos, VPos};
+
+pub const METRICS: [Metric; 7] =
+    [Metric::Decode, Metric::Prefill, Metric::Ttft, Metric::Total, Metric::HitRate, Metric::Kv, Metric::VramPeak];
+
+/// Okabe and Ito's colours, which most colour-blind readers can tell apart.
+const COLOURS: [RGBColor; 7] = [
+    RGBColor(0, 114, 178),
+    RGBColor(230, 159, 0),
+    RGBColor(0, 158, 115),
+    RGBColor(204, 121, 167),
+    RGBColor(86, 180, 233),
+    RGBColor(213, 94, 0),
+    RGBColor(153, 153, 153),
+];
+
+const FONT: &str = "sans-serif";
+const ROW: u32 = 24;
+const LETTER: u32 = 7;
+
+pub fn file(metric: Metric) -> String {
+    format!("plots/{}.svg", metric.name())
+}
+
+/// The metrics that are worth a chart: a speed that was measured, or anything else in which arms differ.
+pub fn drawn(report: &Report) -> impl Iterator<Item = Metric> {
+    METRICS.into_iter().filter(|&metric| report.shows(metric)).filter(|metric| {
+        let mut values = report.assessment.results.iter().filter_map(|result| result.figures.get(metric));
+        values.next().is_some_and(|first| metric.fold() == Fold::Timed || values.any(|other| other != first))
+    })
+}
+
+struct Bar<'a> {
+    result: &'a ArmResult,
+    /// The arm's name without the setting that the colour shows.
+    group: String,
+    series: String,
+}
+
+/// Colour goes to the setting under test: the program, or else the first swept option.
+fn bars(report: &Report) -> Vec<Bar<'_>> {
+    let (experiment, keys) = (&report.experiment, report.experiment.keys());
+    let is_in_names = |key: &&str| experiment.arms.iter().all(|arm| arm.name.contains(&format!("{key}=")));
+    let is_option = |key: &&str| experiment.arms.iter().any(|arm| arm.engine.contains_key(*key));
+    let key = ["build", "peer"]
+        .into_iter()
+        .chain(keys.iter().copied().filter(is_option))
+        .chain(keys.clone())
+        .find(is_in_names);
+    let mut bars: Vec<Bar> = Vec::new();
+    for result in &report.assessment.results {
+        let value =
+            key.and_then(|key| Some(format!("{key}={}", shown(experiment.arm(&result.arm)?.settings.get(key)?))));
+        let series = value.unwrap_or_default();
+        let group = if series.is_empty() { String::new() } else { result.arm.replacen(&series, "", 1) };
+        let at = bars.iter().rposition(|bar| bar.group == group).map_or(bars.len(), |last| last + 1);
+        bars.insert(at, Bar { result, group, series });
+    }
+    bars
+}
+
+pub fn draw(report: &Report, metric: Metric) -> Result<String> {
+    let bars = bars(report);
+    let mut series: Vec<&str> = Vec::new();
+    for bar in bars.iter().filter(|bar| !bar.series.is_empty()) {
+        series.extend((!series.contains(&&*bar.series)).then_some(&*bar.series));
+    }
+    // Groups are half a row apart.
+    let gaps = |at: usize| bars[..=at].windows(2).filter(|pair| pair[0].group != pair[1].group).count();
+    let depth = |at: usize| at as f64 + 0.7 + 0.5 * gaps(at) as f64;
+    let rows = depth(bars.len() - 1) + 0.7;
+    let label = |bar: &Bar| format!("{:.80}", plain(&bar.result.arm));
+    let left = 24 + LETTER * bars.iter().map(|bar| label(bar).chars().count() as u32).max().unwrap_or(0);
+    let right = 50 + LETTER * series.iter().map(|name| name.chars().count().min(60) as u32).max().unwrap_or(0);
+    let top = |figure: &Estimate| figure.interval.map_or(figure.value, |interval| interval.high);
+    let most = bars.iter().filter_map(|bar| bar.result.figures.get(&metric)).map(top).fold(1e-9, f64::max);
+
+    let mut svg = String::new();
+    let size = ((left + 560 + right).max(860), 124 + (rows * f64::from(ROW)) as u32);
+    let root = SVGBackend::with_string(&mut svg, size).into_drawing_area();
+    root.fill(&WHITE)?;
+    let text = |size: u32, side| TextStyle::from((FONT, size).into_font()).pos(Pos::new(side, VPos::Center));
+    let [title, subtitle] = titles(report, metric);
+    root.draw_text(&title, &text(21, HPos::Left), (12, 20))?;
+    root.draw_text(&subtitle, &text(14, HPos::Left).color(&RGBColor(90, 90, 90)), (12, 42))?;
+    let mut chart = ChartBuilder::on(&root)
+        .margin_top(62)
+        .margin_left(left)
+        .margin_right(right)
+        .margin_bottom(12)
+        .x_label_area_size(50)
+        .build_cartesian_2d(0.0..most * 1.14, -rows..0.0)?;
+    chart
+        .configure_mesh()
+        .disable_y_mesh()
+        .max_light_lines(0)
+        .bold_line_style(RGBColor(225, 225, 225))
+        .x_labels(8)
+        .x_label_formatter(&|value| crate::stats::tidy(*value).to_string())
+        .label_style((FONT, 15))
+        .x_desc(axis(metric))
+        .draw()?;
+
+    let colour =
+        |name: &str| COLOURS[series.iter().position(|known| *known == name).unwrap_or(0) % COLOURS.len()].filled();
+    for (at, bar) in bars.iter().enumerate() {
+        let (y, figure) = (-depth(at), bar.result.figures.get(&metric));
+        let beside = |x: f64, shift: i32| {
+            let (x, y) = chart.backend_coord(&(x, y));
+            (x + shift, y)
+        };
+        root.draw_text(&label(bar), &text(15, HPos::Right), beside(0.0, -8))?;
+        let absent = if bar.result.stop.is_some() { bar.result.status() } else { "not measured" };
+        let value = figure.map_or(absent.to_owned(), |figure| number(figure.value));
+        root.draw_text(&value, &text(15, HPos::Left), beside(figure.map_or(0.0, top), 6))?;
+        let Some(figure) = figure else { continue };
+        chart.draw_series([Rectangle::new([(0.0, y + 0.4), (figure.value, y - 0.4)], colour(&bar.series))])?;
+        let whisker = |interval: crate::stats::Interval| {
+            let end = |x| [(x, y), (x, y + 0.2), (x, y - 0.2), (x, y)];
+            PathElement::new([end(interval.low), end(interval.high)].concat(), BLACK)
+        };
+        chart.draw_series(figure.interval.map(whisker))?;
+    }
+    for (name, row) in series.iter().zip(0..) {
+        let (x, y) = ((size.0 - right) as i32 + 12, 78 + 22 * row);
+        root.draw(&Rectangle::new([(x, y - 7), (x + 14, y + 7)], colour(name)))?;
+        root.draw_text(&format!("{:.60}", plain(name)), &text(15, HPos::Left), (x + 20, y))?;
+    }
+    root.present()?;
+    drop((chart, root));
+    Ok(svg)
+}
+
+fn axis(metric: Metric) -> String {
+    let better = if metric.better() == Better::Higher { "higher" } else { "lower" };
+    let kind = if metric.fold() == Fold::Timed { "; median and interval" } else { "" };
+    format!("{} ({better} is better{kind})", metric.title())
+}
+
+fn titles(report: &Report, metric: Metric) -> [String; 2] {
+    let arms = &report.experiment.arms;
+    let model = arms.first().map(|arm| &arm.model).filter(|model| arms.iter().all(|arm| arm.model == **model));
+    let mut setups = report.runs.iter().flat_map(|run| &run.setups);
+    let device = setups.find_map(|setup| setup.resolved["device_name"].as_str());
+    let facts: Vec<_> = [model.map(String::as_str), report.stand_in_note(), device].into_iter().flatten().collect();
+    [format!("{}: {}", report.experiment.name, metric.title()), facts.join("  |  ")].map(|title| plain(&title))
+}

@@ -1,0 +1,244 @@
+//! Runs arms in rounds, one child at a time, so that drift falls on all of them alike.
+
+use crate::assess::{self, Change};
+use crate::error::Stop;
+use crate::evidence::{Entry, Observation, Sample};
+use crate::executor::Executor;
+use crate::experiment::{Against, Arm, Experiment, Program};
+use crate::journal::Journal;
+use crate::metric::{Metric, Metrics};
+use crate::model::{Model, Models};
+use crate::oracle::reference::References;
+use crate::oracle::{Kind, Observer};
+use crate::programs::Programs;
+use crate::progress::Progress;
+use crate::workload::{self, Library, Script, Sizes};
+use anyhow::Result;
+use serde::Deserialize;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+pub struct Runner<'a> {
+    pub experiment: &'a Experiment,
+    pub models: &'a Models,
+    pub programs: &'a Programs,
+    pub references: &'a References,
+    pub library: Library,
+    pub journal: &'a mut Journal,
+    pub progress: Progress,
+    /// Whether each arm has one more sample, with its kernels timed.
+    pub profile: bool,
+}
+
+/// A program that is up and warm.
+struct Loaded<'a> {
+    executor: Box<dyn Executor + 'a>,
+    model: &'a Model,
+    sizes: Sizes,
+    /// The figures of the load itself, which go with each arm's first sample.
+    metrics: Metrics,
+}
+
+/// One thing to do for an arm while it is loaded.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Task {
+    Sample(usize),
+    Oracle(usize),
+    Profile,
+}
+
+impl Loaded<'_> {
+    fn measure(&mut self, script: &Script) -> Result<Sample, Stop> {
+        workload::measure(&mut *self.executor, script, self.sizes, |tokens| self.model.tokenizer.decode(tokens))
+    }
+}
+
+impl<'a> Runner<'a> {
+    pub fn run(mut self) -> Result<()> {
+        let schedule = self.experiment.schedule;
+        let arms: Vec<_> = self.experiment.arms.iter().filter(|arm| self.journal.run.covers(&arm.name)).collect();
+        self.progress.expect((arms.len() * schedule.repeats).saturating_sub(self.journal.run.samples.len()));
+        for (round, first) in (0..schedule.repeats).step_by(schedule.samples_per_load).enumerate() {
+            self.round(round, &arms, first..schedule.repeats.min(first + schedule.samples_per_load))?;
+        }
+        for round in
+            schedule.repeats.div_ceil(schedule.samples_per_load)..schedule.max_repeats / schedule.samples_per_load
+        {
+            let repeats = round * schedule.samples_per_load..(round + 1) * schedule.samples_per_load;
+            let mut unsure = assess::comparisons(self.experiment, &self.journal.run);
+            unsure.retain(|comparison| comparison.change == Change::Inconclusive && comparison.metric.is_noisy());
+            let is_unsure =
+                |arm: &&Arm| unsure.iter().any(|unsure| unsure.arm == arm.name || unsure.against == arm.name);
+            let arms: Vec<_> = arms.iter().copied().filter(is_unsure).collect();
+            if arms.is_empty() {
+                break;
+            }
+            self.progress.expect(arms.len() * repeats.len());
+            self.round(round, &arms, repeats)?;
+        }
+        Ok(())
+    }
+
+    fn round(&mut self, round: usize, arms: &[&'a Arm], repeats: Range<usize>) -> Result<()> {
+        let mut loads: Vec<Vec<&Arm>> = Vec::new();
+        for &arm in arms {
+            let joins = |load: &&mut Vec<&Arm>| {
+                (load[0].setup, load[0].workload.page_cache) == (arm.setup, arm.workload.page_cache)
+            };
+            match loads.iter_mut().find(joins).filter(|_| self.experiment.schedule.share_loads) {
+                Some(load) => load.push(arm),
+                None => loads.push(vec![arm]),
+            }
+        }
+        if round == 0 {
+            loads.sort_by_key(|load| !self.is_quality_baseline(load[0]));
+        } else if round % 2 == 1 {
+            // Going back and forth gives no arm the advantage of always coming first.
+            loads.reverse();
+        }
+        for load in loads {
+            // An arm that stops takes the process with it, and the others get a new one.
+            while let tasks @ [_, ..] = &self.tasks(&load, repeats.clone())[..] {
+                self.load(tasks)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn is_quality_baseline(&self, arm: &Arm) -> bool {
+        let checks =
+            self.experiment.checks.iter().filter(|check| self.experiment.oracles[check.oracle].kind == Kind::Quality);
+        checks.filter_map(|check| self.experiment.arm(check.against.arm()?)).any(|other| other.setup == arm.setup)
+    }
+
+    /// What is left to do for the arms of one load. Samples come first, so that nothing else disturbs them.
+    fn tasks(&self, load: &[&'a Arm], repeats: Range<usize>) -> Vec<(Task, &'a Arm)> {
+        let (run, mut tasks) = (&self.journal.run, Vec::new());
+        for &arm in load.iter().filter(|arm| !run.stops.contains_key(&arm.name)) {
+            let missing =
+                repeats.clone().filter(|&repeat| run.samples_of(&arm.name).all(|sample| sample.repeat != repeat));
+            tasks.extend(missing.map(|repeat| (Task::Sample(repeat), arm)));
+            for check in &self.experiment.checks {
+                let is_in = check.arm == arm.name || check.against.arm() == Some(&arm.name);
+                let is_open = run.finding(check.oracle, arm.setup).is_none() && check.against != Against::Absent;
+                if is_in && is_open && tasks.iter().all(|(task, _)| *task != Task::Oracle(check.oracle)) {
+                    tasks.push((Task::Oracle(check.oracle), arm));
+                }
+            }
+            let is_peer = matches!(arm.program, Program::Peer(_));
+            if self.profile && !is_peer && !run.profiles.contains_key(&arm.name) {
+                tasks.push((Task::Profile, arm));
+            }
+        }
+        tasks.sort_by_key(|(task, _)| *task);
+        tasks
+    }
+
+    /// Does the tasks in one process, up to the first that stops its arm.
+    fn load(&mut self, tasks: &[(Task, &'a Arm)]) -> Result<()> {
+        let (start, first) = (Instant::now(), tasks[0].1);
+        let limit = Duration::from_secs_f64(self.experiment.schedule.time_limit_s);
+        self.progress.doing(&first.name, "loading");
+        let mut loaded = match self.bring_up(first, limit)? {
+            Ok(loaded) => loaded,
+            Err(stop) => return self.stop(first, stop),
+        };
+        let (loading, mut spent) = (start.elapsed(), std::collections::HashMap::new());
+        for &(task, arm) in tasks {
+            let (start, is_first) = (Instant::now(), !spent.contains_key(&arm.name));
+            let spent = spent.entry(&arm.name).or_insert(loading);
+            loaded.executor.set_deadline(start + limit.saturating_sub(*spent));
+            match self.perform(task, arm, &mut loaded, is_first)? {
+                Ok(entry) => self.journal.add(entry)?,
+                Err(stop) => return self.stop(arm, stop),
+            }
+            *spent += start.elapsed();
+            self.journal.show_samples(self.experiment)?;
+        }
+        if let Some(worker) = loaded.executor.as_worker().filter(|_| first.saves_on_exit()) {
+            worker.close();
+        }
+        Ok(())
+    }
+
+    fn stop(&mut self, arm: &Arm, stop: Stop) -> Result<()> {
+        let left = self.experiment.schedule.repeats.saturating_sub(self.journal.run.samples_of(&arm.name).count());
+        self.progress.stopped(&arm.name, &stop, left);
+        self.journal.add(Entry::Stop(arm.name.clone(), stop))
+    }
+
+    /// The outer error ends the whole run, and the inner one the arm.
+    fn bring_up(&mut self, arm: &Arm, limit: Duration) -> Result<Result<Loaded<'a>, Stop>> {
+        let (schedule, model) = (self.experiment.schedule, &self.models[&arm.model]);
+        let warm_up = arm.workload.warm_up(schedule.warmup_prompt_tokens, schedule.warmup_new_tokens);
+        let warm_up = self.library.script(model, &warm_up, 0)?;
+        let attempt = || {
+            let mut metrics = Metrics::default();
+            metrics.set(Metric::PageCache, model.prepare_cache(arm.workload.page_cache)?);
+            let start = Instant::now();
+            let (executor, setup) =
+                self.programs.start(self.experiment, arm, model, &self.journal.log(), start + limit)?;
+            let ready = executor.child().map(|_| start.elapsed().as_secs_f64());
+            let sizes = Sizes::deserialize(&setup.resolved).unwrap_or_default();
+            let mut loaded = Loaded { executor, model, sizes, metrics };
+            let wait = loaded.measure(&warm_up)?.metrics.get(Metric::Ttft);
+            loaded.metrics.set(Metric::Load, ready);
+            loaded.metrics.set(Metric::FirstToken, ready.zip(wait).map(|(ready, wait)| ready + wait / 1e3));
+            Ok((loaded, setup))
+        };
+        match attempt() {
+            Ok((loaded, setup)) if self.journal.run.setup(arm.setup).is_none() => {
+                self.progress.warn_of(&arm.name, &setup.resolved);
+                self.journal.add(Entry::Setup(setup)).map(|()| Ok(loaded))
+            }
+            other => Ok(other.map(|(loaded, _)| loaded)),
+        }
+    }
+
+    fn perform(&mut self, task: Task, arm: &Arm, loaded: &mut Loaded, is_first: bool) -> Result<Result<Entry, Stop>> {
+        let not_ours = || Stop::failed("only our own engine can do this");
+        Ok(match task {
+            Task::Sample(repeat) => {
+                self.progress.doing(&arm.name, &format!("repeat {}", repeat + 1));
+                let script = self.library.script(loaded.model, &arm.workload, repeat)?;
+                loaded.measure(&script).map(|sample| {
+                    let mut sample = Sample { arm: arm.name.clone(), repeat, ..sample };
+                    let metrics = &mut sample.metrics;
+                    metrics.extend(&loaded.executor.child().map(|child| child.monitor.read()).unwrap_or_default());
+                    let vram = metrics.get(Metric::VramPeak).zip(metrics.get(Metric::VramPlan));
+                    metrics.set(Metric::VramOfPlan, vram.map(|(peak, plan)| peak / plan));
+                    if is_first {
+                        metrics.extend(&loaded.metrics);
+                    }
+                    self.progress.sampled(&sample);
+                    Entry::Sample(sample)
+                })
+            }
+            Task::Oracle(oracle) => {
+                self.progress.doing(&arm.name, &format!("{} oracle", self.experiment.oracles[oracle].kind));
+                let Some(worker) = loaded.executor.as_worker() else { return Ok(Err(not_ours())) };
+                let mut observer = Observer {
+                    experiment: self.experiment,
+                    arm,
+                    model: loaded.model,
+                    worker,
+                    on_cpu: self.journal.run.setup(arm.setup).is_some_and(|setup| setup.device == "cpu"),
+                    references: self.references,
+                    library: &mut self.library,
+                    scratch: &self.journal.scratch(),
+                };
+                observer
+                    .observe(oracle)
+                    .map(|finding| Entry::Observation(Observation { oracle, setup: arm.setup, finding }))
+            }
+            Task::Profile => {
+                self.progress.doing(&arm.name, "profile");
+                let script = self.library.script(loaded.model, &arm.workload, self.experiment.schedule.max_repeats)?;
+                let switch = |loaded: &mut Loaded, on| loaded.executor.as_worker().ok_or_else(not_ours)?.profile(on);
+                let timed =
+                    switch(loaded, true).and_then(|_| loaded.measure(&script)).and_then(|_| switch(loaded, false));
+                timed.map(|profile| Entry::Profile(arm.name.clone(), profile))
+            }
+        })
+    }
+}

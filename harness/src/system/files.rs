@@ -1,0 +1,67 @@
+//! Reading what people wrote, and writing without leaving half a file.
+
+use crate::error::{BadInput, refuse};
+use anyhow::{Context, Result};
+use std::path::{Path, PathBuf};
+
+/// A typed path: under the home folder if it starts with `~`, else relative to `root`.
+pub fn resolve(root: &Path, typed: &str) -> PathBuf {
+    match (Path::new(typed).strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => root.join(typed),
+    }
+}
+
+/// A text file in UTF-8 or UTF-16, without its byte-order mark and with plain line ends.
+pub fn read_text(path: &Path) -> Result<String> {
+    let bytes = std::fs::read(path).map_err(|error| BadInput(format!("cannot read {}: {error}", path.display())))?;
+    let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+    };
+    let text = match bytes.as_slice() {
+        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+    };
+    let Some(text) = text else { refuse!("{} is not Unicode text; save it as UTF-8", path.display()) };
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
+    let partial = path.with_added_extension(format!("{}.partial", std::process::id()));
+    let folder = path.parent().map_or(Ok(()), std::fs::create_dir_all);
+    let written =
+        folder.and_then(|()| std::fs::write(&partial, contents)).and_then(|()| std::fs::rename(&partial, path));
+    if written.is_err() {
+        std::fs::remove_file(&partial).ok();
+    }
+    written.with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// A name reduced to what is safe in a file's name.
+pub fn slug(name: &str) -> String {
+    let words = name.split(|c: char| !(c.is_ascii_alphanumeric() || c == '_')).filter(|word| !word.is_empty());
+    let slug: String = words.collect::<Vec<_>>().join("-").to_lowercase().chars().take(100).collect();
+    if slug.is_empty() { "run".to_owned() } else { slug }
+}
+
+/// JSON with a line for each record: short, and still readable in a diff.
+pub fn json(value: &impl serde::Serialize) -> Result<String> {
+    use serde_json::Value;
+    fn write(value: &Value, depth: usize, in_list: bool) -> String {
+        let (items, [open, close]): (Vec<String>, _) = match value {
+            Value::Object(table) if !table.is_empty() && (!in_list || depth <= 2) => {
+                let entry =
+                    |(key, value): (&String, _)| format!("{}: {}", Value::from(&**key), write(value, depth + 1, false));
+                (table.iter().map(entry).collect(), ['{', '}'])
+            }
+            Value::Array(items) if items.iter().any(Value::is_object) => {
+                (items.iter().map(|item| write(item, depth + 1, true)).collect(), ['[', ']'])
+            }
+            _ => return value.to_string(),
+        };
+        let indent = " ".repeat(depth);
+        format!("{open}\n{indent} {}\n{indent}{close}", items.join(&format!(",\n{indent} ")))
+    }
+    Ok(write(&serde_json::from_str(&serde_json::to_string(value)?)?, 0, false) + "\n")
+}

@@ -1,0 +1,218 @@
+//! Makes the tokens of a sample. They depend on the model, the workload and the repeat, and never on the program.
+
+use super::{Prompt, Workload};
+use crate::error::{BadInput, refuse};
+use crate::model::Model;
+use crate::system::{files, hash};
+use anyhow::Result;
+use serde::Deserialize;
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use strata_gguf::Rng;
+use strata_text::{Chat, Encode, Message, Role, Token};
+
+const STOCK_TEXT: &str =
+    concat!(include_str!("../../../manifests/texts/prose.txt"), include_str!("../../../manifests/texts/code.txt"));
+
+/// The prompts of one sample.
+pub struct Script {
+    /// Read before the clock starts; every first turn begins with it.
+    pub prefix: Vec<Token>,
+    pub streams: Vec<Stream>,
+    pub new_tokens: usize,
+    pub reuse: bool,
+}
+
+/// One conversation.
+#[derive(Default)]
+pub struct Stream {
+    pub turns: Vec<Turn>,
+    /// What the reply should contain.
+    pub needle: Option<String>,
+}
+
+#[derive(Clone, Default)]
+pub struct Turn {
+    pub tokens: Vec<Token>,
+    /// Whether `tokens` go after the last prompt and its reply, and are not the whole prompt.
+    pub follows: bool,
+    /// Where messages end.
+    pub boundaries: Vec<usize>,
+}
+
+impl Script {
+    /// The most positions that one of its conversations fills. The last token of a reply fills none.
+    pub fn context(&self) -> usize {
+        let grow = |length: &mut usize, turn: &Turn| {
+            *length = if turn.follows { *length } else { 0 } + turn.tokens.len() + self.new_tokens;
+            Some(*length - 1)
+        };
+        self.streams.iter().flat_map(|stream| stream.turns.iter().scan(self.prefix.len(), grow)).max().unwrap_or(0)
+    }
+
+    pub fn hash(&self) -> String {
+        let turns = self.streams.iter().flat_map(|stream| &stream.turns);
+        hash::short(self.prefix.iter().chain(turns.flat_map(|turn| &turn.tokens)).copied())
+    }
+}
+
+/// Makes scripts, and keeps the files that it has tokenized for them.
+pub struct Library {
+    root: PathBuf,
+    texts: HashMap<(PathBuf, Option<String>), Vec<Token>>,
+}
+
+/// The `index`th of a sequence of places in `0..=room`, of which any few are far apart.
+fn spread(origin: f32, index: usize, room: usize) -> usize {
+    const GOLDEN: f64 = 0.618_033_988_749_895;
+    ((f64::from(origin) + index as f64 * GOLDEN).fract() * (room + 1) as f64) as usize
+}
+
+impl Library {
+    pub fn new(root: &Path) -> Self {
+        Self { root: root.to_owned(), texts: HashMap::new() }
+    }
+
+    pub fn script(&mut self, model: &Model, workload: &Workload, repeat: usize) -> Result<Script> {
+        // Workloads that share a process must not warm its expert cache for each other.
+        let labels = [workload.prompt_tokens, workload.new_tokens, workload.prefix_tokens, workload.streams];
+        let rng = labels.iter().fold(Rng::new(workload.seed), |rng, &label| rng.fork(label as u64));
+        let first = if workload.same_prompt { 0 } else { repeat * workload.streams };
+        let prefix = match workload.prefix_tokens {
+            0 => Vec::new(),
+            length => self.stretch(model, workload, &rng.fork(0), 0, length, true)?,
+        };
+        let mut streams = Vec::new();
+        for index in first..first + workload.streams {
+            streams.push(match workload.prompt {
+                Prompt::Conversations => self.conversation(model, workload, index)?,
+                Prompt::Needle => self.needle(model, workload, &rng, index)?,
+                _ => self.turns(model, workload, &rng, index)?,
+            });
+        }
+        let has_history = !prefix.is_empty() || streams.iter().any(|stream| stream.turns.len() > 1);
+        Ok(Script { prefix, streams, new_tokens: workload.new_tokens, reuse: workload.reuse.unwrap_or(has_history) })
+    }
+
+    fn turns(&mut self, model: &Model, workload: &Workload, rng: &Rng, index: usize) -> Result<Stream> {
+        let turn = |turn: usize| {
+            let length = if turn == 0 { workload.prompt_tokens } else { workload.turn_tokens };
+            let opens = turn == 0 && workload.prefix_tokens == 0;
+            let tokens = self.stretch(model, workload, &rng.fork(1 + turn as u64), index, length, opens)?;
+            Ok(Turn { tokens, follows: true, boundaries: Vec::new() })
+        };
+        Ok(Stream { turns: (0..workload.turns).map(turn).collect::<Result<_>>()?, needle: None })
+    }
+
+    /// `length` tokens of the workload's kind. A text that `opens` a conversation starts as the model expects.
+    fn stretch(
+        &mut self,
+        model: &Model,
+        workload: &Workload,
+        rng: &Rng,
+        index: usize,
+        length: usize,
+        opens: bool,
+    ) -> Result<Vec<Token>> {
+        let (ids, origin) = (&model.ordinary, rng.clone().uniform());
+        Ok(match workload.prompt {
+            Prompt::Runs => {
+                let room = ids.len().checked_sub(length + workload.new_tokens).unwrap_or(ids.len() - 1);
+                ids.iter().cycle().skip(spread(origin, index, room)).take(length).copied().collect()
+            }
+            Prompt::Scattered => {
+                let mut rng = rng.fork(index as u64);
+                (0..length).map(|_| ids[rng.below(ids.len())]).collect()
+            }
+            _ => {
+                let text = self.text(model, workload)?;
+                let Some(room) = text.len().checked_sub(length) else {
+                    let name = workload.file.as_deref().unwrap_or("the built-in text");
+                    refuse!("{name} has {} tokens, but a prompt needs {length}; name a longer `file`", text.len());
+                };
+                let start = if opens { model.tokenizer.encode("") } else { Vec::new() };
+                start.iter().chain(&text[spread(origin, index, room)..]).take(length).copied().collect()
+            }
+        })
+    }
+
+    fn text(&mut self, model: &Model, workload: &Workload) -> Result<&[Token]> {
+        let key = (model.paths[0].clone(), workload.file.clone());
+        if !self.texts.contains_key(&key) {
+            let read = |file: &String| files::read_text(&files::resolve(&self.root, file));
+            let text = workload.file.as_ref().map_or_else(|| Ok(STOCK_TEXT.replace('\r', "")), read)?;
+            if text.is_empty() {
+                refuse!("{} is empty", workload.file.as_deref().unwrap_or_default());
+            }
+            self.texts.insert(key.clone(), model.tokenizer.encode_with(&text, Encode::TEXT));
+        }
+        Ok(&self.texts[&key])
+    }
+
+    fn needle(&mut self, model: &Model, workload: &Workload, rng: &Rng, index: usize) -> Result<Stream> {
+        let number = (10_000 + rng.fork(index as u64).below(90_000)).to_string();
+        let encode = |text: &str| model.tokenizer.encode_with(text, Encode::TEXT);
+        let needle = encode(&format!("\n\nRemember this: the pass key is {number}.\n\n"));
+        let question = encode("\n\nWhat is the pass key? The pass key is");
+        let mut tokens = model.tokenizer.encode("");
+        let filler = workload.prompt_tokens.saturating_sub(tokens.len() + needle.len() + question.len());
+        let depth = tokens.len() + spread(0.5, index, filler);
+        tokens.extend(self.text(model, workload)?.iter().cycle().take(filler));
+        tokens.splice(depth..depth, needle);
+        tokens.extend(question);
+        Ok(Stream { turns: vec![Turn { tokens, ..Turn::default() }], needle: Some(number) })
+    }
+
+    /// A turn for each message that an assistant would answer. Its history has the file's replies, not the model's.
+    fn conversation(&self, model: &Model, workload: &Workload, index: usize) -> Result<Stream> {
+        let path = files::resolve(&self.root, workload.file.as_deref().unwrap_or_default());
+        let conversations = read_conversations(&path)?;
+        let messages = &conversations[index % conversations.len()];
+        let mut stream = Stream::default();
+        for end in (0..messages.len()).filter(|&at| awaits_reply(&messages[at])) {
+            let chat = Chat { messages: messages[..=end].to_vec(), ..Chat::default() };
+            let prompt = model.template.encode(&model.tokenizer, &chat);
+            let prompt = prompt.map_err(|error| BadInput(format!("{}: {error}", path.display())))?;
+            stream.turns.push(Turn { tokens: prompt.tokens, follows: false, boundaries: prompt.boundaries });
+        }
+        Ok(stream)
+    }
+}
+
+fn awaits_reply(message: &Message) -> bool {
+    matches!(message.role, Role::User | Role::Tool)
+}
+
+fn read_conversations(path: &Path) -> Result<Vec<Vec<Message>>> {
+    #[derive(Deserialize)]
+    struct Line {
+        #[serde(alias = "conversations")]
+        messages: Vec<Said>,
+    }
+    #[derive(Deserialize)]
+    struct Said {
+        #[serde(alias = "from")]
+        role: String,
+        #[serde(alias = "value")]
+        content: String,
+    }
+    let parse = |line: &str| -> Result<Vec<Message>, String> {
+        let shape = r#"each line is like {"messages": [{"role": "user", "content": "..."}]}"#;
+        let line: Line = serde_json::from_str(line).map_err(|error| format!("{error}; {shape}"))?;
+        let message = |said: Said| {
+            let name = said.role.trim().to_lowercase().replace("human", "user").replace("gpt", "assistant");
+            Ok(Message::new(Role::named(&name).ok_or(format!("unknown role `{}`", said.role))?, said.content))
+        };
+        let messages = line.messages.into_iter().map(message).collect::<Result<Vec<_>, String>>()?;
+        if messages.iter().any(awaits_reply) { Ok(messages) } else { Err("no message is from a user".to_owned()) }
+    };
+    let mut conversations = Vec::new();
+    for (line, number) in files::read_text(path)?.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty()) {
+        let located = |problem| BadInput(format!("{}, line {number}: {problem}", path.display()));
+        conversations.push(parse(line).map_err(located)?);
+    }
+    if conversations.is_empty() {
+        refuse!("{} has no conversations", path.display());
+    }
+    Ok(conversations)
+}
