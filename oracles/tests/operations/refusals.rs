@@ -23,7 +23,7 @@ fn refusals(target: Target) -> Outcome {
     let state = backend.save_state(0)?;
     let calls = [
         ("a head beyond the batch", backend.head(3..6).is_err()),
-        ("logits that no head gave", backend.logits(0).is_err()),
+        ("logits beyond the batch", backend.logits(5).is_err()),
         ("a state that is cut short", backend.load_state(0, &state[..state.len() - 1]).is_err()),
         ("part of a page", backend.load_pages(0, 0, &[0; 100]).is_err()),
     ];
