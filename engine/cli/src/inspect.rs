@@ -3,7 +3,7 @@
 use anyhow::Result;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
-use strata_gguf::{Gguf, Tensor};
+use strata_gguf::Tensor;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -24,7 +24,7 @@ fn printable(text: &str) -> String {
 }
 
 pub(crate) fn inspect(args: &Args) -> Result<()> {
-    let file = Gguf::open(strata_hub::resolve(&args.model)?)?;
+    let file = strata_hub::headers(&args.model)?;
     let mut out = io::stdout().lock();
     for (key, value) in file.metadata().iter() {
         writeln!(out, "{:<48} {}", printable(key), printable(&value.to_string()))?;

@@ -7,6 +7,7 @@ use crate::plan::{Layout, MIB, Machine};
 use crate::scheduler::{Job, Scheduler, SharedStats, Task};
 use crate::{Completion, Error, Event, OpTime, Options, Plan, Request, Result, Sampling, Stats, Token, backend};
 use std::ops::ControlFlow;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -67,6 +68,10 @@ impl Engine {
         let machine = Machine::probe_for(options.device);
         if let (crate::Device::Cuda, Err(why)) = (options.device, &machine.gpu) {
             refuse!("--device cuda cannot be used: {why}");
+        }
+        // What cannot run is refused before a download that may take hours.
+        if !Path::new(&options.model).exists() {
+            Layout::new(&Files::headers(options)?.model(options)?, options, &machine)?;
         }
         let files = Files::open(options)?;
         let model = files.model(options)?;
@@ -180,7 +185,8 @@ impl Engine {
     }
 
     /// Gives `each` the position and the logits of every token from `first` on, in order. The first `prompt` tokens
-    /// take the prompt kernels, and the rest the decode kernels. It reuses nothing, and has the engine to itself.
+    /// take the prompt kernels, and the rest the decode kernels. It reuses nothing and has the engine to itself, so
+    /// `each` must not wait for the engine.
     pub fn logits(
         &self,
         tokens: &[Token],

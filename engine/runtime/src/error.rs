@@ -35,13 +35,19 @@ impl Error {
         !matches!(self, Self::Failed(_))
     }
 
-    pub(crate) fn of_model(cause: impl ToString, bad_input: bool) -> Self {
+    fn of_model(cause: impl ToString, bad_input: bool) -> Self {
         if bad_input { Self::Model(cause.to_string()) } else { Self::Failed(cause.to_string()) }
     }
 }
 
 impl From<strata_gguf::Error> for Error {
     fn from(error: strata_gguf::Error) -> Self {
+        Self::of_model(&error, error.is_bad_input())
+    }
+}
+
+impl From<strata_hub::Error> for Error {
+    fn from(error: strata_hub::Error) -> Self {
         Self::of_model(&error, error.is_bad_input())
     }
 }

@@ -16,18 +16,20 @@ pub(crate) struct Files {
 impl Files {
     /// Opens the files, after downloading, importing or writing the model if it must.
     pub(crate) fn open(options: &Options) -> Result<Self> {
+        Self::open_with(options, |model| Ok(Gguf::open(strata_hub::resolve(model)?)?))
+    }
+
+    /// Opens the files for their headers alone. Their weights may read as zeros.
+    pub(crate) fn headers(options: &Options) -> Result<Self> {
+        Self::open_with(options, |model| Ok(strata_hub::headers(model)?))
+    }
+
+    fn open_with(options: &Options, open: fn(&str) -> Result<Gguf>) -> Result<Self> {
         if options.model.trim().is_empty() {
             refuse!("no model is given; name one with -m, such as a GGUF file or synth:qwen35moe-small");
         }
         let side = if let Auto::Is(Mtp::File(path)) = &options.mtp { Some(Gguf::open(path)?) } else { None };
-        let path =
-            strata_hub::resolve(&options.model).map_err(|error| Error::of_model(&error, error.is_bad_input()))?;
-        Ok(Self { model: Gguf::open(path)?, side })
-    }
-
-    /// Opens the files for their headers alone.
-    pub(crate) fn headers(options: &Options) -> Result<Self> {
-        Self::open(options)
+        Ok(Self { model: open(&options.model)?, side })
     }
 
     /// The model, with its MTP block only if it will draft.

@@ -1,7 +1,7 @@
 //! Where reading a prompt stops for a checkpoint.
 //!
-//! A stop costs a copy of the state, and one more batch unless a batch ends there anyway. Where experts come over the
-//! bus or from disk, a batch costs about the same whatever its length, so stops are then kept far apart.
+//! A stop costs a copy of the state, and one more batch unless a batch ends there anyway. So stops are kept as far
+//! apart as the tokens that could be read in that time.
 
 use super::Start;
 use super::history::align;
@@ -9,7 +9,7 @@ use super::history::align;
 /// The positions at which to save the state while a prompt of `length` is read in batches of `span`, ascending.
 pub(crate) fn stops(start: &Start, length: usize, boundaries: &[usize], span: usize, spacing: usize) -> Vec<usize> {
     let mut stops: Vec<usize> = Vec::new();
-    let mut add = |position: usize, spacing: usize| {
+    let mut add = |position: usize| {
         let position = align(position.min(length - 1));
         let apart = stops.iter().chain([&start.last_checkpoint]).all(|other| other.abs_diff(position) >= spacing);
         if position >= start.position && apart {
@@ -17,16 +17,16 @@ pub(crate) fn stops(start: &Start, length: usize, boundaries: &[usize], span: us
         }
     };
     // Where this prompt parted from an earlier one, the next is likely to part too.
-    add(start.shared, spacing.min(span / 64).max(1));
+    add(start.shared);
     // The last message stays in the next turn, the one before it stays in an edit, and the first is often shared.
     let mut boundaries = boundaries.to_vec();
     boundaries.sort_unstable();
     let last_two = boundaries.iter().rev().take(2);
-    last_two.chain([&length]).chain(boundaries.first()).for_each(|&position| add(position, spacing));
+    last_two.chain([&length]).chain(boundaries.first()).for_each(|&position| add(position));
     // An edit is read from about twice its distance from the end.
     let mut distance = span.max(spacing);
     while distance < length {
-        add((length - distance) / span * span, spacing);
+        add((length - distance) / span * span);
         distance *= 2;
     }
     stops.sort_unstable();

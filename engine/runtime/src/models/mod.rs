@@ -6,6 +6,8 @@ mod llama;
 mod qwen35;
 mod shapes;
 mod source;
+#[cfg(test)]
+mod tests;
 
 use self::builder::Builder;
 use self::source::{Source, block_of};

@@ -58,9 +58,6 @@ fn frequencies(source: &Source, head: usize) -> Result<Vec<f64>> {
     let pairs = turned / 2;
     let name = "rope_freqs.weight";
     let divisors = if source.has(name) { source.tensor(name, &[pairs])?.to_f32() } else { vec![1.0; pairs] };
-    if let Some(divisor) = divisors.iter().find(|divisor| !(divisor.is_normal() && **divisor > 0.0)) {
-        return Err(source.error(format_args!("tensor `{name}` holds {divisor}, but its values must be positive")));
-    }
     let frequency = |pair: usize| base.powf(-(pair as f64) / pairs as f64) / stretch / f64::from(divisors[pair]);
     Ok((0..pairs).map(frequency).collect())
 }

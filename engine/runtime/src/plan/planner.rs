@@ -12,6 +12,12 @@ use strata_ops::{Limits, MAX_DECODE_ROWS, MAX_WINDOW, Op};
 /// A derived context is not cut below this for the sake of speed.
 pub(super) const USEFUL_CONTEXT: usize = 4096;
 
+/// The distance between checkpoints where every batch, however short, fetches most experts again.
+const STREAMING_SPACING: usize = 1024;
+
+/// The bytes of state that come off a GPU in about the time that it reads one token.
+const STATE_BYTES_FOR_A_TOKEN: usize = 256 << 10;
+
 /// A plan, with the same sizes as the backend and the scheduler take them.
 pub(crate) struct Layout {
     pub(crate) plan: Plan,
@@ -19,6 +25,10 @@ pub(crate) struct Layout {
     pub(crate) target: Target,
     pub(crate) drafting: Drafting,
     pub(crate) park_bytes: usize,
+    /// Whether some experts come over the bus or from disk.
+    pub(crate) streams: bool,
+    /// The least distance between two checkpoints.
+    pub(crate) checkpoint_spacing: usize,
 }
 
 /// The backend, and what only it is told.
@@ -83,6 +93,12 @@ impl Layout {
         let Placement { limits, target, mut memory, vram_slots, .. } = placement;
         memory.retain(|part| part.vram_bytes + part.ram_bytes > 0);
         let page = planner.page_bytes(limits.kv);
+        let streams = planner.experts.total() > if gpu.is_some() { vram_slots } else { ram_expert_slots };
+        let checkpoint_spacing = match (streams, &gpu) {
+            (true, _) => STREAMING_SPACING,
+            (false, Some(_)) => PAGE_CELLS.max(planner.state_bytes() / STATE_BYTES_FOR_A_TOKEN),
+            (false, None) => PAGE_CELLS,
+        };
         let plan = Plan {
             architecture: model.architecture.clone(),
             device: if gpu.is_some() { Device::Cuda } else { Device::Cpu },
@@ -107,7 +123,7 @@ impl Layout {
             notes: planner.notes,
             warnings: planner.warnings,
         };
-        Ok(Self { plan, limits, target, drafting: planner.drafting, park_bytes })
+        Ok(Self { plan, limits, target, drafting: planner.drafting, park_bytes, streams, checkpoint_spacing })
     }
 }
 

@@ -65,7 +65,7 @@ impl Planner<'_> {
     }
 
     /// About the size of a saved state: with its convolution's rows and the log of a window.
-    fn state_bytes(&self) -> usize {
+    pub(super) fn state_bytes(&self) -> usize {
         let program = &self.model.program;
         let states = program.states.iter().map(|state| {
             state.value_heads * DELTA_HEAD * DELTA_HEAD + (DELTA_TAPS + 2 * MAX_WINDOW) * state.channels()

@@ -1,1 +1,130 @@
-//! Plans for machines that are described, not probed.
+//! Plans of full-size models, for machines that are described and not probed.
+
+use super::{Layout, MIB, Machine, Plan};
+use crate::models::{Model, WithMtp};
+use crate::{Device, KvFormat, Options, Result};
+use serde_json::{Value, json};
+use std::sync::LazyLock;
+use strata_cuda::Gpu;
+
+const GIB: usize = 1024 * MIB;
+
+fn model(preset: &str, mtp: WithMtp<&strata_gguf::Gguf>) -> Model {
+    Model::build(&strata_hub::headers(preset).unwrap(), mtp).unwrap()
+}
+
+static LARGE: LazyLock<Model> = LazyLock::new(|| model("synth:qwen3.6-35b", WithMtp::Own));
+
+fn machine(vram_gib: Option<usize>, ram_gib: usize) -> Machine {
+    let gpu = vram_gib.map(|gib| Gpu::assumed(gib * GIB)).ok_or("there is an AMD GPU, and no NVIDIA one".into());
+    Machine { cpu: "CPU".into(), cores: 8, available: ram_gib * GIB, cgroup_room: None, ram_gb: None, gpu }
+}
+
+fn plan_of(model: &Model, machine: &Machine, options: Value) -> Result<Plan> {
+    let options: Options = serde_json::from_value(options).unwrap();
+    Ok(Layout::new(model, &options, machine)?.plan)
+}
+
+fn plan(machine: &Machine, options: Value) -> Result<Plan> {
+    plan_of(&LARGE, machine, options)
+}
+
+fn vram_of(plan: &Plan, name: &str) -> usize {
+    plan.memory.iter().filter(|part| part.name.starts_with(name)).map(|part| part.vram_bytes).sum()
+}
+
+#[test]
+fn the_whole_context_fits_fifteen_gib_in_every_format_and_seven_in_k8v4() {
+    let cases = KvFormat::ALL[..5].iter().map(|&kv| (15360, kv)).chain([(7168, KvFormat::K8V4)]);
+    for (budget, kv) in cases {
+        let options = json!({ "vram_budget_mib": budget, "max_context": "256K", "kv": kv });
+        let plan = plan(&machine(Some(80), 28), options).unwrap();
+        assert!((0.99 * f64::from(budget)..=f64::from(budget)).contains(&plan.vram_mib), "{plan}");
+        assert!(plan.vram_expert_slots > 0 && plan.ram_expert_slots == plan.experts, "{plan}");
+        assert_eq!(plan.kv_mib, (plan.kv_bytes_per_token / 4) as f64);
+    }
+}
+
+#[test]
+fn a_refusal_names_the_largest_context_and_the_formats_that_fit() {
+    let try_with = |context: usize, kv: &str| plan(&machine(Some(8), 28), json!({ "max_context": context, "kv": kv }));
+    let error = try_with(262_144, "f16").unwrap_err();
+    assert!(error.is_bad_input());
+    let text = error.to_string();
+    let (largest, formats) = text.split_once("--max-context ").unwrap().1.split_once(';').unwrap();
+    let largest = largest.parse().unwrap();
+    assert!(try_with(largest, "f16").is_ok() && try_with(largest + 64, "f16").is_err(), "{text}");
+    for kv in KvFormat::ALL.map(KvFormat::name) {
+        assert_eq!(formats.contains(kv), try_with(262_144, kv).is_ok(), "{kv}: {text}");
+    }
+    assert!(plan(&machine(Some(2), 28), json!({})).unwrap_err().to_string().contains("any context"));
+    assert!(plan(&machine(None, 6), json!({ "max_context": "256K" })).unwrap_err().to_string().contains("of RAM"));
+}
+
+#[test]
+fn automatic_sizes_on_a_small_card_count_the_draft_block_and_the_graphs() {
+    let small = machine(Some(8), 28);
+    let with = plan(&small, json!({})).unwrap();
+    let without = plan_of(&model("synth:qwen3.6-35b", WithMtp::No), &small, json!({ "no_draft": true })).unwrap();
+    assert!(with.vram_mib <= 8192.0 - 512.0 && (32_768..without.max_context).contains(&with.max_context), "{with}");
+    assert!(vram_of(&with, "weights") > vram_of(&without, "weights") && vram_of(&with, "graphs") > 0);
+    assert_eq!((with.kv_bytes_per_token, without.kv_bytes_per_token), (22_528, 20_480));
+    // 2.13 GB without the embedding, and 0.61 of routed experts.
+    assert!((2.72e9..2.77e9).contains(&(without.weight_bytes_per_token as f64)));
+}
+
+#[test]
+fn the_gpu_tier_is_the_same_with_and_without_a_cap() {
+    let [auto, capped] = [0, 256].map(|cap| plan(&machine(Some(16), 64), json!({ "cap": cap })).unwrap());
+    assert!(auto.vram_expert_slots > 0 && auto.ram_expert_slots == auto.experts);
+    assert_eq!(auto, capped);
+    let large = plan(&machine(Some(80), 64), json!({})).unwrap();
+    assert_eq!((large.vram_expert_slots, large.ram_expert_slots), (large.experts, 0));
+}
+
+#[test]
+fn an_explicit_size_is_kept_or_refused() {
+    let card = machine(Some(16), 28);
+    let options = json!({ "expert_cache": "25%", "max_context": "8K", "cap": 3, "prefill": 192, "kv_resident": "1K" });
+    let kept = plan(&card, options).unwrap();
+    assert_eq!((kept.vram_expert_slots, kept.ram_expert_slots, kept.prefill), (41 * 64, 41 * 3, 192));
+    assert_eq!(vram_of(&kept, "KV"), 1024 * kept.kv_bytes_per_token);
+    assert!(plan(&card, json!({ "expert_cache": "100%" })).unwrap_err().to_string().contains("at most --expert-cache"));
+    assert!(plan(&machine(Some(16), 8), json!({ "cap": 256 })).unwrap_err().to_string().contains("--cap"));
+}
+
+#[test]
+fn a_dense_model_has_no_expert_cache() {
+    let plan = plan_of(&model("synth:qwen3.5-4b", WithMtp::Own), &machine(Some(16), 28), json!({})).unwrap();
+    assert_eq!((plan.experts, plan.vram_expert_slots, plan.ram_expert_slots, vram_of(&plan, "expert")), (0, 0, 0, 0));
+    assert!(plan.warnings.is_empty(), "{:?}", plan.warnings);
+}
+
+#[test]
+fn ram_follows_its_budget_down_to_one_slot_a_layer() {
+    let with = |ram_gb: &str| plan(&Machine { ram_gb: Some(ram_gb.into()), ..machine(None, 64) }, json!({})).unwrap();
+    let eight = with("8");
+    assert!((7.9e9..=8e9).contains(&(eight.ram_mib * MIB as f64)) && eight.warnings.is_empty(), "{eight}");
+    assert!(eight.ram_expert_slots > 1500 && eight.max_context >= 16_384, "{eight}");
+    let floor = with("0.5");
+    assert!(floor.ram_expert_slots == 41 && floor.warnings[0].contains("one expert slot a layer"));
+    for nonsense in ["0", "-4", "lots", "nan"] {
+        let plan = with(nonsense);
+        assert!(plan.memory == with("").memory && plan.warnings[0].contains(nonsense), "{nonsense}");
+    }
+}
+
+#[test]
+fn a_containers_limit_is_the_budget() {
+    let plan = plan(&Machine { cgroup_room: Some(8 * GIB), ..machine(None, 512) }, json!({})).unwrap();
+    assert!((6144.0..8192.0).contains(&plan.ram_mib) && plan.notes.iter().any(|note| note.contains("container")));
+}
+
+#[test]
+fn without_an_nvidia_gpu_the_cpu_runs_and_the_plan_says_why() {
+    let amd = machine(None, 64);
+    let auto = plan(&amd, json!({})).unwrap();
+    assert!(auto.device == Device::Cpu && auto.vram_mib == 0.0 && auto.notes[0].contains("AMD"));
+    assert!(plan(&amd, json!({ "device": "cuda" })).unwrap_err().is_bad_input());
+    assert_eq!(plan(&amd, json!({ "device": "cuda", "vram_budget_mib": 15360 })).unwrap().device, Device::Cuda);
+}

@@ -32,7 +32,8 @@ impl Sampler {
     pub(crate) fn choose(&self, logits: &mut [f32], history: &[Token], mask: Option<&[u32]>) -> Option<Token> {
         self.adjust(logits, history, mask);
         let Sampling { temperature, top_k, top_p, min_p, .. } = self.sampling;
-        let &(best, largest) = row::best(logits, 1, f32::MIN).first()?;
+        let top = row::best(logits, top_k.filter(|_| !self.is_greedy()).unwrap_or(1), f32::MIN);
+        let &(best, largest) = top.first()?;
         if self.is_greedy() {
             return Some(best);
         }
@@ -40,7 +41,7 @@ impl Sampler {
         if top_k.is_none() && top_p == 1.0 && min_p == 0.0 {
             return Some(row::draw_from_all(logits, largest, temperature, share));
         }
-        let kept = self.candidates(logits, largest);
+        let kept = self.candidates(logits, top);
         let weights: Vec<f64> =
             kept.iter().map(|&(_, logit)| row::weight(logit, largest, temperature).into()).collect();
         Some(kept[row::draw(&weights, share).0].0)
@@ -76,21 +77,21 @@ impl Sampler {
         }
     }
 
-    /// What top-k, top-p and min-p leave, the best first.
-    fn candidates(&self, logits: &[f32], largest: f32) -> Vec<Scored> {
+    /// What top-p and min-p leave, the best first. `kept` is what top-k left, or without it the best token alone.
+    fn candidates(&self, logits: &[f32], mut kept: Vec<Scored>) -> Vec<Scored> {
         let Sampling { top_k, top_p, min_p, .. } = self.sampling;
+        let largest = kept[0].1;
         let floor = largest + min_p.ln();
-        if top_p == 1.0 {
-            return row::best(logits, top_k.unwrap_or(usize::MAX), floor);
-        }
         let weight = |&(_, logit): &Scored| f64::from(row::weight(logit, largest, 1.0));
-        let mut count = top_k.unwrap_or(64);
-        let mut kept = row::best(logits, count, if top_k.is_some() { f32::MIN } else { floor });
-        let total = if top_k.is_some() { kept.iter().map(weight).sum() } else { row::total_weight(logits, largest) };
-        let wanted = f64::from(top_p) * total;
+        let wanted = match top_k {
+            _ if top_p == 1.0 => f64::INFINITY,
+            Some(_) => f64::from(top_p) * kept.iter().map(weight).sum::<f64>(),
+            None => f64::from(top_p) * row::total_weight(logits, largest),
+        };
         // The nucleus is nearly always small, so the row is sorted only as far as it must be.
+        let mut count = 1;
         while top_k.is_none() && kept.len() == count && kept.iter().map(weight).sum::<f64>() < wanted {
-            count *= 16;
+            count *= 64;
             kept = row::best(logits, count, floor);
         }
         let mut sum = 0.0;
@@ -152,7 +153,7 @@ mod tests {
     #[test]
     fn a_wide_nucleus_is_found_whole() {
         let sampler = Sampler::new(Sampling { temperature: 1.0, top_p: 0.5, ..Sampling::default() });
-        assert_eq!(sampler.candidates(&[0.0; 3000], 0.0).len(), 1500);
+        assert_eq!(sampler.candidates(&[0.0; 3000], vec![(0, 0.0)]).len(), 1500);
     }
 
     #[test]

@@ -21,8 +21,6 @@ use std::time::{Duration, Instant};
 use strata_ops::Backend;
 use strata_ops::kv::PAGE_CELLS;
 
-/// The least distance between checkpoints where each batch fetches most experts again.
-const STREAMING_SPACING: usize = 1024;
 const COUNTERS_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Work for the engine's thread.
@@ -66,7 +64,6 @@ pub(crate) struct Scheduler {
     conversations: Conversations,
     /// One for each number of sequences in a step.
     pacers: Vec<Pacer>,
-    checkpoint_spacing: usize,
     queue: VecDeque<Job>,
     active: Vec<Active>,
     stats: SharedStats,
@@ -83,13 +80,11 @@ impl Scheduler {
         stats: SharedStats,
     ) -> Self {
         let plan = &layout.plan;
-        let on_gpu = plan.device == Device::Cuda;
-        let streams = plan.experts > if on_gpu { plan.vram_expert_slots } else { plan.ram_expert_slots };
+        let draft_cost = if plan.device == Device::Cuda && !layout.streams { 0.2 } else { 0.33 };
         let page_bytes = plan.kv_bytes_per_token * PAGE_CELLS;
         let mut scheduler = Self {
             conversations: Conversations::new(plan.parallel, layout.park_bytes, page_bytes, model.is_stateful(), disk),
-            pacers: vec![Pacer::new(if on_gpu && !streams { 0.2 } else { 0.33 }); plan.parallel],
-            checkpoint_spacing: if streams { STREAMING_SPACING } else { PAGE_CELLS },
+            pacers: vec![Pacer::new(draft_cost); plan.parallel],
             backend,
             model,
             layout,
@@ -156,7 +151,7 @@ impl Scheduler {
         let mut checkpoints = Vec::new();
         if request.cache_prompt && self.conversations.takes_checkpoints() {
             let (length, span) = (request.tokens.len(), self.layout.limits.span);
-            checkpoints = stops(&start, length, &request.boundaries, span, self.checkpoint_spacing);
+            checkpoints = stops(&start, length, &request.boundaries, span, self.layout.checkpoint_spacing);
         }
         task.summary.cached_tokens = start.position;
         let mut stats = self.stats.lock();

@@ -1,6 +1,7 @@
 //! Seeded models, edited copies of them, and requests whose answers can be compared bit for bit.
 
 use serde_json::{Value, json};
+use std::ops::ControlFlow;
 use std::path::Path;
 use strata_gguf::{Gguf, Metadata, Rng, TensorInfo, WeightType, Writer};
 use strata_runtime::{Completion, Engine, Options, Request, Token};
@@ -146,10 +147,17 @@ pub fn with_experts(ty: WeightType) -> Edit {
     edit
 }
 
-/// Submits the requests together, and waits for all their answers.
+/// Holds the engine up until all the requests are queued, and waits for their answers.
 pub fn together(engine: &Engine, requests: Vec<Request>) -> Vec<strata_runtime::Result<Completion>> {
+    let (open, gate) = std::sync::mpsc::channel::<()>();
+    let wait = move |_| gate.recv().map_or(ControlFlow::Break(()), ControlFlow::Continue);
+    let _ticket = engine.submit(request(&[1], 0), wait).unwrap();
     std::thread::scope(|scope| {
         let threads: Vec<_> = requests.into_iter().map(|request| scope.spawn(|| engine.generate(request))).collect();
+        while (engine.stats().active, engine.stats().queued) != (1, threads.len()) {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        drop(open);
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })
 }

@@ -1,0 +1,173 @@
+//! The `strata` program, from the command line.
+
+use serde_json::Value;
+use std::io::Write;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+const SMALL: &str = "-m synth:qwen35moe-small:q8_0 --device cpu --threads 1";
+
+struct Outcome {
+    code: Option<i32>,
+    out: String,
+    log: String,
+}
+
+impl Outcome {
+    #[track_caller]
+    fn json(&self) -> Value {
+        assert_eq!(self.code, Some(0), "{}", self.log);
+        serde_json::from_str(self.out.lines().last().filter(|line| line.len() > 1).unwrap_or(&self.out)).unwrap()
+    }
+
+    #[track_caller]
+    fn is_refused(&self, text: &str) {
+        assert!(self.code == Some(2) && self.log.contains(text), "{:?} without `{text}`: {}", self.code, self.log);
+    }
+}
+
+fn command(folder: &Path, arguments: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_strata"));
+    command.args(arguments.split_whitespace()).current_dir(folder).env_remove("RAM_GB").env_remove("STRATA_LOG");
+    command.env("STRATA_CACHE", std::env::temp_dir().join("strata-test-models")).env("CUDA_VISIBLE_DEVICES", "");
+    command
+}
+
+fn finish(command: &mut Command, input: &str) -> Outcome {
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+    let output = child.wait_with_output().unwrap();
+    let [out, log] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    Outcome { code: output.status.code(), out, log }
+}
+
+fn strata_in(folder: &Path, arguments: &str) -> Outcome {
+    finish(&mut command(folder, arguments), "")
+}
+
+fn strata(arguments: &str) -> Outcome {
+    strata_in(&std::env::temp_dir(), arguments)
+}
+
+#[test]
+fn run_prints_the_same_answer_as_text_and_as_json() {
+    let json = strata(&format!("run {SMALL} -p hello -n 12 --json")).json();
+    assert_eq!((json["tokens"].as_array().unwrap().len(), &json["finish"]), (12, &"length".into()));
+    let text = strata(&format!("run {SMALL} -p hello -n 12 --cap 1 --mtp 2"));
+    assert_eq!(text.out, format!("{}\n", json["text"].as_str().unwrap()));
+    assert!(text.log.contains("tok/s") && text.log.contains("from disk"), "{}", text.log);
+
+    let sampled =
+        |seed| strata(&format!("run {SMALL} --tokens 5,6 -n 12 --seed {seed} --json")).json()["tokens"].take();
+    assert!(sampled(1) == sampled(1) && sampled(1) != sampled(2));
+}
+
+#[test]
+fn a_profile_lists_the_operations_of_both_kinds() {
+    let run = strata(&format!("run {SMALL} --synthetic 70 -n 4 --repeat 2 --profile --json"));
+    assert_eq!(run.out.lines().count(), 3);
+    let operations = run.json()["profile"]["operations"].take();
+    for kind in ["prompt", "decode"] {
+        let mut operations = operations.as_array().unwrap().iter();
+        assert!(operations.any(|op| op["kind"] == kind && op["name"] == "experts" && op["bytes"].as_u64() > Some(0)));
+    }
+}
+
+#[test]
+fn a_chat_answers_each_line_and_reuses_the_turns_before() {
+    let input = format!("{}\r\n\nand then?\n/clear\nhello\n/quit\nunread\n", "some words ".repeat(20));
+    let chat = finish(&mut command(&std::env::temp_dir(), &format!("run {SMALL} -n 4 --temp 0")), &input);
+    let reused: Vec<_> =
+        chat.log.lines().filter(|line| line.starts_with("prompt")).map(|line| line.contains("reused")).collect();
+    assert_eq!((chat.code, reused), (Some(0), vec![false, true, false]), "{}", chat.log);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn memory_stays_flat_and_within_the_plan_over_hundreds_of_prompts() {
+    use std::io::{BufRead, BufReader};
+    let options = format!("{SMALL} --max-context 256 --cap 8 --park-mib 4");
+    let planned = strata(&format!("plan {options} --json")).json()["ram_mib"].as_f64().unwrap();
+    // Writing the model into the cache is not part of the plan.
+    strata(&format!("run {options} --tokens 1 -n 1 --json")).json();
+    let mut chat = command(&std::env::temp_dir(), &format!("run {options} -n 2"));
+    let mut chat = chat.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let (mut input, mut log) = (chat.stdin.take().unwrap(), BufReader::new(chat.stderr.take().unwrap()).lines());
+    let mut peak_after = |prompts: std::ops::Range<usize>| {
+        for index in prompts {
+            writeln!(input, "/clear\n{index} {}", "7".repeat(index * 37 % 90)).unwrap();
+            assert!(log.any(|line| line.unwrap().starts_with("prompt")));
+        }
+        let status = std::fs::read_to_string(format!("/proc/{}/status", chat.id())).unwrap();
+        let kib = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
+        kib.parse::<f64>().unwrap() / 1024.0
+    };
+    let (early, late) = (peak_after(0..40), peak_after(40..200));
+    drop(input);
+    assert!(chat.wait().unwrap().success());
+    assert!(late <= planned && late < early + 3.0, "{early} MiB, then {late}, of {planned}");
+}
+
+#[test]
+fn a_plan_for_a_gpu_needs_no_gpu_and_no_weights() {
+    let large = "plan -m synth:qwen3.6-35b --device cuda --max-context 256K";
+    let plan = strata(&format!("{large} --vram-budget-mib 15360 --kv Q8_0 --json")).json();
+    assert!(plan["vram_mib"].as_f64().unwrap() <= 15360.0 && plan["vram_expert_slots"].as_u64() > Some(4000));
+    assert_eq!(plan["kv_mib"], 2992.0);
+    assert!(strata(&format!("{large} --vram-budget-mib 15360")).out.contains("KV cache"));
+    strata(&format!("{large} --vram-budget-mib 7168")).is_refused("k8v4");
+    strata(large).is_refused("--device cuda cannot be used");
+    strata("run -m synth:llama-small --device cuda --vram-budget-mib 7168 -p x").is_refused("--device cuda");
+}
+
+#[test]
+fn a_senseless_ram_budget_is_a_warning() {
+    let plan = finish(command(&std::env::temp_dir(), &format!("plan {SMALL} --json")).env("RAM_GB", "lots"), "");
+    assert!(plan.log.starts_with("warning: RAM_GB=lots") && plan.json()["ram_expert_slots"] == 80, "{}", plan.log);
+}
+
+#[test]
+fn an_import_runs_and_files_that_are_no_models_are_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let strata = |arguments: &str| strata_in(folder.path(), arguments);
+    assert_eq!(strata("import synth:llama-small -o a.gguf --quant Q4_K").code, Some(0));
+    strata("import synth:llama-small -o a.gguf").is_refused("exists");
+    let listing = strata("inspect a.gguf --tensors").out;
+    assert!(["llama.block_count", "blk.1.ffn_up.weight", "Q4_K"].iter().all(|text| listing.contains(text)));
+    assert_eq!(strata("run --native a.gguf --tokens 1 -n 1 --threads 1 --json").json()["plan"]["device"], "cpu");
+
+    let whole = std::fs::read(folder.path().join("a.gguf")).unwrap();
+    let files: [(&[u8], &str); 3] = [
+        (&whole[..whole.len() / 2], "cut short"),
+        (b"<!DOCTYPE html>\n<html><body>Not found</body></html>", "HTML"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n", "LFS"),
+    ];
+    for (bytes, cause) in files {
+        std::fs::write(folder.path().join("b.gguf"), bytes).unwrap();
+        ["run -p x -m", "plan -m", "inspect"]
+            .iter()
+            .for_each(|verb| strata(&format!("{verb} b.gguf")).is_refused(cause));
+    }
+    strata("run -p x -m absent.gguf").is_refused("absent.gguf");
+    strata("run -f absent.txt -m a.gguf").is_refused("absent.txt");
+}
+
+#[test]
+fn bad_input_exits_with_two() {
+    let cases = [
+        ("--kv q9", "k8v4"),
+        ("--max-context 1.5K", "32K"),
+        ("--cpu-share 0.5", "100%"),
+        ("--pack x", "GGUF itself"),
+        ("--max-context 4", "the context holds 4"),
+        ("--top-p 2", "top_p is 2"),
+    ];
+    cases.iter().for_each(|(option, text)| strata(&format!("run {SMALL} -p hello {option}")).is_refused(text));
+    strata("run -p hello").is_refused("--model");
+}
+
+#[test]
+fn the_doctor_says_why_no_gpu_is_used() {
+    let doctor = strata("doctor");
+    assert!(doctor.code == Some(0) && doctor.out.contains("models run on the CPU: "), "{}", doctor.out);
+}
