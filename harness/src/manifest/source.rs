@@ -18,6 +18,8 @@ pub struct Source {
 impl Source {
     pub fn parse(file: &str, text: &str) -> Result<(Self, Table), BadInput> {
         let mut source = Self { file: file.to_owned(), places: HashMap::new() };
+        // Text that was copied from a web page has no-break spaces, which TOML allows only inside strings.
+        let text = &if DeTable::parse(text).is_ok() { text.to_owned() } else { text.replace('\u{a0}', " ") };
         let root = DeTable::parse(text).map_err(|error| {
             let line = error.span().map_or(1, |span| line_of(text, span.start));
             let written = text.lines().nth(line - 1).unwrap_or_default().trim();
@@ -141,9 +143,9 @@ pub fn readings(value: &Value) -> Vec<Value> {
     match value {
         Value::String(text) => {
             let text = text.trim().to_lowercase();
-            let scaled = |suffix, by: f64| Some(text.strip_suffix(suffix)?.trim().parse::<f64>().ok()? * by);
-            let number = [("", 1.0), ("k", 1024.0), ("m", 1048576.0), ("%", 0.01)];
-            let number = number.into_iter().find_map(|(suffix, by)| scaled(suffix, by)).filter(|x| x.is_finite());
+            let scaled = |suffix, per: f64| Some(text.strip_suffix(suffix)?.trim().parse::<f64>().ok()? / per);
+            let number = [("", 1.0), ("k", 1.0 / 1024.0), ("m", 1.0 / 1048576.0), ("%", 100.0)];
+            let number = number.into_iter().find_map(|(suffix, per)| scaled(suffix, per)).filter(|x| x.is_finite());
             let boolean = text.parse::<bool>().ok().map(Value::from);
             number.map(simplest).into_iter().chain(boolean).chain([text.into()]).collect()
         }
