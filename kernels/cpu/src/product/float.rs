@@ -45,7 +45,7 @@ pub(super) fn product<S: Simd, W: Float>(s: S, operands: &Operands, out: &mut [L
         || {
             // All rows take a lane before the next, so that its weights come from the first cache.
             for lane in 0..LANES.min(operands.input.width.div_ceil(SPAN)) {
-                for_row_blocks!(S, out.len(), |first, T| add_lane::<S, W, T>(s, operands, lane, first, out));
+                for_row_blocks!(S::BLOCK, out.len(), |first, T| add_lane::<S, W, T>(s, operands, lane, first, out));
             }
         },
     );

@@ -1,6 +1,6 @@
 //! Products with quantized weights.
 //!
-//! One row unpacks weights straight into registers. More rows unpack a span into a panel, which they all then read.
+//! A few rows unpack weights straight into registers. More rows unpack a span into a panel, which they all then read.
 
 use super::format::{Block, Coding, Format, SIGNED, each_byte};
 use super::{AHEAD, Group, Operands, Sums, for_row_blocks};
@@ -8,6 +8,7 @@ use crate::memory::{CACHE_LINE, prefetch};
 use crate::simd::{Floats, Ints, Line, Simd, WIDTH};
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
+use strata_gguf::WeightType::{self, *};
 use strata_ops::exact::{GROUP, LANES, SPAN};
 
 const SPAN_GROUPS: usize = SPAN / GROUP;
@@ -108,9 +109,21 @@ fn accumulate<S: Simd, C: Coding, const T: usize>(
     let (mut narrow, mut wide) = (zeros, zeros);
     macro_rules! take {
         ($($eighth:literal)*) => {$(
-            let [first, second] = weights.codes($eighth);
-            dot::<S, C, T>(s, first, 2 * $eighth, x, &mut narrow, &mut wide);
-            dot::<S, C, T>(s, second, 2 * $eighth + 1, x, &mut narrow, &mut wide);
+            let codes = weights.codes($eighth);
+            if const { depth::<S, C>() == 2 } {
+                // A row's narrow sum then needs no register of its own.
+                for row in 0..T {
+                    dot::<S, C>(s, codes[0], 2 * $eighth, x[row], &mut narrow[row], &mut wide[row]);
+                    dot::<S, C>(s, codes[1], 2 * $eighth + 1, x[row], &mut narrow[row], &mut wide[row]);
+                }
+            } else {
+                for row in 0..T {
+                    dot::<S, C>(s, codes[0], 2 * $eighth, x[row], &mut narrow[row], &mut wide[row]);
+                }
+                for row in 0..T {
+                    dot::<S, C>(s, codes[1], 2 * $eighth + 1, x[row], &mut narrow[row], &mut wide[row]);
+                }
+            }
             if const { (8 * ($eighth + 1usize)).is_multiple_of(C::RUN) } {
                 add_run::<S, C, T>(s, weights, 8 * $eighth / C::RUN, x, std::mem::replace(&mut wide, zeros), lanes);
             }
@@ -120,23 +133,15 @@ fn accumulate<S: Simd, C: Coding, const T: usize>(
 }
 
 #[inline(always)]
-fn dot<S: Simd, C: Coding, const T: usize>(
-    s: S,
-    codes: S::I,
-    word: usize,
-    x: [&Group; T],
-    narrow: &mut [S::I; T],
-    wide: &mut [S::I; T],
-) {
-    for row in 0..T {
-        let x = s.splat_int(x[row].codes[word]);
-        let (codes, x) =
-            if const { C::LARGEST == SIGNED && S::NARROW_DOT } { S::I::move_signs(codes, x) } else { (codes, x) };
-        narrow[row] = narrow[row].dot(codes, x);
-        if (word + 1).is_multiple_of(const { depth::<S, C>() }) {
-            wide[row] = wide[row] + narrow[row].widen();
-            narrow[row] = s.splat_int(0);
-        }
+fn dot<S: Simd, C: Coding>(s: S, codes: S::I, word: usize, x: &Group, narrow: &mut S::I, wide: &mut S::I) {
+    let x = s.splat_int(x.codes[word]);
+    let (codes, x) =
+        if const { C::LARGEST == SIGNED && S::NARROW_DOT } { S::I::move_signs(codes, x) } else { (codes, x) };
+    let sum = narrow.dot(codes, x);
+    if (word + 1).is_multiple_of(const { depth::<S, C>() }) {
+        (*wide, *narrow) = ((*wide + sum.widen()).pin(), s.splat_int(0));
+    } else {
+        *narrow = sum.pin();
     }
 }
 
@@ -167,38 +172,85 @@ fn add_run<S: Simd, C: Coding, const T: usize>(
     }
 }
 
-pub(super) fn product<S: Simd, W: Format>(s: S, operands: &Operands, out: &mut [Line]) {
-    if const { S::BLOCK > 1 }
-        && let [out] = out
-    {
-        let x = operands.input.groups(operands.rows.get(0));
-        return s.enable(
-            #[inline(always)]
-            || one_row::<S, W>(s, operands.tile, x, out),
-        );
+/// The most rows that are faster when each unpacks the weights for itself.
+const fn few(ty: WeightType) -> usize {
+    match ty {
+        Q8_0 => 8,
+        IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S | NVFP4 => 1,
+        _ => 3,
     }
-    many_rows(s, operands, Packed::<S, W>::SPAN_BYTES, unpack::<S, W>, multiply::<S, W::Coding>, out);
+}
+
+pub(super) fn product<S: Simd, W: Format>(s: S, operands: &Operands, out: &mut [Line]) {
+    if const { S::BLOCK == 1 } || out.len() > few(W::TYPE) {
+        return many_rows(s, operands, Packed::<S, W>::SPAN_BYTES, unpack::<S, W>, multiply::<S, W::Coding>, out);
+    }
+    s.enable(
+        #[inline(always)]
+        || {
+            // Rows share a pass only in the type that most matrices with several rows have, as each size of block
+            // costs build time.
+            for_row_blocks!(if matches!(W::TYPE, Q8_0) { 4 } else { 1 }, out.len(), |first, T| few_rows::<S, W, T>(
+                s, operands, first, out
+            ));
+        },
+    );
 }
 
 #[inline(always)]
-fn one_row<S: Simd, W: Format>(s: S, tile: &[u8], x: &[Group], out: &mut Line) {
+fn few_rows<S: Simd, W: Format, const T: usize>(s: S, operands: &Operands, first: usize, out: &mut [Line]) {
     let (block_groups, group_bytes) = (Packed::<S, W>::BLOCK_GROUPS, Packed::<S, W>::GROUP_BYTES);
-    let mut lanes = [s.splat(0.0); LANES];
-    for (span, (bytes, x)) in tile.chunks(Packed::<S, W>::SPAN_BYTES).zip(x.chunks(SPAN_GROUPS)).enumerate() {
-        let mut lane = [lanes[span % LANES]];
-        for (block, x) in bytes.chunks_exact(Packed::<S, W>::BLOCK_BYTES).zip(x.chunks_exact(block_groups)) {
-            for (group, x) in x[..block_groups].iter().enumerate() {
-                prefetch(block.as_ptr().wrapping_add(group * group_bytes + AHEAD), group_bytes.div_ceil(CACHE_LINE));
-                accumulate::<S, W::Coding, 1>(s, &Packed::<S, W>::new(s, block, group), [x], &mut lane);
+    let (groups, rows) = (operands.input.width / GROUP, operands.groups::<T>(first));
+    let mut lanes = [[s.splat(0.0); T]; LANES];
+    for (span, bytes) in operands.tile.chunks(Packed::<S, W>::SPAN_BYTES).enumerate() {
+        let mut sums = lanes[span % LANES];
+        for (index, block) in bytes.chunks_exact(Packed::<S, W>::BLOCK_BYTES).enumerate() {
+            let x = window(rows, span * SPAN_GROUPS + index * block_groups, block_groups);
+            macro_rules! take {
+                ($($group:expr),*) => {{$(
+                    let ahead = block.as_ptr().wrapping_add($group * group_bytes + AHEAD);
+                    prefetch(ahead, group_bytes.div_ceil(CACHE_LINE));
+                    let weights = Packed::<S, W>::new(s, block, $group);
+                    accumulate::<S, W::Coding, T>(s, &weights, column(&x, $group), &mut sums);
+                )*}};
+            }
+            // Written out, a block's shifts are constants. That pays for its build time in the commonest types.
+            if const { matches!(W::TYPE, Q4_K | Q5_K | Q6_K) } {
+                take!(0, 1, 2, 3, 4, 5, 6, 7);
+            } else {
+                for group in 0..block_groups {
+                    take!(group);
+                }
             }
         }
-        [lanes[span % LANES]] = lane;
+        lanes[span % LANES] = sums;
     }
-    let mut total = lanes[0];
-    for &lane in &lanes[1..LANES.min(x.len().div_ceil(SPAN_GROUPS))] {
-        total = total + lane;
+    for (row, out) in out[first..][..T].iter_mut().enumerate() {
+        let mut total = lanes[0][row];
+        for lane in &lanes[1..LANES.min(groups.div_ceil(SPAN_GROUPS))] {
+            total = total + lane[row];
+        }
+        total.store(out);
     }
-    total.store(out);
+}
+
+/// Some groups of each row.
+#[inline(always)]
+fn window<const T: usize>(mut rows: [&[Group]; T], first: usize, len: usize) -> [&[Group]; T] {
+    for row in &mut rows {
+        *row = &row[first..][..len];
+    }
+    rows
+}
+
+/// One group of each row.
+#[inline(always)]
+fn column<'a, const T: usize>(rows: &[&'a [Group]; T], group: usize) -> [&'a Group; T] {
+    let mut groups = [&rows[0][group]; T];
+    for row in 1..T {
+        groups[row] = &rows[row][group];
+    }
+    groups
 }
 
 type Panel<S> = [MaybeUninit<Unpacked<S>>; SPAN_GROUPS];
@@ -286,7 +338,7 @@ fn multiply<S: Simd, C: Coding>(s: S, step: &Step<S>, operands: &Operands, lanes
     s.enable(
         #[inline(always)]
         || {
-            for_row_blocks!(S, lanes.len(), |first, T| multiply_rows::<S, C, T>(
+            for_row_blocks!(S::BLOCK, lanes.len(), |first, T| multiply_rows::<S, C, T>(
                 s, step, operands, first, lines, lanes
             ));
         },
@@ -303,23 +355,19 @@ fn multiply_rows<S: Simd, C: Coding, const T: usize>(
     lanes: &mut [Line],
 ) {
     let (panel, lanes) = (step.panel, &mut lanes[first..][..T]);
-    let mut rows: [&[Group]; T] = [&[]; T];
+    let rows = window(operands.groups::<T>(first), step.first_group, panel.len());
     let mut sums = [s.splat(0.0); T];
     for row in 0..T {
-        rows[row] = &operands.input.groups(operands.rows.get(first + row))[step.first_group..][..panel.len()];
         sums[row] = s.load(&lanes[row]);
     }
     let mut fetched = first.div_ceil(S::BLOCK) * panel.len() * lines;
-    for (group, weights) in panel.iter().enumerate() {
-        if fetched < step.next_lines {
-            prefetch(step.next.wrapping_add(fetched * CACHE_LINE), lines);
-            fetched += lines;
+    for (group, weights) in (0..panel.len()).zip(panel) {
+        let end = step.next_lines.min(fetched + lines);
+        while fetched < end {
+            prefetch(step.next.wrapping_add(fetched * CACHE_LINE), 2);
+            fetched += 2;
         }
-        let mut x = [&rows[0][group]; T];
-        for row in 1..T {
-            x[row] = &rows[row][group];
-        }
-        accumulate::<S, C, T>(s, weights, x, &mut sums);
+        accumulate::<S, C, T>(s, weights, column(&rows, group), &mut sums);
     }
     for row in 0..T {
         sums[row].store(&mut lanes[row]);

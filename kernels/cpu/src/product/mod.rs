@@ -98,6 +98,18 @@ struct Operands<'a> {
     rows: Rows<'a>,
 }
 
+impl<'a> Operands<'a> {
+    /// The groups of `T` rows.
+    #[inline(always)]
+    fn groups<const T: usize>(&self, first: usize) -> [&'a [Group]; T] {
+        let mut rows: [&[Group]; T] = [&[]; T];
+        for (index, row) in rows.iter_mut().enumerate() {
+            *row = self.input.groups(self.rows.get(first + index));
+        }
+        rows
+    }
+}
+
 fn product<S: Simd>(s: S, ty: WeightType, operands: &Operands, out: &mut [Line]) {
     macro_rules! kernels {
         ($($kernel:ident, $module:ident: $($name:ident)*;)*) => {
@@ -114,15 +126,15 @@ fn product<S: Simd>(s: S, ty: WeightType, operands: &Operands, out: &mut [Line])
     }
 }
 
-/// Cuts `rows` into blocks that fill the registers of `S`, and then smaller ones. Evaluates `$body` for each, with
+/// Cuts `rows` into blocks of the constant `$most`, and then smaller ones. Evaluates `$body` for each, with
 /// `$first` its first row and the constant `$len` its length.
 macro_rules! for_row_blocks {
-    ($s:ty, $rows:expr, |$first:ident, $len:ident| $body:expr) => {
+    ($most:expr, $rows:expr, |$first:ident, $len:ident| $body:expr) => {
         let mut $first = 0;
-        for_row_blocks!(@sizes $s, $rows, $first, $len, $body, 8 4 2 1);
+        for_row_blocks!(@sizes $most, $rows, $first, $len, $body, 8 4 2 1);
     };
-    (@sizes $s:ty, $rows:expr, $first:ident, $len:ident, $body:expr, $($size:literal)*) => {$(
-        if const { <$s>::BLOCK >= $size } {
+    (@sizes $most:expr, $rows:expr, $first:ident, $len:ident, $body:expr, $($size:literal)*) => {$(
+        if const { ($most) >= $size } {
             const $len: usize = $size;
             while $rows - $first >= $len {
                 $body;

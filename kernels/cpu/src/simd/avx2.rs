@@ -41,8 +41,8 @@ operators! { intrinsics, I:
     BitXor::bitxor(a, b: I) { both!(I, _mm256_xor_si256, a, b) }
     BitAnd::bitand(a, b: u32) { both!(I, _mm256_and_si256, a, Avx2(()).splat_int(b)) }
     Mul::mul(a, b: u32) { both!(I, _mm256_mullo_epi32, a, Avx2(()).splat_int(b)) }
-    Shl::shl(a, b: usize) { both!(I, _mm256_sllv_epi32, a, Avx2(()).splat_int(b as u32)) }
-    Shr::shr(a, b: usize) { both!(I, _mm256_srlv_epi32, a, Avx2(()).splat_int(b as u32)) }
+    Shl::shl(a, b: usize) { both!(I, _mm256_sllv_epi32, a, Avx2(()).splat_int(b as u32 % 32)) }
+    Shr::shr(a, b: usize) { both!(I, _mm256_srlv_epi32, a, Avx2(()).splat_int(b as u32 % 32)) }
 }
 
 impl Simd for Avx2 {
@@ -168,6 +168,14 @@ pub(super) fn sums_of_eight([a, b, c, d]: [__m256; 4]) -> [f32; 4] {
     unsafe { std::mem::transmute(sums) }
 }
 
+#[inline]
+#[target_feature(enable = "avx2")]
+fn pin(mut register: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) register, options(nomem, nostack, preserves_flags)) };
+    register
+}
+
 impl Ints<Avx2> for I {
     #[inline(always)]
     fn gather<const N: usize>(self, table: &[u32; N]) -> I {
@@ -214,6 +222,10 @@ impl Ints<Avx2> for I {
 
         fn widen(self) -> I {
             both!(I, _mm256_madd_epi16, self, Avx2(()).splat_int(0x0001_0001))
+        }
+
+        fn pin(self) -> I {
+            both!(I, pin, self)
         }
 
         fn move_signs(codes: I, x: I) -> (I, I) {

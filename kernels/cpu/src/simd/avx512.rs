@@ -35,8 +35,8 @@ operators! { intrinsics, I:
     BitXor::bitxor(a, b: I) { I(_mm512_xor_si512(a.0, b.0)) }
     BitAnd::bitand(a, b: u32) { I(_mm512_and_si512(a.0, _mm512_set1_epi32(b as i32))) }
     Mul::mul(a, b: u32) { I(_mm512_mullo_epi32(a.0, _mm512_set1_epi32(b as i32))) }
-    Shl::shl(a, b: usize) { I(_mm512_sllv_epi32(a.0, _mm512_set1_epi32(b as i32))) }
-    Shr::shr(a, b: usize) { I(_mm512_srlv_epi32(a.0, _mm512_set1_epi32(b as i32))) }
+    Shl::shl(a, b: usize) { I(_mm512_sllv_epi32(a.0, _mm512_set1_epi32(b as i32 & 31))) }
+    Shr::shr(a, b: usize) { I(_mm512_srlv_epi32(a.0, _mm512_set1_epi32(b as i32 & 31))) }
 }
 
 impl Simd for Avx512 {

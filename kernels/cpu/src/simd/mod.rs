@@ -105,6 +105,13 @@ pub trait Ints<S: Simd>:
         self
     }
 
+    /// The same value, but computed by this point. Left alone, the compiler regroups a kernel's interleaved sums into
+    /// one after another, and spills all that they share.
+    #[inline(always)]
+    fn pin(self) -> Self {
+        self
+    }
+
     /// Moves the signs of the bytes of `codes` to those of `x`, which are above −128, so that [`dot`](Self::dot) can
     /// take them. Only a [narrow](Simd::NARROW_DOT) dot needs it.
     fn move_signs(_codes: Self, _x: Self) -> (Self, Self) {

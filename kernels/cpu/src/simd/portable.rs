@@ -85,6 +85,8 @@ impl Simd for Portable {
 }
 
 impl Floats<Portable> for F {
+    // On x86-64 this and `round` are sixteen calls each, which gain nothing from inlining but build time.
+    #[cfg_attr(target_arch = "x86_64", inline(never))]
     fn mul_add(self, factor: F, term: F) -> F {
         F(from_fn(|i| self.0[i].mul_add(factor.0[i], term.0[i])))
     }
@@ -101,6 +103,7 @@ impl Floats<Portable> for F {
         F(from_fn(|i| if value.0[i] < limit.0[i] { 0.0 } else { self.0[i] }))
     }
 
+    #[cfg_attr(target_arch = "x86_64", inline(never))]
     fn round(self) -> I {
         I(self.0.map(|value| value.round_ties_even() as i32 as u32))
     }

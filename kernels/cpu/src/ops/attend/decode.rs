@@ -167,14 +167,14 @@ fn add_values<S: Simd>(s: S, weights: &[f32], values: &[Line], sum: &mut [Line])
     let (values, sum) = (values.as_chunks::<4>().0, sum.as_chunks_mut::<4>().0);
     let len = sum.len();
     for (at, sum) in sum.iter_mut().enumerate() {
-        let mut sums = [s.load(&sum[0]), s.load(&sum[1]), s.load(&sum[2]), s.load(&sum[3])];
+        let mut sums = [s.splat(0.0); 4];
         for (cell, &weight) in weights.iter().enumerate() {
             for (line, sum) in values[cell * len + at].iter().zip(&mut sums) {
                 *sum = s.splat(weight).mul_add(s.load(line), *sum);
             }
         }
         for line in 0..4 {
-            sums[line].store(&mut sum[line]);
+            (s.load(&sum[line]) + sums[line]).store(&mut sum[line]);
         }
     }
 }

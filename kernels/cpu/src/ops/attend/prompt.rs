@@ -171,6 +171,7 @@ fn score<S: Simd, const M: usize, const N: usize>(
 }
 
 /// Rescales the sums and adds a page's weighted values: `M` of a head's values with `N` vectors of queries at a time.
+/// The page is summed on its own, as a sum of many keys would drown each single one.
 #[inline(always)]
 fn add_values<S: Simd, const M: usize, const N: usize>(
     s: S,
@@ -185,18 +186,14 @@ fn add_values<S: Simd, const M: usize, const N: usize>(
         for vector in (0..VECTORS).step_by(N) {
             let weights: [_; N] = std::array::from_fn(|index| &weights[(vector + index) * PAGE_CELLS..][..count]);
             let mut sums = [[s.splat(0.0); N]; M];
-            for (column, sums) in (column..).zip(&mut sums) {
-                for (vector, sum) in (vector..).zip(sums) {
-                    *sum = s.load(&out[vector * width + column]) * factors[vector];
-                }
-            }
             for (cell, values) in (0..count).zip(values.chunks_exact(stride)) {
                 let values = values[column..].first_chunk().expect("a cell has every column");
                 add_outer(s, values, weights.map(|weights| &weights[cell]), &mut sums);
             }
             for (column, sums) in (column..).zip(sums) {
                 for (vector, sum) in (vector..).zip(sums) {
-                    sum.store(&mut out[vector * width + column]);
+                    let out = &mut out[vector * width + column];
+                    s.load(out).mul_add(factors[vector], sum).store(out);
                 }
             }
         }
