@@ -10,7 +10,7 @@ pub(crate) fn open(program: &Program, layout: &Layout, options: &Options) -> Res
     let (kv_whole, expert_profile) = (options.kv_whole, options.expert_profile.clone());
     Ok(match layout.target {
         Target::Cpu => {
-            let options = strata_cpu::Options { threads, isa, ram_slots, expert_profile };
+            let options = strata_cpu::Options { threads, isa, ram_slots, kv_whole, expert_profile };
             strata_cpu::open(program, &layout.limits, &options)?
         }
         Target::Cuda { arena_bytes, most_slots, kv_vram_pages } => {

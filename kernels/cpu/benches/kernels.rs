@@ -2,12 +2,15 @@
 //!
 //! `STRATA_CPU_ISA` chooses the instruction set, and `STRATA_BENCH_THREADS` the threads: one unless it is set.
 
+#[path = "../tests/runner/seeded.rs"]
+mod seeded;
+
 use criterion::{Criterion, Throughput};
+use seeded::{expert, tensor};
 use std::cell::LazyCell;
 use strata_cpu::{ExpertJob, ExpertRunner, Isa, Options};
+use strata_gguf::Rng;
 use strata_gguf::WeightType::{self, F32, Q4_K, Q5_K};
-use strata_gguf::{Gguf, Metadata, Rng, Tensor, TensorInfo, Writer, random_blocks};
-use strata_ops::experts::ExpertLayer;
 use strata_ops::kv::{KvFormat, PAGE_CELLS};
 use strata_ops::*;
 
@@ -19,16 +22,6 @@ const HISTORY: usize = 2048;
 
 fn threads() -> usize {
     std::env::var("STRATA_BENCH_THREADS").map_or(1, |text| text.parse().expect("STRATA_BENCH_THREADS is a number"))
-}
-
-/// A seeded tensor. Its file is gone, but stays mapped.
-fn tensor(name: &str, shape: &[usize], ty: WeightType, deviation: f32) -> Tensor {
-    let (folder, info) = (tempfile::tempdir().unwrap(), TensorInfo::new(name, shape, ty));
-    let mut bytes = vec![0; info.bytes()];
-    random_blocks(ty, name.bytes().map(u64::from).sum(), deviation, &mut bytes);
-    let mut writer = Writer::create(folder.path().join("tensor.gguf"), &Metadata::new(), &[info]).unwrap();
-    writer.write(&bytes).unwrap();
-    Gguf::open(writer.finish().unwrap()).unwrap().tensors()[0].clone()
 }
 
 /// One operation, behind embeddings that fill its inputs.
@@ -52,7 +45,13 @@ impl Draft {
         let (context, chunk) = (HISTORY + PROMPT_ROWS, PROMPT_ROWS);
         let kv_pages = context / PAGE_CELLS;
         let limits = Limits { sequences: 1, context, kv, kv_pages, chunk, span: chunk, decode_rows: MAX_WINDOW };
-        let options = Options { threads: threads(), isa: Isa::detect().unwrap(), ram_slots: 0, expert_profile: None };
+        let options = Options {
+            threads: threads(),
+            isa: Isa::detect().unwrap(),
+            ram_slots: 0,
+            kv_whole: false,
+            expert_profile: None,
+        };
         Loaded { backend: strata_cpu::open(&self.program, &limits, &options).unwrap(), stage }
     }
 }
@@ -149,16 +148,7 @@ fn delta_rule(criterion: &mut Criterion) {
 /// Experts of one row, as a GPU's misses are. They take turns among more copies than the caches hold.
 fn misses(criterion: &mut Criterion) {
     const COPIES: usize = 256;
-    let stack = |name, ty, columns, rows| Stack { tensor: tensor(name, &[columns, rows, 1], ty, 0.02), rows: 0..rows };
-    let stacks = [stack("gate", Q4_K, WIDTH, 512), stack("up", Q4_K, WIDTH, 512), stack("down", Q5_K, 512, WIDTH)];
-    let [gate, up, down] = stacks.each_ref().map(|stack| {
-        let mut tiles = vec![0; stack.matrix(0).tiled_bytes()];
-        tile::pack(stack.tensor.ty, stack.tensor.columns(), stack.tensor.data(), &mut tiles);
-        tiles
-    });
-    let offsets = [0, gate.len(), gate.len() + up.len()];
-    let expert = [gate, up, down].concat();
-    let layer = ExpertLayer { stacks, offsets, bytes: expert.len() };
+    let (layer, expert) = expert([Q4_K, Q4_K, Q5_K], WIDTH, 512);
     let slots = LazyCell::new(|| {
         let mut slots = memmap2::MmapMut::map_anon(COPIES * layer.bytes).unwrap();
         #[cfg(target_os = "linux")]

@@ -19,6 +19,8 @@ pub struct Options {
     pub isa: Isa,
     /// [Slots](strata_ops::experts) for routed experts in RAM. The other experts are read from disk when needed.
     pub ram_slots: usize,
+    /// Whether all KV pages are allocated at once, and not as sequences grow.
+    pub kv_whole: bool,
     /// The file that the experts' usage is loaded from, if it exists, and saved to.
     pub expert_profile: Option<PathBuf>,
 }
@@ -56,7 +58,7 @@ pub fn open(program: &Program, limits: &Limits, options: &Options) -> Result<Box
     Ok(Box::new(Cpu {
         weights: Weights::load(program, &cores.pool)?,
         buffers: Buffers::new(program, limits)?,
-        sequences: Sequences::new(program, limits)?,
+        sequences: Sequences::new(program, limits, options.kv_whole)?,
         kernels: Kernels::new(program, limits, options, cores.pool.threads())?,
         cores,
         program: program.clone(),

@@ -20,6 +20,8 @@ pub struct Sequences {
     slots: Vec<Sequence>,
     layout: PageLayout,
     page_limit: usize,
+    /// If all pages were allocated at the start, those that no sequence holds.
+    spare: Option<Vec<Region<u8>>>,
     context: usize,
     states: Vec<Range<usize>>,
     rings: Vec<Range<usize>>,
@@ -35,7 +37,7 @@ impl Sequences {
         limits.sequences * lengths(program).sum::<usize>() * size_of::<f32>()
     }
 
-    pub fn new(program: &Program, limits: &Limits) -> Result<Self> {
+    pub fn new(program: &Program, limits: &Limits, kv_whole: bool) -> Result<Self> {
         let mut len = 0;
         let mut place = |part: usize| {
             len += part;
@@ -46,7 +48,13 @@ impl Sequences {
         let sequence = |_| Ok(Sequence { pages: Vec::new(), memory: Region::new(len)?, progress: Progress::default() });
         let slots = (0..limits.sequences).map(sequence).collect::<Result<_>>()?;
         let layout = PageLayout::new(program, limits.kv);
-        Ok(Self { slots, layout, page_limit: limits.kv_pages, context: limits.context, states, rings })
+        let touched = |_| {
+            let mut page = Region::new(layout.bytes)?;
+            page.fill(0);
+            Ok(page)
+        };
+        let spare = kv_whole.then(|| (0..limits.kv_pages).map(touched).collect()).transpose()?;
+        Ok(Self { slots, layout, spare, page_limit: limits.kv_pages, context: limits.context, states, rings })
     }
 
     fn slot(&mut self, slot: usize) -> Result<&mut Sequence> {
@@ -89,14 +97,19 @@ impl Sequences {
         }
         for (slot, cells) in wanted {
             while self.slots[slot].pages.len() * PAGE_CELLS < cells {
-                self.slots[slot].pages.push(Region::new(self.layout.bytes)?);
+                let spare = self.spare.as_mut().and_then(Vec::pop);
+                self.slots[slot].pages.push(spare.map_or_else(|| Region::new(self.layout.bytes), Ok)?);
             }
         }
         Ok(())
     }
 
     pub fn release(&mut self, slot: usize, cells: usize) -> Result<()> {
-        self.slot(slot)?.pages.truncate(cells.div_ceil(PAGE_CELLS));
+        let pages = &mut self.slot(slot)?.pages;
+        let released = pages.split_off(pages.len().min(cells.div_ceil(PAGE_CELLS)));
+        if let Some(spare) = &mut self.spare {
+            spare.extend(released);
+        }
         Ok(())
     }
 
@@ -150,5 +163,27 @@ impl Sequences {
             page.copy_from_slice(&saved[(index - first) * self.layout.bytes..][..self.layout.bytes]);
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use strata_ops::CacheSpec;
+
+    #[test]
+    fn a_whole_cache_passes_its_pages_between_sequences() {
+        let program = Program { caches: vec![CacheSpec { heads: 1, width: 64 }], ..Program::default() };
+        let kv = Default::default();
+        let limits = Limits { sequences: 2, context: 256, kv, kv_pages: 3, chunk: 64, span: 64, decode_rows: 1 };
+        let mut sequences = Sequences::new(&program, &limits, true).unwrap();
+        let spare = |sequences: &Sequences| sequences.spare.as_ref().unwrap().len();
+        assert_eq!(spare(&sequences), 3);
+        sequences.grow([(0, 129)].into_iter()).unwrap();
+        assert!(matches!(sequences.grow([(1, 1)].into_iter()), Err(Error::OutOfMemory(_))));
+        sequences.release(0, 64).unwrap();
+        assert_eq!(spare(&sequences), 2);
+        sequences.grow([(1, 128)].into_iter()).unwrap();
+        assert_eq!(spare(&sequences), 0);
     }
 }

@@ -84,7 +84,7 @@ impl Target {
         let ram_slots = setup.ram_slots.unwrap_or(ExpertTable::new(program).total());
         match self {
             Self::Cpu(isa) => {
-                let options = strata_cpu::Options { threads, isa, ram_slots, expert_profile: None };
+                let options = strata_cpu::Options { threads, isa, ram_slots, kv_whole: false, expert_profile: None };
                 Ok(strata_cpu::open(program, limits, &options)?)
             }
             Self::Cuda => {

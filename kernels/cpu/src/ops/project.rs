@@ -10,7 +10,7 @@ use strata_ops::exact::GROUP;
 use strata_ops::{Program, Result};
 
 /// Tasks for each thread. More even out the end of a run, and fewer keep the streams of weights long.
-const TASKS_A_THREAD: usize = 8;
+const TASKS_A_THREAD: usize = 16;
 
 /// The least and the most weights in a task, where tiles allow.
 const TASK_BYTES: (usize, usize) = (16 << 10, 256 << 10);

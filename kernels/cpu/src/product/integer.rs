@@ -3,7 +3,7 @@
 //! A few rows unpack weights straight into registers. More rows unpack a span into a panel, which they all then read.
 
 use super::format::{Block, Coding, Format, SIGNED, each_byte};
-use super::{AHEAD, Group, Operands, Sums, for_row_blocks};
+use super::{AHEAD, Group, MAX_ROWS, Operands, Sums, for_row_blocks};
 use crate::memory::{CACHE_LINE, prefetch};
 use crate::simd::{Floats, Ints, Line, Simd, WIDTH};
 use std::marker::PhantomData;
@@ -200,7 +200,8 @@ pub(super) fn product<S: Simd, W: Format>(s: S, operands: &Operands, out: &mut [
 #[inline(always)]
 fn few_rows<S: Simd, W: Format, const T: usize>(s: S, operands: &Operands, first: usize, out: &mut [Line]) {
     let (block_groups, group_bytes) = (Packed::<S, W>::BLOCK_GROUPS, Packed::<S, W>::GROUP_BYTES);
-    let (groups, rows) = (operands.input.width / GROUP, operands.groups::<T>(first));
+    let (groups, mut rows) = (operands.input.width / GROUP, [&[][..]; T]);
+    operands.groups(first, &mut rows);
     let mut lanes = [[s.splat(0.0); T]; LANES];
     for (span, bytes) in operands.tile.chunks(Packed::<S, W>::SPAN_BYTES).enumerate() {
         let mut sums = lanes[span % LANES];
@@ -284,6 +285,7 @@ fn unpack<'a, S: Simd, W: Format>(s: S, bytes: &[u8], panel: &'a mut Panel<S>) -
 /// One span of a product with many rows.
 struct Step<'a, S: Simd> {
     panel: &'a [Unpacked<S>],
+    rows: &'a [&'a [Group]],
     first_group: usize,
     /// The weights of the next step, which arrive during this one.
     next: *const u8,
@@ -295,10 +297,12 @@ fn many_rows<S: Simd>(
     operands: &Operands,
     span_bytes: usize,
     unpack: Unpack<S>,
-    multiply: fn(S, &Step<S>, &Operands, &mut [Line]),
+    multiply: fn(S, &Step<S>, &mut [Line]),
     out: &mut [Line],
 ) {
     let (tile, spans) = (operands.tile, operands.input.width.div_ceil(SPAN));
+    let mut rows = [&[][..]; MAX_ROWS];
+    operands.groups(0, &mut rows[..out.len()]);
     let mut panel = [const { MaybeUninit::uninit() }; SPAN_GROUPS];
     let mut take_lane = |lane: usize, sums: &mut [Line]| {
         for span in (lane..spans).step_by(LANES) {
@@ -309,11 +313,12 @@ fn many_rows<S: Simd>(
             };
             let step = Step {
                 panel: unpack(s, &tile[span * span_bytes..tile.len().min((span + 1) * span_bytes)], &mut panel),
+                rows: &rows,
                 first_group: span * SPAN_GROUPS,
                 next: tile.as_ptr().wrapping_add(next),
                 next_lines: span_bytes.div_ceil(CACHE_LINE),
             };
-            multiply(s, &step, operands, sums);
+            multiply(s, &step, sums);
         }
     };
     take_lane(0, out);
@@ -332,15 +337,13 @@ fn many_rows<S: Simd>(
     }
 }
 
-fn multiply<S: Simd, C: Coding>(s: S, step: &Step<S>, operands: &Operands, lanes: &mut [Line]) {
+fn multiply<S: Simd, C: Coding>(s: S, step: &Step<S>, lanes: &mut [Line]) {
     // A burst of prefetches would stall on the few buffers that track misses, so they are spread over the work.
     let lines = step.next_lines.div_ceil(step.panel.len() * lanes.len().div_ceil(S::BLOCK));
     s.enable(
         #[inline(always)]
         || {
-            for_row_blocks!(S::BLOCK, lanes.len(), |first, T| multiply_rows::<S, C, T>(
-                s, step, operands, first, lines, lanes
-            ));
+            for_row_blocks!(S::BLOCK, lanes.len(), |first, T| multiply_rows::<S, C, T>(s, step, first, lines, lanes));
         },
     );
 }
@@ -349,13 +352,13 @@ fn multiply<S: Simd, C: Coding>(s: S, step: &Step<S>, operands: &Operands, lanes
 fn multiply_rows<S: Simd, C: Coding, const T: usize>(
     s: S,
     step: &Step<S>,
-    operands: &Operands,
     first: usize,
     lines: usize,
     lanes: &mut [Line],
 ) {
     let (panel, lanes) = (step.panel, &mut lanes[first..][..T]);
-    let rows = window(operands.groups::<T>(first), step.first_group, panel.len());
+    let rows =
+        window(*step.rows[first..].first_chunk::<T>().expect("each lane has a row"), step.first_group, panel.len());
     let mut sums = [s.splat(0.0); T];
     for row in 0..T {
         sums[row] = s.load(&lanes[row]);

@@ -99,14 +99,12 @@ struct Operands<'a> {
 }
 
 impl<'a> Operands<'a> {
-    /// The groups of `T` rows.
+    /// Finds the groups of the rows from `first` on.
     #[inline(always)]
-    fn groups<const T: usize>(&self, first: usize) -> [&'a [Group]; T] {
-        let mut rows: [&[Group]; T] = [&[]; T];
+    fn groups(&self, first: usize, rows: &mut [&'a [Group]]) {
         for (index, row) in rows.iter_mut().enumerate() {
             *row = self.input.groups(self.rows.get(first + index));
         }
-        rows
     }
 }
 

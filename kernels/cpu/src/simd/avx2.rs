@@ -1,6 +1,6 @@
 //! Vectors as pairs of AVX2 registers.
 
-use super::{Floats, Ints, Line, Simd, WIDTH, intrinsics, operators};
+use super::{Floats, Ints, Line, Simd, WIDTH, intrinsics, operators, shift};
 use crate::isa::{Isa, Verified};
 use std::arch::x86_64::*;
 
@@ -41,8 +41,8 @@ operators! { intrinsics, I:
     BitXor::bitxor(a, b: I) { both!(I, _mm256_xor_si256, a, b) }
     BitAnd::bitand(a, b: u32) { both!(I, _mm256_and_si256, a, Avx2(()).splat_int(b)) }
     Mul::mul(a, b: u32) { both!(I, _mm256_mullo_epi32, a, Avx2(()).splat_int(b)) }
-    Shl::shl(a, b: usize) { both!(I, _mm256_sllv_epi32, a, Avx2(()).splat_int(b as u32 % 32)) }
-    Shr::shr(a, b: usize) { both!(I, _mm256_srlv_epi32, a, Avx2(()).splat_int(b as u32 % 32)) }
+    Shl::shl(a, b: usize) { both!(I, _mm256_sllv_epi32, a, Avx2(()).splat_int(shift(b))) }
+    Shr::shr(a, b: usize) { both!(I, _mm256_srlv_epi32, a, Avx2(()).splat_int(shift(b))) }
 }
 
 impl Simd for Avx2 {

@@ -1,7 +1,7 @@
 //! Vectors as AVX-512 registers.
 
 use super::avx2::sums_of_eight;
-use super::{Floats, Ints, Line, Simd, WIDTH, intrinsics, operators};
+use super::{Floats, Ints, Line, Simd, WIDTH, intrinsics, operators, shift};
 use crate::isa::{Isa, Verified};
 use std::arch::x86_64::*;
 
@@ -35,8 +35,8 @@ operators! { intrinsics, I:
     BitXor::bitxor(a, b: I) { I(_mm512_xor_si512(a.0, b.0)) }
     BitAnd::bitand(a, b: u32) { I(_mm512_and_si512(a.0, _mm512_set1_epi32(b as i32))) }
     Mul::mul(a, b: u32) { I(_mm512_mullo_epi32(a.0, _mm512_set1_epi32(b as i32))) }
-    Shl::shl(a, b: usize) { I(_mm512_sllv_epi32(a.0, _mm512_set1_epi32(b as i32 & 31))) }
-    Shr::shr(a, b: usize) { I(_mm512_srlv_epi32(a.0, _mm512_set1_epi32(b as i32 & 31))) }
+    Shl::shl(a, b: usize) { I(_mm512_sllv_epi32(a.0, _mm512_set1_epi32(shift(b) as i32))) }
+    Shr::shr(a, b: usize) { I(_mm512_srlv_epi32(a.0, _mm512_set1_epi32(shift(b) as i32))) }
 }
 
 impl Simd for Avx512 {

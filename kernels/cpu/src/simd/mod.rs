@@ -166,6 +166,13 @@ macro_rules! intrinsics {
     )*};
 }
 
+/// The count of a shift. It is below 32, and knowing so spares the compiler a test in every shift.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn shift(count: usize) -> u32 {
+    count as u32 % u32::BITS
+}
+
 /// Implements binary operators, given a macro that wraps their methods.
 macro_rules! operators {
     ($wrap:ident, $vector:ty: $($trait:ident::$method:ident($a:ident, $b:ident: $right:ty) $body:block)*) => {$(
