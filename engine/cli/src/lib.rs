@@ -16,6 +16,14 @@ use strata_runtime::{Error, Machine, Options, Plan};
 #[derive(Parser)]
 #[command(name = "strata", version, after_help = "Exit codes: 0 done, 1 a run failed, 2 bad input.")]
 enum Command {
+    /// Serve a model over the OpenAI, Anthropic and llama.cpp protocols
+    #[command(long_flag = "serve")]
+    Serve {
+        #[command(flatten)]
+        options: Box<Options>,
+        #[command(flatten)]
+        server: strata_serve::Args,
+    },
     /// Answer a prompt, or chat in the terminal
     Run(Box<run::Args>),
     /// Show where every MiB would go, from the model's headers alone
@@ -62,6 +70,7 @@ pub fn main() -> ExitCode {
 
 fn execute(command: Command) -> Result<()> {
     match command {
+        Command::Serve { options, server } => strata_serve::run(&options, &server)?,
         Command::Run(args) => run::run(&args)?,
         Command::Plan { options, json } => {
             let plan = Plan::new(&options)?;

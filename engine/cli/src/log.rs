@@ -24,5 +24,11 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
 /// Logs at the level that `STRATA_LOG` names, or at `info`. Errors are always shown.
 pub(crate) fn start() {
     let level = std::env::var("STRATA_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(Level::INFO);
-    tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).event_format(Plain).init();
+    // Reporting a failed write would panic, and a server must outlive the reader of its log.
+    tracing_subscriber::fmt()
+        .log_internal_errors(false)
+        .with_max_level(level)
+        .with_writer(std::io::stderr)
+        .event_format(Plain)
+        .init();
 }

@@ -1,0 +1,19 @@
+//! An HTTP server over a [`strata_runtime::Engine`], for the OpenAI, Anthropic and llama.cpp protocols.
+//!
+//! Each protocol reads its request into one `Job`, and writes the `Answer` in its own shape. All that lies between
+//! is shared.
+
+mod answer;
+mod api;
+mod args;
+mod error;
+mod field;
+mod grammar;
+mod http;
+mod job;
+mod metrics;
+mod server;
+mod service;
+
+pub use args::{Args, ReasoningDefault};
+pub use server::{Server, run};

@@ -1,0 +1,147 @@
+//! The server's life: listen, serve, drain.
+
+use std::net::{SocketAddr, TcpListener};
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::serve::ListenerExt;
+use futures_util::future::{Either, select};
+use futures_util::{Stream, StreamExt, stream};
+use strata_runtime::{Engine, Error, Options, Result};
+use tokio::sync::oneshot;
+
+use crate::service::Service;
+use crate::{Args, http};
+
+/// Threads that parse, render and tokenize. Few, so that a burst of requests leaves the cores to the model.
+const PREPARING_THREADS: usize = 2;
+/// Compiling a schema recurses through its references.
+const PREPARING_STACK_BYTES: usize = 64 << 20;
+
+/// Loads the model and serves it until SIGTERM or Ctrl-C. A second signal ends the requests under way.
+pub fn run(options: &Options, args: &Args) -> Result<()> {
+    options.check()?;
+    let server = Server::bind(args)?;
+    server.serve_until(Engine::open(options)?, signals)
+}
+
+/// A bound port. Binding comes before the model is loaded, so that a port in use is reported at once.
+#[derive(Debug)]
+pub struct Server {
+    listener: TcpListener,
+    address: SocketAddr,
+    args: Args,
+    template: Option<String>,
+}
+
+impl Server {
+    /// Checks the arguments and starts to listen.
+    pub fn bind(args: &Args) -> Result<Self> {
+        if args.api_key.as_ref().is_some_and(|key| key.is_empty() || !key.bytes().all(|it| it.is_ascii_graphic())) {
+            return Err(Error::Refused("--api-key must be printable ASCII without spaces, and not empty".into()));
+        }
+        if let Some(origin) = args.cors_origin.iter().find(|it| !it.contains("://") && *it != "*") {
+            return Err(Error::Refused(format!("--cors-origin is {origin:?}, but must be like http://localhost:3000")));
+        }
+        let template = args.chat_template_file.as_ref().map(|path| {
+            std::fs::read_to_string(path)
+                .map_err(|cause| Error::Refused(format!("cannot read the chat template {}: {cause}", path.display())))
+        });
+        let template = template.transpose()?;
+        let Args { host, port, .. } = args;
+        let listener = TcpListener::bind((host.trim_matches(['[', ']']), *port)).map_err(|cause| {
+            Error::Refused(format!("cannot listen on {host} port {port}: {cause}; choose another --host or --port"))
+        })?;
+        let address = listener.local_addr().map_err(failed)?;
+        if let Some(warning) = exposure(address, args) {
+            tracing::warn!("{warning}");
+        }
+        Ok(Self { listener, address, args: args.clone(), template })
+    }
+
+    /// The address that it listens on.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Serves on this thread until `stop` is ready, then lets the requests under way finish.
+    pub fn serve(self, engine: Engine, stop: impl Future<Output = ()>) -> Result<()> {
+        self.serve_until(engine, || Ok(stream::once(stop).chain(stream::pending())))
+    }
+
+    /// The first item of the stream starts the drain, and the second ends it.
+    fn serve_until<S: Stream<Item = ()>>(
+        self,
+        engine: Engine,
+        stops: impl FnOnce() -> std::io::Result<S>,
+    ) -> Result<()> {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .max_blocking_threads(PREPARING_THREADS)
+            .thread_stack_size(PREPARING_STACK_BYTES)
+            .build()
+            .map_err(failed)?;
+        let patience = Duration::from_secs(self.args.drain_seconds.into());
+        let service = Arc::new(Service::new(engine, self.args, self.template.as_deref())?);
+        let served = runtime.block_on(async {
+            let mut stops = pin!(stops()?);
+            self.listener.set_nonblocking(true)?;
+            // Without this, a token may wait for the acknowledgement of the one before.
+            let listener = tokio::net::TcpListener::from_std(self.listener)?.tap_io(|tcp| drop(tcp.set_nodelay(true)));
+            let (drain, draining) = oneshot::channel::<()>();
+            let serving = axum::serve(listener, http::router(&service)).with_graceful_shutdown(async {
+                draining.await.ok();
+            });
+            let mut serving = pin!(serving.into_future());
+            tracing::info!("serving {} at http://{}", service.name, self.address);
+            if let Either::Left((ended, _)) = select(&mut serving, stops.next()).await {
+                return ended;
+            }
+            drop(drain);
+            tracing::info!("stopping: the requests under way have {} s to finish", patience.as_secs());
+            match select(serving, pin!(tokio::time::timeout(patience, stops.next()))).await {
+                Either::Left((ended, _)) => return ended,
+                Either::Right(_) => tracing::warn!("cancelling the requests that are left"),
+            }
+            Ok(())
+        });
+        // The connections hold the engine, which must be dropped to save its parked conversations.
+        drop(runtime);
+        served.map_err(failed)
+    }
+}
+
+fn failed(cause: std::io::Error) -> Error {
+    Error::Failed(format!("the server failed: {cause}"))
+}
+
+fn exposure(address: SocketAddr, args: &Args) -> Option<String> {
+    (!address.ip().to_canonical().is_loopback() && args.api_key.is_none())
+        .then(|| format!("anyone who can reach {address} can use this model; set --api-key"))
+}
+
+#[cfg(unix)]
+fn signals() -> std::io::Result<impl Stream<Item = ()>> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let (mut term, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(stream::poll_fn(move |context| match term.poll_recv(context) {
+        std::task::Poll::Pending => interrupt.poll_recv(context),
+        ready => ready,
+    }))
+}
+
+#[cfg(windows)]
+fn signals() -> std::io::Result<impl Stream<Item = ()>> {
+    let mut interrupt = tokio::signal::windows::ctrl_c()?;
+    Ok(stream::poll_fn(move |context| interrupt.poll_recv(context)))
+}
+
+#[test]
+fn only_an_open_address_without_a_key_earns_a_warning() {
+    let warns = |address: &str, key: Option<&str>| {
+        exposure(address.parse().unwrap(), &Args { api_key: key.map(str::to_owned), ..Args::default() }).is_some()
+    };
+    assert!(warns("0.0.0.0:80", None) && warns("[::]:80", None));
+    assert!(!warns("0.0.0.0:80", Some("key")) && !warns("127.0.0.1:80", None) && !warns("[::1]:80", None));
+}
