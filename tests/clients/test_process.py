@@ -118,3 +118,13 @@ def test_a_waiting_stream_gets_keep_alives_and_sigterm_lets_it_finish(serve):
                 busy.close()
                 assert b'"stop_type":"limit"' in waiting.read()
         assert server.process.wait(120) == 0
+
+
+def test_a_conversation_outlives_a_restart(serve, tmp_path):
+    body = {"prompt": list(range(300)), "n_predict": 4, "temperature": 0, "n_probs": 2, "ignore_eos": True}
+    answers = []
+    for _ in range(2):
+        with serve(MODEL, "--max-context", "512", "--device", "cpu", "--park-dir", tmp_path) as server:
+            answers.append(json.loads(fetch(server, "/completion", body)[1]))
+    assert [answer["timings"]["cache_n"] for answer in answers] == [0, 256]
+    assert answers[0]["completion_probabilities"] == answers[1]["completion_probabilities"]

@@ -25,13 +25,14 @@ pub(super) fn compile(source: &str) -> Result<Environment<'static>, Error> {
     environment.add_function("strftime_now", |format: &str| {
         strftime(format, SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs()))
     });
+    // An editor's byte order mark and line endings must not reach the prompt.
+    let source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n");
     environment.add_template_owned(NAME, without_generation_tags(source))?;
     Ok(environment)
 }
 
 /// `{% generation %}` marks the assistant's text for training, and renders its body as it is.
-fn without_generation_tags(source: &str) -> String {
-    let mut source = source.to_owned();
+fn without_generation_tags(mut source: String) -> String {
     for (tag, plain) in [("generation", "if true"), ("endgeneration", "endif")] {
         for (open, close) in [("{%", "%}"), ("{%-", "%}"), ("{%", "-%}"), ("{%-", "-%}")] {
             source = source.replace(&format!("{open} {tag} {close}"), &format!("{open} {plain} {close}"));

@@ -47,6 +47,12 @@ fn a_late_system_message_is_answered_though_the_template_raises() {
 }
 
 #[test]
+fn a_template_saved_on_windows_gives_the_same_prompt() {
+    let saved = template(&format!("\u{feff}{}", strict().source().replace('\n', "\r\n")));
+    assert_eq!(rendered(&saved, &tool_use("x")), rendered(&strict(), &tool_use("x")));
+}
+
+#[test]
 fn failures_say_why() {
     let failure = |template: ChatTemplate| template.render(&Chat::default()).unwrap_err().to_string();
     assert!(failure(strict()).contains("Nobody asked anything."));
