@@ -3,6 +3,7 @@
 //
 // As attention.cuh.
 #include "attention.cuh"
+#include "quantized.cuh"
 
 constexpr int RUNS = 16;
 
@@ -10,7 +11,7 @@ struct Args {
     Rows rows;
     const Partial* partials;
     const float* q;
-    float* out;
+    Activations out;
     int pieces;
 };
 
@@ -51,5 +52,5 @@ KERNEL(16 * RUNS, 1) attention_merge(const Args args) {
     }
     if (Values::ROTATED) hadamard<32>(x);
     UNROLL for (int k = 0; k < 2; k++) x[k] = x[k] / total * (GATED ? sigmoid(gate[k]) : 1);
-    store_values(args.out + (row * HEADS + head) * HEAD + first_column + 2 * lane_id(), x);
+    args.out.store(row, HEADS * HEAD, head * HEAD + first_column + 2 * lane_id(), x);
 }

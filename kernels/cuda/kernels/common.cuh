@@ -136,7 +136,7 @@ template <int LANES, int N> DEVICE void hadamard(float (&values)[N]) {
 
 // Asks L2 for a range, shared among `threads` threads.
 DEVICE void prefetch_range(const void* start, int bytes, int thread, int threads) {
-    for (int at = thread * 128; at < bytes; at += threads * 128) prefetch_l2(static_cast<const u8*>(start) + at);
+    NO_UNROLL for (int at = thread * 128; at < bytes; at += threads * 128) prefetch_l2(static_cast<const u8*>(start) + at);
 }
 
 // ---- The functions of `strata_ops::exact`, bit for bit.

@@ -2,7 +2,7 @@
 //
 // KEY_HEADS; VALUE_HEADS; Local (a type).
 #pragma once
-#include "common.cuh"
+#include "quantized.cuh"
 
 constexpr int HEAD = 128, TAPS = 4;
 constexpr int CHANNELS = (2 * KEY_HEADS + VALUE_HEADS) * HEAD;
@@ -33,7 +33,7 @@ struct Delta {
     const Local* z;
     const Local* alpha;
     const Local* beta;
-    Local* out;
+    Output<Local> out;
     const float* conv;
     const float* a;
     const float* dt_bias;
@@ -53,7 +53,7 @@ struct Delta {
     DEVICE void finish(int row, int head, float (&x)[4], const float (&gate)[4], const float (&weight)[4]) const {
         const float factor = QUERY_SCALE / sqrtf(warp_squares(x) / (HEAD * HEAD) + eps);
         UNROLL for (int i = 0; i < 4; i++) x[i] = x[i] * factor * weight[i] * silu(gate[i]);
-        store_values(out + (u64(row) * VALUE_HEADS + head) * HEAD + 4 * lane_id(), x);
+        out.store(row, VALUE_HEADS * HEAD, head * HEAD + 4 * lane_id(), x);
     }
 };
 

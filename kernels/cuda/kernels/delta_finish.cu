@@ -17,7 +17,7 @@ KERNEL(THREADS, 1) delta_finish(const Args args) {
     load_values(weight, op.norm + 4 * lane_id());
     for (int head = warp_id(); head < VALUE_HEADS; head += THREADS / 32) {
         const u64 at = (u64(row) * VALUE_HEADS + head) * HEAD + 4 * lane_id();
-        load_values(x, op.out + at);
+        load_values(x, op.out.values + at);
         load_values(gate, op.z + at);
         op.finish(row, head, x, gate, weight);
     }

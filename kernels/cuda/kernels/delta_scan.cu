@@ -104,7 +104,7 @@ KERNEL(THREADS, 1) delta_scan(const Args args) {
         UNROLL for (int i = 0; i < 8; i++) {
             const int row = first_row_of(segment, chunk) + i / 4 * 8 + 2 * in_quad() + i % 2;
             if (row < 0 || row >= segment.rows) continue;
-            store_value(args.delta.out + (u64(row) * VALUE_HEADS + head) * HEAD + value + i / 2 % 2 * 8, out[i / 4][i % 4]);
+            store_value(args.delta.out.values + (u64(row) * VALUE_HEADS + head) * HEAD + value + i / 2 % 2 * 8, out[i / 4][i % 4]);
         }
     }
     UNROLL for (int i = 0; i < HEAD / 2; i++) state_at(i / 4, i / 2 % 2)[i % 2] = state[i / 4][i % 4];

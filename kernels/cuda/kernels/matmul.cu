@@ -33,7 +33,7 @@ DEVICE bool has_group(int group) { return COLUMNS % STEP == 0 || 32 * group < CO
 // One tile's weights for a step.
 template <class W> struct Operand {
     const u8* tile;
-    Fetched<W> fetched[2];
+    Fetched<W, false> fetched[2];
 
     DEVICE void fetch(u32 step) {
         UNROLL for (u32 i = 0; i < 2; i++) fetched[i].fetch(tile, has_group(2 * step + i) ? 2 * step + i : 2 * step);

@@ -1,191 +1,185 @@
 // The decode product: tiles of weights times up to eight rows, in the order that `strata_ops::exact` fixes.
 //
-// A block has eight warps. Each warp is one lane of that order: it takes every eighth span of 256 columns, turns the
-// rows' values there into int8, and multiplies them with its tiles on the tensor cores, so eight rows cost little more
-// than one. Where a matrix has fewer than eight spans, the warps form teams, each with tiles of its own. The lanes' sums
-// meet in shared memory.
+// Eight warps work together. Each is one lane of that order: it takes every eighth span of 256 columns. Where a matrix
+// has fewer than eight spans, the warps form teams, each with tiles of its own. The lanes' sums meet in shared memory.
 #pragma once
+#include "quantized.cuh"
 #include "tile.cuh"
 
 constexpr int MATVEC_THREADS = 256;
-constexpr int SPAN = 256;
-constexpr int SPAN_GROUPS = SPAN / 32;
 
-// One row's span, ready for quantized weights. The padding keeps rows in different banks.
-struct alignas(16) QuantizedSpan {
-    uint2 codes[SPAN_GROUPS][4]; // the two words that thread t of a quad needs
-    float scales[SPAN_GROUPS];
-    float sums[2 * SPAN_GROUPS]; // scale · Σ codes, for each run of the weight type
-    u32 padding[16];
-};
+// One span of one tile of quantized weights.
+//
+// The right operand of the tensor cores is a row's whole span, a group to a column. So of the product with group j's
+// weights only column j is wanted, and it lands in thread j / 2 of each quad. Each thread then needs the scales of just
+// two groups, and the running sum passes from thread to thread.
+template <class W, int FLOAT_GROUPS, bool FLOAT = W::FLOAT> struct TileSpan {
+    using Input = QuantizedSpan;
+    static constexpr int RUNS = 32 / W::RUN;
+    Fetched<W, true> codes[SPAN_GROUPS], scales[2];
 
-struct alignas(16) FloatSpan {
-    float values[SPAN];
-};
+    static DEVICE const Input* input(const Activations& x, int row, int columns) { return x.spans + row * ceil_div(columns, SPAN); }
+    static DEVICE u32 own_group(int i, int groups) { return 2 * in_quad() + i < groups ? 2 * in_quad() + i : 0; }
 
-// Each lane brings eight consecutive values, so a quad has a group.
-template <class W> DEVICE void stage(QuantizedSpan& span, const float (&x)[8]) {
-    // Magnitudes are compared as integers, so that a NaN wins and reaches the result.
-    u32 bits = 0;
-    UNROLL for (int i = 0; i < 8; i++) bits = most(bits, bits_of(x[i]) & 0x7fffffff);
-    UNROLL for (int mask = 1; mask < 4; mask *= 2) bits = most(bits, shuffle_xor(bits, mask));
-    const float largest = float_of(bits);
-    const float inverse = largest > 1e-30f ? 127 / largest : 0, scale = largest / 127;
-    int sum = 0;
-    UNROLL for (int w = 0; w < 2; w++) {
-        u32 code[4];
-        UNROLL for (int i = 0; i < 4; i++) code[i] = round_to_int(x[4 * w + i] * inverse);
-        const u32 word = pick_bytes(pick_bytes(code[0], code[1], 0x40), pick_bytes(code[2], code[3], 0x40), 0x5410);
-        uint2& pair = span.codes[quad_id()][in_quad() % 2 * 2 + w];
-        (&pair.x)[in_quad() / 2] = word;
-        sum = sum_of_bytes(word, sum);
-    }
-    if (in_quad() == 0) span.scales[quad_id()] = scale;
-    if constexpr (W::BIAS) {
-        constexpr int RUN_LANES = W::RUN / 8;
-        UNROLL for (int mask = 1; mask < RUN_LANES; mask *= 2) sum += shuffle_xor(sum, mask);
-        if (lane_id() % RUN_LANES == 0) span.sums[lane_id() / RUN_LANES] = scale * float(sum);
-    }
-}
-
-template <class W> DEVICE void stage(FloatSpan& span, const float (&x)[8]) { store_values(span.values + 8 * lane_id(), x); }
-
-// A lane's sums for one tile of quantized weights: rows 2g and 2g + 1 of the tile, with input rows 2t and 2t + 1.
-template <class W, bool FLOAT = W::FLOAT> struct LaneSums {
-    using Span = QuantizedSpan;
-    static constexpr int AHEAD = SPAN_GROUPS; // groups that are loaded at once
-    float sums[2][2] = {};
-
-    DEVICE void add(const Fetched<W>& fetched, int group, const Span* spans, int rows) {
-        const Group w[2] = {fetched.unpack(group, 0), fetched.unpack(group, 1)};
-        const uint2 x = spans[least(quad_id(), rows - 1)].codes[group][in_quad()];
-        constexpr int RUNS = 32 / W::RUN;
-        UNROLL for (int h = 0; h < RUNS; h++) {
-            int dots[4] = {};
-            if constexpr (RUNS == 1)
-                mma_s8_k32(dots, w[0].codes[0], w[1].codes[0], w[0].codes[1], w[1].codes[1], x.x, x.y);
-            else
-                mma_s8_k16(dots, w[0].codes[h], w[1].codes[h], h ? x.y : x.x);
-            UNROLL for (int n = 0; n < 2; n++) {
-                const Span& span = spans[least(2 * in_quad() + n, rows - 1)];
-                UNROLL for (int r = 0; r < 2; r++) {
-                    sums[n][r] = fmaf(w[r].scale[h] * span.scales[group], float(dots[2 * r + n]), sums[n][r]);
-                    if constexpr (W::BIAS) sums[n][r] = fmaf(w[r].bias[h], span.sums[RUNS * group + h], sums[n][r]);
-                }
-            }
-        }
+    DEVICE void fetch(const u8* weights, int groups) {
+        UNROLL for (int j = 0; j < SPAN_GROUPS; j++) codes[j].fetch(weights, j < groups ? j : 0);
+        UNROLL for (int i = 0; i < 2; i++) scales[i].fetch(weights, own_group(i, groups));
     }
 
-    DEVICE void store(float* out, int rows) {
-        UNROLL for (int n = 0; n < 2; n++) {
-            const int row = 2 * in_quad() + n;
-            if (row < rows) store_values(out + row * TILE_ROWS + 2 * quad_id(), sums[n]);
-        }
-    }
-};
-
-// The same for float weights: thread t of a quad is chain t, for every input row.
-template <class W> struct LaneSums<W, true> {
-    using Span = FloatSpan;
-    static constexpr int AHEAD = 256 / W::BYTES;
-    float sums[MAX_WINDOW][2] = {};
-
-    DEVICE void add(const Fetched<W>& fetched, int group, const Span* spans, int rows) {
-        const Floats w[2] = {fetched.unpack(group, 0), fetched.unpack(group, 1)};
-        UNROLL for (int row = 0; row < MAX_WINDOW; row++) {
-            if (row >= rows) break;
-            HALVES {
-                float x[4];
-                load_values(x, spans[row].values + 32 * group + 16 * h + 4 * in_quad());
-                UNROLL for (int i = 0; i < 8; i++) sums[row][i % 2] = fmaf(w[i % 2].values[h][i / 2], x[i / 2], sums[row][i % 2]);
-            }
-        }
-    }
-
-    DEVICE void store(float* out, int rows) {
-        UNROLL for (int row = 0; row < MAX_WINDOW; row++) {
-            if (row >= rows) break;
-            const float pair[2] = {lanes_sum<4>(sums[row][0]), lanes_sum<4>(sums[row][1])};
-            if (in_quad() == 0) store_values(out + row * TILE_ROWS + 2 * quad_id(), pair);
-        }
-    }
-};
-
-// A matrix of OUTPUTS rows and COLUMNS columns, of which each warp takes DEPTH tiles.
-template <class W, int COLUMNS, int OUTPUTS, int DEPTH> struct Matvec {
-    using Sums = LaneSums<W>;
-    using Span = typename Sums::Span;
-    static constexpr int SPANS = ceil_div(COLUMNS, SPAN), LANES = least(SPANS, 8), TEAMS = 8 / LANES;
-    static constexpr int TILES = ceil_div(OUTPUTS, TILE_ROWS), BLOCK_TILES = TEAMS * DEPTH;
-    static constexpr int BLOCKS = ceil_div(TILES, BLOCK_TILES), TILE_BYTES = tile_bytes<W>(COLUMNS);
-
-    static DEVICE bool has_group(int span, int group) { return COLUMNS % SPAN == 0 || span * SPAN + group * 32 < COLUMNS; }
-
-    static DEVICE void fetch(Fetched<W> (&fetched)[Sums::AHEAD], const u8* tile, int span, int first) {
-        UNROLL for (int i = 0; i < Sums::AHEAD; i++) {
-            if (has_group(span, first + i)) fetched[i].fetch(tile + span * tile_bytes<W>(SPAN), first + i);
-        }
-    }
-
-    static DEVICE void prefetch(const u8* tile, int span) {
-        constexpr int BYTES = tile_bytes<W>(SPAN);
-        UNROLL for (int at = 0; at < BYTES; at += 32 * 128) {
-            const int within = at + 128 * lane_id();
-            if (within < BYTES && span * BYTES + within < TILE_BYTES) prefetch_l2(tile + span * BYTES + within);
-        }
-    }
-
-    // `input(row, column, x)` reads eight values, and `output(row, column, sum)` takes a result. The first weights are
-    // on their way before the earlier kernels are awaited. Shared memory: 8 · rows · (sizeof(Span) + 64 · DEPTH) bytes.
-    template <class Input, class Output>
-    static DEVICE void run(const u8* weights, int block, int rows, Input input, Output output) {
-        const int lane = warp_id() % LANES, team = warp_id() / LANES, first_tile = block * BLOCK_TILES;
-        const auto tile = [&](int i) { return weights + u64(least(first_tile + team * DEPTH + i, TILES - 1)) * TILE_BYTES; };
-        Span* spans = reinterpret_cast<Span*>(shared_memory()) + warp_id() * rows;
-        float* partial = reinterpret_cast<float*>(shared_memory() + 8 * rows * sizeof(Span));
-
-        Fetched<W> fetched[Sums::AHEAD];
-        fetch(fetched, tile(0), lane, 0);
-        if (W::FLOAT) prefetch(tile(0), lane);
-        const auto prefetch_next = [&](int span, int i) { prefetch(tile((i + 1) % DEPTH), i + 1 < DEPTH ? span : span + 8); };
-        prefetch_next(lane, 0);
-        await_earlier_kernels();
-
-        if (team < TEAMS) {
-            Sums sums[DEPTH];
-            NO_UNROLL for (int span = lane; span < SPANS; span += 8) {
-                sync_warp();
-                NO_UNROLL for (int row = 0; row < rows; row++) {
-                    float x[8] = {};
-                    if (has_group(span, quad_id())) input(row, span * SPAN + 8 * lane_id(), x);
-                    stage<W>(spans[row], x);
-                }
-                sync_warp();
-                UNROLL for (int i = 0; i < DEPTH; i++) {
-                    if (i > 0 || span > lane) prefetch_next(span, i);
-                    UNROLL for (int first = 0; first < SPAN_GROUPS; first += Sums::AHEAD) {
-                        if (i > 0 || first > 0) fetch(fetched, tile(i), span, first);
-                        UNROLL for (int g = 0; g < Sums::AHEAD; g++) {
-                            if (has_group(span, first + g)) sums[i].add(fetched[g], first + g, spans, rows);
-                        }
+    // `sums` has a lane's sum for each row and each of the tile's outputs. They start at zero unless `resume`.
+    DEVICE void add(const u8*, int groups, const Input* spans, int rows, float* sums, bool resume) const {
+        Group w[SPAN_GROUPS][2], own[2][2];
+        UNROLL for (int i = 0; i < 2 * SPAN_GROUPS; i++) w[i / 2][i % 2] = codes[i / 2].unpack(i / 2, i % 2);
+        UNROLL for (int i = 0; i < 4; i++) own[i / 2][i % 2] = scales[i / 2].unpack(own_group(i / 2, groups), i % 2);
+        NO_UNROLL for (int row = 0; row < rows; row++) {
+            const Input& span = spans[row];
+            const uint2 x = span.codes[quad_id()][in_quad()];
+            float x_scales[2], x_sums[2 * RUNS], sum[2] = {};
+            float* kept = sums + row * TILE_ROWS + 2 * quad_id();
+            load_values(x_scales, span.scales + 2 * in_quad());
+            if (W::BIAS) load_values(x_sums, (RUNS == 1 ? span.sums : span.half_sums) + 2 * RUNS * in_quad());
+            if (resume) load_values(sum, kept);
+            UNROLL for (int j = 0; j < SPAN_GROUPS; j++) {
+                const int i = j % 2;
+                UNROLL for (int h = 0; h < RUNS; h++) {
+                    // An integer added to the bits of 1.5 · 2²³ is a float already, but for that offset.
+                    constexpr int OFFSET = 0x4b400000;
+                    int dots[4] = {OFFSET, OFFSET, OFFSET, OFFSET};
+                    if constexpr (RUNS == 1)
+                        mma_s8_k32(dots, w[j][0].codes[0], w[j][1].codes[0], w[j][0].codes[1], w[j][1].codes[1], x.x, x.y);
+                    else
+                        mma_s8_k16(dots, w[j][0].codes[h], w[j][1].codes[h], h ? x.y : x.x);
+                    UNROLL for (int r = 0; r < 2 && j < groups; r++) {
+                        const float dot = float_of(dots[2 * r + i]) - float_of(OFFSET);
+                        sum[r] = fmaf(own[i][r].scale[h] * x_scales[i], dot, sum[r]);
+                        if (W::BIAS) sum[r] = fmaf(own[i][r].bias[h], x_sums[RUNS * i + h], sum[r]);
                     }
                 }
-                if (SPANS <= 8 || span + 8 >= SPANS) break;
-                fetch(fetched, tile(0), span + 8, 0);
+                UNROLL for (int r = 0; r < 2 && i == 1; r++) sum[r] = shuffle(sum[r], 4 * quad_id() + j / 2);
             }
-            UNROLL for (int i = 0; i < DEPTH; i++) {
-                sums[i].store(partial + ((team * DEPTH + i) * LANES + lane) * rows * TILE_ROWS, rows);
+            if (in_quad() == 0) store_values(kept, sum);
+        }
+    }
+
+    static constexpr int SUMS = TILE_ROWS;
+    static DEVICE float lane_sum(const float* sums, int output) { return sums[output]; }
+};
+
+// The same for float weights, of which GROUPS groups are in registers at a time. Thread t of a quad is chain t.
+template <class W, int GROUPS> struct TileSpan<W, GROUPS, true> {
+    using Input = Packed<float, SPAN>;
+    Fetched<W, true> fetched[GROUPS];
+
+    static DEVICE const Input* input(const Activations& x, int row, int columns) {
+        return reinterpret_cast<const Input*>(x.values + row * columns);
+    }
+
+    DEVICE void fetch(const u8* weights, int groups, int first = 0) {
+        UNROLL for (int j = 0; j < GROUPS; j++) fetched[j].fetch(weights, first + j < groups ? first + j : 0);
+    }
+
+    DEVICE void add(const u8* weights, int groups, const Input* spans, int rows, float* sums, bool resume) {
+        NO_UNROLL for (int first = 0; first < SPAN_GROUPS && first < groups; first += GROUPS) {
+            if (first > 0) fetch(weights, groups, first);
+            NO_UNROLL for (int row = 0; row < rows; row++) {
+                float sum[2] = {}, *kept = sums + row * SUMS + in_quad() * TILE_ROWS + 2 * quad_id();
+                if (resume || first > 0) load_values(sum, kept);
+                UNROLL for (int j = 0; j < GROUPS; j++) {
+                    if (first + j >= groups) break;
+                    const Floats w[2] = {fetched[j].unpack(0, 0), fetched[j].unpack(0, 1)};
+                    HALVES {
+                        float x[4];
+                        load_values(x, spans[row].items + 32 * (first + j) + 16 * h + 4 * in_quad());
+                        UNROLL for (int i = 0; i < 8; i++) sum[i % 2] = fmaf(w[i % 2].values[h][i / 2], x[i / 2], sum[i % 2]);
+                    }
+                }
+                store_values(kept, sum);
             }
         }
-        __syncthreads();
+    }
 
-        constexpr int BLOCK_OUTPUTS = BLOCK_TILES * TILE_ROWS;
-        for (int item = threadIdx.x; item < rows * BLOCK_OUTPUTS; item += MATVEC_THREADS) {
-            const int row = item / BLOCK_OUTPUTS, at = item % BLOCK_OUTPUTS, column = first_tile * TILE_ROWS + at;
-            const float* lanes = partial + (at / TILE_ROWS * LANES * rows + row) * TILE_ROWS + at % TILE_ROWS;
-            float sum = lanes[0];
-            UNROLL for (int i = 1; i < LANES; i++) sum += lanes[i * rows * TILE_ROWS];
-            if (column < OUTPUTS) output(row, column, sum);
+    static constexpr int SUMS = 4 * TILE_ROWS;
+    static DEVICE float lane_sum(const float* sums, int output) {
+        return (sums[output] + sums[TILE_ROWS + output]) + (sums[2 * TILE_ROWS + output] + sums[3 * TILE_ROWS + output]);
+    }
+};
+
+// A matrix of OUTPUTS rows and COLUMNS columns, of which each warp takes DEPTH tiles. A warp may keep FLOAT_BYTES bytes
+// of each row of float weights in registers. The warps form teams unless WHOLE.
+template <class W, int COLUMNS, int OUTPUTS, int DEPTH, int FLOAT_BYTES = 256, bool WHOLE = false> struct Matvec {
+    using Work = TileSpan<W, least(most(FLOAT_BYTES / W::BYTES, 1), SPAN_GROUPS)>;
+    using Input = typename Work::Input;
+    static constexpr int SPANS = ceil_div(COLUMNS, SPAN), LANES = least(SPANS, 8), TEAMS = WHOLE ? 1 : 8 / LANES;
+    static constexpr int TILES = ceil_div(OUTPUTS, TILE_ROWS), BLOCK_TILES = TEAMS * DEPTH;
+    static constexpr int BLOCKS = ceil_div(TILES, BLOCK_TILES), BLOCK_OUTPUTS = BLOCK_TILES * TILE_ROWS;
+    static constexpr int TILE_BYTES = tile_bytes<W>(COLUMNS), SPAN_BYTES = tile_bytes<W>(SPAN);
+    static constexpr int SHARED_BYTES_FOR_A_ROW = 8 * (sizeof(Input) + DEPTH * Work::SUMS * sizeof(float));
+
+    u8* shared;
+    int rows;
+
+    static DEVICE int groups_in(int span) { return COLUMNS % SPAN ? least(COLUMNS - span * SPAN, SPAN) / 32 : SPAN_GROUPS; }
+
+    DEVICE float* sums(int tile, int lane) const {
+        return reinterpret_cast<float*>(shared + 8 * rows * sizeof(Input)) + (tile * LANES + lane) * rows * Work::SUMS;
+    }
+
+    static DEVICE void prefetch(const u8* weights, int span) {
+        if (span < SPANS) prefetch_range(weights, SPAN_BYTES * groups_in(span) / SPAN_GROUPS, lane_id(), 32);
+    }
+
+    // Works out the lanes' sums for a block of tiles, where input row i is `row_of(i)`. The first weights are on their
+    // way before `ready` is called, which must await the inputs.
+    template <class RowOf, class Ready>
+    DEVICE void add(const u8* matrix, int block, const Activations& x, RowOf row_of, Ready ready) const {
+        const int warp = warp_id() % 8, lane = warp % LANES, team = warp / LANES;
+        if (team >= TEAMS) return ready();
+        const auto weights = [&](int i, int span) {
+            return matrix + u64(least(block * BLOCK_TILES + team * DEPTH + i, TILES - 1)) * TILE_BYTES + span * SPAN_BYTES;
+        };
+        Input* spans = reinterpret_cast<Input*>(shared) + warp * rows;
+        NO_UNROLL for (int item = 0; item < ceil_div(SPANS, 8) * DEPTH; item++) {
+            const int i = item % DEPTH, span = lane + item / DEPTH * 8, next_span = lane + (item + 1) / DEPTH * 8;
+            if (SPANS % LANES && span >= SPANS) break;
+            const int groups = groups_in(span);
+            Work work;
+            work.fetch(weights(i, span), groups);
+            if (W::FLOAT && item == 0) prefetch(weights(i, span), span);
+            if (DEPTH > 1 || SPANS > 8) prefetch(weights((item + 1) % DEPTH, next_span), next_span);
+            if (item == 0) ready();
+            if (i == 0) {
+                sync_warp();
+                NO_UNROLL for (int row = 0; row < rows; row++) {
+                    const u8* from = reinterpret_cast<const u8*>(Work::input(x, row_of(row), COLUMNS) + span);
+                    UNROLL for (u32 round = 0; round < sizeof(Input); round += 16 * 32) {
+                        const u32 at = round + 16 * lane_id();
+                        if (at < (W::FLOAT ? 128 * groups : sizeof(Input))) copy_async(reinterpret_cast<u8*>(spans + row) + at, from + at);
+                    }
+                }
+                commit_copies();
+                wait_copies<0>();
+                sync_warp();
+            }
+            work.add(weights(i, span), groups, spans, rows, sums(team * DEPTH + i, lane), SPANS > 8 && span >= 8);
+        }
+    }
+
+    // One of the block's outputs, once its warps have added and synchronised.
+    DEVICE float result(int row, int output) const {
+        const auto lane_sum = [&](int lane) { return Work::lane_sum(sums(output / TILE_ROWS, lane) + row * Work::SUMS, output % TILE_ROWS); };
+        float sum = lane_sum(0);
+        UNROLL for (int lane = 1; lane < LANES; lane++) sum += lane_sum(lane);
+        return sum;
+    }
+
+    // The whole product, in a block of eight warps: `output(row, column, sum)` takes each result.
+    template <class RowOf, class Ready, class Output>
+    DEVICE void run(const u8* matrix, int block, const Activations& x, RowOf row_of, Ready ready, Output output) const {
+        add(matrix, block, x, row_of, ready);
+        __syncthreads();
+        NO_UNROLL for (u32 item = threadIdx.x; item < u32(rows * BLOCK_OUTPUTS); item += MATVEC_THREADS) {
+            const int row = item / BLOCK_OUTPUTS, at = item % BLOCK_OUTPUTS, column = block * BLOCK_OUTPUTS + at;
+            if (column < OUTPUTS) output(row, column, result(row, at));
         }
     }
 };

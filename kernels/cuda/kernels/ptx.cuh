@@ -22,7 +22,6 @@ DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
 DEVICE int round_to_int(float x) { return __float2int_rn(x); }
 DEVICE int count_ones(u32 x) { return __popc(x); }
 DEVICE int floor_log2(u32 x) { return 31 - __clz(x); }
-DEVICE int sum_of_bytes(u32 signed_bytes, int sum) { return __dp4a(int(signed_bytes), 0x01010101, sum); }
 DEVICE void sin_cos_pi(float x, float& sine, float& cosine) { sincospif(x, &sine, &cosine); }
 
 // Byte i of the result is the byte of (a, b) that nibble i of `selector` names: 0 to 3 in a, 4 to 7 in b.
@@ -116,6 +115,20 @@ DEVICE void load_matrices_transposed(half2 (&m)[4], const void* row) {
 
 // Reads global memory that no running kernel writes.
 template <class T> DEVICE T load_constant(const void* address) { return __ldg(static_cast<const T*>(address)); }
+
+// The same, for what is read once in a step. It leaves L2 first, and so spares the activations and the kernels' code.
+template <class T> DEVICE T load_once(const void* address) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    T x;
+    if constexpr (sizeof(T) == 8)
+        asm("ld.global.nc.L2::cache_hint.v2.u32 {%0, %1}, [%2], %3;" : "=r"(x.x), "=r"(x.y) : "l"(address), "l"(policy));
+    else if constexpr (sizeof(T) == 4)
+        asm("ld.global.nc.L2::cache_hint.u32 %0, [%1], %2;" : "=r"(x) : "l"(address), "l"(policy));
+    else
+        asm("ld.global.nc.L2::cache_hint.u16 %0, [%1], %2;" : "=h"(x) : "l"(address), "l"(policy));
+    return x;
+}
 
 // Reads global memory past the SM's cache: what the host, or a kernel that ended meanwhile, has written.
 template <class T> DEVICE T load_fresh(const void* address) { return __ldcv(static_cast<const T*>(address)); }

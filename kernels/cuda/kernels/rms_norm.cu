@@ -3,6 +3,7 @@
 //
 // WIDTH; THREADS; Out (a type); USED, with Result (a type), SHARED (0 none, 1 plain, 2 weighed) and TIERED.
 #include "mailbox.cuh"
+#include "quantized.cuh"
 
 constexpr int ROUNDS = ceil_div(WIDTH, 4 * THREADS);
 
@@ -21,21 +22,26 @@ struct Args {
 #endif
 #ifdef Out
     const float* norm;
-    Out* out;
-    int out_stride;
+    Output<Out> out;
+    int out_width;
+    int out_column;
     float eps;
+    int rows;
+    // Blocks beyond the rows ask L2 for these weights, since the small kernels that follow leave the memory idle.
+    const u8* ahead;
+    int ahead_bytes;
 #endif
 };
 
 DEVICE int column_of(int round) { return 4 * (round * THREADS + threadIdx.x); }
 
 #ifdef USED
-DEVICE void add_experts(const Args& args, int row, int column, float (&x)[4]) {
+DEVICE void add_experts(const Args& args, int row, int column, bool on_cpu, float (&x)[4]) {
     float results[USED + 1][4], weights[USED + 1];
     UNROLL for (int i = 0; i < USED; i++) {
         const int pair = row * USED + i;
         weights[i] = args.weights[pair];
-        if (TIERED && args.settled->on_cpu[pair]) {
+        if (TIERED && on_cpu && args.settled->on_cpu[pair]) {
             const float4 y = load_fresh<float4>(args.host_results + pair * WIDTH + column);
             results[i][0] = y.x, results[i][1] = y.y, results[i][2] = y.z, results[i][3] = y.w;
         } else {
@@ -57,7 +63,11 @@ KERNEL(THREADS, 1) rms_norm(const Args args) {
     const int row = blockIdx.x;
     float* stream = args.stream + u64(row) * WIDTH;
 #ifdef Out
-    float weight[ROUNDS][4];
+    if (row >= args.rows) {
+        await_earlier_kernels();
+        return prefetch_range(args.ahead, args.ahead_bytes, (row - args.rows) * THREADS + threadIdx.x, (gridDim.x - args.rows) * THREADS);
+    }
+    float weight[ROUNDS][4] = {};
     UNROLL for (int i = 0; i < ROUNDS; i++) {
         if (column_of(i) < WIDTH) load_values(weight[i], args.norm + column_of(i));
     }
@@ -68,13 +78,14 @@ KERNEL(THREADS, 1) rms_norm(const Args args) {
         if (column_of(i) < WIDTH) load_values(x[i], stream + column_of(i));
     }
 #ifdef USED
-    if (TIERED && args.settled->cpu_experts) {
+    const bool on_cpu = TIERED && args.settled->cpu_experts;
+    if (on_cpu) {
         if (threadIdx.x == 0) await_host(&args.answer->computed, args.ticket, args.settled, args.answer);
         __syncthreads();
     }
     UNROLL for (int i = 0; i < ROUNDS; i++) {
         if (column_of(i) >= WIDTH) break;
-        add_experts(args, row, column_of(i), x[i]);
+        add_experts(args, row, column_of(i), on_cpu, x[i]);
         store_values(stream + column_of(i), x[i]);
     }
 #endif
@@ -89,9 +100,8 @@ KERNEL(THREADS, 1) rms_norm(const Args args) {
     UNROLL for (int i = 0; i < THREADS / 32; i++) squares += partial[i];
     const float factor = 1 / sqrtf(squares / WIDTH + args.eps);
     UNROLL for (int i = 0; i < ROUNDS; i++) {
-        if (column_of(i) >= WIDTH) break;
         UNROLL for (int k = 0; k < 4; k++) x[i][k] = x[i][k] * factor * weight[i][k];
-        store_values(args.out + u64(row) * args.out_stride + column_of(i), x[i]);
+        args.out.store(row, args.out_width, args.out_column + column_of(i), x[i], column_of(i) < WIDTH);
     }
 #endif
 }

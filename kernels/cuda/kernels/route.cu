@@ -31,12 +31,12 @@ DEVICE void settle(const Args& args, const u16* experts, const u8** sources) {
     const int pairs = args.rows * USED;
     if (threadIdx.x == 0) missing = orders = copies = cpu_experts = 0;
     __syncthreads();
-    for (int pair = threadIdx.x; pair < pairs; pair += THREADS) {
+    NO_UNROLL for (int pair = threadIdx.x; pair < pairs; pair += THREADS) {
         args.report->experts[pair] = experts[pair];
         if (!sources[experts[pair]]) atomic_add(&missing, 1);
     }
     __syncthreads();
-    for (int at = 4 * threadIdx.x; missing && at < args.rows * WIDTH; at += 4 * THREADS) {
+    NO_UNROLL for (int at = 4 * threadIdx.x; missing && at < args.rows * WIDTH; at += 4 * THREADS) {
         float x[4];
         load_values(x, args.input + at);
         store_values(args.host_input + at, x);
@@ -48,7 +48,7 @@ DEVICE void settle(const Args& args, const u16* experts, const u8** sources) {
     }
     __syncthreads();
     // There are at most as many orders as missing pairs. Reading them beside their count saves a trip over the bus.
-    for (int i = threadIdx.x; i < orders; i += THREADS) {
+    NO_UNROLL for (int i = threadIdx.x; i < orders; i += THREADS) {
         const ulonglong2* from = reinterpret_cast<const ulonglong2*>(args.answer->orders + i);
         const ulonglong2 a = load_fresh<ulonglong2>(from), b = load_fresh<ulonglong2>(from + 1);
         if (i >= load_fresh<int>(&args.answer->count)) break;
@@ -62,7 +62,7 @@ DEVICE void settle(const Args& args, const u16* experts, const u8** sources) {
         }
     }
     __syncthreads();
-    for (int pair = threadIdx.x; pair < pairs; pair += THREADS) args.settled->on_cpu[pair] = !sources[experts[pair]];
+    NO_UNROLL for (int pair = threadIdx.x; pair < pairs; pair += THREADS) args.settled->on_cpu[pair] = !sources[experts[pair]];
     if (threadIdx.x == 0) args.settled->copies = copies, args.settled->cpu_experts = cpu_experts;
 }
 
@@ -72,15 +72,15 @@ KERNEL(THREADS, 1) route(const Args args) {
     __shared__ u16 experts[PAIRS], ranks[PAIRS], job_of[EXPERTS][MAX_DECODE_ROWS / MAX_WINDOW];
     release_next_kernel();
     if (threadIdx.x == 0) jobs = 0;
-    for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) {
+    NO_UNROLL for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) {
         counts[expert] = 0;
         if (!TIERED) sources[expert] = args.table[expert];
     }
     __syncthreads();
     await_earlier_kernels();
-    for (int expert = threadIdx.x; TIERED && expert < EXPERTS; expert += THREADS) sources[expert] = args.table[expert];
+    NO_UNROLL for (int expert = threadIdx.x; TIERED && expert < EXPERTS; expert += THREADS) sources[expert] = args.table[expert];
 
-    for (int row = warp_id(); row < args.rows; row += THREADS / 32) {
+    NO_UNROLL for (int row = warp_id(); row < args.rows; row += THREADS / 32) {
         const Pick pick = pick_experts<EXPERTS, USED>(args.logits + row * stride_of(EXPERTS));
         if (lane_id() >= USED) continue;
         const int pair = row * USED + lane_id(), rank = atomic_add(&counts[pick.expert], 1);
@@ -92,10 +92,10 @@ KERNEL(THREADS, 1) route(const Args args) {
     __syncthreads();
     if (TIERED) settle(args, experts, sources);
 
-    for (int pair = threadIdx.x; pair < args.rows * USED; pair += THREADS) {
+    NO_UNROLL for (int pair = threadIdx.x; pair < args.rows * USED; pair += THREADS) {
         const int expert = experts[pair], rank = ranks[pair];
         Job& job = args.jobs[job_of[expert][rank / MAX_WINDOW]];
-        job.pairs[rank % MAX_WINDOW] = pair;
+        reinterpret_cast<u16*>(&job.pairs)[rank % MAX_WINDOW] = pair;
         if (rank % MAX_WINDOW == 0) {
             job.weights = sources[expert];
             job.in_vram = !TIERED || args.table[expert];

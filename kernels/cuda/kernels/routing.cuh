@@ -7,8 +7,15 @@ struct alignas(16) Job {
     const u8* weights;
     int count;
     int in_vram;
-    alignas(16) u16 pairs[MAX_WINDOW];
+    ulonglong2 pairs; // 16 bits each
+
+    DEVICE int pair(int i) const { return (i < 4 ? pairs.x : pairs.y) >> i % 4 * 16 & 0xffff; }
 };
+
+DEVICE Job load_job(const Job* job) {
+    const ulonglong2 head = load_fresh<ulonglong2>(job);
+    return {(const u8*)head.x, int(head.y), int(head.y >> 32), load_fresh<ulonglong2>(&job->pairs)};
+}
 
 // Prompts: one expert, and a run of the list of pairs that chose it.
 struct alignas(16) PromptJob {
@@ -34,7 +41,7 @@ template <int COUNT, int TOP> DEVICE Pick pick_experts(const float* logits) {
     }
     int chosen = 0;
     u32 chosen_key = 0;
-    UNROLL for (int rank = 0; rank < TOP; rank++) {
+    NO_UNROLL for (int rank = 0; rank < TOP; rank++) {
         u32 best = 0, index = 0;
         UNROLL for (int i = 0; i < PER_LANE; i++) {
             if (keys[i] > best) best = keys[i], index = 32 * i + lane_id();

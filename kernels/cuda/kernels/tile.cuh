@@ -11,8 +11,8 @@ template <class W> __host__ __device__ constexpr int tile_bytes(int columns) { r
 //
 // A type's one definition serves both halves of that. `fetch` runs it over a reader that loads and records each element,
 // and drops the result; `unpack` runs it over a reader that plays the record back. After inlining the record is a few
-// registers, and loads that neighbouring groups share are made once.
-template <class W> struct Fetched {
+// registers, and loads that neighbouring groups share are made once. With ONCE no other block reads the tile.
+template <class W, bool ONCE> struct Fetched {
     uint2 record[10];
 
     struct Recorder {
@@ -20,7 +20,8 @@ template <class W> struct Fetched {
         uint2* next;
 
         template <class Pair> DEVICE Pair load(int offset) {
-            return load_constant<Pair>(block + TILE_ROWS * offset + sizeof(Pair) * quad_id());
+            const u8* address = block + TILE_ROWS * offset + sizeof(Pair) * quad_id();
+            return ONCE ? load_once<Pair>(address) : load_constant<Pair>(address);
         }
         DEVICE u32 word(int offset) { return *next++ = load<uint2>(offset), 0; }
         DEVICE u32 short_word(int offset) { return next++->x = load<u32>(offset), 0; }

@@ -46,7 +46,7 @@ impl Gpu {
     }
 
     fn with_sms(name: String, total_bytes: usize, arch: u32, sm_count: usize) -> Self {
-        let (free_bytes, context_bytes) = (total_bytes, (140 << 20) + sm_count * (3 << 20));
+        let (free_bytes, context_bytes) = (total_bytes, (180 << 20) + sm_count * (1 << 20));
         Self { name, total_bytes, free_bytes, arch, sm_count, context_bytes, nvrtc: String::new(), emulated: false }
     }
 

@@ -1,6 +1,7 @@
 //! A kernel's source and specialisation, and the description of one launch.
 
 use crate::driver::{Address, Shape};
+use crate::layout::View;
 use std::fmt::{Display, Write};
 use std::sync::LazyLock;
 use strata_gguf::codebooks;
@@ -28,6 +29,7 @@ macro_rules! sources {
 }
 
 sources! {
+    Activate = "activate",
     AttentionDecode = "attention_decode",
     AttentionMerge = "attention_merge",
     AttentionPrompt = "attention_prompt",
@@ -49,7 +51,6 @@ sources! {
     Ring = "ring",
     Route = "route",
     Stamp = "stamp",
-    Swiglu = "swiglu",
     Upload = "upload",
 }
 
@@ -67,12 +68,17 @@ pub static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "mailbox.cuh",
         "matvec.cuh",
         "ptx.cuh",
+        "quantized.cuh",
         "routing.cuh",
         "tile.cuh",
         "weight_types.cuh"
     );
-    files.into_iter().chain([("codebooks.cuh", &*codebook_header().leak())]).collect()
+    files.into_iter().map(|(name, text)| (name, tuned(name, text))).chain([("codebooks.cuh", &*codebook_header().leak())]).collect()
 });
+
+fn tuned(name: &str, text: &'static str) -> &'static str {
+    std::env::var("TUNE_DIR").ok().and_then(|dir| std::fs::read_to_string(format!("{dir}/{name}")).ok()).map_or(text, |text| text.leak())
+}
 
 /// The grids of the IQ types, as arrays of words.
 fn codebook_header() -> String {
@@ -113,7 +119,7 @@ impl Kernel {
 
     /// The text to compile.
     pub fn text(&self) -> String {
-        format!("{}#line 1 \"{}.cu\"\n{}", self.defines, self.source.name(), self.source.text())
+        format!("{}#line 1 \"{}.cu\"\n{}", self.defines, self.source.name(), tuned(&format!("{}.cu", self.source.name()), self.source.text()))
     }
 
     pub fn launch(self, grid: [usize; 3], threads: usize, args: Args) -> Launch {
@@ -210,6 +216,14 @@ impl Field for usize {
 impl Field for f32 {
     fn push(self, args: &mut Args) {
         args.aligned(4, &self.to_le_bytes());
+    }
+}
+
+/// `Output` in `quantized.cuh`.
+impl Field for View {
+    fn push(self, args: &mut Args) {
+        self.address.push(args);
+        self.spans.push(args);
     }
 }
 

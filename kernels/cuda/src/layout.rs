@@ -7,6 +7,7 @@ use crate::tiers::{self, Mailbox};
 use std::collections::HashMap;
 use std::ops::Range;
 use strata_gguf::Tensor;
+use strata_ops::exact::SPAN;
 use strata_ops::experts::ExpertTable;
 use strata_ops::kv::{PAGE_CELLS, PageLayout};
 use strata_ops::{BatchKind, Lifetime, Limits, MAX_DECODE_ROWS, Matrix, Op, Program, RING_ROWS, Rope};
@@ -17,6 +18,9 @@ pub const BATCH_BYTES: usize = MAX_DECODE_ROWS * (6 * 4 + 1);
 /// The summaries that `choose.cu` makes of a row of logits, and the size of each.
 pub const SUMMARIES: usize = 64;
 pub const SUMMARY_BYTES: usize = 16;
+
+/// The size of `QuantizedSpan` in `quantized.cuh`.
+pub const QUANTIZED_SPAN_BYTES: usize = 384;
 
 /// The most decode graphs that are kept.
 pub const MAX_GRAPHS: usize = 16;
@@ -73,12 +77,23 @@ pub struct View {
     pub address: Address,
     pub width: usize,
     pub element: Element,
+    /// Their int8 form, which only the inputs of decode products have.
+    pub spans: Address,
 }
 
 impl View {
     pub fn take(bump: &mut Bump, rows: usize, width: usize, element: Element) -> Self {
-        let view = Self { address: Address::default(), width, element };
+        let view = Self { address: Address::default(), width, element, spans: Address::default() };
         Self { address: bump.take(rows * view.row_bytes()), ..view }
+    }
+
+    /// A local buffer.
+    pub fn local(bump: &mut Bump, rows: usize, width: usize, kind: BatchKind) -> Self {
+        let view = Self::take(bump, rows, width, Element::local(kind));
+        match kind {
+            BatchKind::Decode => Self { spans: bump.take(rows * width.div_ceil(SPAN) * QUANTIZED_SPAN_BYTES), ..view },
+            BatchKind::Prompt => view,
+        }
     }
 
     /// Values from one row to the next.
@@ -109,7 +124,7 @@ impl Frame {
         let chunk = if kind == BatchKind::Prompt { rows.min(limits.chunk) } else { rows };
         let buffers = program.buffers.iter().map(|spec| match spec.lifetime {
             Lifetime::Stream => View::take(bump, rows, spec.width, Element::F32),
-            Lifetime::Local => View::take(bump, chunk, spec.width, Element::local(kind)),
+            Lifetime::Local => View::local(bump, chunk, spec.width, kind),
         });
         let buffers = buffers.collect();
         Self { kind, buffers, scratch: bump.take(lower::scratch_bytes(program, limits, kind, chunk)) }
@@ -227,7 +242,7 @@ pub struct Layout {
     pub sequences: Sequences,
     pub decode: Frame,
     /// The head's input and its logits.
-    pub normed: Address,
+    pub normed: View,
     pub logits: Address,
     pub batch: Address,
     /// For each slot, the addresses of its pages.
@@ -260,7 +275,7 @@ impl Layout {
             weight_bytes: bump.used,
             sequences: Sequences::take(&mut bump, program, limits.sequences),
             decode: Frame::take(&mut bump, program, limits, BatchKind::Decode, rows),
-            normed: View::take(&mut bump, rows, widest(|matrix| matrix.tensor.columns()), Element::F32).address,
+            normed: View::local(&mut bump, rows, widest(|matrix| matrix.tensor.columns()), BatchKind::Decode),
             logits: View::take(&mut bump, rows, widest(|matrix| matrix.rows.len()), Element::F32).address,
             batch: bump.take(BATCH_BYTES),
             page_table: bump.take(8 * limits.sequences * pages_per_slot),

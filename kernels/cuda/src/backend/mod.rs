@@ -13,7 +13,7 @@ use std::ops::Range;
 use strata_cpu::ExpertRunner;
 use strata_ops::kv::PAGE_CELLS;
 use strata_ops::{
-    Backend, Batch, Buffer, Choice, Error, ExpertCounters, Lifetime, Limits, OpTime, Program, Progress, Result, StageId,
+    Backend, Batch, BatchKind, Buffer, Choice, Error, ExpertCounters, Lifetime, Limits, OpTime, Program, Progress, Result, StageId,
 };
 
 /// What does not change once the backend is open.
@@ -37,8 +37,15 @@ struct Last {
     stage: StageId,
     frame: Frame,
     rows: usize,
-    /// The rows whose logits are on the device.
+    /// The rows that the head was last asked for.
     scored: Range<usize>,
+}
+
+impl Last {
+    /// The first row whose logits are on the device. A decode graph makes those of every row.
+    fn first_on_device(&self) -> usize {
+        if self.frame.kind == BatchKind::Decode { 0 } else { self.scored.start }
+    }
 }
 
 pub struct Cuda {
@@ -125,7 +132,7 @@ impl Backend for Cuda {
         let head = setup.program[last.stage].head.as_ref().filter(|_| last.scored.contains(&row));
         let vocabulary = head.ok_or_else(|| Error::Refused(format!("row {row} has no logits")))?.matrix.rows.len();
         let mut logits = vec![0.0; vocabulary];
-        let offset = 4 * (row - last.scored.start) * vocabulary.next_multiple_of(16);
+        let offset = 4 * (row - last.first_on_device()) * vocabulary.next_multiple_of(16);
         self.executor.stream.download(&mut logits, setup.layout.logits + offset).map(|()| logits)
     }
 

@@ -46,11 +46,11 @@ impl Cuda {
         self.arena.grow(&needs, &setup.layout, &self.executor.stream)?;
         (self.progress, self.last) = (progress, None);
         let (rows, cells) = (batch.tokens.len(), needs.iter().map(|&(_, cells)| cells).sum());
-        let (frame, scored) = match batch.kind {
-            BatchKind::Decode => (self.decode(&setup, stage, batch, &replays, cells)?, 0..rows),
-            BatchKind::Prompt => (self.prompt(&setup, stage, batch, replays[0])?, 0..0),
+        let frame = match batch.kind {
+            BatchKind::Decode => self.decode(&setup, stage, batch, &replays, cells)?,
+            BatchKind::Prompt => self.prompt(&setup, stage, batch, replays[0])?,
         };
-        self.last = Some(Last { stage, frame, rows, scored });
+        self.last = Some(Last { stage, frame, rows, scored: 0..0 });
         Ok(())
     }
 
@@ -64,8 +64,7 @@ impl Cuda {
     ) -> Result<Frame> {
         let (host, rows) = (&setup.layout.host, batch.tokens.len());
         self.tiers.fit(self.arena.room(0)?, &self.executor.stream)?;
-        self.tiers.promote()?;
-        self.tiers.publish(&self.executor.stream)?;
+        self.tiers.begin_step(&self.executor.stream)?;
         let window = batch.segments.iter().map(|segment| segment.rows).max().unwrap_or(0);
         let graph = self.graph(setup, (stage, DecodeShape { rows, segments: batch.segments.len(), window }))?;
 
@@ -190,18 +189,16 @@ impl Cuda {
                 "the head takes 1 to {most} of the batch's {count} rows, not {rows:?}"
             )));
         }
-        let mut scored = last.scored.clone();
         if last.frame.kind == BatchKind::Prompt {
             let input = last.frame.buffers[head.input.index()].starting_at(rows.start);
             crate::driver::bind()?;
             for launch in setup.target().head(head, input, rows.len()).iter().filter_map(Step::launch) {
                 self.executor.launch(launch, BatchKind::Prompt, 0)?;
             }
-            scored = rows.clone();
         }
         self.finish()?;
-        let first = setup.layout.host.summaries + (rows.start - scored.start) * SUMMARIES * SUMMARY_BYTES;
-        self.last.iter_mut().for_each(|last| last.scored = scored.clone());
+        self.last.iter_mut().for_each(|last| last.scored = rows.clone());
+        let first = setup.layout.host.summaries + (rows.start - self.last()?.first_on_device()) * SUMMARIES * SUMMARY_BYTES;
         let words = self.host.slice::<u32>(first, rows.len() * SUMMARIES * SUMMARY_BYTES / 4);
         Ok(words.as_chunks().0.chunks(SUMMARIES).map(choice).collect())
     }

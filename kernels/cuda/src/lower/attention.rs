@@ -83,7 +83,8 @@ impl Lowering<'_> {
         ];
         self.push(store.launch([self.count(), 1, 1], threads, args));
 
-        let Some(out) = op.out.map(|out| self.view(out).address) else { return };
+        let Some(out) = op.out.map(|out| self.view(out)) else { return };
+        self.wrote(out, true);
         let (sharing, scale) = (op.heads / cache.heads, op.scale * std::f32::consts::LOG2_E);
         let cell_bytes =
             limits.kv.encodings().map(|encoding| cache.heads * encoding.head_bytes(cache.width) / PAGE_CELLS);
@@ -103,7 +104,7 @@ impl Lowering<'_> {
                 let shared = |keys: usize| (PROMPT_QUERIES + 2 * keys) * 2 * cache.width;
                 let keys = if shared(64) <= self.target.gpu.shared_limit() { crate::tune("KEYS", 64) } else { 32 };
                 let grid = [cache.heads, (segment.rows * sharing).div_ceil(PROMPT_QUERIES), 1];
-                let args = args![&segment_args(segment_words(&segment, 0, 0)), &pages, queries, q, out, scale];
+                let args = args![&segment_args(segment_words(&segment, 0, 0)), &pages, queries, q, out.address, scale];
                 let launch =
                     self.attention_kernel(Source::AttentionPrompt, op).with("KEYS", keys).launch(grid, 256, args);
                 self.push(launch.with_shared(shared(keys)).named("attention").moving(traffic));

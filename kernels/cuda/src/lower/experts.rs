@@ -7,28 +7,21 @@ use crate::driver::Address;
 use crate::kernel::{Source, Traffic, args};
 use crate::layout::{Bump, Element, View};
 use crate::tune;
+use strata_ops::exact::GROUP;
 use strata_ops::{BatchKind, Experts, MAX_WINDOW, Matrix};
 
 /// The blocks of `fetch.cu`: with 16 KiB of reads each, enough to fill the bus.
 const FETCH_BLOCKS: usize = 32;
 
-/// The activations of a feed-forward network. A prompt keeps the SwiGLU of gate and up in `gate`.
+/// The activations of a feed-forward network.
 struct Hidden {
-    gate: View,
-    up: View,
+    hidden: View,
     out: View,
 }
 
 impl Hidden {
     fn take(bump: &mut Bump, kind: BatchKind, rows: usize, hidden: usize, width: usize) -> Self {
-        let mut view = |rows, width| View::take(bump, rows, width, Element::local(kind));
-        let up_rows = if kind == BatchKind::Decode { rows } else { 0 };
-        Self { gate: view(rows, hidden), up: view(up_rows, hidden), out: view(rows, width) }
-    }
-
-    /// `Part` in `expert_down.cu`.
-    fn args(&self) -> crate::kernel::Args {
-        args![self.gate.address, self.up.address, self.out.address]
+        Self { hidden: View::local(bump, rows, hidden, kind), out: View::take(bump, rows, width, Element::local(kind)) }
     }
 }
 
@@ -72,9 +65,6 @@ impl Lowering<'_> {
         let weight = op.shared.as_ref().and_then(|shared| shared.weight.as_ref());
         let mut parts = vec![(&op.router, scratch.logits)];
         parts.extend(weight.map(|weight| (weight, scratch.shared_logits)));
-        if let Some(shared) = op.shared.as_ref().filter(|_| decode) {
-            parts.extend([(&shared.gate, scratch.shared.gate), (&shared.up, scratch.shared.up)]);
-        }
         self.project("router", self.view(op.input), &parts, Write::Set(1.0));
         if decode {
             self.route(op, layer, &scratch);
@@ -114,40 +104,44 @@ impl Lowering<'_> {
     /// The traffic counts every pair, though rows that share an expert read it once.
     fn decode_experts(&mut self, op: &Experts, layer: usize, scratch: &Scratch) {
         let (layout, input, rows) = (self.target.layout, self.view(op.input), self.count());
-        let [gate, up, down] = [&op.gate, &op.up, &op.down].map(|stack| stack.matrix(0));
+        let routed = [&op.gate, &op.up, &op.down].map(|stack| stack.matrix(0));
+        let shared = op.shared.as_ref().map(|shared| [&shared.gate, &shared.up, &shared.down]);
+        let kinds: Vec<[&Matrix; 3]> = std::iter::once(routed.each_ref()).chain(shared).collect();
         let (offsets, jobs) = (layout.experts.layers[layer].offsets, scratch.max_jobs);
-        let shape = |source: Source, depth: usize| {
-            let kernel = source.kernel().with("WIDTH", input.width).with("HIDDEN", gate.rows.len());
-            kernel.with("DOWN_OFFSET", offsets[2]).with("WARP_TILES", depth)
-        };
-        let extent = |matrices: &[&Matrix], depth: usize| {
-            let products = matrices.iter().map(|&matrix| Matvec { matrix, depth });
-            products.fold((0, 0), |(blocks, shared), p| (p.blocks().max(blocks), p.shared_bytes(rows).max(shared)))
+        let (weights, shared_rows) = shared.map(|all| (all.map(|one| layout.weights.matrix(one)), rows)).unwrap_or_default();
+        let grid = |across: Option<usize>| [across.unwrap_or(0), shared_rows.div_ceil(MAX_WINDOW) + jobs, 1];
+        let traffic = |part: usize| jobs * routed[part].tiled_bytes() + shared.map_or(0, |all| all[part].tiled_bytes());
+        let kernel = |source: Source, parts: &[(&str, usize)]| {
+            let mut kernel = source.kernel().with("WIDTH", input.width).with("DOWN_OFFSET", offsets[2]);
+            for (prefix, matrices) in ["", "SHARED_"].iter().zip(&kinds) {
+                kernel = kernel.with(&format!("{prefix}HIDDEN"), matrices[0].rows.len());
+                for &(name, part) in parts {
+                    kernel = kernel.with(&format!("{prefix}{name}"), matrices[part].tensor.ty);
+                }
+            }
+            kernel
         };
 
-        let depth = tune("UP_DEPTH", 1);
-        let (blocks, shared_bytes) = extent(&[&gate, &up], depth);
-        let kernel = shape(Source::ExpertUp, depth).with("GATE", gate.tensor.ty).with("UP", up.tensor.ty);
-        let kernel = kernel
-            .with("USED", op.used)
-            .with("UP_OFFSET", offsets[1])
-            .with("DOWN_BYTES", down.tiled_bytes() * tune("DOWN_PREFETCH", 1));
-        let args = args![scratch.jobs, input.address, scratch.routed.gate.address, scratch.routed.up.address];
-        let launch = kernel.launch([2 * blocks, jobs, 1], Matvec::THREADS, args).with_shared(shared_bytes);
-        self.push(launch.moving(Traffic::Fixed(jobs * (gate.tiled_bytes() + up.tiled_bytes()))));
+        let up = kernel(Source::ExpertUp, &[("GATE", 0), ("UP", 1)]).with("USED", op.used).with("UP_OFFSET", offsets[1]);
+        let (hidden, shared_hidden) = (scratch.routed.hidden, scratch.shared.hidden);
+        let args = args![scratch.jobs, input, hidden, shared_hidden, weights[0], weights[1], shared_rows];
+        let across = kinds.iter().map(|[gate, ..]| gate.rows.len() / GROUP).max();
+        let bytes = |&[gate, up, _]: &[&Matrix; 3]| {
+            let turn = if gate.tensor.ty.is_float() || up.tensor.ty.is_float() { MAX_WINDOW / 2 } else { MAX_WINDOW };
+            [gate, up].into_iter().map(|matrix| Matvec { matrix, depth: 2 }.shared_bytes(rows.min(turn))).sum()
+        };
+        let launch = up.with("DOWN_BYTES", routed[2].tiled_bytes() * tune("DOWN_PREFETCH", 1)).launch(grid(across), 2 * Matvec::THREADS, args);
+        let shared_bytes = kinds.iter().map(bytes).max().unwrap_or(0);
+        self.push(launch.with_shared(shared_bytes).moving(Traffic::Fixed(traffic(0) + traffic(1))));
 
         let depth = tune("DOWN_DEPTH", 1);
-        let mut kernel = shape(Source::ExpertDown, depth).with("DOWN", down.tensor.ty);
-        let shared = op.shared.as_ref().map(|shared| &shared.down);
-        if let Some(Matrix { tensor, .. }) = shared {
-            kernel = kernel.with("SHARED_DOWN", tensor.ty).with("SHARED_HIDDEN", tensor.columns());
-        }
-        let (blocks, shared_bytes) = extent(&[&down, shared.unwrap_or(&down)], depth);
-        let (weights, shared_rows) = shared.map(|matrix| (layout.weights.matrix(matrix), rows)).unwrap_or_default();
-        let args = args![scratch.jobs, &scratch.routed.args(), &scratch.shared.args(), weights, shared_rows];
-        let launch = kernel.launch([blocks, shared_rows.div_ceil(MAX_WINDOW) + jobs, 1], Matvec::THREADS, args);
-        let bytes = jobs * down.tiled_bytes() + shared.map_or(0, Matrix::tiled_bytes);
-        self.push(launch.with_shared(shared_bytes).moving(Traffic::Fixed(bytes)));
+        let downs = || kinds.iter().map(|&[.., matrix]| Matvec { matrix, depth });
+        let (out, shared_out) = (scratch.routed.out.address, scratch.shared.out.address);
+        let args = args![scratch.jobs, hidden, out, shared_hidden, shared_out, weights[2], shared_rows];
+        let down = kernel(Source::ExpertDown, &[("DOWN", 2)]).with("WARP_TILES", depth);
+        let launch = down.launch(grid(downs().map(Matvec::blocks).max()), Matvec::THREADS, args);
+        let shared_bytes = downs().map(|product| product.shared_bytes(rows)).max().unwrap_or(0);
+        self.push(launch.with_shared(shared_bytes).moving(Traffic::Fixed(traffic(2))));
     }
 
     fn prompt_experts(&mut self, op: &Experts, layer: usize, scratch: &Scratch) {
@@ -161,8 +155,8 @@ impl Lowering<'_> {
 
         let write = Write::Set(1.0);
         let halves = |[gate, up, down]: [_; 3], hidden: &Hidden| {
-            let first = Matmul { input, matrix: gate, up: Some(up), out: hidden.gate, write };
-            [first, Matmul { input: hidden.gate, matrix: down, up: None, out: hidden.out, write }]
+            let first = Matmul { input, matrix: gate, up: Some(up), out: hidden.hidden, write };
+            [first, Matmul { input: hidden.hidden, matrix: down, up: None, out: hidden.out, write }]
         };
         if let Some(shared) = &op.shared {
             let products = halves([&shared.gate, &shared.up, &shared.down], &scratch.shared);

@@ -83,6 +83,10 @@ struct Lowering<'a> {
     /// Experts' results that are yet to be added to their stream, which a norm that follows does in passing.
     pending: Option<rows::Sum>,
     embeddings: Address,
+    /// The buffers whose int8 form is up to date.
+    quantized: Vec<Address>,
+    /// Weights for the next norm to prefetch, and their size.
+    ahead: (Address, usize),
 }
 
 impl<'a> Target<'a> {
@@ -93,7 +97,7 @@ impl<'a> Target<'a> {
             rows,
             steps: Vec::new(),
             pending: None,
-            embeddings: self.layout.host.embeddings,
+            embeddings: self.layout.host.embeddings, quantized: Vec::new(), ahead: Default::default(),
         }
     }
 
@@ -101,11 +105,24 @@ impl<'a> Target<'a> {
     pub fn decode(self, stage: &Stage, shape: DecodeShape) -> Vec<Step> {
         let mut lowering = self.lowering(&self.layout.decode, Rows::Decode(shape));
         lowering.upload_batch();
-        stage.ops().for_each(|op| lowering.op(op));
+        let ops: Vec<_> = stage.ops().collect();
+        for (index, op) in ops.iter().enumerate() {
+            if let [Op::Norm { .. }, Op::Experts(_), rest @ ..] = &ops[index..] {
+                lowering.ahead = self.next_weights(rest, stage);
+            }
+            lowering.op(op);
+        }
         if let Some(head) = &stage.head {
             lowering.head(head, lowering.view(head.input));
         }
         lowering.finish()
+    }
+
+    /// The first weights that some operations read, as many as L2 can hold until they do.
+    fn next_weights(self, ops: &[&Op], stage: &Stage) -> (Address, usize) {
+        let first = ops.iter().find_map(|op| op.matrices().first().copied()).or(stage.head.as_ref().map(|head| &head.matrix));
+        let most = crate::tune("AHEAD", 12) << 20;
+        first.map(|matrix| (self.layout.weights.matrix(matrix), matrix.tiled_bytes().min(most))).unwrap_or_default()
     }
 
     /// One layer over the rows of a prompt batch from `first`. The first chunk replays `replay` logged rows.
@@ -140,7 +157,7 @@ impl Lowering<'_> {
                 let parts = [(matrix, self.view(*stream))];
                 self.project("project_add", self.view(*input), &parts, products::Write::Add(*scale));
             }
-            Op::Swiglu { gate, up, out } => self.swiglu(self.view(*gate), self.view(*up), self.view(*out)),
+            Op::Swiglu { gate, up, out } => self.activate(self.view(*gate), Some(self.view(*up)), self.view(*out)),
             Op::Attend(op) => self.attend(op),
             Op::DeltaRule(op) => self.delta_rule(op),
             Op::Experts(op) => self.experts(op),
@@ -158,6 +175,12 @@ impl Lowering<'_> {
 
     fn push(&mut self, launch: Launch) {
         self.steps.push(Step::Launch(launch));
+    }
+
+    /// Notes that a buffer is being written, with or without its int8 form.
+    fn wrote(&mut self, view: View, quantized: bool) {
+        self.quantized.retain(|&address| address != view.address);
+        self.quantized.extend(quantized.then_some(view.address));
     }
 
     fn count(&self) -> usize {

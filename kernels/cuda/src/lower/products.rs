@@ -3,7 +3,7 @@
 use super::{Lowering, Rows};
 use crate::driver::Address;
 use crate::kernel::{Args, Launch, Source, Traffic, args};
-use crate::layout::View;
+use crate::layout::{QUANTIZED_SPAN_BYTES, View};
 use crate::tune;
 use strata_ops::exact::{LANES, SPAN};
 use strata_ops::{MAX_WINDOW, Matrix, tile};
@@ -40,8 +40,8 @@ impl Matvec<'_> {
     }
 
     pub fn shared_bytes(self, rows: usize) -> usize {
-        let span = if self.matrix.tensor.ty.is_float() { 4 * SPAN } else { 416 };
-        LANES * rows.min(MAX_WINDOW) * (span + 4 * tile::ROWS * self.depth)
+        let (span, chains) = if self.matrix.tensor.ty.is_float() { (4 * SPAN, 4) } else { (QUANTIZED_SPAN_BYTES, 1) };
+        LANES * rows.min(MAX_WINDOW) * (span + 4 * chains * tile::ROWS * self.depth)
     }
 }
 
@@ -132,6 +132,7 @@ impl Lowering<'_> {
     }
 
     fn matvec(&mut self, name: &'static str, input: View, parts: &[(&Matrix, View)], write: Write) {
+        self.quantize(input);
         // Where two tiles a warp let all blocks be resident at once, all weights can be on their way early.
         let resident = 3 * self.target.gpu.sm_count;
         let shallow: usize = parts.iter().map(|&(matrix, _)| Matvec { matrix, depth: 1 }.blocks()).sum();
@@ -143,18 +144,22 @@ impl Lowering<'_> {
         parts.sort_by_key(|(matrix, _)| !matrix.tensor.ty.is_float());
 
         let (rows, (add, scale)) = (self.count(), write.parts());
-        let (mut each, mut args) = (String::new(), args![input.address, rows, scale]);
+        let (mut each, mut args) = (String::new(), args![input, rows, scale]);
         let (mut blocks, mut shared, mut bytes) = (0, 0, 0);
         for (index, &(matrix, out)) in parts.iter().enumerate() {
             let product = product(matrix);
             each += &format!("X({index}, {}, {}, {}) ", matrix.tensor.ty, out.width, product.depth);
             args = args.and(self.target.layout.weights.matrix(matrix)).and(out.address);
+            self.wrote(out, false);
             blocks += product.blocks();
             shared = shared.max(product.shared_bytes(rows));
             bytes += matrix.tiled_bytes();
         }
         let kernel = Source::Project.kernel().with("WIDTH", input.width).with("PARTS", parts.len());
         let kernel = kernel.with("EACH_PART(X)", each).with("ADD", add);
+        // A few blocks of float weights can have an SM each, and hold all their weights in its registers.
+        let roomy = blocks <= self.target.gpu.sm_count / 2 && parts[0].0.tensor.ty.is_float();
+        let kernel = kernel.with("RESIDENT", if roomy { tune("ROOMY", 1) } else { tune("RESIDENT", 3) });
         let launch = kernel.launch([blocks, rows.div_ceil(MAX_WINDOW), 1], Matvec::THREADS, args);
         self.push(launch.with_shared(shared).named(name).moving(Traffic::Fixed(bytes)));
     }

@@ -8,6 +8,9 @@ use crate::layout::{BATCH_BYTES, Element, SUMMARIES, View};
 use strata_gguf::Tensor;
 use strata_ops::{Head, MAX_WINDOW, Norm, Ring};
 
+/// What one block of `rms_norm.cu` prefetches.
+const PREFETCH_BYTES: usize = 256 << 10;
+
 /// The first half of `rms_norm.cu`: the addition of experts' results to a stream.
 pub struct Sum {
     pub stream: View,
@@ -34,18 +37,19 @@ impl Lowering<'_> {
         }
         self.steps.push(Step::Embed { table: table.clone(), scale, to: from });
         self.upload(from, out.address, out.element, count);
+        self.wrote(out, false);
     }
 
-    fn launch_norm(&mut self, Sum { stream, kernel, args }: Sum, name: &'static str) {
+    fn launch_norm(&mut self, Sum { stream, kernel, args }: Sum, name: &'static str, extra_blocks: usize) {
         let most = if let Rows::Decode(_) = self.rows { 512 } else { 256 };
         let threads = (stream.width / 4).next_multiple_of(32).min(most);
         let kernel = kernel.with("WIDTH", stream.width).with("THREADS", threads);
-        self.push(kernel.launch([self.count(), 1, 1], threads, args).named(name));
+        self.push(kernel.launch([self.count() + extra_blocks, 1, 1], threads, args).named(name));
     }
 
     pub(super) fn add_pending(&mut self) {
         if let Some(sum) = self.pending.take() {
-            self.launch_norm(sum, "expert_sum");
+            self.launch_norm(sum, "expert_sum", 0);
         }
     }
 
@@ -58,17 +62,24 @@ impl Lowering<'_> {
             None => (Sum { stream: input, kernel: Source::Norm.kernel(), args: args![input.address] }, "norm"),
         };
         let weight = self.target.layout.weights.vector(&norm.weight);
-        let args = args![&args, weight, out.address + column * out.element.bytes(), out.stride(), norm.eps];
-        self.launch_norm(Sum { stream, kernel: kernel.with("Out", out.element), args }, name);
+        let (ahead, ahead_bytes) = std::mem::take(&mut self.ahead);
+        let args = args![&args, weight, out, out.width, column, norm.eps, self.count(), ahead, ahead_bytes];
+        self.wrote(out, out.width == input.width);
+        self.launch_norm(Sum { stream, kernel: kernel.with("Out", out.element), args }, name, ahead_bytes.div_ceil(PREFETCH_BYTES));
     }
 
-    pub(super) fn swiglu(&mut self, gate: View, up: View, out: View) {
-        let (kernel, count) = (Source::Swiglu.kernel().with("Local", self.local()), self.count() * out.stride());
-        self.push(kernel.launch(
-            [count.div_ceil(4 * 256), 1, 1],
-            256,
-            args![gate.address, up.address, out.address, count],
-        ));
+    pub(super) fn activate(&mut self, gate: View, up: Option<View>, out: View) {
+        let kernel = Source::Activate.kernel().with("WIDTH", out.width).with("GATED", up.is_some());
+        let args = args![gate.address, up.unwrap_or(gate).address, out];
+        self.push(kernel.with("Local", self.local()).launch([out.width.div_ceil(4 * 256), self.count(), 1], 256, args));
+        self.wrote(out, true);
+    }
+
+    /// Gives a buffer its int8 form, unless the kernel that wrote it has.
+    pub(super) fn quantize(&mut self, view: View) {
+        if !self.quantized.contains(&view.address) {
+            self.activate(view, None, view);
+        }
     }
 
     pub(super) fn keep(&mut self, input: View, ring: Ring, last_only: bool) {
@@ -97,8 +108,8 @@ impl Lowering<'_> {
 
     pub(super) fn head(&mut self, head: &Head, input: View) {
         let (layout, vocabulary) = (self.target.layout, head.matrix.rows.len());
-        let normed = View { address: layout.normed, ..input };
-        let logits = View { address: layout.logits, width: vocabulary, element: Element::F32 };
+        let normed = View { width: input.width, ..layout.normed };
+        let logits = View { address: layout.logits, width: vocabulary, ..input };
         self.norm(input, &head.norm, normed, 0);
         self.project("head", normed, &[(&head.matrix, logits)], Write::Set(head.scale));
         let args = args![logits.address, layout.host.summaries, vocabulary];

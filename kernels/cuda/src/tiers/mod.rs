@@ -180,27 +180,29 @@ impl Tiers {
     }
 
     /// Between decode steps: enters the experts that have arrived in the background, and sends for more.
-    pub fn promote(&mut self) -> Result<()> {
+    pub fn begin_step(&mut self, stream: &Stream) -> Result<()> {
         if self.pinning.is_none() || (self.promoting && !self.side.is_idle()?) {
-            return Ok(());
+            return self.publish(stream);
         }
         self.end_promotions()?;
-        for promotion in self.store.promotions(crate::tune("PROMOTIONS", PROMOTIONS)) {
-            self.promoting = true;
-            match promotion {
-                Promotion::Load { expert, host_offset, slot, evicted } => {
-                    if let Some(evicted) = evicted {
-                        self.enter(evicted, None);
-                        self.stale = true;
-                    }
-                    self.side.upload(self.slot(slot), self.host_bytes(host_offset, expert))?;
-                }
-                Promotion::Save { expert, slot, host_offset } => {
-                    self.side.copy(self.pinned(host_offset), self.slot(slot), self.bytes(expert))?;
-                }
+        let promotions = self.store.promotions(crate::tune("PROMOTIONS", PROMOTIONS));
+        self.promoting = !promotions.is_empty();
+        for promotion in &promotions {
+            if let Promotion::Load { evicted: Some(evicted), .. } = *promotion {
+                self.enter(evicted, None);
+                self.stale = true;
             }
         }
-        Ok(())
+        // The table goes first, or the step would wait behind the experts for the copy engine.
+        self.publish(stream)?;
+        promotions.into_iter().try_for_each(|promotion| match promotion {
+            Promotion::Load { expert, host_offset, slot, .. } => {
+                self.side.upload(self.slot(slot), self.host_bytes(host_offset, expert))
+            }
+            Promotion::Save { expert, slot, host_offset } => {
+                self.side.copy(self.pinned(host_offset), self.slot(slot), self.bytes(expert))
+            }
+        })
     }
 
     /// Brings the device's table up to date, before a batch.

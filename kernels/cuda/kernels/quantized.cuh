@@ -1,0 +1,50 @@
+// Activations as int8, which decode products with quantized weights take. The kernel that makes an activation writes
+// this form beside the floats, so that it is worked out once and not in every block of the product.
+#pragma once
+#include "common.cuh"
+
+constexpr int SPAN = 256;
+constexpr int SPAN_GROUPS = SPAN / 32;
+
+struct alignas(16) QuantizedSpan {
+    uint2 codes[SPAN_GROUPS][4]; // values 4t to 4t + 3 and 4t + 16 to 4t + 19 of each group
+    float scales[SPAN_GROUPS];
+    float sums[SPAN_GROUPS]; // scale · Σ codes
+    float half_sums[2 * SPAN_GROUPS];
+};
+
+// `strata_ops::exact::quantize`, by a whole warp in which each lane has N consecutive values of a row. `row` is null in
+// the lanes that lie beyond its end.
+template <int N> DEVICE void store_quantized(QuantizedSpan* row, u32 column, const float (&x)[N]) {
+    // Magnitudes are compared as integers, so that a NaN wins and reaches the result.
+    u32 bits = 0;
+    UNROLL for (int i = 0; i < N; i++) bits = most(bits, bits_of(x[i]) & 0x7fffffff);
+    UNROLL for (int mask = 1; mask < 32 / N; mask *= 2) bits = most(bits, shuffle_xor(bits, mask));
+    const float largest = float_of(bits), inverse = largest > 1e-30f ? 127 / largest : 0, scale = largest / 127;
+    Packed<signed char, N> codes;
+    int half_sum = 0;
+    UNROLL for (int i = 0; i < N; i++) half_sum += codes.items[i] = round_to_int(x[i] * inverse);
+    UNROLL for (int mask = 1; mask < 16 / N; mask *= 2) half_sum += shuffle_xor(half_sum, mask);
+    const int sum = half_sum + shuffle_xor(half_sum, 16 / N);
+    if (!row) return;
+    QuantizedSpan& span = row[column / SPAN];
+    const u32 group = column % SPAN / 32, k = column % 32;
+    u8* word = reinterpret_cast<u8*>(&span.codes[group][k / 4 % 4]) + k / 16 * 4;
+    *reinterpret_cast<Packed<signed char, N>*>(word + k % 4) = codes;
+    if (k % 16 == 0) span.half_sums[2 * group + k / 16] = scale * float(half_sum);
+    if (k == 0) span.scales[group] = scale, span.sums[group] = scale * float(sum);
+}
+
+// A buffer that a product may read. Only decode has the int8 form; elsewhere `spans` is null.
+template <class T> struct Output {
+    T* values;
+    QuantizedSpan* spans;
+
+    // A whole warp calls it, and the lanes that are not `real` store nothing.
+    template <int N> DEVICE void store(int row, int width, int column, const float (&x)[N], bool real = true) const {
+        if (real) store_values(values + u64(row) * stride_of(width) + column, x);
+        if (sizeof(T) == sizeof(float) && spans) store_quantized(real ? spans + row * ceil_div(width, SPAN) : nullptr, column, x);
+    }
+};
+
+using Activations = Output<float>;
