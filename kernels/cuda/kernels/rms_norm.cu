@@ -26,10 +26,6 @@ struct Args {
     int out_width;
     int out_column;
     float eps;
-    int rows;
-    // Blocks beyond the rows ask L2 for these weights, since the small kernels that follow leave the memory idle.
-    const u8* ahead;
-    int ahead_bytes;
 #endif
 };
 
@@ -63,10 +59,6 @@ KERNEL(THREADS, 1) rms_norm(const Args args) {
     const int row = blockIdx.x;
     float* stream = args.stream + u64(row) * WIDTH;
 #ifdef Out
-    if (row >= args.rows) {
-        await_earlier_kernels();
-        return prefetch_range(args.ahead, args.ahead_bytes, (row - args.rows) * THREADS + threadIdx.x, (gridDim.x - args.rows) * THREADS);
-    }
     float weight[ROUNDS][4] = {};
     UNROLL for (int i = 0; i < ROUNDS; i++) {
         if (column_of(i) < WIDTH) load_values(weight[i], args.norm + column_of(i));

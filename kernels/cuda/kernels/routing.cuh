@@ -12,9 +12,12 @@ struct alignas(16) Job {
     DEVICE int pair(int i) const { return (i < 4 ? pairs.x : pairs.y) >> i % 4 * 16 & 0xffff; }
 };
 
+// One warp reads for the block, since L2 serves the readers of one line one after another.
 DEVICE Job load_job(const Job* job) {
-    const ulonglong2 head = load_fresh<ulonglong2>(job);
-    return {(const u8*)head.x, int(head.y), int(head.y >> 32), load_fresh<ulonglong2>(&job->pairs)};
+    __shared__ Job copy;
+    if (threadIdx.x < 2) reinterpret_cast<uint4*>(&copy)[threadIdx.x] = load_fresh<uint4>(reinterpret_cast<const uint4*>(job) + threadIdx.x);
+    __syncthreads();
+    return copy;
 }
 
 // Prompts: one expert, and a run of the list of pairs that chose it.

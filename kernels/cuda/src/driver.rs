@@ -261,13 +261,6 @@ impl Function {
                 CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                 shared_limit as i32 - fixed
             ))?;
-            if crate::tune("CARVE", 0) > 0 {
-                call!(cuFuncSetAttribute(
-                    raw,
-                    CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-                    crate::tune("CARVE", 0) as i32
-                ))?;
-            }
             Ok(Self { raw, _module: module })
         }
     }

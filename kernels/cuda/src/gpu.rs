@@ -61,7 +61,7 @@ impl Gpu {
 
     /// Whether a kernel may start before the last has ended.
     pub(crate) fn overlaps_launches(&self) -> bool {
-        self.arch >= 90 && crate::tune("PDL", 1) == 1
+        self.arch >= 90
     }
 }
 

@@ -13,7 +13,8 @@ use std::ops::Range;
 use strata_cpu::ExpertRunner;
 use strata_ops::kv::PAGE_CELLS;
 use strata_ops::{
-    Backend, Batch, BatchKind, Buffer, Choice, Error, ExpertCounters, Lifetime, Limits, OpTime, Program, Progress, Result, StageId,
+    Backend, Batch, BatchKind, Buffer, Choice, Error, ExpertCounters, Lifetime, Limits, OpTime, Program, Progress,
+    Result, StageId,
 };
 
 /// What does not change once the backend is open.

@@ -145,7 +145,7 @@ impl Cuda {
                             self.embed(&table, scale, &batch.tokens[first..][..chunk.rows], to);
                         }
                         (Step::Routed { layer }, Some(staging)) => {
-                            self.tiers.await_experts(staging, layout, layer, &mut self.host, &self.executor.stream)?;
+                            self.tiers.await_experts(staging, layout, layer, &mut self.host, &mut self.executor)?;
                         }
                         (Step::Routed { .. }, None) => {}
                     }
@@ -198,7 +198,8 @@ impl Cuda {
         }
         self.finish()?;
         self.last.iter_mut().for_each(|last| last.scored = rows.clone());
-        let first = setup.layout.host.summaries + (rows.start - self.last()?.first_on_device()) * SUMMARIES * SUMMARY_BYTES;
+        let first =
+            setup.layout.host.summaries + (rows.start - self.last()?.first_on_device()) * SUMMARIES * SUMMARY_BYTES;
         let words = self.host.slice::<u32>(first, rows.len() * SUMMARIES * SUMMARY_BYTES / 4);
         Ok(words.as_chunks().0.chunks(SUMMARIES).map(choice).collect())
     }

@@ -102,7 +102,7 @@ impl Lowering<'_> {
             }
             Rows::Chunk { segment, .. } => {
                 let shared = |keys: usize| (PROMPT_QUERIES + 2 * keys) * 2 * cache.width;
-                let keys = if shared(64) <= self.target.gpu.shared_limit() { crate::tune("KEYS", 64) } else { 32 };
+                let keys = if shared(64) <= self.target.gpu.shared_limit() { 64 } else { 32 };
                 let grid = [cache.heads, (segment.rows * sharing).div_ceil(PROMPT_QUERIES), 1];
                 let args = args![&segment_args(segment_words(&segment, 0, 0)), &pages, queries, q, out.address, scale];
                 let launch =

@@ -50,7 +50,11 @@ impl Lowering<'_> {
         let vectors = [&op.conv, &op.a, &op.dt_bias, &op.norm.weight].map(|tensor| layout.weights.vector(tensor));
         let out = self.view(op.out);
         self.wrote(out, true);
-        let delta = vectors.into_iter().fold(buffers.into_iter().fold(state, Args::and).and(out), Args::and).and(op.norm.eps).end();
+        let delta = vectors
+            .into_iter()
+            .fold(buffers.into_iter().fold(state, Args::and).and(out), Args::and)
+            .and(op.norm.eps)
+            .end();
         let (segment, replay) = match self.rows {
             Rows::Decode(shape) => return self.push(decode(spec, shape.segments, args![&self.rows_args(), &delta])),
             Rows::Chunk { segment, replay, .. } => (segment, replay),

@@ -4,14 +4,20 @@ use super::products::{Jobs, Matmul, MatmulBlock, Matvec, Write};
 use super::rows::Sum;
 use super::{Lowering, Rows, Step};
 use crate::driver::Address;
-use crate::kernel::{Source, Traffic, args};
-use crate::layout::{Bump, Element, View};
+use crate::kernel::{Launch, Source, Traffic, args};
+use crate::layout::{Bump, Element, Layout, View};
 use crate::tune;
 use strata_ops::exact::GROUP;
 use strata_ops::{BatchKind, Experts, MAX_WINDOW, Matrix};
 
 /// The blocks of `fetch.cu`: with 16 KiB of reads each, enough to fill the bus.
 const FETCH_BLOCKS: usize = 32;
+
+/// Carries out the orders in the layout's `settled`, for experts of one layer.
+pub fn fetch(layout: &Layout, layer: usize) -> Launch {
+    let args = args![layout.settled, layout.host.mailbox.answer, layout.experts.layers[layer].bytes];
+    Source::Fetch.kernel().launch([tune("FETCH", FETCH_BLOCKS), 1, 1], 256, args)
+}
 
 /// The activations of a feed-forward network.
 struct Hidden {
@@ -41,7 +47,7 @@ impl Scratch {
         let (pairs, width) = (rows * op.used, op.router.tensor.columns());
         let (max_jobs, lists) = match kind {
             BatchKind::Decode => (pairs, 0),
-            BatchKind::Prompt => (pairs.min(pairs / MatmulBlock::routed().tokens + op.count()), op.count() * rows),
+            BatchKind::Prompt => (pairs.min(pairs / MatmulBlock::SMALL.tokens + op.count()), op.count() * rows),
         };
         let (shared_rows, shared_hidden) = op.shared.as_ref().map_or((0, 0), |shared| (rows, shared.gate.rows.len()));
         Self {
@@ -96,8 +102,7 @@ impl Lowering<'_> {
         self.push(kernel.with("WIDTH", input.width).with("TIERED", tiered).launch([1, 1, 1], 256, args));
         self.steps.push(Step::Routed { layer });
         if tiered {
-            let args = args![layout.settled, mailbox.answer, layout.experts.layers[layer].bytes];
-            self.push(Source::Fetch.kernel().launch([tune("FETCH", FETCH_BLOCKS), 1, 1], 256, args));
+            self.push(fetch(layout, layer));
         }
     }
 
@@ -108,7 +113,8 @@ impl Lowering<'_> {
         let shared = op.shared.as_ref().map(|shared| [&shared.gate, &shared.up, &shared.down]);
         let kinds: Vec<[&Matrix; 3]> = std::iter::once(routed.each_ref()).chain(shared).collect();
         let (offsets, jobs) = (layout.experts.layers[layer].offsets, scratch.max_jobs);
-        let (weights, shared_rows) = shared.map(|all| (all.map(|one| layout.weights.matrix(one)), rows)).unwrap_or_default();
+        let (weights, shared_rows) =
+            shared.map(|all| (all.map(|one| layout.weights.matrix(one)), rows)).unwrap_or_default();
         let grid = |across: Option<usize>| [across.unwrap_or(0), shared_rows.div_ceil(MAX_WINDOW) + jobs, 1];
         let traffic = |part: usize| jobs * routed[part].tiled_bytes() + shared.map_or(0, |all| all[part].tiled_bytes());
         let kernel = |source: Source, parts: &[(&str, usize)]| {
@@ -122,7 +128,8 @@ impl Lowering<'_> {
             kernel
         };
 
-        let up = kernel(Source::ExpertUp, &[("GATE", 0), ("UP", 1)]).with("USED", op.used).with("UP_OFFSET", offsets[1]);
+        let up =
+            kernel(Source::ExpertUp, &[("GATE", 0), ("UP", 1)]).with("USED", op.used).with("UP_OFFSET", offsets[1]);
         let (hidden, shared_hidden) = (scratch.routed.hidden, scratch.shared.hidden);
         let args = args![scratch.jobs, input, hidden, shared_hidden, weights[0], weights[1], shared_rows];
         let across = kinds.iter().map(|[gate, ..]| gate.rows.len() / GROUP).max();
@@ -130,7 +137,11 @@ impl Lowering<'_> {
             let turn = if gate.tensor.ty.is_float() || up.tensor.ty.is_float() { MAX_WINDOW / 2 } else { MAX_WINDOW };
             [gate, up].into_iter().map(|matrix| Matvec { matrix, depth: 2 }.shared_bytes(rows.min(turn))).sum()
         };
-        let launch = up.with("DOWN_BYTES", routed[2].tiled_bytes() * tune("DOWN_PREFETCH", 1)).launch(grid(across), 2 * Matvec::THREADS, args);
+        let launch = up.with("DOWN_BYTES", routed[2].tiled_bytes() * tune("DOWN_PREFETCH", 1)).launch(
+            grid(across),
+            2 * Matvec::THREADS,
+            args,
+        );
         let shared_bytes = kinds.iter().map(bytes).max().unwrap_or(0);
         self.push(launch.with_shared(shared_bytes).moving(Traffic::Fixed(traffic(0) + traffic(1))));
 
@@ -149,8 +160,10 @@ impl Lowering<'_> {
         let kernel = Source::PromptRoute.kernel().with("EXPERTS", op.count()).with("USED", op.used);
         let args = args![scratch.logits.address, scratch.weights, layout.counts, scratch.lists, rows];
         self.push(kernel.launch([rows.div_ceil(8), 1, 1], 256, args).named("route"));
-        let (host_counts, job_rows) = (layout.host.counts + 4 * layer * op.count(), MatmulBlock::routed().tokens);
-        let args = args![layout.counts, host_counts, scratch.jobs, op.count(), rows, job_rows, scratch.max_jobs];
+        let block = MatmulBlock::routed(rows * op.used / op.count());
+        let (host_counts, job_rows) = (layout.host.counts + 4 * layer * op.count(), block.tokens);
+        let count = scratch.max_jobs.min(rows * op.used / job_rows + op.count());
+        let args = args![layout.counts, host_counts, scratch.jobs, op.count(), rows, job_rows, count];
         self.push(Source::PromptJobs.kernel().launch([1, 1, 1], 1024, args).named("route"));
 
         let write = Write::Set(1.0);
@@ -164,12 +177,11 @@ impl Lowering<'_> {
         }
         self.steps.push(Step::Routed { layer });
         let table = if self.target.tiered { layout.staged_slots } else { layout.expert_slots };
-        let jobs =
-            Jobs { count: scratch.max_jobs, args: args![scratch.jobs, scratch.lists, table + 8 * layer * op.count()] };
+        let jobs = Jobs { count, args: args![scratch.jobs, scratch.lists, table + 8 * layer * op.count()] };
         let ([gate, up, down], experts) = (layout.experts.layers[layer].offsets, op.count().min(rows * op.used));
         let matrices = [&op.gate, &op.up, &op.down].map(|stack| stack.matrix(0));
         let [first, second] = halves(matrices.each_ref(), &scratch.routed);
-        self.push(first.routed([gate, up], op.used, &jobs, experts).named("expert_up"));
-        self.push(second.routed([down, down], 1, &jobs, experts).named("expert_down"));
+        self.push(first.routed(block, [gate, up], op.used, &jobs, experts).named("expert_up"));
+        self.push(second.routed(block, [down, down], 1, &jobs, experts).named("expert_down"));
     }
 }

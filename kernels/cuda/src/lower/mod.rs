@@ -15,6 +15,7 @@ use strata_gguf::Tensor;
 use strata_ops::{BatchKind, Buffer, Lifetime, Limits, MAX_WINDOW, Op, Program, Segment, Stage};
 
 pub use delta::state_bytes;
+pub use experts::fetch;
 
 /// One thing to do for a batch.
 #[derive(Clone, Debug)]
@@ -85,8 +86,6 @@ struct Lowering<'a> {
     embeddings: Address,
     /// The buffers whose int8 form is up to date.
     quantized: Vec<Address>,
-    /// Weights for the next norm to prefetch, and their size.
-    ahead: (Address, usize),
 }
 
 impl<'a> Target<'a> {
@@ -97,7 +96,8 @@ impl<'a> Target<'a> {
             rows,
             steps: Vec::new(),
             pending: None,
-            embeddings: self.layout.host.embeddings, quantized: Vec::new(), ahead: Default::default(),
+            embeddings: self.layout.host.embeddings,
+            quantized: Vec::new(),
         }
     }
 
@@ -105,24 +105,11 @@ impl<'a> Target<'a> {
     pub fn decode(self, stage: &Stage, shape: DecodeShape) -> Vec<Step> {
         let mut lowering = self.lowering(&self.layout.decode, Rows::Decode(shape));
         lowering.upload_batch();
-        let ops: Vec<_> = stage.ops().collect();
-        for (index, op) in ops.iter().enumerate() {
-            if let [Op::Norm { .. }, Op::Experts(_), rest @ ..] = &ops[index..] {
-                lowering.ahead = self.next_weights(rest, stage);
-            }
-            lowering.op(op);
-        }
+        stage.ops().for_each(|op| lowering.op(op));
         if let Some(head) = &stage.head {
             lowering.head(head, lowering.view(head.input));
         }
         lowering.finish()
-    }
-
-    /// The first weights that some operations read, as many as L2 can hold until they do.
-    fn next_weights(self, ops: &[&Op], stage: &Stage) -> (Address, usize) {
-        let first = ops.iter().find_map(|op| op.matrices().first().copied()).or(stage.head.as_ref().map(|head| &head.matrix));
-        let most = crate::tune("AHEAD", 12) << 20;
-        first.map(|matrix| (self.layout.weights.matrix(matrix), matrix.tiled_bytes().min(most))).unwrap_or_default()
     }
 
     /// One layer over the rows of a prompt batch from `first`. The first chunk replays `replay` logged rows.

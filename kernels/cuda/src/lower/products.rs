@@ -4,7 +4,6 @@ use super::{Lowering, Rows};
 use crate::driver::Address;
 use crate::kernel::{Args, Launch, Source, Traffic, args};
 use crate::layout::{QUANTIZED_SPAN_BYTES, View};
-use crate::tune;
 use strata_ops::exact::{LANES, SPAN};
 use strata_ops::{MAX_WINDOW, Matrix, tile};
 
@@ -54,16 +53,11 @@ pub struct MatmulBlock {
 
 impl MatmulBlock {
     const LARGE: Self = Self { warps: 8, tokens: 128 };
-    const SMALL: Self = Self { warps: 4, tokens: 64 };
+    pub const SMALL: Self = Self { warps: 4, tokens: 64 };
 
-    fn tuned(name: &str, default: Self) -> Self {
-        let code = tune(name, default.warps * 1000 + default.tokens);
-        Self { warps: code / 1000, tokens: code % 1000 }
-    }
-
-    /// The block for routed experts.
-    pub fn routed() -> Self {
-        Self::tuned("ROUTED", Self::SMALL)
+    /// The block for routed experts that have this many pairs each, on average.
+    pub fn routed(pairs: usize) -> Self {
+        if pairs < 48 { Self::SMALL } else { Self { warps: 4, tokens: 128 } }
     }
 
     fn across(self, product: &Matmul) -> usize {
@@ -112,8 +106,15 @@ impl Matmul<'_> {
     }
 
     /// Takes each job's rows through its expert, in which the matrices start at `offsets`.
-    pub fn routed(&self, offsets: [usize; 2], pairs_per_row: usize, jobs: &Jobs, experts: usize) -> Launch {
-        let mut launch = self.launch(MatmulBlock::routed(), offsets.map(|offset| Address::default() + offset), 0, jobs);
+    pub fn routed(
+        &self,
+        block: MatmulBlock,
+        offsets: [usize; 2],
+        pairs_per_row: usize,
+        jobs: &Jobs,
+        experts: usize,
+    ) -> Launch {
+        let mut launch = self.launch(block, offsets.map(|offset| Address::default() + offset), 0, jobs);
         launch.kernel = launch.kernel.with("PAIRS_PER_ROW", pairs_per_row);
         launch.moving(Traffic::Fixed(experts * self.weight_bytes()))
     }
@@ -136,8 +137,7 @@ impl Lowering<'_> {
         // Where two tiles a warp let all blocks be resident at once, all weights can be on their way early.
         let resident = 3 * self.target.gpu.sm_count;
         let shallow: usize = parts.iter().map(|&(matrix, _)| Matvec { matrix, depth: 1 }.blocks()).sum();
-        let depth = if shallow > resident { tune("DEPTH", 2) } else { 1 };
-        let depth = if shallow > 10 * resident { tune("HEAD_DEPTH", 2) } else { depth };
+        let depth = if shallow > resident { 2 } else { 1 };
         let product = |matrix| Matvec { matrix, depth: if matrix.tensor.ty.is_float() { 1 } else { depth } };
         // Float weights are the slowest for their size, so their blocks start first.
         let mut parts = parts.to_vec();
@@ -159,7 +159,7 @@ impl Lowering<'_> {
         let kernel = kernel.with("EACH_PART(X)", each).with("ADD", add);
         // A few blocks of float weights can have an SM each, and hold all their weights in its registers.
         let roomy = blocks <= self.target.gpu.sm_count / 2 && parts[0].0.tensor.ty.is_float();
-        let kernel = kernel.with("RESIDENT", if roomy { tune("ROOMY", 1) } else { tune("RESIDENT", 3) });
+        let kernel = kernel.with("RESIDENT", if roomy { 1 } else { 3 });
         let launch = kernel.launch([blocks, rows.div_ceil(MAX_WINDOW), 1], Matvec::THREADS, args);
         self.push(launch.with_shared(shared).named(name).moving(Traffic::Fixed(bytes)));
     }
@@ -168,7 +168,7 @@ impl Lowering<'_> {
         let (rows, weights) = (self.count(), &self.target.layout.weights);
         let blocks = |block: MatmulBlock| block.across(product) * rows.div_ceil(block.tokens);
         let fills_card = blocks(MatmulBlock::LARGE) >= self.target.gpu.sm_count && rows > MatmulBlock::SMALL.tokens;
-        let block = if fills_card { MatmulBlock::tuned("LARGE", MatmulBlock::LARGE) } else { MatmulBlock::SMALL };
+        let block = if fills_card { MatmulBlock::LARGE } else { MatmulBlock::SMALL };
         let null = Address::default();
         let jobs = Jobs { count: rows.div_ceil(block.tokens), args: args![null, null, null] };
         let addresses = [product.matrix, product.up.unwrap_or(product.matrix)].map(|matrix| weights.matrix(matrix));

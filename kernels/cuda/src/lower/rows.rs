@@ -8,9 +8,6 @@ use crate::layout::{BATCH_BYTES, Element, SUMMARIES, View};
 use strata_gguf::Tensor;
 use strata_ops::{Head, MAX_WINDOW, Norm, Ring};
 
-/// What one block of `rms_norm.cu` prefetches.
-const PREFETCH_BYTES: usize = 256 << 10;
-
 /// The first half of `rms_norm.cu`: the addition of experts' results to a stream.
 pub struct Sum {
     pub stream: View,
@@ -40,16 +37,16 @@ impl Lowering<'_> {
         self.wrote(out, false);
     }
 
-    fn launch_norm(&mut self, Sum { stream, kernel, args }: Sum, name: &'static str, extra_blocks: usize) {
+    fn launch_norm(&mut self, Sum { stream, kernel, args }: Sum, name: &'static str) {
         let most = if let Rows::Decode(_) = self.rows { 512 } else { 256 };
         let threads = (stream.width / 4).next_multiple_of(32).min(most);
         let kernel = kernel.with("WIDTH", stream.width).with("THREADS", threads);
-        self.push(kernel.launch([self.count() + extra_blocks, 1, 1], threads, args).named(name));
+        self.push(kernel.launch([self.count(), 1, 1], threads, args).named(name));
     }
 
     pub(super) fn add_pending(&mut self) {
         if let Some(sum) = self.pending.take() {
-            self.launch_norm(sum, "expert_sum", 0);
+            self.launch_norm(sum, "expert_sum");
         }
     }
 
@@ -62,10 +59,9 @@ impl Lowering<'_> {
             None => (Sum { stream: input, kernel: Source::Norm.kernel(), args: args![input.address] }, "norm"),
         };
         let weight = self.target.layout.weights.vector(&norm.weight);
-        let (ahead, ahead_bytes) = std::mem::take(&mut self.ahead);
-        let args = args![&args, weight, out, out.width, column, norm.eps, self.count(), ahead, ahead_bytes];
+        let args = args![&args, weight, out, out.width, column, norm.eps];
         self.wrote(out, out.width == input.width);
-        self.launch_norm(Sum { stream, kernel: kernel.with("Out", out.element), args }, name, ahead_bytes.div_ceil(PREFETCH_BYTES));
+        self.launch_norm(Sum { stream, kernel: kernel.with("Out", out.element), args }, name);
     }
 
     pub(super) fn activate(&mut self, gate: View, up: Option<View>, out: View) {

@@ -39,6 +39,7 @@ impl Tiers {
             mailbox.answer(host, layer, &orders);
 
             misses.retain(|miss| miss.action == Action::Cpu);
+            self.misses = (self.misses.0 + misses.len(), self.misses.1 + orders.len() - misses.len());
             if !misses.is_empty() {
                 let start = Instant::now();
                 let pairs_of = |miss: &Miss| {

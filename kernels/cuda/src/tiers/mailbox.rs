@@ -34,6 +34,12 @@ pub struct Order {
     pub swap: u32,
 }
 
+/// The start of a `Settled` that asks for these copies, as `(to, from)`.
+pub fn copy_orders(copies: &[(Address, Address)]) -> Vec<u64> {
+    let orders = copies.iter().flat_map(|&(slot, host)| [host.0, slot.0, 0, 0]);
+    [(copies.len() as u64) << 32, 0].into_iter().chain(orders).collect()
+}
+
 #[repr(C)]
 struct Flags {
     ticket_and_count: Line<[AtomicU32; 2]>,

@@ -8,6 +8,7 @@ use crate::Options;
 use crate::driver::{Address, Event, PinnedMemory, Pinning, Stream};
 use crate::layout::Layout;
 use crate::upload::upload;
+use std::sync::Arc;
 use std::time::Duration;
 use strata_experts::{Change, Promotion, Split, Store, StoreOptions};
 use strata_ops::experts::{ExpertId, ExpertTable};
@@ -16,8 +17,8 @@ use strata_ops::{ExpertCounters, Limits, Result};
 pub use mailbox::{Mailbox, SETTLED_BYTES};
 pub use prompt::Staging;
 
-/// The most experts that are promoted at a time: about what the bus moves while a step has no use for it.
-const PROMOTIONS: usize = 24;
+/// The most experts that are promoted at a time.
+const MAX_PROMOTIONS: usize = 64;
 
 /// Room in pinned RAM for the distinct experts of a layer of a decode batch.
 pub fn ring_slots(table: &ExpertTable, limits: &Limits) -> usize {
@@ -26,7 +27,7 @@ pub fn ring_slots(table: &ExpertTable, limits: &Limits) -> usize {
 
 pub struct Tiers {
     /// For copies beside the main stream.
-    side: Stream,
+    side: Arc<Stream>,
     /// Declared before the store, whose memory it pins, so that it is dropped first.
     pinning: Option<Pinning>,
     /// The host offset at which the pinning starts.
@@ -42,6 +43,8 @@ pub struct Tiers {
     stale: bool,
     device_table: Address,
     promoting: bool,
+    /// How many misses the CPU and the bus have taken since the last promotions began.
+    misses: (usize, usize),
     split: Split,
     cpu_time: Duration,
     /// For each half of the staging area: its experts have arrived, and they have been used.
@@ -71,7 +74,7 @@ impl Tiers {
             profile: options.expert_profile.clone(),
         };
         let mut tiers = Self {
-            side: Stream::new()?,
+            side: Stream::new()?.into(),
             pinning: None,
             pinned_from: 0,
             store: Store::open(&table, &store_options)?,
@@ -82,6 +85,7 @@ impl Tiers {
             stale: true,
             device_table: layout.expert_slots,
             promoting: false,
+            misses: (0, 0),
             split: options.cpu_share.map_or_else(Split::measured, |share| Split::fixed(share.into())),
             cpu_time: Duration::ZERO,
             staged: [Event::new()?, Event::new()?],
@@ -185,7 +189,10 @@ impl Tiers {
             return self.publish(stream);
         }
         self.end_promotions()?;
-        let promotions = self.store.promotions(crate::tune("PROMOTIONS", PROMOTIONS));
+        // Where the bus takes a third of the misses or more, those keep the cache fresh, and more copies only delay them.
+        let (on_cpu, on_bus) = std::mem::take(&mut self.misses);
+        let promotions =
+            self.store.promotions(on_cpu.saturating_sub(2 * on_bus).min(crate::tune("PROMOTIONS", MAX_PROMOTIONS)));
         self.promoting = !promotions.is_empty();
         for promotion in &promotions {
             if let Promotion::Load { evicted: Some(evicted), .. } = *promotion {

@@ -1,13 +1,17 @@
 //! Brings a prompt's missing experts to a staging area in VRAM, a layer at a time. The cache is left as it is.
 
+use super::mailbox::copy_orders;
 use super::{Tiers, ring_slots};
 use crate::driver::{Address, PinnedMemory, Stream};
+use crate::executor::Executor;
+use crate::kernel::Traffic;
 use crate::layout::Layout;
+use crate::lower::fetch;
 use strata_ops::experts::{ExpertId, ExpertTable};
-use strata_ops::{Limits, Op, Result, Stage};
+use strata_ops::{BatchKind, Limits, Op, Result, Stage};
 
 /// With this many pairs for each expert, nearly every expert is used, and it pays to send for all before routing.
-const PAIRS_FOR_ALL: usize = 48;
+const PAIRS_FOR_ALL: usize = 64;
 
 /// How a prompt batch gets its experts.
 pub struct Staging {
@@ -29,7 +33,7 @@ impl Staging {
             layers.collect::<Vec<_>>()
         };
         let layers: Vec<_> = stage.layers.iter().map(|ops| routed(ops)).collect();
-        let long = rows > limits.chunk || rows * table.used >= crate::tune("PAIRS", PAIRS_FOR_ALL) * table.per_layer;
+        let long = rows > limits.chunk || rows * table.used >= PAIRS_FOR_ALL * table.per_layer;
         let ahead = if long && layers.iter().all(|layers| layers.len() <= 1) { layers.concat() } else { Vec::new() };
         let experts = if ahead.is_empty() { table.per_layer.min(rows * table.used) } else { table.per_layer };
         let wave = (ring_slots(table, limits) / 2).max(1);
@@ -51,36 +55,45 @@ impl Tiers {
 
     fn send_ahead(&mut self, staging: &Staging, layout: &Layout, turn: usize) -> Result<()> {
         let Some(&layer) = staging.ahead.get(turn) else { return Ok(()) };
-        self.side.wait_for(&self.used[turn % 2])?;
-        self.send(staging, layout, layer, turn % 2, &vec![1; self.table.per_layer])
+        let (side, bytes) = (self.side.clone(), self.table.layers[layer].bytes);
+        side.wait_for(&self.used[turn % 2])?;
+        let table = self.send(staging, layer, turn % 2, &vec![1; self.table.per_layer], |copies, wait| {
+            copies.iter().try_for_each(|&(to, from)| side.copy(to, from, bytes))?;
+            if wait { side.finish() } else { Ok(()) }
+        })?;
+        side.upload(layout.staged_slots + 8 * layer * table.len(), &table)?;
+        side.record(&self.staged[turn % 2])
     }
 
-    /// Copies a layer's missing experts that have a count to one half of the staging area, and writes its table.
-    fn send(&mut self, staging: &Staging, layout: &Layout, layer: usize, half: usize, counts: &[u32]) -> Result<()> {
+    /// Sends a layer's missing experts that have a count to one half of the staging area, and gives the layer's table.
+    /// `copy` queues copies, as `(to, from)`, and waits for them when told to.
+    fn send(
+        &mut self,
+        staging: &Staging,
+        layer: usize,
+        half: usize,
+        counts: &[u32],
+        mut copy: impl FnMut(&[(Address, Address)], bool) -> Result<()>,
+    ) -> Result<Vec<Address>> {
         let first = ExpertId { layer, index: 0 };
-        let mut table =
-            self.mirror.slice::<Address>(self.mirror.address() + self.entry_offset(first), counts.len()).to_vec();
+        let mut table = self.mirror.slice(self.mirror.address() + self.entry_offset(first), counts.len()).to_vec();
         let missing = (0..counts.len()).filter(|&index| counts[index] > 0 && table[index] == Address::default());
         let missing: Vec<_> = missing.map(|index| ExpertId { layer, index }).collect();
         for (place, id) in missing.iter().enumerate() {
             table[id.index] = staging.address + half * staging.half_bytes + place * self.bytes(first);
         }
-        self.side.upload(layout.staged_slots + self.entry_offset(first), &table)?;
+        // A slot of the ring is free again only when its copy is over, so those that pass through it go in waves.
+        let through_ring = missing.iter().any(|&id| self.store.host_offset(id).is_none());
         self.store.stream(&missing)?;
         let mut left = missing.len();
         while left > 0 {
-            let wave = self.store.next_wave(staging.wave)?;
-            for staged in &wave {
-                self.side.copy(table[staged.expert.index], self.pinned(staged.host_offset), self.bytes(first))?;
-            }
-            // A slot of the ring is free again only when its copy is over.
-            if wave.iter().any(|staged| self.store.host_offset(staged.expert).is_none()) {
-                self.side.finish()?;
-            }
+            let wave = self.store.next_wave(if through_ring { staging.wave } else { left })?;
+            let copies = wave.iter().map(|staged| (table[staged.expert.index], self.pinned(staged.host_offset)));
+            copy(&copies.collect::<Vec<_>>(), through_ring)?;
             self.store.release(wave.len());
             left -= wave.len();
         }
-        self.side.record(&self.staged[half])
+        Ok(table)
     }
 
     /// Holds the main stream back until the experts of a chunk that it has routed are in VRAM.
@@ -90,17 +103,24 @@ impl Tiers {
         layout: &Layout,
         layer: usize,
         host: &mut PinnedMemory,
-        stream: &Stream,
+        executor: &mut Executor,
     ) -> Result<()> {
-        if staging.ahead.is_empty() {
-            stream.finish()?;
-            let counts = self.counts(layout, layer, host);
-            self.send(staging, layout, layer, 0, counts)?;
-        }
         if !self.unnoted.contains(&layer) {
             self.unnoted.push(layer);
         }
-        stream.wait_for(&self.staged[staging.done % 2])
+        if !staging.ahead.is_empty() {
+            return executor.stream.wait_for(&self.staged[staging.done % 2]);
+        }
+        // The SMs have nothing else to do, and a kernel keeps the bus fuller than the copy engine does.
+        executor.stream.finish()?;
+        let counts = self.counts(layout, layer, host);
+        let table = self.send(staging, layer, 0, counts, |copies, wait| {
+            executor.stream.upload(layout.settled, &copy_orders(copies))?;
+            let bytes = copies.len() * layout.experts.layers[layer].bytes;
+            executor.launch(&fetch(layout, layer).moving(Traffic::Fixed(bytes)), BatchKind::Prompt, 0)?;
+            if wait { executor.stream.finish() } else { Ok(()) }
+        })?;
+        executor.stream.upload(layout.staged_slots + 8 * layer * table.len(), &table)
     }
 
     /// Says that all chunks of a layer with experts are queued, and sends for those of the next.
