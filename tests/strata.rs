@@ -167,6 +167,11 @@ fn bad_input_exits_with_two() {
 }
 
 #[test]
+fn completions_know_the_options() {
+    assert!(strata("completions bash").out.contains("--vram-budget-mib"));
+}
+
+#[test]
 fn the_doctor_says_why_no_gpu_is_used() {
     let doctor = strata("doctor");
     assert!(doctor.code == Some(0) && doctor.out.contains("models run on the CPU: "), "{}", doctor.out);

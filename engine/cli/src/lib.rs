@@ -5,7 +5,7 @@ mod log;
 mod run;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -49,6 +49,8 @@ enum Command {
     Inspect(inspect::Args),
     /// Describe this machine as the engine sees it, and what keeps it from using a GPU
     Doctor,
+    /// Print the script that makes a shell complete strata's commands and options
+    Completions { shell: clap_complete::Shell },
 }
 
 /// Runs the command line.
@@ -83,6 +85,12 @@ fn execute(command: Command) -> Result<()> {
             tracing::info!("wrote {}", output.display());
         }
         Command::Inspect(args) => inspect::inspect(&args)?,
+        Command::Completions { shell } => {
+            // The generator panics when its writer fails.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "strata", &mut script);
+            io::stdout().write_all(&script)?;
+        }
         Command::Doctor => {
             let hub = strata_hub::Hub::from_env();
             let mut out = io::stdout();

@@ -22,7 +22,8 @@ const PRINT_INTERVAL: Duration = Duration::from_millis(30);
 pub(crate) fn run(args: &Args) -> Result<()> {
     let unreadable = |path: &std::path::Path, cause| Error::Refused(format!("cannot read {}: {cause}", path.display()));
     let file = args.file.as_ref().map(|path| std::fs::read_to_string(path).map_err(|cause| unreadable(path, cause)));
-    let text = file.transpose()?.or(args.prompt.clone());
+    // Editors on Windows start a file with a byte order mark.
+    let text = file.transpose()?.map(|text| text.trim_start_matches('\u{feff}').into()).or(args.prompt.clone());
     let started = Instant::now();
     let engine = Engine::open(&args.options)?;
     let load_seconds = started.elapsed().as_secs_f64();

@@ -117,7 +117,7 @@ impl Conversations {
         checkpoints.retain(|checkpoint| checkpoint.position <= position && checkpoint.position % PAGE_CELLS == 0);
         let last_checkpoint = checkpoints.last().map_or(0, |checkpoint| checkpoint.position);
         self.slots[slot].busy = true;
-        self.trim(0);
+        self.trim();
         Ok(Start { slot, position, shared, last_checkpoint })
     }
 
@@ -246,10 +246,10 @@ impl Conversations {
         }
     }
 
-    /// Makes room for `bytes` more, as far as it can.
-    fn trim(&mut self, bytes: usize) {
-        self.evict(bytes);
-        while self.bytes() > 0 && self.bytes() + bytes > self.budget {
+    /// Gets back within the budget. Parked conversations go before checkpoints do.
+    fn trim(&mut self) {
+        self.evict(0);
+        while self.bytes() > self.budget {
             let fullest = self.slots.iter_mut().max_by_key(|slot| (slot.checkpoints.len(), !slot.busy));
             thin(&mut fullest.expect("there is a slot").checkpoints);
         }
@@ -263,7 +263,7 @@ impl Conversations {
         if checkpoints.len() > MAX_CHECKPOINTS {
             thin(checkpoints);
         }
-        self.trim(0);
+        self.trim();
         Ok(())
     }
 

@@ -6,10 +6,12 @@ use crate::sampling::log_probabilities;
 use crate::{Auto, Count, Options, Token, backend};
 use strata_ops::{Batch, BatchKind, Segment};
 
+type BestTwo = [(Token, f32); 2];
+
 /// For each of three steps, the known token and three drafts: their best two tokens, with the probability of each among
 /// the best ten. They are from the log of `llama-server` f5e6915 on `synth:qwen35moe-small`, with
 /// `--spec-type draft-mtp --spec-draft-n-max 3 --spec-draft-p-min 0 -v`.
-const RECORDED: [(Token, [[(Token, f32); 2]; 3]); 3] = [
+const RECORDED: [(Token, [BestTwo; 3]); 3] = [
     (573, [[(876, 0.207), (477, 0.196)], [(775, 0.830), (524, 0.078)], [(698, 0.625), (392, 0.088)]]),
     (782, [[(31, 0.784), (23, 0.073)], [(637, 0.213), (801, 0.213)], [(919, 0.526), (491, 0.081)]]),
     (604, [[(910, 0.296), (418, 0.263)], [(439, 0.710), (801, 0.089)], [(365, 0.607), (348, 0.105)]]),

@@ -67,6 +67,7 @@ fn automatic_sizes_on_a_small_card_count_the_draft_block_and_the_graphs() {
     let with = plan(&small, json!({})).unwrap();
     let without = plan_of(&model("synth:qwen3.6-35b", WithMtp::No), &small, json!({ "no_draft": true })).unwrap();
     assert!(with.vram_mib <= 8192.0 - 512.0 && (32_768..without.max_context).contains(&with.max_context), "{with}");
+    assert!(with.prefill == 4096 && with.prefill_span >= 16_384, "{with}");
     assert!(vram_of(&with, "weights") > vram_of(&without, "weights") && vram_of(&with, "graphs") > 0);
     assert_eq!((with.kv_bytes_per_token, without.kv_bytes_per_token), (22_528, 20_480));
     // 2.13 GB without the embedding, and 0.61 of routed experts.

@@ -15,8 +15,9 @@ const DEFAULT_RESERVE_MIB: usize = 512;
 const CHUNKS: [usize; 7] = [4096, 2048, 1024, 512, 256, 128, 64];
 const MAX_SPAN: usize = 32768;
 
-/// A derived context leaves room for this chunk, or prompts would crawl for the sake of tokens that few use.
-const BRISK_CHUNK: usize = 4096;
+/// A derived context leaves room for the largest chunk and, where experts cross the bus, for this span. Otherwise all
+/// prompts would be slow for the sake of tokens that few use.
+const BRISK_SPAN: usize = 16384;
 
 /// What one choice of limits takes.
 struct Sizes {
@@ -97,9 +98,13 @@ impl Card<'_> {
 
     fn derive_context(&self) -> usize {
         let (own, kv) = (self.planner.model.context, self.planner.options.kv);
-        let largest = |most, chunk| largest_context(most, |context| self.fits(&self.with_chunk(context, kv, chunk)));
-        let brisk = largest(own, BRISK_CHUNK);
-        brisk.max(largest(own.min(USEFUL_CONTEXT), PAGE_CELLS)).unwrap_or(own.min(PAGE_CELLS))
+        let brisk = largest_context(own, |context| {
+            let sizes = self.with_chunk(context, kv, CHUNKS[0]);
+            let span = BRISK_SPAN.min(context).next_multiple_of(sizes.limits.chunk);
+            self.fits(&if self.holds_all(&sizes) { sizes } else { self.sizes(Limits { span, ..sizes.limits }) })
+        });
+        let fits_at_all = |context| self.fits(&self.with_chunk(context, kv, PAGE_CELLS));
+        brisk.max(largest_context(own.min(USEFUL_CONTEXT), fits_at_all)).unwrap_or(own.min(PAGE_CELLS))
     }
 
     fn refusal(&self, context: usize) -> Error {
