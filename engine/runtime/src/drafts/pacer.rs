@@ -1,69 +1,60 @@
 //! How many tokens to draft: the number that gives most tokens a second, by measured acceptance and cost.
 
+use super::cost::{Cost, Step};
 use strata_ops::MAX_WINDOW;
 
 const DEPTHS: usize = MAX_WINDOW - 1;
 
 /// The acceptance of a first draft, until it is measured. It weighs as much as one draft.
-const PRIOR_ACCEPTANCE: f64 = 0.65;
+const PRIOR_ACCEPTANCE: f64 = 0.7;
 
 /// Old results fade by this each step. So drafting that did not pay is tried again, for about 1% of the time.
 const FADE: f64 = 0.99;
+
+/// What drafts must promise over plain steps, for each share of the time that goes to misses. Estimates are rough there.
+const MARGIN: f64 = 0.08;
 
 /// Steps between tries of a neighbouring number of drafts, once the first few are done.
 const PROBE_INTERVAL: usize = 32;
 
 /// The estimates for batches of one number of sequences.
-///
-/// Costs are learned only from the ratio of two consecutive steps, so a context that grows or a cache that warms up
-/// does not make an old measurement look good.
 #[derive(Clone)]
 pub(crate) struct Pacer {
     /// For each depth, the drafts that came after accepted ones only, and those that were accepted too.
     tried: [f64; DEPTHS],
     accepted: [f64; DEPTHS],
-    /// The logarithm of what each further draft multiplies a step's time by, and how often it was measured.
-    costs: [(f64, u32); DEPTHS],
-    /// The first step of each size sets up kernels, and says nothing.
-    warm: [bool; MAX_WINDOW],
-    previous: Option<(usize, f64)>,
+    cost: Cost,
     probes: usize,
-    since_probe: usize,
+    since_probe: f64,
 }
 
 impl Pacer {
-    /// `draft_cost` is a guess at what a draft adds to a plain step, as a share of it.
-    pub(crate) fn new(draft_cost: f64) -> Self {
-        let time = |drafts: usize| 1.0 + draft_cost * drafts as f64;
-        Self {
-            tried: [0.0; DEPTHS],
-            accepted: [0.0; DEPTHS],
-            costs: std::array::from_fn(|depth| ((time(depth + 1) / time(depth)).ln(), 0)),
-            warm: [false; MAX_WINDOW],
-            previous: None,
-            probes: 0,
-            since_probe: 0,
-        }
+    pub(crate) fn new() -> Self {
+        Self { tried: [0.0; DEPTHS], accepted: [0.0; DEPTHS], cost: Cost::new(), probes: 0, since_probe: 0.0 }
     }
 
-    /// The drafts for the next step.
+    /// The drafts for the next step. After a prompt, a plain step first shows how the cache stands.
     pub(crate) fn choose(&mut self, most: usize) -> usize {
-        let (mut best, mut best_rate) = (0, 1.0);
-        let (mut acceptance, mut reach, mut tokens, mut cost) = (PRIOR_ACCEPTANCE, 1.0, 1.0, 0.0);
+        let Some(miss_share) = self.cost.miss_share() else { return 0 };
+        let (mut best, mut best_rate) = (0, 1.0 + MARGIN * miss_share);
+        let (mut acceptance, mut reach, mut tokens) = (PRIOR_ACCEPTANCE, 1.0, 1.0);
         for depth in 0..most {
-            acceptance = (self.accepted[depth] + acceptance) / (self.tried[depth] + 1.0);
+            // A deeper draft is taken to fare as the one before, until many say otherwise.
+            let weight = if depth == 0 { 1.0 } else { 8.0 };
+            acceptance = (self.accepted[depth] + weight * acceptance) / (self.tried[depth] + weight);
             reach *= acceptance;
             tokens += reach;
-            cost += self.costs[depth].0;
-            if tokens / f64::exp(cost) > best_rate {
-                (best, best_rate) = (depth + 1, tokens / f64::exp(cost));
+            let rate = tokens / self.cost.relative(depth + 1, miss_share);
+            if rate > best_rate {
+                (best, best_rate) = (depth + 1, rate);
             }
         }
-        self.since_probe += 1;
-        if self.since_probe < PROBE_INTERVAL.min(4 + 2 * self.probes) {
+        // The more of the time goes to misses, the less a probe can find.
+        self.since_probe += 1.0 - miss_share;
+        if self.since_probe < PROBE_INTERVAL.min(4 + 2 * self.probes) as f64 {
             return best;
         }
-        self.since_probe = 0;
+        self.since_probe = 0.0;
         self.probes += 1;
         match self.probes % 4 {
             0 => 0,
@@ -78,26 +69,15 @@ impl Pacer {
         self.accepted[..accepted].iter_mut().for_each(|count| *count += 1.0);
     }
 
-    /// Notes the time of a step.
-    pub(crate) fn stepped(&mut self, drafts: usize, seconds: f64) {
+    /// Notes what a step took.
+    pub(crate) fn stepped(&mut self, step: Step) {
         self.tried.iter_mut().chain(&mut self.accepted).for_each(|count| *count *= FADE);
-        let warm = std::mem::replace(&mut self.warm[drafts], true);
-        let now = (warm && seconds > 0.0).then_some((drafts, seconds));
-        let (Some(before), Some(now)) = (std::mem::replace(&mut self.previous, now), now) else { return };
-        let (few, many) = if before.0 < now.0 { (before, now) } else { (now, before) };
-        let costs = &mut self.costs[few.0..many.0];
-        let error = (many.1 / few.1).ln() - costs.iter().map(|cost| cost.0).sum::<f64>();
-        // One step that the system held up must not undo many measurements.
-        let share = error.clamp(-0.4, 0.4) / costs.len() as f64;
-        for (cost, samples) in costs {
-            *samples = (*samples + 1).min(12);
-            *cost = (*cost + share / f64::from(*samples + 1)).max(0.01);
-        }
+        self.cost.learn(step);
     }
 
-    /// Notes that other work came after the last step, so that the next is not compared with it.
+    /// Notes that a prompt was read since the last step.
     pub(crate) fn interrupted(&mut self) {
-        self.previous = None;
+        self.cost.interrupt();
     }
 }
 
@@ -105,30 +85,61 @@ impl Pacer {
 mod tests {
     use super::*;
 
-    /// Tokens for each unit of time, where steps are noisy and slow down as the run goes on.
-    fn simulate(acceptance: f32, draft_cost: f64, fixed: Option<usize>) -> f64 {
-        let (mut pacer, mut rng) = (Pacer::new(0.25), strata_gguf::Rng::new(1));
-        let (mut tokens, mut time) = (0, 0.0);
-        for step in 0..20_000 {
-            let drafts = fixed.unwrap_or_else(|| pacer.choose(DEPTHS));
-            let accepted = (0..drafts).take_while(|_| rng.uniform() < acceptance).count();
-            let cost = 1.0 + draft_cost * drafts as f64;
-            pacer.verified(drafts, accepted);
-            pacer.stepped(drafts, cost * (1.0 + f64::from(step) / 5000.0) * f64::from(1.0 + 0.1 * rng.normal()));
-            tokens += 1 + accepted;
-            time += cost;
+    /// A device whose plain step takes 1 if nothing misses.
+    #[derive(Clone, Copy, Debug)]
+    struct World {
+        acceptance: f32,
+        draft_cost: f64,
+        miss_rate: f64,
+        /// What a step in which everything misses adds.
+        all_misses: f64,
+    }
+
+    /// Tokens for each unit of time, over many runs of a new pacer through answers of 256 tokens. Times are noisy, the
+    /// first step of each size is slow, and where experts miss, their number varies widely, is high after a prompt,
+    /// and rises with rejected rows.
+    fn simulate(world: World, answers: usize, fixed: Option<usize>) -> f64 {
+        const LOOKUPS: f64 = 320.0;
+        let (mut rng, mut all_tokens, mut time) = (strata_gguf::Rng::new(1), 0, 0.0);
+        for _ in 0..120 / answers {
+            let (mut pacer, mut seen) = (Pacer::new(), [false; MAX_WINDOW]);
+            for _ in 0..answers {
+                pacer.interrupted();
+                let (mut tokens, mut polluted) = (0, 0.0);
+                while tokens < 256 {
+                    let drafts = fixed.unwrap_or_else(|| pacer.choose(DEPTHS));
+                    let accepted = (0..drafts).take_while(|_| rng.uniform() < world.acceptance).count();
+                    polluted = 0.9 * polluted + 0.1 * (drafts - accepted) as f64 / (1 + drafts) as f64;
+                    let cold = 1.0 + 2.0 * (tokens as f64 / -15.0).exp();
+                    let rate = (world.miss_rate * cold * (1.0 + 0.25 * polluted)).min(0.75);
+                    let misses = (0..=drafts).map(|_| rate * LOOKUPS * (0.5 + f64::from(rng.uniform()))).sum::<f64>();
+                    let seconds = 1.0 + world.draft_cost * drafts as f64 + world.all_misses * misses / LOOKUPS;
+                    let set_up = if std::mem::replace(&mut seen[drafts], true) { 0.0 } else { 2.0 };
+                    let seconds = set_up + seconds * f64::from(1.0 + 0.05 * rng.normal());
+                    pacer.verified(drafts, accepted);
+                    pacer.stepped(Step { drafts, seconds, lookups: LOOKUPS * (1 + drafts) as f64, misses });
+                    tokens += 1 + accepted;
+                    time += seconds;
+                }
+                all_tokens += tokens;
+            }
         }
-        tokens as f64 / time
+        all_tokens as f64 / time
     }
 
     #[test]
     fn pacing_loses_under_three_percent_to_no_drafts_and_little_to_the_best_window() {
-        for acceptance in [0.0, 0.3, 0.72, 0.95] {
-            for draft_cost in [0.05, 0.2, 0.5, 1.0] {
-                let paced = simulate(acceptance, draft_cost, None);
-                let best =
-                    (0..=DEPTHS).map(|drafts| simulate(acceptance, draft_cost, Some(drafts))).fold(0.0, f64::max);
-                assert!(paced > 0.97 && paced > 0.94 * best, "{paced} of {best} at {acceptance} and {draft_cost}");
+        let tiers = [(0.0, 0.0), (0.06, 7.0), (0.22, 7.0), (0.22, 14.0), (0.22, 2.0), (0.4, 100.0)];
+        for (miss_rate, all_misses) in tiers {
+            for (acceptance, draft_cost) in [0.0, 0.4, 0.8].into_iter().flat_map(|a| [0.1, 0.35, 0.8].map(|c| (a, c))) {
+                let world = World { acceptance, draft_cost, miss_rate, all_misses };
+                let fixed: Vec<_> = (0..=DEPTHS).map(|drafts| simulate(world, 20, Some(drafts))).collect();
+                let (plain, best) = (fixed[0], fixed.iter().copied().fold(0.0, f64::max));
+                let [first, settled] = [1, 20].map(|answers| simulate(world, answers, None));
+                assert!(settled > 0.98 * plain && settled > 0.94 * best, "{settled}, {plain}, {best} in {world:?}");
+                // The first answer also pays for setting up each size, and for learning what drafts cost.
+                let floor = if miss_rate * all_misses > 1.0 { 0.97 } else { 0.91 };
+                assert!(first > floor * plain, "{first} and {plain} in {world:?}");
             }
         }
     }

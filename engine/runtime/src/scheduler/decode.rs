@@ -2,7 +2,8 @@
 
 use super::task::Ends;
 use super::{Active, Scheduler};
-use crate::{Result, Token};
+use crate::drafts::Step;
+use crate::{ExpertCounters, Result, Token};
 use std::time::Instant;
 use strata_ops::{Batch, BatchKind, Segment, StageId};
 
@@ -15,7 +16,7 @@ impl Scheduler {
     }
 
     fn decode(&mut self, batch: &mut [Active]) -> Result<()> {
-        let started = Instant::now();
+        let (started, before) = (Instant::now(), self.expert_counters());
         let (drafting, limits, pacer) = (self.layout.drafting, &self.layout.limits, batch.len() - 1);
         let (context, most) = (limits.context, drafting.most.min(limits.decode_rows / batch.len() - 1));
         let wanted = if drafting.paced { self.pacers[pacer].choose(most) } else { most };
@@ -61,13 +62,24 @@ impl Scheduler {
             self.pacers[pacer].verified(drafts.len(), accepted);
         }
         let longest = windows.iter().map(Vec::len).max().unwrap_or(1);
-        self.pacers[pacer].stepped(longest - 1, started.elapsed().as_secs_f64());
+        let (seconds, after) = (started.elapsed().as_secs_f64(), self.expert_counters());
+        let [lookups, hits] = [after.lookups - before.lookups, after.hits - before.hits].map(|count| count as f64);
+        self.pacers[pacer].stepped(Step { drafts: longest - 1, seconds, lookups, misses: lookups - hits });
         let mut stats = self.stats.lock();
         stats.steps += 1;
         stats.generated_tokens += generated;
         stats.drafted += (tokens.len() - batch.len()) as u64;
         stats.accepted += all_accepted as u64;
         Ok(())
+    }
+
+    /// The counters, where the pacer has a use for them.
+    fn expert_counters(&mut self) -> ExpertCounters {
+        if self.layout.streams && self.layout.drafting.paced {
+            self.backend.counters()
+        } else {
+            ExpertCounters::default()
+        }
     }
 
     /// Lengthens each window by up to its count, one pass of the MTP block for each draft.

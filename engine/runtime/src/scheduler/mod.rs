@@ -13,7 +13,7 @@ use crate::conversations::{Conversations, Disk, History, stops};
 use crate::drafts::Pacer;
 use crate::models::Model;
 use crate::plan::Layout;
-use crate::{Device, Event, Result, Stats, Token};
+use crate::{Event, Result, Stats, Token};
 use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -80,11 +80,10 @@ impl Scheduler {
         stats: SharedStats,
     ) -> Self {
         let plan = &layout.plan;
-        let draft_cost = if plan.device == Device::Cuda && !layout.streams { 0.2 } else { 0.33 };
         let page_bytes = plan.kv_bytes_per_token * PAGE_CELLS;
         let mut scheduler = Self {
             conversations: Conversations::new(plan.parallel, layout.park_bytes, page_bytes, model.is_stateful(), disk),
-            pacers: vec![Pacer::new(draft_cost); plan.parallel],
+            pacers: vec![Pacer::new(); plan.parallel],
             backend,
             model,
             layout,
