@@ -3,7 +3,7 @@
 use crate::Cores;
 use crate::math::lines;
 use crate::memory::{Parts, Region, prefetch};
-use crate::simd::{Floats, Simd, with_simd};
+use crate::simd::{Floats, Simd, WIDTH, with_simd};
 use std::time::Instant;
 use strata_ops::Result;
 
@@ -16,7 +16,7 @@ const PIECES: usize = 512;
 const PASSES: usize = 4;
 
 /// Lines ahead of the one being read.
-const AHEAD: usize = 32;
+const AHEAD: usize = 16;
 
 /// The bytes a second of the fastest of a few passes.
 pub fn measure(cores: &Cores) -> Result<f64> {
@@ -28,8 +28,11 @@ pub fn measure(cores: &Cores) -> Result<f64> {
     let read = |piece: usize| {
         with_simd!(cores.isa, |s| {
             let mut sum = s.splat(0.0);
-            for [first, second] in lines(&region[piece * PIECE..][..PIECE]).as_chunks().0 {
-                prefetch(std::ptr::from_ref(first).wrapping_add(AHEAD).cast(), 2);
+            // Two streams, as in a product.
+            let (first, second) = lines(&region[piece * PIECE..][..PIECE]).split_at(PIECE / WIDTH / 2);
+            for (first, second) in first.iter().zip(second) {
+                prefetch(std::ptr::from_ref(first).wrapping_add(AHEAD).cast(), 1);
+                prefetch(std::ptr::from_ref(second).wrapping_add(AHEAD).cast(), 1);
                 sum = sum + (s.load(first) + s.load(second));
             }
             std::hint::black_box(sum.sum());

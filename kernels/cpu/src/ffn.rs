@@ -7,7 +7,7 @@ use crate::Cores;
 use crate::math::{lines_mut, swiglu};
 use crate::memory::{Parts, prefetch};
 use crate::pool::wait_until;
-use crate::product::{Group, Input, MAX_ROWS, Rows, Shape, Sums, Tiled, quantize};
+use crate::product::{Group, Input, MAX_ROWS, Rows, STREAMS, Shape, Sums, Tiled, product, quantize};
 use crate::simd::{WIDTH, with_simd};
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
@@ -85,7 +85,7 @@ impl Ffn {
             outputs: Parts::new(outputs),
         };
         let (units, groups) = (&self.units, down.columns / GROUP);
-        let tiles = (TASK_BYTES / down.tile_bytes()).max(1);
+        let tiles = (TASK_BYTES / down.tile_bytes()).max(1).next_multiple_of(STREAMS);
         let pieces = down.tiles().div_ceil(tiles);
         cores.pool.run(units.len() * (groups + pieces), &|task| match task.checked_sub(units.len() * groups) {
             None => {
@@ -136,16 +136,17 @@ impl Run<'_> {
     fn make_hidden(&self, unit: &Unit, network: Network, group: usize) {
         let _made = Made(&unit.groups_made);
         let (isa, down) = (self.cores.isa, self.shapes[2]);
-        let (mut first, mut second, mut third, mut fourth) = (Sums::new(), Sums::new(), Sums::new(), Sums::new());
-        let product = |matrix: usize, half: usize, sums| {
-            let tiled = Tiled { shape: self.shapes[matrix], bytes: network.weights[matrix] };
-            tiled.product(isa, 2 * group + half, self.input, Rows::Listed(&network.rows[unit.rows.clone()]), sums)
+        let (rows, mut sums) = (&network.rows[unit.rows.clone()], [Sums::new(), Sums::new()]);
+        let matrices = [0, 1].map(|matrix| Tiled { shape: self.shapes[matrix], bytes: network.weights[matrix] });
+        let half = |tile, sums| {
+            product(isa, &matrices.map(|matrix| matrix.tile(tile)), self.input, Rows::Listed(rows), sums)
+                .split_at(rows.len())
         };
-        let gate = [product(0, 0, &mut first), product(0, 1, &mut second)];
-        let up = [product(1, 0, &mut third), product(1, 1, &mut fourth)];
+        let [low, high] = &mut sums;
+        let ((gate_low, up_low), (gate_high, up_high)) = (half(2 * group, low), half(2 * group + 1, high));
         with_simd!(isa, |s| for row in 0..unit.rows.len() {
             let mut hidden = [0.0; GROUP];
-            swiglu(s, &[gate[0][row], gate[1][row]], &[up[0][row], up[1][row]], lines_mut(&mut hidden));
+            swiglu(s, &[gate_low[row], gate_high[row]], &[up_low[row], up_high[row]], lines_mut(&mut hidden));
             let at = (unit.first_hidden + row) * down.columns / GROUP + group;
             // SAFETY: this group of the unit's rows is this task's alone, and nothing reads it until it is made.
             unsafe {
@@ -161,7 +162,7 @@ impl Run<'_> {
     fn project_down(&self, unit: &Unit, network: Network, tiles: Range<usize>) {
         let down = Tiled { shape: self.shapes[2], bytes: network.weights[2] };
         let (width, pairs) = (down.shape.columns, &network.rows[unit.rows.clone()]);
-        prefetch(down.tile(tiles.start).as_ptr(), EARLY_LINES);
+        prefetch(down.tile(tiles.start).bytes.as_ptr(), EARLY_LINES);
         // Tasks start in order, so those awaited are under way.
         wait_until(|| unit.groups_made.load(Acquire) == width / GROUP);
         let (start, len) = (unit.first_hidden * width, pairs.len() * width);
@@ -173,13 +174,11 @@ impl Run<'_> {
                 Input { values: &[], groups: self.groups.view(start / GROUP, len / GROUP), width }
             }
         };
-        let mut sums = Sums::new();
-        for tile in tiles {
-            let lines = down.product(self.cores.isa, tile, hidden, Rows::Consecutive(0..pairs.len()), &mut sums);
+        down.products(self.cores.isa, tiles, hidden, Rows::Consecutive(0..pairs.len()), |tile, lines| {
             for (line, &(_, output)) in lines.iter().zip(pairs) {
                 // SAFETY: no other unit has this output row, and no other task of the unit has this tile.
                 unsafe { self.outputs.take(output * down.shape.rows + tile * WIDTH, WIDTH) }.copy_from_slice(line);
             }
-        }
+        });
     }
 }

@@ -3,7 +3,7 @@
 use crate::Cores;
 use crate::math::add_scaled;
 use crate::memory::{Parts, Region};
-use crate::product::{Group, Input, MAX_ROWS, Rows, Sums, Tiled, quantize};
+use crate::product::{Group, Input, MAX_ROWS, Rows, STREAMS, Tiled, quantize};
 use crate::simd::{Line, Simd, WIDTH, with_simd};
 use std::ops::Range;
 use strata_ops::exact::GROUP;
@@ -37,15 +37,14 @@ impl<'a> Target<'a> {
     /// # Safety
     /// No other thread may have any of these tiles with any of these rows.
     unsafe fn compute(&self, cores: &Cores, tiles: Range<usize>, input: Input, rows: Range<usize>) {
-        let (mut sums, width) = (Sums::new(), self.matrix.shape.rows);
-        for tile in tiles {
-            let lines = self.matrix.product(cores.isa, tile, input, Rows::Consecutive(rows.clone()), &mut sums);
+        let width = self.matrix.shape.rows;
+        self.matrix.products(cores.isa, tiles, input, Rows::Consecutive(rows.clone()), |tile, lines| {
             let (column, len) = (tile * WIDTH, WIDTH.min(width - tile * WIDTH));
             with_simd!(cores.isa, |s| for (row, line) in rows.clone().zip(lines) {
                 // SAFETY: the caller has this tile of this row alone.
                 write(s, self.write, line, unsafe { self.out.take(row * width + column, len) });
             });
-        }
+        });
     }
 }
 
@@ -68,7 +67,7 @@ pub fn multiply(cores: &Cores, input: Input, rows: usize, targets: &[Target]) {
     let block_rows = rows.div_ceil(blocks).next_multiple_of(8);
     let work = blocks * targets.iter().map(|target| target.matrix.bytes.len()).sum::<usize>();
     let task_bytes = (work / (TASKS_A_THREAD * cores.pool.threads())).clamp(TASK_BYTES.0, TASK_BYTES.1);
-    let tiles_in_task = |target: &Target| (task_bytes / target.matrix.shape.tile_bytes()).max(1);
+    let tiles_in_task = |target: &Target| (task_bytes / target.matrix.shape.tile_bytes() / STREAMS * STREAMS).max(1);
     let tasks_of = |target: &Target| target.matrix.shape.tiles().div_ceil(tiles_in_task(target));
     let tasks: usize = targets.iter().map(tasks_of).sum();
     // All threads work on one block of rows at a time, which stays in their caches while the weights stream past.

@@ -2,7 +2,7 @@
 #![allow(clippy::upper_case_acronyms, reason = "the types have ggml's names")]
 
 use super::format::array;
-use super::{AHEAD, Operands, for_row_blocks};
+use super::{AHEAD, Operands, Tile, for_row_blocks};
 use crate::math::lines;
 use crate::memory::{CACHE_LINE, prefetch};
 use crate::simd::{Floats, Ints, Line, Simd, WIDTH};
@@ -39,21 +39,32 @@ floats! {
     BF16, 2, |s, column| (s.load_shorts(array(column)) << 16).cast();
 }
 
-pub(super) fn product<S: Simd, W: Float>(s: S, operands: &Operands, out: &mut [Line]) {
-    s.enable(
-        #[inline(always)]
-        || {
-            // All rows take a lane before the next, so that its weights come from the first cache.
-            for lane in 0..LANES.min(operands.input.width.div_ceil(SPAN)) {
-                for_row_blocks!(S::BLOCK, out.len(), |first, T| add_lane::<S, W, T>(s, operands, lane, first, out));
-            }
-        },
-    );
+pub(super) fn product<S: Simd, W: Float>(s: S, tiles: &[Tile], operands: &Operands, out: &mut [Line]) {
+    for (tile, out) in tiles.iter().zip(out.chunks_mut(operands.rows.len())) {
+        s.enable(
+            #[inline(always)]
+            || {
+                // All rows take a lane before the next, so that its weights come from the first cache.
+                for lane in 0..LANES.min(operands.input.width.div_ceil(SPAN)) {
+                    for_row_blocks!(S::BLOCK, out.len(), |first, T| {
+                        add_lane::<S, W, T>(s, tile.bytes, operands, lane, first, out)
+                    });
+                }
+            },
+        );
+    }
 }
 
 /// Adds one lane to the results of `T` rows. The fewer the rows, the more chains advance together to hide latency.
 #[inline(always)]
-fn add_lane<S: Simd, W: Float, const T: usize>(s: S, operands: &Operands, lane: usize, first: usize, out: &mut [Line]) {
+fn add_lane<S: Simd, W: Float, const T: usize>(
+    s: S,
+    tile: &[u8],
+    operands: &Operands,
+    lane: usize,
+    first: usize,
+    out: &mut [Line],
+) {
     let steps = operands.input.width / WIDTH;
     let mut rows: [&[Line]; T] = [&[]; T];
     for (index, row) in rows.iter_mut().enumerate() {
@@ -65,7 +76,7 @@ fn add_lane<S: Simd, W: Float, const T: usize>(s: S, operands: &Operands, lane: 
         let mut sums = [[s.splat(0.0); T]; CHAINS];
         for start in (lane * SPAN / WIDTH..steps).step_by(LANES * SPAN / WIDTH) {
             for step in start..steps.min(start + SPAN / WIDTH) {
-                let columns = &operands.tile[(step * WIDTH + lowest * CHAINS) * W::COLUMN..];
+                let columns = &tile[(step * WIDTH + lowest * CHAINS) * W::COLUMN..];
                 let columns = &columns[..together * CHAINS * W::COLUMN];
                 if first == 0 {
                     let ahead = if together == CHAINS { AHEAD } else { SPAN * W::COLUMN };

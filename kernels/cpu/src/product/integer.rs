@@ -3,7 +3,7 @@
 //! A few rows unpack weights straight into registers. More rows unpack a span into a panel, which they all then read.
 
 use super::format::{Block, Coding, Format, SIGNED, each_byte};
-use super::{AHEAD, Group, MAX_ROWS, Operands, Sums, for_row_blocks};
+use super::{AHEAD, Group, MAX_ROWS, Operands, STREAMS, Sums, Tile, for_row_blocks};
 use crate::memory::{CACHE_LINE, prefetch};
 use crate::simd::{Floats, Ints, Line, Simd, WIDTH};
 use std::marker::PhantomData;
@@ -32,6 +32,11 @@ impl<'a, S: Simd, W: Format> Packed<'a, S, W> {
     const BLOCK_GROUPS: usize = W::TYPE.block_len() / GROUP;
     const GROUP_BYTES: usize = Self::BLOCK_BYTES / Self::BLOCK_GROUPS;
     const SPAN_BYTES: usize = SPAN_GROUPS * Self::GROUP_BYTES;
+    /// The distance of prefetches. In most types, a block's first group needs bytes from its far end.
+    const AHEAD: usize = match W::TYPE {
+        Q4_K | Q5_K | IQ4_XS => AHEAD + Self::GROUP_BYTES,
+        _ => AHEAD + Self::BLOCK_BYTES - Self::GROUP_BYTES,
+    };
 
     #[inline(always)]
     fn new(s: S, bytes: &'a [u8], group: usize) -> Self {
@@ -181,57 +186,76 @@ const fn few(ty: WeightType) -> usize {
     }
 }
 
-pub(super) fn product<S: Simd, W: Format>(s: S, operands: &Operands, out: &mut [Line]) {
-    if const { S::BLOCK == 1 } || out.len() > few(W::TYPE) {
-        return many_rows(s, operands, Packed::<S, W>::SPAN_BYTES, unpack::<S, W>, multiply::<S, W::Coding>, out);
+pub(super) fn product<S: Simd, W: Format>(s: S, tiles: &[Tile], operands: &Operands, out: &mut [Line]) {
+    let rows = operands.rows.len();
+    if const { S::BLOCK == 1 } || rows > few(W::TYPE) {
+        for (tile, out) in tiles.iter().zip(out.chunks_mut(rows)) {
+            many_rows(
+                s,
+                tile.bytes,
+                operands,
+                Packed::<S, W>::SPAN_BYTES,
+                unpack::<S, W>,
+                multiply::<S, W::Coding>,
+                out,
+            );
+        }
+        return;
     }
     s.enable(
         #[inline(always)]
         || {
             // Rows share a pass only in the type that most matrices with several rows have, as each size of block
             // costs build time.
-            for_row_blocks!(if matches!(W::TYPE, Q8_0) { 4 } else { 1 }, out.len(), |first, T| few_rows::<S, W, T>(
-                s, operands, first, out
-            ));
+            for_row_blocks!(if matches!(W::TYPE, Q8_0) { 4 } else { 1 }, rows, |first, T| {
+                few_rows::<S, W, T>(s, tiles, operands, first, out)
+            });
         },
     );
 }
 
+/// Multiplies `T` rows by tiles that take turns, a group at a time.
 #[inline(always)]
-fn few_rows<S: Simd, W: Format, const T: usize>(s: S, operands: &Operands, first: usize, out: &mut [Line]) {
+fn few_rows<S: Simd, W: Format, const T: usize>(
+    s: S,
+    tiles: &[Tile],
+    operands: &Operands,
+    first: usize,
+    out: &mut [Line],
+) {
     let (block_groups, group_bytes) = (Packed::<S, W>::BLOCK_GROUPS, Packed::<S, W>::GROUP_BYTES);
     let (groups, mut rows) = (operands.input.width / GROUP, [&[][..]; T]);
     operands.groups(first, &mut rows);
-    let mut lanes = [[s.splat(0.0); T]; LANES];
-    for (span, bytes) in operands.tile.chunks(Packed::<S, W>::SPAN_BYTES).enumerate() {
-        let mut sums = lanes[span % LANES];
-        for (index, block) in bytes.chunks_exact(Packed::<S, W>::BLOCK_BYTES).enumerate() {
-            let x = window(rows, span * SPAN_GROUPS + index * block_groups, block_groups);
-            macro_rules! take {
-                ($($group:expr),*) => {{$(
-                    let ahead = block.as_ptr().wrapping_add($group * group_bytes + AHEAD);
+    let mut lanes = [[[s.splat(0.0); T]; STREAMS]; LANES];
+    for start in (0..groups).step_by(block_groups) {
+        let (x, lane) = (window(rows, start, block_groups), &mut lanes[start / SPAN_GROUPS % LANES]);
+        macro_rules! take {
+            ($($group:expr),*) => {{$(
+                for (tile, sums) in tiles.iter().zip(&mut *lane) {
+                    let block = &tile.bytes[start * group_bytes..][..Packed::<S, W>::BLOCK_BYTES];
+                    let ahead = block.as_ptr().wrapping_add($group * group_bytes + Packed::<S, W>::AHEAD);
                     prefetch(ahead, group_bytes.div_ceil(CACHE_LINE));
-                    let weights = Packed::<S, W>::new(s, block, $group);
-                    accumulate::<S, W::Coding, T>(s, &weights, column(&x, $group), &mut sums);
-                )*}};
-            }
-            // Written out, a block's shifts are constants. That pays for its build time in the commonest types.
-            if const { matches!(W::TYPE, Q4_K | Q5_K | Q6_K) } {
-                take!(0, 1, 2, 3, 4, 5, 6, 7);
-            } else {
-                for group in 0..block_groups {
-                    take!(group);
+                    accumulate::<S, W::Coding, T>(s, &Packed::<S, W>::new(s, block, $group), column(&x, $group), sums);
                 }
+            )*}};
+        }
+        // Written out, a block's shifts are constants. That pays for its build time in the commonest types.
+        if const { matches!(W::TYPE, Q4_K | Q5_K | Q6_K) } {
+            take!(0, 1, 2, 3, 4, 5, 6, 7);
+        } else {
+            for group in 0..block_groups {
+                take!(group);
             }
         }
-        lanes[span % LANES] = sums;
     }
-    for (row, out) in out[first..][..T].iter_mut().enumerate() {
-        let mut total = lanes[0][row];
-        for lane in &lanes[1..LANES.min(groups.div_ceil(SPAN_GROUPS))] {
-            total = total + lane[row];
+    for (stream, out) in out.chunks_mut(operands.rows.len()).enumerate() {
+        for (row, out) in out[first..][..T].iter_mut().enumerate() {
+            let mut total = lanes[0][stream][row];
+            for lane in &lanes[1..LANES.min(groups.div_ceil(SPAN_GROUPS))] {
+                total = total + lane[stream][row];
+            }
+            total.store(out);
         }
-        total.store(out);
     }
 }
 
@@ -294,13 +318,14 @@ struct Step<'a, S: Simd> {
 
 fn many_rows<S: Simd>(
     s: S,
+    tile: &[u8],
     operands: &Operands,
     span_bytes: usize,
     unpack: Unpack<S>,
     multiply: fn(S, &Step<S>, &mut [Line]),
     out: &mut [Line],
 ) {
-    let (tile, spans) = (operands.tile, operands.input.width.div_ceil(SPAN));
+    let spans = operands.input.width.div_ceil(SPAN);
     let mut rows = [&[][..]; MAX_ROWS];
     operands.groups(0, &mut rows[..out.len()]);
     let mut panel = [const { MaybeUninit::uninit() }; SPAN_GROUPS];

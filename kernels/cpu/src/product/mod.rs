@@ -1,4 +1,4 @@
-//! The product of one tile of weights and some rows of activations, in the order of [`strata_ops::exact`].
+//! The product of tiles of weights and some rows of activations, in the order of [`strata_ops::exact`].
 
 mod float;
 mod format;
@@ -15,6 +15,7 @@ pub use input::{Group, Input, Rows, quantize};
 use crate::isa::Verified;
 use crate::simd::{Line, Simd, WIDTH, select_simd};
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use strata_gguf::WeightType;
 use strata_ops::{Matrix, tile};
 
@@ -22,7 +23,10 @@ use strata_ops::{Matrix, tile};
 pub const MAX_ROWS: usize = 128;
 
 /// How far ahead of their use weights are prefetched, in bytes.
-const AHEAD: usize = 2048;
+const AHEAD: usize = 1024;
+
+/// Tiles that one product takes. A core reads two distant streams from RAM faster than one.
+pub const STREAMS: usize = 2;
 
 /// The type and size of a matrix.
 #[derive(Clone, Copy, Debug)]
@@ -57,43 +61,71 @@ pub struct Tiled<'a> {
     pub bytes: &'a [u8],
 }
 
-/// Room for a line for each row of a product. Only the part in use is ever cleared.
+/// Room for the results of a product. Only the part in use is ever cleared.
 #[repr(align(64))]
-pub struct Sums([MaybeUninit<Line>; MAX_ROWS]);
+pub struct Sums([MaybeUninit<Line>; STREAMS * MAX_ROWS]);
 
 impl Sums {
     #[inline(always)]
     pub fn new() -> Self {
-        Self([const { MaybeUninit::uninit() }; MAX_ROWS])
+        Self([const { MaybeUninit::uninit() }; _])
     }
 
     #[inline(always)]
-    fn zeros(&mut self, rows: usize) -> &mut [Line] {
-        let lines = &mut self.0[..rows];
+    fn zeros(&mut self, len: usize) -> &mut [Line] {
+        let lines = &mut self.0[..len];
         lines.fill(MaybeUninit::new([0.0; WIDTH]));
         // SAFETY: they have just been written.
         unsafe { lines.assume_init_mut() }
     }
 }
 
+/// Sixteen rows of a matrix.
+#[derive(Clone, Copy)]
+pub struct Tile<'a> {
+    ty: WeightType,
+    pub bytes: &'a [u8],
+}
+
 impl<'a> Tiled<'a> {
-    pub fn tile(self, index: usize) -> &'a [u8] {
-        &self.bytes[index * self.shape.tile_bytes()..][..self.shape.tile_bytes()]
+    pub fn tile(self, index: usize) -> Tile<'a> {
+        Tile { ty: self.shape.ty, bytes: &self.bytes[index * self.shape.tile_bytes()..][..self.shape.tile_bytes()] }
     }
 
-    /// Multiplies one tile by up to [`MAX_ROWS`] rows, and gives sixteen results for each.
-    #[inline(never)]
-    pub fn product<'s>(self, isa: Verified, tile: usize, input: Input, rows: Rows, sums: &'s mut Sums) -> &'s [Line] {
-        assert_eq!(input.width, self.shape.columns);
-        let operands = Operands { tile: self.tile(tile), input, rows };
-        let out = sums.zeros(operands.rows.len());
-        select_simd!(isa, |s| product(s, self.shape.ty, &operands, out));
-        out
+    /// Multiplies some tiles by up to [`MAX_ROWS`] rows, and shows `take` each one's index and its line for each row.
+    pub fn products(
+        self,
+        isa: Verified,
+        tiles: Range<usize>,
+        input: Input,
+        rows: Rows,
+        mut take: impl FnMut(usize, &[Line]),
+    ) {
+        let (mut sums, half) = (Sums::new(), tiles.len().div_ceil(STREAMS));
+        for first in tiles.start..tiles.start + half {
+            let pair = [first, first + half].map(|index| self.tile(index.min(tiles.end - 1)));
+            let pair = &pair[..if first + half < tiles.end { 2 } else { 1 }];
+            for (stream, lines) in product(isa, pair, input, rows.clone(), &mut sums).chunks(rows.len()).enumerate() {
+                take(first + stream * half, lines);
+            }
+        }
     }
 }
 
+/// Multiplies up to [`STREAMS`] tiles by up to [`MAX_ROWS`] rows. Gives a line for each row, tile after tile.
+#[inline(never)]
+pub fn product<'s>(isa: Verified, tiles: &[Tile], input: Input, rows: Rows, sums: &'s mut Sums) -> &'s [Line] {
+    assert!(tiles.iter().all(|tile| tile.bytes.len() == tile::bytes(tile.ty, input.width, tile::ROWS)));
+    let (out, operands) = (sums.zeros(tiles.len() * rows.len()), Operands { input, rows });
+    let mut rest = &mut *out;
+    for tiles in tiles.chunk_by(|a, b| a.ty == b.ty) {
+        let out = rest.split_off_mut(..tiles.len() * operands.rows.len()).expect("each tile has its lines");
+        select_simd!(isa, |s| product_of_type(s, tiles, &operands, out));
+    }
+    out
+}
+
 struct Operands<'a> {
-    tile: &'a [u8],
     input: Input<'a>,
     rows: Rows<'a>,
 }
@@ -108,11 +140,11 @@ impl<'a> Operands<'a> {
     }
 }
 
-fn product<S: Simd>(s: S, ty: WeightType, operands: &Operands, out: &mut [Line]) {
+fn product_of_type<S: Simd>(s: S, tiles: &[Tile], operands: &Operands, out: &mut [Line]) {
     macro_rules! kernels {
         ($($kernel:ident, $module:ident: $($name:ident)*;)*) => {
-            match ty {
-                $($(WeightType::$name => $kernel::product::<S, $module::$name>(s, operands, out),)*)*
+            match tiles[0].ty {
+                $($(WeightType::$name => $kernel::product::<S, $module::$name>(s, tiles, operands, out),)*)*
             }
         };
     }
