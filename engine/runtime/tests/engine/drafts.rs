@@ -18,12 +18,17 @@ fn assert_same_with_some_accepted(drafted: &Completion, plain: &Completion) {
 
 #[test]
 fn greedy_logits_are_the_same_for_any_number_of_drafts() {
-    let (model, greedy) = (two_tokens(MOE).write(), Sampling::default());
-    let plain = run(&model.path, json!({ "mtp": 0 }), &greedy);
-    assert_eq!(plain.summary.drafted, 0);
-    let arms = (1..=7).map(|drafts| json!({ "mtp": drafts }));
-    for changes in arms.chain([json!({ "mtp": "auto" }), json!({ "spec": 4, "cap": 1, "expert_cache": 0 })]) {
-        assert_same_with_some_accepted(&run(&model.path, changes, &greedy), &plain);
+    let model = two_tokens(MOE).write();
+    // Left alone the model soon repeats one token. The penalty keeps drafts failing, at every depth.
+    let greedy = Sampling { frequency_penalty: 0.7, penalty_window: 7, ..Sampling::default() };
+    for greedy in [&Sampling::default(), &greedy] {
+        let plain = run(&model.path, json!({ "mtp": 0 }), greedy);
+        assert_eq!(plain.summary.drafted, 0);
+        let arms = (1..=7).map(|drafts| json!({ "mtp": drafts }));
+        for changes in arms.chain([json!({ "spec": 4, "cap": 1, "expert_cache": 0 })]) {
+            assert_same_with_some_accepted(&run(&model.path, changes, greedy), &plain);
+        }
+        assert_eq!(bits(&run(&model.path, json!({ "mtp": "auto" }), greedy)), bits(&plain));
     }
     for kv in &KvFormat::ALL[1..] {
         let [drafted, plain] = [3, 0].map(|drafts| run(&model.path, json!({ "mtp": drafts, "kv": kv }), &greedy));
@@ -37,9 +42,8 @@ fn models_with_no_mtp_block_draft_from_the_prompt() {
         Sampling { logit_bias: vec![(300, 50.0), (301, 50.0)], temperature: 3.0, seed: Some(1), ..Sampling::default() };
     for model in [DENSE, GRANITE] {
         let plain = run(model, json!({}), &two);
-        for changes in [json!({ "spec": 8 }), json!({ "mtp": "auto" })] {
-            assert_same_with_some_accepted(&run(model, changes, &two), &plain);
-        }
+        assert_same_with_some_accepted(&run(model, json!({ "spec": 8 }), &two), &plain);
+        assert_eq!(bits(&run(model, json!({ "mtp": "auto" }), &two)), bits(&plain));
     }
 }
 
