@@ -2,7 +2,8 @@
 
 use crate::Cores;
 use crate::math::lines;
-use crate::memory::{Parts, Region, prefetch};
+use crate::memory::{Parts, Region};
+use crate::prefetch::Lookahead;
 use crate::simd::{Floats, Simd, WIDTH, with_simd};
 use std::time::Instant;
 use strata_ops::Result;
@@ -15,9 +16,6 @@ const PIECES: usize = 512;
 
 const PASSES: usize = 4;
 
-/// Lines ahead of the one being read.
-const AHEAD: usize = 16;
-
 /// The bytes a second of the fastest of a few passes.
 pub fn measure(cores: &Cores) -> Result<f64> {
     let mut region = Region::<f32>::new(PIECES * PIECE)?;
@@ -25,14 +23,15 @@ pub fn measure(cores: &Cores) -> Result<f64> {
     let parts = Parts::new(&mut region);
     // SAFETY: each task has its own piece.
     cores.pool.run(PIECES, &|piece| unsafe { parts.take(piece * PIECE, PIECE) }.fill(1.0));
+    let lookahead = Lookahead::of_this_processor();
     let read = |piece: usize| {
         with_simd!(cores.isa, |s| {
             let mut sum = s.splat(0.0);
             // Two streams, as in a product.
             let (first, second) = lines(&region[piece * PIECE..][..PIECE]).split_at(PIECE / WIDTH / 2);
             for (first, second) in first.iter().zip(second) {
-                prefetch(std::ptr::from_ref(first).wrapping_add(AHEAD).cast(), 1);
-                prefetch(std::ptr::from_ref(second).wrapping_add(AHEAD).cast(), 1);
+                lookahead.fetch(first.as_ptr().cast::<u8>().wrapping_add(lookahead.distance), 1);
+                lookahead.fetch(second.as_ptr().cast::<u8>().wrapping_add(lookahead.distance), 1);
                 sum = sum + (s.load(first) + s.load(second));
             }
             std::hint::black_box(sum.sum());

@@ -1,24 +1,26 @@
 //! Gated feed-forward networks, each spread over all threads.
 //!
-//! One run of the pool holds both halves. The first tasks each make 32 hidden values and quantize them. The later ones
-//! each multiply a few tiles of `down`, as soon as their own network's hidden values are whole.
+//! One run of the pool holds both halves. The first tasks make groups of 32 hidden values and quantize them. The later
+//! ones multiply tiles of `down`, as soon as their own network's hidden values are whole. A task's weights are as long
+//! a run of memory as the threads allow, since a core takes microseconds to bring a stream up to speed.
 
 use crate::Cores;
 use crate::math::{lines_mut, swiglu};
-use crate::memory::{Parts, prefetch};
+use crate::memory::Parts;
 use crate::pool::wait_until;
-use crate::product::{Group, Input, MAX_ROWS, Rows, STREAMS, Shape, Sums, Tiled, product, quantize};
+use crate::prefetch::{CACHE_LINE, Lookahead, prefetch_far};
+use crate::product::{Group, Input, MAX_ROWS, Rows, Shape, Sums, Tiled, product, quantize, streams};
 use crate::simd::{WIDTH, with_simd};
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use strata_ops::exact::GROUP;
 
-/// The weights of `down` in one task: about those of a task of the first half, at usual shapes.
-const TASK_BYTES: usize = 32 << 10;
+/// The most weights in a task, counted once for each row.
+const TASK_BYTES: usize = 1 << 20;
 
-/// Cache lines that a task asks for before it waits for its hidden values.
-const EARLY_LINES: usize = 32;
+/// The bytes of each stream that a waiting task asks for between two looks at what it waits for.
+const WAITING_STEP: usize = 1024;
 
 /// One network, and the rows that take it.
 pub struct Network<'a> {
@@ -37,12 +39,31 @@ struct Unit {
     groups_made: AtomicUsize,
 }
 
-/// Counts a group as made when dropped, so that a task that panics leaves none waiting.
-struct Made<'a>(&'a AtomicUsize);
+/// An even split among tasks of some units, which have `each` items.
+struct Share {
+    units: usize,
+    each: usize,
+    tasks: usize,
+}
 
-impl Drop for Made<'_> {
+impl Share {
+    /// A task's units, and its items of each.
+    fn of(&self, task: usize) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
+        let each = self.each;
+        let [start, end] = [task, task + 1].map(|task| task * self.units * each / self.tasks);
+        (start / each..end.div_ceil(each))
+            .map(move |unit| (unit, start.saturating_sub(unit * each)..each.min(end - unit * each)))
+    }
+}
+
+/// Counts a task's groups as made when dropped, so that a task that panics leaves none waiting.
+struct Made<'a, I: Iterator<Item = (usize, Range<usize>)>>(I, &'a [Unit]);
+
+impl<I: Iterator<Item = (usize, Range<usize>)>> Drop for Made<'_, I> {
     fn drop(&mut self) {
-        self.0.fetch_add(1, Release);
+        for (unit, groups) in &mut self.0 {
+            self.1[unit].groups_made.fetch_add(groups.len(), Release);
+        }
     }
 }
 
@@ -84,17 +105,24 @@ impl Ffn {
             groups: Parts::new(&mut self.groups),
             outputs: Parts::new(outputs),
         };
-        let (units, groups) = (&self.units, down.columns / GROUP);
-        let tiles = (TASK_BYTES / down.tile_bytes()).max(1).next_multiple_of(STREAMS);
-        let pieces = down.tiles().div_ceil(tiles);
-        cores.pool.run(units.len() * (groups + pieces), &|task| match task.checked_sub(units.len() * groups) {
+        let (units, groups, threads) = (&self.units, down.columns / GROUP, cores.pool.threads());
+        let rows = units.last().map_or(0, |unit| unit.first_hidden + unit.rows.len());
+        let share = |each: usize, bytes: usize| {
+            let tasks = (rows * bytes).div_ceil(TASK_BYTES).next_multiple_of(threads);
+            Share { units: units.len(), each, tasks: tasks.min(units.len() * each) }
+        };
+        let (hidden, tiles) = (share(groups, shapes[0].bytes() + shapes[1].bytes()), share(down.tiles(), down.bytes()));
+        cores.pool.run(hidden.tasks + tiles.tasks, &|task| match task.checked_sub(hidden.tasks) {
             None => {
-                let unit = &units[task / groups];
-                run.make_hidden(unit, network(unit.network), task % groups);
+                let _made = Made(hidden.of(task), units);
+                for (unit, groups) in hidden.of(task) {
+                    run.make_hidden(&units[unit], network(units[unit].network), groups);
+                }
             }
             Some(task) => {
-                let (unit, first) = (&units[task / pieces], task % pieces * tiles);
-                run.project_down(unit, network(unit.network), first..down.tiles().min(first + tiles));
+                for (unit, tiles) in tiles.of(task) {
+                    run.project_down(&units[unit], network(units[unit].network), tiles);
+                }
             }
         });
     }
@@ -133,15 +161,24 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
-    fn make_hidden(&self, unit: &Unit, network: Network, group: usize) {
-        let _made = Made(&unit.groups_made);
-        let (isa, down) = (self.cores.isa, self.shapes[2]);
-        let (rows, mut sums) = (&network.rows[unit.rows.clone()], [Sums::new(), Sums::new()]);
+    fn make_hidden(&self, unit: &Unit, network: Network, groups: Range<usize>) {
         let matrices = [0, 1].map(|matrix| Tiled { shape: self.shapes[matrix], bytes: network.weights[matrix] });
+        for matrix in matrices {
+            Lookahead::of_this_processor().start(matrix.bytes_of(2 * groups.start..2 * groups.end));
+        }
+        for group in groups.clone() {
+            self.make_group(unit, matrices, &network.rows[unit.rows.clone()], group..groups.end);
+        }
+    }
+
+    /// Makes the first of a task's remaining groups.
+    fn make_group(&self, unit: &Unit, matrices: [Tiled; 2], rows: &[(usize, usize)], groups: Range<usize>) {
+        let (isa, down, group) = (self.cores.isa, self.shapes[2], groups.start);
         let half = |tile, sums| {
-            product(isa, &matrices.map(|matrix| matrix.tile(tile)), self.input, Rows::Listed(rows), sums)
-                .split_at(rows.len())
+            let tiles = matrices.map(|matrix| matrix.first_of(tile..2 * groups.end));
+            product(isa, &tiles, self.input, Rows::Listed(rows), sums).split_at(rows.len())
         };
+        let mut sums = [Sums::new(), Sums::new()];
         let [low, high] = &mut sums;
         let ((gate_low, up_low), (gate_high, up_high)) = (half(2 * group, low), half(2 * group + 1, high));
         with_simd!(isa, |s| for row in 0..unit.rows.len() {
@@ -162,9 +199,15 @@ impl Run<'_> {
     fn project_down(&self, unit: &Unit, network: Network, tiles: Range<usize>) {
         let down = Tiled { shape: self.shapes[2], bytes: network.weights[2] };
         let (width, pairs) = (down.shape.columns, &network.rows[unit.rows.clone()]);
-        prefetch(down.tile(tiles.start).bytes.as_ptr(), EARLY_LINES);
-        // Tasks start in order, so those awaited are under way.
-        wait_until(|| unit.groups_made.load(Acquire) == width / GROUP);
+        // Tasks start in order, so those awaited are under way. Meanwhile the weights come.
+        let ready = || unit.groups_made.load(Acquire) == width / GROUP;
+        let streams = streams(tiles.clone()).map(|tiles| down.bytes_of(tiles));
+        for offset in (0..streams[0].len()).step_by(WAITING_STEP).take_while(|_| !ready()) {
+            for stream in streams {
+                prefetch_far(stream.as_ptr().wrapping_add(offset), WAITING_STEP / CACHE_LINE);
+            }
+        }
+        wait_until(ready);
         let (start, len) = (unit.first_hidden * width, pairs.len() * width);
         // SAFETY: every task that writes the unit's hidden values has finished.
         let hidden = unsafe {

@@ -13,6 +13,7 @@ mod math;
 mod memory;
 mod ops;
 mod pool;
+mod prefetch;
 mod product;
 mod runner;
 mod sequences;

@@ -91,18 +91,3 @@ impl<'a, T> Parts<'a, T> {
         unsafe { std::slice::from_raw_parts(self.first.add(start), len) }
     }
 }
-
-/// The size of a cache line.
-pub const CACHE_LINE: usize = 64;
-
-/// Asks for `lines` cache lines from an address, which need not be valid.
-#[inline(always)]
-#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
-pub fn prefetch(address: *const u8, lines: usize) {
-    #[cfg(target_arch = "x86_64")]
-    for line in 0..lines {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: a prefetch never faults, and SSE is part of x86-64.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.wrapping_add(line * CACHE_LINE).cast()) };
-    }
-}

@@ -1,7 +1,8 @@
 //! The weights that stay loaded: all but routed experts and embeddings.
 
 use crate::Pool;
-use crate::memory::{CACHE_LINE, Parts, Region};
+use crate::memory::{Parts, Region};
+use crate::prefetch::CACHE_LINE;
 use crate::product::{Shape, Tiled};
 use crate::system::drop_pages;
 use std::collections::HashMap;

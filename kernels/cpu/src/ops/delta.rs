@@ -5,7 +5,8 @@
 
 use super::{Pass, Piece};
 use crate::math::{gated, lines, lines_mut, rms_norm, scale, sum_of_squares};
-use crate::memory::{Parts, Region, prefetch};
+use crate::memory::{Parts, Region};
+use crate::prefetch::prefetch;
 use crate::sequences::Sequences;
 use crate::simd::{Floats, Line, Simd, WIDTH, with_simd};
 use strata_ops::{DELTA_HEAD, DELTA_TAPS, DeltaRule, MAX_WINDOW, Program, Result, Segment, StateSpec, exact};

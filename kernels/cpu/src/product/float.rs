@@ -2,9 +2,9 @@
 #![allow(clippy::upper_case_acronyms, reason = "the types have ggml's names")]
 
 use super::format::array;
-use super::{AHEAD, Operands, Tile, for_row_blocks};
+use super::{Operands, Tile, for_row_blocks};
 use crate::math::lines;
-use crate::memory::{CACHE_LINE, prefetch};
+use crate::prefetch::CACHE_LINE;
 use crate::simd::{Floats, Ints, Line, Simd, WIDTH};
 use strata_ops::exact::{LANES, SPAN};
 
@@ -79,8 +79,8 @@ fn add_lane<S: Simd, W: Float, const T: usize>(
                 let columns = &tile[(step * WIDTH + lowest * CHAINS) * W::COLUMN..];
                 let columns = &columns[..together * CHAINS * W::COLUMN];
                 if first == 0 {
-                    let ahead = if together == CHAINS { AHEAD } else { SPAN * W::COLUMN };
-                    prefetch(columns.as_ptr().wrapping_add(ahead), columns.len() / CACHE_LINE);
+                    let ahead = if together == CHAINS { operands.lookahead.distance } else { SPAN * W::COLUMN };
+                    operands.lookahead.fetch(columns.as_ptr().wrapping_add(ahead), columns.len() / CACHE_LINE);
                 }
                 for (chain, sums) in sums[..together].iter_mut().enumerate() {
                     for column in chain * CHAINS..(chain + 1) * CHAINS {

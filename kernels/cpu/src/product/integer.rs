@@ -3,8 +3,8 @@
 //! A few rows unpack weights straight into registers. More rows unpack a span into a panel, which they all then read.
 
 use super::format::{Block, Coding, Format, SIGNED, each_byte};
-use super::{AHEAD, Group, MAX_ROWS, Operands, STREAMS, Sums, Tile, for_row_blocks};
-use crate::memory::{CACHE_LINE, prefetch};
+use super::{Group, MAX_ROWS, Operands, STREAMS, Sums, Tile, for_row_blocks};
+use crate::prefetch::{CACHE_LINE, prefetch};
 use crate::simd::{Floats, Ints, Line, Simd, WIDTH};
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
@@ -32,10 +32,10 @@ impl<'a, S: Simd, W: Format> Packed<'a, S, W> {
     const BLOCK_GROUPS: usize = W::TYPE.block_len() / GROUP;
     const GROUP_BYTES: usize = Self::BLOCK_BYTES / Self::BLOCK_GROUPS;
     const SPAN_BYTES: usize = SPAN_GROUPS * Self::GROUP_BYTES;
-    /// The distance of prefetches. In most types, a block's first group needs bytes from its far end.
-    const AHEAD: usize = match W::TYPE {
-        Q4_K | Q5_K | IQ4_XS => AHEAD + Self::GROUP_BYTES,
-        _ => AHEAD + Self::BLOCK_BYTES - Self::GROUP_BYTES,
+    /// How much further ahead to prefetch. In most types, a block's first group needs bytes from its far end.
+    const LEAD: usize = match W::TYPE {
+        Q4_K | Q5_K | IQ4_XS => Self::GROUP_BYTES,
+        _ => Self::BLOCK_BYTES - Self::GROUP_BYTES,
     };
 
     #[inline(always)]
@@ -226,6 +226,7 @@ fn few_rows<S: Simd, W: Format, const T: usize>(
     let (block_groups, group_bytes) = (Packed::<S, W>::BLOCK_GROUPS, Packed::<S, W>::GROUP_BYTES);
     let (groups, mut rows) = (operands.input.width / GROUP, [&[][..]; T]);
     operands.groups(first, &mut rows);
+    let lookahead = operands.lookahead;
     let mut lanes = [[[s.splat(0.0); T]; STREAMS]; LANES];
     for start in (0..groups).step_by(block_groups) {
         let (x, lane) = (window(rows, start, block_groups), &mut lanes[start / SPAN_GROUPS % LANES]);
@@ -233,8 +234,10 @@ fn few_rows<S: Simd, W: Format, const T: usize>(
             ($($group:expr),*) => {{$(
                 for (tile, sums) in tiles.iter().zip(&mut *lane) {
                     let block = &tile.bytes[start * group_bytes..][..Packed::<S, W>::BLOCK_BYTES];
-                    let ahead = block.as_ptr().wrapping_add($group * group_bytes + Packed::<S, W>::AHEAD);
-                    prefetch(ahead, group_bytes.div_ceil(CACHE_LINE));
+                    let ahead = (start + $group) * group_bytes + Packed::<S, W>::LEAD + lookahead.distance;
+                    if ahead < tile.reach {
+                        lookahead.fetch(tile.bytes.as_ptr().wrapping_add(ahead), group_bytes.div_ceil(CACHE_LINE));
+                    }
                     accumulate::<S, W::Coding, T>(s, &Packed::<S, W>::new(s, block, $group), column(&x, $group), sums);
                 }
             )*}};

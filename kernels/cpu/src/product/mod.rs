@@ -13,6 +13,7 @@ mod tests;
 pub use input::{Group, Input, Rows, quantize};
 
 use crate::isa::Verified;
+use crate::prefetch::Lookahead;
 use crate::simd::{Line, Simd, WIDTH, select_simd};
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -21,9 +22,6 @@ use strata_ops::{Matrix, tile};
 
 /// The most rows in one product. Unpacking is then a small share of the work, and the sums stay in the first cache.
 pub const MAX_ROWS: usize = 128;
-
-/// How far ahead of their use weights are prefetched, in bytes.
-const AHEAD: usize = 1024;
 
 /// Tiles that one product takes. A core reads two distant streams from RAM faster than one.
 pub const STREAMS: usize = 2;
@@ -84,12 +82,20 @@ impl Sums {
 #[derive(Clone, Copy)]
 pub struct Tile<'a> {
     ty: WeightType,
-    pub bytes: &'a [u8],
+    bytes: &'a [u8],
+    /// The bytes from its start that the same thread will read. Prefetching more would take time from those.
+    reach: usize,
 }
 
 impl<'a> Tiled<'a> {
-    pub fn tile(self, index: usize) -> Tile<'a> {
-        Tile { ty: self.shape.ty, bytes: &self.bytes[index * self.shape.tile_bytes()..][..self.shape.tile_bytes()] }
+    pub fn bytes_of(self, tiles: Range<usize>) -> &'a [u8] {
+        &self.bytes[tiles.start * self.shape.tile_bytes()..tiles.end * self.shape.tile_bytes()]
+    }
+
+    /// The first of some tiles that one thread takes in order.
+    pub fn first_of(self, tiles: Range<usize>) -> Tile<'a> {
+        let stream = self.bytes_of(tiles);
+        Tile { ty: self.shape.ty, bytes: &stream[..self.shape.tile_bytes()], reach: stream.len() }
     }
 
     /// Multiplies some tiles by up to [`MAX_ROWS`] rows, and shows `take` each one's index and its line for each row.
@@ -101,22 +107,29 @@ impl<'a> Tiled<'a> {
         rows: Rows,
         mut take: impl FnMut(usize, &[Line]),
     ) {
-        let (mut sums, half) = (Sums::new(), tiles.len().div_ceil(STREAMS));
-        for first in tiles.start..tiles.start + half {
-            let pair = [first, first + half].map(|index| self.tile(index.min(tiles.end - 1)));
-            let pair = &pair[..if first + half < tiles.end { 2 } else { 1 }];
-            for (stream, lines) in product(isa, pair, input, rows.clone(), &mut sums).chunks(rows.len()).enumerate() {
-                take(first + stream * half, lines);
-            }
+        let (mut sums, [low, high]) = (Sums::new(), streams(tiles));
+        [&low, &high].into_iter().for_each(|tiles| Lookahead::of_this_processor().start(self.bytes_of(tiles.clone())));
+        for (first, second) in low.clone().zip(high.start..) {
+            let tile = self.first_of(first..low.end);
+            let pair: &[_] = if second < high.end { &[tile, self.first_of(second..high.end)] } else { &[tile] };
+            let lines = product(isa, pair, input, rows.clone(), &mut sums).chunks(rows.len());
+            [first, second].into_iter().zip(lines).for_each(|(index, lines)| take(index, lines));
         }
     }
+}
+
+/// The streams in which [`Tiled::products`] reads some tiles.
+pub fn streams(tiles: Range<usize>) -> [Range<usize>; STREAMS] {
+    let middle = tiles.start + tiles.len().div_ceil(STREAMS);
+    [tiles.start..middle, middle..tiles.end]
 }
 
 /// Multiplies up to [`STREAMS`] tiles by up to [`MAX_ROWS`] rows. Gives a line for each row, tile after tile.
 #[inline(never)]
 pub fn product<'s>(isa: Verified, tiles: &[Tile], input: Input, rows: Rows, sums: &'s mut Sums) -> &'s [Line] {
     assert!(tiles.iter().all(|tile| tile.bytes.len() == tile::bytes(tile.ty, input.width, tile::ROWS)));
-    let (out, operands) = (sums.zeros(tiles.len() * rows.len()), Operands { input, rows });
+    let (out, operands) =
+        (sums.zeros(tiles.len() * rows.len()), Operands { input, rows, lookahead: Lookahead::of_this_processor() });
     let mut rest = &mut *out;
     for tiles in tiles.chunk_by(|a, b| a.ty == b.ty) {
         let out = rest.split_off_mut(..tiles.len() * operands.rows.len()).expect("each tile has its lines");
@@ -128,6 +141,7 @@ pub fn product<'s>(isa: Verified, tiles: &[Tile], input: Input, rows: Rows, sums
 struct Operands<'a> {
     input: Input<'a>,
     rows: Rows<'a>,
+    lookahead: Lookahead,
 }
 
 impl<'a> Operands<'a> {

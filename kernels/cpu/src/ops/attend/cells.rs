@@ -1,7 +1,8 @@
 //! Writing and reading the cells of a page, in every [`Encoding`].
 
 use super::MAX_WIDTH;
-use crate::memory::{CACHE_LINE, Parts, prefetch};
+use crate::memory::Parts;
+use crate::prefetch::{CACHE_LINE, prefetch};
 use crate::simd::{Floats, Ints, Line, Simd, WIDTH};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
