@@ -20,7 +20,7 @@ struct Args {
     float scale; // times log2(e)
 };
 
-KERNEL(THREADS, TILES == 1 ? 384 / THREADS : 256 / THREADS) attention_decode(const Args args) {
+KERNEL(THREADS, TILES * Keys::PARTS == 1 ? 384 / THREADS : 256 / THREADS) attention_decode(const Args args) {
     __shared__ Packed<half2, 4> queries[TILES][2 * SLICES][32]; // as fragments
     __shared__ Packed<float, 4> scores[2][TILES][PAGE_CELLS / 8][32];
     release_next_kernel();
@@ -31,12 +31,12 @@ KERNEL(THREADS, TILES == 1 ? 384 / THREADS : 256 / THREADS) attention_decode(con
     const int piece = piece_of_page(last / PAGE_CELLS) - int(blockIdx.y);
     if (piece < 0 || first_query >= query_count) return;
     const int first_page = first_page_of(piece), end_page = least(first_page_of(piece + 1), last / PAGE_CELLS + 1);
-    const auto prefetch = [&](u8* page) {
-        prefetch_range(key_head(args.pages, page, kv_head), Keys::HEAD_BYTES, threadIdx.x, THREADS);
-        prefetch_range(value_head(args.pages, page, kv_head), Values::HEAD_BYTES, threadIdx.x, THREADS);
+    const auto prefetch_page = [&](u8* page) {
+        prefetch_share(key_head(args.pages, page, kv_head), Keys::HEAD_BYTES, warp_id(), WARPS);
+        prefetch_share(value_head(args.pages, page, kv_head), Values::HEAD_BYTES, warp_id(), WARPS);
     };
     u8* page = args.pages.page(segment.slot, first_page);
-    prefetch(page);
+    prefetch_page(page);
     await_earlier_kernels();
 
     // Thread t of a quad holds columns 8t to 8t + 7 of each slice of 32, in queries and keys alike.
@@ -65,13 +65,14 @@ KERNEL(THREADS, TILES == 1 ? 384 / THREADS : 256 / THREADS) attention_decode(con
             const int cell = least(8 * (warp_id() * KEY_RUNS + run) + quad_id(), last_cell);
             UNROLL for (int slice = 0; slice < SLICES; slice++) k[run][slice] = Keys::fetch(keys, cell, 32 * slice + 8 * in_quad());
         }
-        if (index + 1 < end_page) prefetch(page);
+        if (index + 1 < end_page) prefetch_page(page);
         if (index == first_page) __syncthreads();
 
         UNROLL for (int run = 0; run < KEY_RUNS; run++) {
             Packed<float, 4> dots[TILES] = {};
-            UNROLL for (int slice = 0; slice < SLICES; slice++) {
-                const Eight b = Keys::unpack(k[run][slice], 8 * in_quad());
+            UNROLL for (int item = 0; item < SLICES * Keys::PARTS; item++) {
+                const int slice = item / Keys::PARTS;
+                const Eight b = Keys::unpack(k[run][slice], 8 * in_quad(), item % Keys::PARTS);
                 UNROLL for (int i = 0; i < 2 * TILES; i++) {
                     const Packed<half2, 4> a = queries[i / 2][2 * slice + i % 2][lane_id()];
                     mma_f16(dots[i / 2].items, a.items, b.pairs[i % 2 * 2], b.pairs[i % 2 * 2 + 1]);
@@ -112,9 +113,10 @@ KERNEL(THREADS, TILES == 1 ? 384 / THREADS : 256 / THREADS) attention_decode(con
             }
         }
         // Product n takes column n of each quad's eight.
-        UNROLL for (int step = 0; step < 4; step++) {
+        UNROLL for (int item = 0; item < 4 * Values::PARTS; item++) {
+            const int step = item / Values::PARTS;
             Eight x[4];
-            UNROLL for (int i = 0; i < 4; i++) x[i] = Values::unpack(v[step][i], value_column);
+            UNROLL for (int i = 0; i < 4; i++) x[i] = Values::unpack(v[step][i], value_column, item % Values::PARTS);
             UNROLL for (int n = 0; n < 8; n++) {
                 const u32 selector = n % 2 ? 0x7632 : 0x5410;
                 const half2 b0 = pick_bytes(x[0].pairs[n / 2], x[1].pairs[n / 2], selector);

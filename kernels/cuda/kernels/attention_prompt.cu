@@ -2,9 +2,10 @@
 // KEYS cells at a time. While the warps multiply one of the key and value tiles, the other is loaded to registers; it is
 // then unpacked into shared memory. Tiles start at multiples of KEYS, so a row's result does not depend on the chunk.
 //
-// As attention.cuh; KEYS. Shared memory: (128 + 2 · KEYS) · HEAD f16 values.
+// As attention.cuh; KEYS. Shared memory: (128 + 2 · PARTS · KEYS) · HEAD f16 values.
 #include "attention.cuh"
 
+constexpr int PARTS = Keys::PARTS; // a tile has KEYS rows for each
 constexpr int THREADS = 256, QUERIES = 128;
 constexpr int ROW_CHUNKS = HEAD / 8; // of 16 bytes
 constexpr int LOADS = KEYS * ROW_CHUNKS / THREADS, LOAD_ROWS = THREADS / ROW_CHUNKS;
@@ -33,8 +34,8 @@ template <class Encoding> struct TileLoad {
     }
 
     DEVICE void store(u8* tile) const {
-        UNROLL for (int i = 0; i < LOADS; i++) {
-            const Eight x = Encoding::unpack(fetched[i], threadIdx.x % ROW_CHUNKS * 8);
+        UNROLL for (int i = 0; i < PARTS * LOADS; i++) {
+            const Eight x = Encoding::unpack(fetched[i % LOADS], threadIdx.x % ROW_CHUNKS * 8, i / LOADS);
             u8* to = chunk_at(tile, i * LOAD_ROWS + threadIdx.x / ROW_CHUNKS, threadIdx.x % ROW_CHUNKS);
             *reinterpret_cast<uint4*>(to) = {x.pairs[0], x.pairs[1], x.pairs[2], x.pairs[3]};
         }
@@ -51,8 +52,8 @@ DEVICE void unrotate(float (&sums)[HEAD / 8][4], int r) {
     }
 }
 
-KERNEL(THREADS, HEAD == 64 ? 2 : 1) attention_prompt(const Args args) {
-    u8 *queries = shared_memory(), *keys = queries + QUERIES * 2 * HEAD, *values = keys + KEYS * 2 * HEAD;
+KERNEL(THREADS, HEAD * PARTS == 64 ? 2 : 1) attention_prompt(const Args args) {
+    u8 *queries = shared_memory(), *keys = queries + QUERIES * 2 * HEAD, *values = keys + PARTS * KEYS * 2 * HEAD;
     const Segment& segment = args.segment;
     // The blocks with the most keys start first.
     const int kv_head = blockIdx.x, first_query = (gridDim.y - 1 - blockIdx.y) * QUERIES;
@@ -82,10 +83,10 @@ KERNEL(THREADS, HEAD == 64 ? 2 : 1) attention_prompt(const Args args) {
         UNROLL for (int step = 0; step < HEAD / 16; step++) {
             half2 a[4], b[4];
             load_matrices(a, chunk_at(queries, 16 * warp_id() + lane % 16, 2 * step + lane / 16));
-            UNROLL for (int n = 0; n < KEYS / 8; n += 2) {
+            UNROLL for (int n = 0; n < PARTS * KEYS / 8; n += 2) {
                 load_matrices(b, chunk_at(keys, 8 * n + lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
-                mma_f16(scores[n], a, b[0], b[1]);
-                mma_f16(scores[n + 1], a, b[2], b[3]);
+                mma_f16(scores[n % (KEYS / 8)], a, b[0], b[1]);
+                mma_f16(scores[n % (KEYS / 8) + 1], a, b[2], b[3]);
             }
         }
         value_load.store(values);
@@ -120,12 +121,12 @@ KERNEL(THREADS, HEAD == 64 ? 2 : 1) attention_prompt(const Args args) {
         if (warp_any(fade[0] != 1 || fade[1] != 1)) {
             UNROLL for (int i = 0; i < HEAD / 2; i++) sums[i / 4][i % 4] *= fade[i % 4 / 2];
         }
-        UNROLL for (int step = 0; step < KEYS / 16; step++) {
+        UNROLL for (int step = 0; step < PARTS * KEYS / 16; step++) {
             UNROLL for (int n = 0; n < HEAD / 8; n += 2) {
                 half2 b[4];
                 load_matrices_transposed(b, chunk_at(values, 16 * step + lane % 16, n + lane / 16));
-                mma_f16(sums[n], weights[step], b[0], b[1]);
-                mma_f16(sums[n + 1], weights[step], b[2], b[3]);
+                mma_f16(sums[n], weights[step % (KEYS / 16)], b[0], b[1]);
+                mma_f16(sums[n + 1], weights[step % (KEYS / 16)], b[2], b[3]);
             }
         }
         key_load.store(keys);

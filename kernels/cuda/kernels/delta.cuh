@@ -42,9 +42,9 @@ struct Delta {
 
     DEVICE State& state(int slot) const { return *reinterpret_cast<State*>(states + slot * slot_bytes); }
 
-    DEVICE float log_decay(int row, int head) const {
-        const float x = load_value(alpha + row * stride_of(VALUE_HEADS) + head) + dt_bias[head];
-        return a[head] * (x > 20 ? x : log1pf(expf(x)));
+    DEVICE float log_decay(int row, int head, float head_a, float head_bias) const {
+        const float x = load_value(alpha + row * stride_of(VALUE_HEADS) + head) + head_bias;
+        return head_a * (x > 20 ? x : log1pf(expf(x)));
     }
 
     DEVICE float strength(int row, int head) const { return sigmoid(load_value(beta + row * stride_of(VALUE_HEADS) + head)); }

@@ -63,10 +63,8 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
             const int position = segment.position - (TAPS - 1) + i;
             window[i] = position < 0 ? 0 : state.history[position % HISTORY][channel];
         }
-    } else if (column == 0) {
-        prefetch_l2(op.a + head);
-        prefetch_l2(op.dt_bias + head);
     }
+    const float a = op.a[head], dt_bias = op.dt_bias[head];
     load_values(weight, op.norm + 4 * lane_id());
     NO_UNROLL for (int i = 0; i < segment.replay; i++) {
         const Logged& logged = state.log[head][i];
@@ -88,7 +86,7 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
         }
     } else if (column < segment.rows) {
         strengths[column] = op.strength(segment.first_row + column, head);
-        decays[column] = expf(op.log_decay(segment.first_row + column, head));
+        decays[column] = expf(op.log_decay(segment.first_row + column, head, a, dt_bias));
     }
     __syncthreads();
     if (warp_id() < 2 * segment.rows) {

@@ -36,7 +36,7 @@ DEVICE void solve(const Args& args, int head, int first_row, const Square& qk, c
     const int j = lane_id() % CHUNK, row = first_row + j;
     const bool real = row >= 0 && row < args.segment.rows;
     const float strength = real ? args.delta.strength(row, head) : 0;
-    const float log_decay = real ? args.delta.log_decay(row, head) * LOG2_E : 0;
+    const float log_decay = real ? args.delta.log_decay(row, head, args.delta.a[head], args.delta.dt_bias[head]) * LOG2_E : 0;
     // Sums start at their own row, since a difference of two long sums would lose the small decays.
     float inverse[CHUNK], faded[CHUNK], since = 0, until = 0;
     UNROLL for (int i = 0; i < CHUNK; i++) {

@@ -64,7 +64,7 @@ KERNEL(THREADS, 2) expert_up(const Args args) {
     const Job job = load_job(args.jobs + index);
     if (job.count == 0) return;
     const auto prefetch_down = [&] {
-        if (job.in_vram) prefetch_range(job.weights + DOWN_OFFSET, DOWN_BYTES, blockIdx.x * THREADS + threadIdx.x, HIDDEN / 32 * THREADS);
+        if (job.in_vram) prefetch_share(job.weights + DOWN_OFFSET, DOWN_BYTES, blockIdx.x * THREADS / 32 + warp_id(), HIDDEN / 32 * THREADS / 32);
     };
     const auto pair_of = [&](int i) { return job.pair(i); };
     const auto row_of = [&](int i) { return job.pair(i) / USED; };

@@ -1,7 +1,7 @@
 // How each KV encoding is written and read (see `strata_ops::kv`). Every attention kernel is generic over these.
 //
 // `store` takes a head from a warp, WIDTH / 32 consecutive values a lane. `fetch` loads eight consecutive values of a
-// cell, and `unpack` turns them into f16 for the tensor cores.
+// cell, and `unpack` turns them into f16 for the tensor cores: the values are the sum of PARTS such parts.
 #pragma once
 #include "common.cuh"
 
@@ -23,23 +23,31 @@ struct Eight {
 template <int WIDTH, int BITS, int GROUP> struct Planes {
     static constexpr int CELL_BYTES = WIDTH * BITS / 8, SCALES = GROUP ? WIDTH / most(GROUP, 1) : 0;
     static constexpr int HEAD_BYTES = PAGE_CELLS * (CELL_BYTES + 2 * SCALES), PER_LANE = WIDTH / 32;
+    static constexpr int PARTS = BITS == 32 ? 2 : 1;
     static constexpr bool ROTATED = BITS == 4;
 
     static DEVICE int scale_at(int cell, u32 column) { return PAGE_CELLS * CELL_BYTES + 2 * (cell * SCALES + column / GROUP); }
 };
 
 template <int WIDTH> struct KvF32 : Planes<WIDTH, 32, 0> {
-    using Fetched = Eight;
+    using Fetched = Packed<float, 8>;
 
     static DEVICE void store(u8* head, int cell, const float (&x)[WIDTH / 32]) {
         store_values(reinterpret_cast<float*>(head) + cell * WIDTH + lane_id() * (WIDTH / 32), x);
     }
     static DEVICE Fetched fetch(const u8* head, int cell, u32 column) {
-        float x[8];
-        load_values(x, reinterpret_cast<const float*>(head) + cell * WIDTH + column);
-        return {{make_half2(x[0], x[1]), make_half2(x[2], x[3]), make_half2(x[4], x[5]), make_half2(x[6], x[7])}};
+        return *reinterpret_cast<const Fetched*>(head + 4 * (cell * WIDTH + column));
     }
-    static DEVICE Eight unpack(const Fetched& fetched, u32) { return fetched; }
+    // The second part is what rounding took from the first.
+    static DEVICE Eight unpack(const Fetched& x, u32, int part) {
+        Eight y;
+        UNROLL for (int i = 0; i < 4; i++) {
+            const float a = x.items[2 * i], b = x.items[2 * i + 1];
+            const half2 rounded = make_half2(a, b);
+            y.pairs[i] = part ? make_half2(a - first_of(rounded), b - second_of(rounded)) : rounded;
+        }
+        return y;
+    }
 };
 
 template <int WIDTH> struct KvF16 : Planes<WIDTH, 16, 0> {
@@ -51,7 +59,7 @@ template <int WIDTH> struct KvF16 : Planes<WIDTH, 16, 0> {
     static DEVICE Fetched fetch(const u8* head, int cell, u32 column) {
         return *reinterpret_cast<const uint4*>(head + 2 * (cell * WIDTH + column));
     }
-    static DEVICE Eight unpack(const Fetched& x, u32) { return {{x.x, x.y, x.z, x.w}}; }
+    static DEVICE Eight unpack(const Fetched& x, u32, int) { return {{x.x, x.y, x.z, x.w}}; }
 };
 
 struct CodesAndScale {
@@ -84,7 +92,7 @@ template <int WIDTH, int GROUP> struct KvBytes : Planes<WIDTH, 8, GROUP> {
         return {*reinterpret_cast<const uint2*>(head + cell * WIDTH + column),
                 *reinterpret_cast<const u16*>(head + Base::scale_at(cell, column))};
     }
-    static DEVICE Eight unpack(const Fetched& x, u32) {
+    static DEVICE Eight unpack(const Fetched& x, u32, int) {
         return scaled_bytes<128>(x.codes.x ^ 0x80808080, x.codes.y ^ 0x80808080, x.scale);
     }
 };
@@ -120,7 +128,7 @@ template <int WIDTH> struct KvQ4_0 : Planes<WIDTH, 4, 32> {
         return {*reinterpret_cast<const uint2*>(head + codes_at(cell, column)),
                 *reinterpret_cast<const u16*>(head + Base::scale_at(cell, column))};
     }
-    static DEVICE Eight unpack(const Fetched& x, u32 column) {
+    static DEVICE Eight unpack(const Fetched& x, u32 column, int) {
         const int shift = column % 32 / 16 * 4;
         return scaled_bytes<8>(x.codes.x >> shift & 0x0f0f0f0f, x.codes.y >> shift & 0x0f0f0f0f, x.scale);
     }

@@ -133,7 +133,16 @@ template <class T> DEVICE T load_once(const void* address) {
 // Reads global memory past the SM's cache: what the host, or a kernel that ended meanwhile, has written.
 template <class T> DEVICE T load_fresh(const void* address) { return __ldcv(static_cast<const T*>(address)); }
 
-DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+// A warp asks L2 for a range. Its start and size are multiples of 16.
+DEVICE void prefetch(const void* start, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x % 32 == 0 && bytes > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+#else
+    _Pragma("unroll 1") for (int at = threadIdx.x % 32 * 64; at < bytes; at += 32 * 64) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const u8*>(start) + at));
+    }
+#endif
+}
 
 // Starts a copy of 16 bytes from global to shared memory.
 DEVICE void copy_async(void* to, const void* from) {

@@ -213,6 +213,8 @@ pub struct HostLayout {
     /// Dequantized embeddings: those of each `Embed` of a decode batch, or of one chunk.
     pub embeddings: Address,
     pub summaries: Address,
+    /// One row of logits, on its way to the caller.
+    pub logits: Address,
     /// For each layer of experts, how many rows of the last chunk took each.
     pub counts: Address,
     pub mailbox: Mailbox,
@@ -229,6 +231,7 @@ impl HostLayout {
             batch: bump.take(BATCH_BYTES),
             embeddings: bump.take(chunk_bytes.max(limits.decode_rows * row_bytes.iter().sum::<usize>())),
             summaries: bump.take(limits.decode_rows * SUMMARIES * SUMMARY_BYTES),
+            logits: bump.take(4 * program.heads().map(|head| head.matrix.rows.len()).max().unwrap_or(0)),
             counts: bump.take(4 * experts.total()),
             mailbox: Mailbox::take(&mut bump, limits, experts),
             bytes: bump.used,

@@ -132,9 +132,10 @@ impl Backend for Cuda {
         let (setup, last) = (&self.setup, self.last()?);
         let head = setup.program[last.stage].head.as_ref().filter(|_| last.scored.contains(&row));
         let vocabulary = head.ok_or_else(|| Error::Refused(format!("row {row} has no logits")))?.matrix.rows.len();
-        let mut logits = vec![0.0; vocabulary];
         let offset = 4 * (row - last.first_on_device()) * vocabulary.next_multiple_of(16);
-        self.executor.stream.download(&mut logits, setup.layout.logits + offset).map(|()| logits)
+        let (stream, pinned) = (&self.executor.stream, setup.layout.host.logits);
+        stream.copy(pinned, setup.layout.logits + offset, 4 * vocabulary)?;
+        stream.finish().map(|()| self.host.slice(pinned, vocabulary).to_vec())
     }
 
     fn finish(&mut self) -> Result<()> {

@@ -4,7 +4,7 @@ use super::{Lowering, Rows, segment_args, segment_words};
 use crate::driver::Address;
 use crate::kernel::{Kernel, Source, Traffic, args};
 use crate::layout::Bump;
-use strata_ops::kv::PAGE_CELLS;
+use strata_ops::kv::{KvFormat, PAGE_CELLS};
 use strata_ops::{Attend, BatchKind, CacheSpec, Limits, Norm, Pairing};
 
 /// The queries of a block of `attention_prompt.cu`.
@@ -101,8 +101,10 @@ impl Lowering<'_> {
                 self.push(self.attention_kernel(Source::AttentionMerge, op).launch(grid, 256, args));
             }
             Rows::Chunk { segment, .. } => {
-                let shared = |keys: usize| (PROMPT_QUERIES + 2 * keys) * 2 * cache.width;
-                let keys = if shared(64) <= self.target.gpu.shared_limit() { 64 } else { 32 };
+                let parts = if limits.kv == KvFormat::F32 { 2 } else { 1 };
+                let shared = |keys: usize| (PROMPT_QUERIES + 2 * parts * keys) * 2 * cache.width;
+                let keys = [64 / parts, 32].into_iter().find(|&keys| shared(keys) <= self.target.gpu.shared_limit());
+                let keys = keys.unwrap_or(16);
                 let grid = [cache.heads, (segment.rows * sharing).div_ceil(PROMPT_QUERIES), 1];
                 let args = args![&segment_args(segment_words(&segment, 0, 0)), &pages, queries, q, out.address, scale];
                 let launch =
