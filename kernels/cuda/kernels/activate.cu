@@ -1,5 +1,5 @@
-// out = silu(gate) · up if GATED, and otherwise out = gate, which only gives it its int8 form. Blocks along y take a row
-// each, and a thread four values.
+// out = silu(gate) · up if GATED, and otherwise out = gate, which only gives it its int8 form. Blocks along y take a
+// row each, and a thread four values.
 //
 // WIDTH; GATED; Local (a type).
 #include "quantized.cuh"

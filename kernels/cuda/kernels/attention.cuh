@@ -14,8 +14,12 @@ constexpr int Q_STRIDE = HEADS * HEAD * (GATED ? 2 : 1);
 // The largest score before any key is seen. It is finite, so that a run of masked keys changes nothing.
 constexpr float NO_SCORE = -1e30f;
 
-DEVICE u8* key_head(const Pages& pages, u8* page, int head) { return page + pages.offsets[0] + head * Keys::HEAD_BYTES; }
-DEVICE u8* value_head(const Pages& pages, u8* page, int head) { return page + pages.offsets[1] + head * Values::HEAD_BYTES; }
+DEVICE u8* key_head(const Pages& pages, u8* page, int head) {
+    return page + pages.offsets[0] + head * Keys::HEAD_BYTES;
+}
+DEVICE u8* value_head(const Pages& pages, u8* page, int head) {
+    return page + pages.offsets[1] + head * Values::HEAD_BYTES;
+}
 
 // Where a query lies among all heads of all rows.
 DEVICE int query_index(const Segment& segment, int kv_head, int query) {

@@ -32,8 +32,8 @@ KERNEL(THREADS, TILES * Keys::PARTS == 1 ? 384 / THREADS : 256 / THREADS) attent
     if (piece < 0 || first_query >= query_count) return;
     const int first_page = first_page_of(piece), end_page = least(first_page_of(piece + 1), last / PAGE_CELLS + 1);
     const auto prefetch_page = [&](u8* page) {
-        prefetch_share(key_head(args.pages, page, kv_head), Keys::HEAD_BYTES, warp_id(), WARPS);
-        prefetch_share(value_head(args.pages, page, kv_head), Values::HEAD_BYTES, warp_id(), WARPS);
+        prefetch_range(key_head(args.pages, page, kv_head), Keys::HEAD_BYTES, threadIdx.x, THREADS);
+        prefetch_range(value_head(args.pages, page, kv_head), Values::HEAD_BYTES, threadIdx.x, THREADS);
     };
     u8* page = args.pages.page(segment.slot, first_page);
     prefetch_page(page);
@@ -42,7 +42,7 @@ KERNEL(THREADS, TILES * Keys::PARTS == 1 ? 384 / THREADS : 256 / THREADS) attent
     // Thread t of a quad holds columns 8t to 8t + 7 of each slice of 32, in queries and keys alike.
     for (int item = warp_id(); item < TILES * SLICES; item += WARPS) {
         uint4 rows[2];
-        UNROLL for (int r = 0; r < 2; r++) {
+    UNROLL for (int r = 0; r < 2; r++) {
             const int query = least(first_query + item / SLICES * 16 + 8 * r + quad_id(), query_count - 1);
             const f16* from = args.queries + query_index(segment, kv_head, query) * HEAD;
             rows[r] = *reinterpret_cast<const uint4*>(from + item % SLICES * 32 + 8 * in_quad());

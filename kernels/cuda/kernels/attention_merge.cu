@@ -1,5 +1,5 @@
-// Decode: merges a head's pieces, undoes the values' rotation and applies the gate. A block takes 64 columns of one head
-// of one row. Each run of 16 threads takes every 16th piece, and the runs are then merged in order.
+// Decode: merges a head's pieces, undoes the values' rotation and applies the gate. A block takes 64 columns of one
+// head of one row. Each run of 16 threads takes every 16th piece, and the runs are then merged in order.
 //
 // As attention.cuh.
 #include "attention.cuh"

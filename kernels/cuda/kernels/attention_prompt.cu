@@ -1,6 +1,7 @@
 // Flash attention for a chunk of a prompt. A block takes 128 queries of one KV head, 16 to a warp, and walks the cache
-// KEYS cells at a time. While the warps multiply one of the key and value tiles, the other is loaded to registers; it is
-// then unpacked into shared memory. Tiles start at multiples of KEYS, so a row's result does not depend on the chunk.
+// KEYS cells at a time. While the warps multiply one of the key and value tiles, the other is loaded to registers; it
+// is then unpacked into shared memory. Tiles start at multiples of KEYS, so a row's result does not depend on the
+// chunk.
 //
 // As attention.cuh; KEYS. Shared memory: (128 + 2 · PARTS · KEYS) · HEAD f16 values.
 #include "attention.cuh"

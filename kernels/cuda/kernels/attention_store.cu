@@ -1,4 +1,5 @@
-// Normalises and turns queries and keys, and stores keys and values in the cache. A block takes a row, and a warp a head.
+// Normalises and turns queries and keys, and stores keys and values in the cache. A block takes a row, and a warp a
+// head.
 //
 // As attention.cuh; PAIRS; ADJACENT; THREADS.
 #include "attention.cuh"
@@ -44,13 +45,14 @@ KERNEL(THREADS, 1) attention_store(const Args args) {
         }
         const bool is_key = item < 2 * KV_HEADS;
         const int head = item - (is_key ? 1 : 2) * KV_HEADS;
-        const Local* from = is_key ? args.k + (u64(row) * KV_HEADS + head) * HEAD : args.q + u64(row) * Q_STRIDE + head * (Q_STRIDE / HEADS);
+        const Local* from = is_key ? args.k + (u64(row) * KV_HEADS + head) * HEAD
+                                   : args.q + u64(row) * Q_STRIDE + head * (Q_STRIDE / HEADS);
         load_values(x, from + column);
         if (const float* norm = is_key ? args.k_norm : args.q_norm) {
             float weight[N];
             load_values(weight, norm + column);
             const float factor = 1 / sqrtf(warp_squares(x) / HEAD + (is_key ? args.k_eps : args.q_eps));
-            UNROLL for (int i = 0; i < N; i++) x[i] = x[i] * factor * weight[i];
+    UNROLL for (int i = 0; i < N; i++) x[i] = x[i] * factor * weight[i];
         }
         float* whole = exchange[warp_id()].items;
         sync_warp();

@@ -134,10 +134,9 @@ template <int LANES, int N> DEVICE void hadamard(float (&values)[N]) {
     UNROLL for (int i = 0; i < N; i++) values[i] *= 1 / sqrtf(float(LANES * N));
 }
 
-// One of `warps` warps asks L2 for its share of a range.
-DEVICE void prefetch_share(const u8* start, int bytes, int warp, int warps) {
-    const int share = ceil_div(bytes, 128 * warps) * 128;
-    prefetch(start + warp * share, least(share, bytes - warp * share));
+// Asks L2 for a range, shared among `threads` threads.
+DEVICE void prefetch_range(const void* start, int bytes, int thread, int threads) {
+    NO_UNROLL for (int at = thread * 128; at < bytes; at += threads * 128) prefetch_l2(static_cast<const u8*>(start) + at);
 }
 
 // ---- The functions of `strata_ops::exact`, bit for bit.

@@ -47,7 +47,9 @@ struct Delta {
         return head_a * (x > 20 ? x : log1pf(expf(x)));
     }
 
-    DEVICE float strength(int row, int head) const { return sigmoid(load_value(beta + row * stride_of(VALUE_HEADS) + head)); }
+    DEVICE float strength(int row, int head) const {
+        return sigmoid(load_value(beta + row * stride_of(VALUE_HEADS) + head));
+    }
 
     // A warp normalises and gates one head's result, which still lacks QUERY_SCALE. Each lane has four values.
     DEVICE void finish(int row, int head, float (&x)[4], const float (&gate)[4], const float (&weight)[4]) const {

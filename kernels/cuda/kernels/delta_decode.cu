@@ -1,6 +1,6 @@
-// Decode: the convolution, the delta rule and the gated norm, for one value head of one segment. A quad of threads keeps
-// one value's row of the state in registers. The state is loaded, and accepted rows are replayed on it, while earlier
-// kernels still run.
+// Decode: the convolution, the delta rule and the gated norm, for one value head of one segment. A quad of threads
+// keeps one value's row of the state in registers. The state is loaded, and accepted rows are replayed on it, while
+// earlier kernels still run.
 //
 // As delta.cuh.
 #include "delta.cuh"

@@ -1,6 +1,6 @@
 // Prompts: all of the delta rule that does not depend on the state, for one chunk of one key head and its value heads.
-// A thread convolves two channels; then a warp for each value head solves the chunk. Rows outside the segment get zeros,
-// which leave the state as it is.
+// A thread convolves two channels; then a warp for each value head solves the chunk. Rows outside the segment get
+// zeros, which leave the state as it is.
 //
 // As delta.cuh.
 #include "delta.cuh"

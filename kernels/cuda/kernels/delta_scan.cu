@@ -1,5 +1,5 @@
-// Prompts: carries the state through the chunks. A warp keeps 16 values' rows of one head's state in f32 accumulators, and
-// needs nothing from other warps. Everything is transposed, so that each result is the next product's left operand.
+// Prompts: carries the state through the chunks. A warp keeps 16 values' rows of one head's state in f32 accumulators,
+// and needs nothing from other warps. Everything is transposed, so that each result is the next product's left operand.
 //
 // As delta.cuh.
 #include "delta.cuh"
@@ -27,7 +27,8 @@ DEVICE void as_operand(half2 (&a)[4], const float (&left)[4], const float (&righ
 }
 
 // sums += a · rowsᵀ, for 16 columns of 16 rows.
-template <int STRIDE> DEVICE void times_transposed(float (&sums)[2][4], const half2 (&a)[4], const f16 (*rows)[STRIDE], int column) {
+template <int STRIDE>
+DEVICE void times_transposed(float (&sums)[2][4], const half2 (&a)[4], const f16 (*rows)[STRIDE], int column) {
     half2 b[4];
     load_matrices(b, &rows[lane_id() / 16 * 8 + lane_id() % 8][column + lane_id() / 8 % 2 * 8]);
     mma_f16(sums[0], a, b[0], b[1]);
@@ -43,7 +44,7 @@ KERNEL(THREADS, 1) delta_scan(const Args args) {
             Stage& stage = stages[chunk % STAGES];
             const f16* keys = args.keys[chunk * KEY_HEADS + head % KEY_HEADS].q[0];
             const ValueChunk& values = args.values[chunk * VALUE_HEADS + head];
-            UNROLL for (int i = 0; i < 2 * CHUNK * 16 / THREADS; i++) {
+    UNROLL for (int i = 0; i < 2 * CHUNK * 16 / THREADS; i++) {
                 const int at = i * THREADS + threadIdx.x;
                 copy_async(&stage.qk[at / 16][at % 16 * 8], keys + 8 * at);
             }

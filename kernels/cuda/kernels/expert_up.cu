@@ -2,7 +2,7 @@
 // take the gate's rows, and eight those of the up matrix. Blocks along y take eight rows of the shared expert each, and
 // then a job each.
 //
-// WIDTH; HIDDEN; USED; GATE and UP (types); UP_OFFSET; DOWN_OFFSET; DOWN_BYTES;
+// WIDTH; HIDDEN; USED; GATE and UP (types); UP_OFFSET;
 // with a shared expert, SHARED_GATE, SHARED_UP and SHARED_HIDDEN.
 #include "matvec.cuh"
 #include "routing.cuh"
@@ -22,7 +22,8 @@ template <class A, class B> constexpr bool SAME = false;
 template <class A> constexpr bool SAME<A, A> = true;
 
 template <class Gate, class Up, int OUTPUTS, class RowOf, class OutOf, class Ready>
-DEVICE void run(const Args& args, const u8* gate_weights, const u8* up_weights, int count, RowOf row_of, const Activations& out, OutOf out_of, Ready ready) {
+DEVICE void run(const Args& args, const u8* gate_weights, const u8* up_weights, int count, RowOf row_of,
+                const Activations& out, OutOf out_of, Ready ready) {
     if (32 * blockIdx.x >= OUTPUTS) return;
     // Shared memory has room for only half a window of float inputs.
     constexpr int TURN = Gate::FLOAT || Up::FLOAT ? MAX_WINDOW / 2 : MAX_WINDOW;
@@ -63,10 +64,7 @@ KERNEL(THREADS, 2) expert_up(const Args args) {
     await();
     const Job job = load_job(args.jobs + index);
     if (job.count == 0) return;
-    const auto prefetch_down = [&] {
-        if (job.in_vram) prefetch_share(job.weights + DOWN_OFFSET, DOWN_BYTES, blockIdx.x * THREADS / 32 + warp_id(), HIDDEN / 32 * THREADS / 32);
-    };
     const auto pair_of = [&](int i) { return job.pair(i); };
     const auto row_of = [&](int i) { return job.pair(i) / USED; };
-    run<GATE, UP, HIDDEN>(args, job.weights, job.weights + UP_OFFSET, job.count, row_of, args.routed, pair_of, prefetch_down);
+    run<GATE, UP, HIDDEN>(args, job.weights, job.weights + UP_OFFSET, job.count, row_of, args.routed, pair_of, [] {});
 }

@@ -26,7 +26,9 @@ template <int WIDTH, int BITS, int GROUP> struct Planes {
     static constexpr int PARTS = BITS == 32 ? 2 : 1;
     static constexpr bool ROTATED = BITS == 4;
 
-    static DEVICE int scale_at(int cell, u32 column) { return PAGE_CELLS * CELL_BYTES + 2 * (cell * SCALES + column / GROUP); }
+    static DEVICE int scale_at(int cell, u32 column) {
+        return PAGE_CELLS * CELL_BYTES + 2 * (cell * SCALES + column / GROUP);
+    }
 };
 
 template <int WIDTH> struct KvF32 : Planes<WIDTH, 32, 0> {

@@ -1,7 +1,7 @@
 // Prompts: f16 rows times weights, on the tensor cores, straight from the quantized tiles.
 //
-// A block takes TOKENS rows, which pass through shared memory 64 columns a step. Each of its WARPS warps has two tiles of
-// weights to itself: it loads them a step ahead, unpacks them to f16 in registers, and uses them for all the rows. A
+// A block takes TOKENS rows, which pass through shared memory 64 columns a step. Each of its WARPS warps has two tiles
+// of weights to itself: it loads them a step ahead, unpacks them to f16 in registers, and uses them for all the rows. A
 // row's sum runs over the columns in order, so it does not depend on the block's shape or on the other rows.
 //
 // COLUMNS; OUTPUTS; W0 and W1 (the tiles' types); Out (a type); WARPS; TOKENS.
@@ -15,6 +15,7 @@ constexpr int THREADS = 32 * WARPS;
 constexpr int STEP = 64, STEPS = ceil_div(COLUMNS, STEP), STAGES = 3;
 constexpr int ROW_BYTES = 2 * STEP + 32; // the padding puts four rows in different banks
 constexpr int TILES = ceil_div(OUTPUTS, TILE_ROWS);
+constexpr int PREFETCH_STEPS = 8;
 
 struct Args {
     const f16* input;
@@ -38,10 +39,10 @@ template <class W> struct Operand {
         UNROLL for (u32 i = 0; i < 2; i++) fetched[i].fetch(tile, has_group(2 * step + i) ? 2 * step + i : 2 * step);
     }
 
-    // Asks L2 for the weights of four steps.
-    DEVICE void prefetch_span(int span) const {
-        constexpr int BYTES = tile_bytes<W>(256);
-        prefetch(tile + span * BYTES, least(BYTES, tile_bytes<W>(COLUMNS) - span * BYTES));
+    DEVICE void prefetch(int step) const {
+        constexpr int BYTES = tile_bytes<W>(256) / 4;
+        const int at = step * BYTES + 128 * lane_id();
+        if (128 * lane_id() < BYTES && at < tile_bytes<W>(COLUMNS)) prefetch_l2(tile + at);
     }
 
     // Four fragments of 16 columns. Thread t holds columns 4t to 4t + 3 of each, and reads the same of the rows.
@@ -96,7 +97,7 @@ KERNEL(THREADS, TOKENS > 64 ? 256 / THREADS : 384 / THREADS) matmul(const Args a
     Operand<W1> second = {base + args.weights[1] + u64(least(tiles[1], TILES - 1)) * tile_bytes<W1>(COLUMNS)};
     first.fetch(0);
     second.fetch(0);
-    UNROLL for (int span = 0; span < 2; span++) first.prefetch_span(span), second.prefetch_span(span);
+    UNROLL for (int step = 1; step < PREFETCH_STEPS; step++) first.prefetch(step), second.prefetch(step);
     __syncthreads();
 
     // Eight threads copy a row's step.
@@ -124,7 +125,8 @@ KERNEL(THREADS, TOKENS > 64 ? 256 / THREADS : 384 / THREADS) matmul(const Args a
         second.unpack(step, a[1]);
         first.fetch(least(step + 1, STEPS - 1));
         second.fetch(least(step + 1, STEPS - 1));
-        if (step % 4 == 3) first.prefetch_span(step / 4 + 2), second.prefetch_span(step / 4 + 2);
+        first.prefetch(step + PREFETCH_STEPS);
+        second.prefetch(step + PREFETCH_STEPS);
         wait_copies<STAGES - 2>();
         __syncthreads();
         copy_step(step + STAGES - 1);

@@ -18,7 +18,9 @@ template <class W, int FLOAT_GROUPS, bool FLOAT = W::FLOAT> struct TileSpan {
     static constexpr int RUNS = 32 / W::RUN;
     Fetched<W, true> codes[SPAN_GROUPS], scales[2];
 
-    static DEVICE const Input* input(const Activations& x, int row, int columns) { return x.spans + row * ceil_div(columns, SPAN); }
+    static DEVICE const Input* input(const Activations& x, int row, int columns) {
+        return x.spans + row * ceil_div(columns, SPAN);
+    }
     static DEVICE u32 own_group(int i, int groups) { return 2 * in_quad() + i < groups ? 2 * in_quad() + i : 0; }
 
     DEVICE void fetch(const u8* weights, int groups) {
@@ -124,8 +126,8 @@ template <class W, int COLUMNS, int OUTPUTS, int DEPTH, int FLOAT_BYTES = 256, b
         return reinterpret_cast<float*>(shared + 8 * rows * sizeof(Input)) + (tile * LANES + lane) * rows * Work::SUMS;
     }
 
-    static DEVICE void prefetch_span(const u8* weights, int span) {
-        if (span < SPANS) prefetch(weights, ceil_div(32 * groups_in(span), W::BLOCK) * W::BYTES * TILE_ROWS);
+    static DEVICE void prefetch(const u8* weights, int span) {
+        if (span < SPANS) prefetch_range(weights, SPAN_BYTES * groups_in(span) / SPAN_GROUPS, lane_id(), 32);
     }
 
     // Works out the lanes' sums for a block of tiles, where input row i is `row_of(i)`. The first weights are on their
@@ -144,8 +146,8 @@ template <class W, int COLUMNS, int OUTPUTS, int DEPTH, int FLOAT_BYTES = 256, b
             const int groups = groups_in(span);
             Work work;
             work.fetch(weights(i, span), groups);
-            if (W::FLOAT && item == 0) prefetch_span(weights(i, span), span);
-            if (DEPTH > 1 || SPANS > 8) prefetch_span(weights((item + 1) % DEPTH, next_span), next_span);
+            if (W::FLOAT && item == 0) prefetch(weights(i, span), span);
+            if (DEPTH > 1 || SPANS > 8) prefetch(weights((item + 1) % DEPTH, next_span), next_span);
             if (item == 0) ready();
             if (i == 0) {
                 sync_warp();

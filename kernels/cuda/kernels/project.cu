@@ -20,7 +20,9 @@ template <class W, int OUTPUTS, int DEPTH> DEVICE bool run_part(const Args& args
     if (block >= Product::BLOCKS) return block -= Product::BLOCKS, false;
     const int first_row = blockIdx.y * MAX_WINDOW;
     const Product product = {shared_memory(), least(args.rows - first_row, MAX_WINDOW)};
-    const auto out = [&](int row, int column) -> float& { return args.parts[index].out[(first_row + row) * stride_of(OUTPUTS) + column]; };
+    const auto out = [&](int row, int column) -> float& {
+        return args.parts[index].out[(first_row + row) * stride_of(OUTPUTS) + column];
+    };
     const auto output = [&](int row, int column, float sum) {
         if (ADD) {
             out(row, column) = fmaf(args.scale, sum, out(row, column));
@@ -36,6 +38,7 @@ template <class W, int OUTPUTS, int DEPTH> DEVICE bool run_part(const Args& args
 KERNEL(MATVEC_THREADS, RESIDENT) project(const Args args) {
     release_next_kernel();
     int block = blockIdx.x;
-#define RUN_PART(index, W, outputs, depth) if (run_part<W, outputs, depth>(args, index, block)) return;
+#define RUN_PART(index, W, outputs, depth)                                                                             \
+    if (run_part<W, outputs, depth>(args, index, block)) return;
     EACH_PART(RUN_PART)
 }

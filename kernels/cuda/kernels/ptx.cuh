@@ -122,7 +122,9 @@ template <class T> DEVICE T load_once(const void* address) {
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     T x;
     if constexpr (sizeof(T) == 8)
-        asm("ld.global.nc.L2::cache_hint.v2.u32 {%0, %1}, [%2], %3;" : "=r"(x.x), "=r"(x.y) : "l"(address), "l"(policy));
+        asm("ld.global.nc.L2::cache_hint.v2.u32 {%0, %1}, [%2], %3;"
+            : "=r"(x.x), "=r"(x.y)
+            : "l"(address), "l"(policy));
     else if constexpr (sizeof(T) == 4)
         asm("ld.global.nc.L2::cache_hint.u32 %0, [%1], %2;" : "=r"(x) : "l"(address), "l"(policy));
     else
@@ -133,16 +135,7 @@ template <class T> DEVICE T load_once(const void* address) {
 // Reads global memory past the SM's cache: what the host, or a kernel that ended meanwhile, has written.
 template <class T> DEVICE T load_fresh(const void* address) { return __ldcv(static_cast<const T*>(address)); }
 
-// A warp asks L2 for a range. Its start and size are multiples of 16.
-DEVICE void prefetch(const void* start, int bytes) {
-#if __CUDA_ARCH__ >= 900
-    if (threadIdx.x % 32 == 0 && bytes > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
-#else
-    _Pragma("unroll 1") for (int at = threadIdx.x % 32 * 64; at < bytes; at += 32 * 64) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const u8*>(start) + at));
-    }
-#endif
-}
+DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Starts a copy of 16 bytes from global to shared memory.
 DEVICE void copy_async(void* to, const void* from) {

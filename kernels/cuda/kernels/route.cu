@@ -98,7 +98,6 @@ KERNEL(THREADS, 1) route(const Args args) {
         reinterpret_cast<u16*>(&job.pairs)[rank % MAX_WINDOW] = pair;
         if (rank % MAX_WINDOW == 0) {
             job.weights = sources[expert];
-            job.in_vram = !TIERED || args.table[expert];
             job.count = sources[expert] ? least(counts[expert] - rank, MAX_WINDOW) : 0;
         }
         if (pair >= jobs) args.jobs[pair].count = 0;

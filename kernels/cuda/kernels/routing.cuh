@@ -6,7 +6,6 @@
 struct alignas(16) Job {
     const u8* weights;
     int count;
-    int in_vram;
     ulonglong2 pairs; // 16 bits each
 
     DEVICE int pair(int i) const { return (i < 4 ? pairs.x : pairs.y) >> i % 4 * 16 & 0xffff; }
@@ -15,7 +14,9 @@ struct alignas(16) Job {
 // One warp reads for the block, since L2 serves the readers of one line one after another.
 DEVICE Job load_job(const Job* job) {
     __shared__ Job copy;
-    if (threadIdx.x < 2) reinterpret_cast<uint4*>(&copy)[threadIdx.x] = load_fresh<uint4>(reinterpret_cast<const uint4*>(job) + threadIdx.x);
+    if (threadIdx.x < 2)
+        reinterpret_cast<uint4*>(&copy)[threadIdx.x] =
+            load_fresh<uint4>(reinterpret_cast<const uint4*>(job) + threadIdx.x);
     __syncthreads();
     return copy;
 }

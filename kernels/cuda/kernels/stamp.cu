@@ -1,4 +1,5 @@
-// Notes the time at which all earlier kernels had ended. A profile puts one after each kernel, which keeps their overlap.
+// Notes the time at which all earlier kernels had ended. A profile puts one after each kernel, which keeps their
+// overlap.
 #include "common.cuh"
 
 struct Args {

@@ -5,13 +5,15 @@
 
 constexpr int TILE_ROWS = 16;
 
-template <class W> __host__ __device__ constexpr int tile_bytes(int columns) { return columns / W::BLOCK * W::BYTES * TILE_ROWS; }
+template <class W> __host__ __device__ constexpr int tile_bytes(int columns) {
+    return columns / W::BLOCK * W::BYTES * TILE_ROWS;
+}
 
 // One group of two rows, loaded but not yet unpacked, so that a kernel can start its loads long before it needs them.
 //
-// A type's one definition serves both halves of that. `fetch` runs it over a reader that loads and records each element,
-// and drops the result; `unpack` runs it over a reader that plays the record back. After inlining the record is a few
-// registers, and loads that neighbouring groups share are made once. With ONCE no other block reads the tile.
+// A type's one definition serves both halves of that. `fetch` runs it over a reader that loads and records each
+// element, and drops the result; `unpack` runs it over a reader that plays the record back. After inlining the record
+// is a few registers, and loads that neighbouring groups share are made once. With ONCE no other block reads the tile.
 template <class W, bool ONCE> struct Fetched {
     uint2 record[10];
 

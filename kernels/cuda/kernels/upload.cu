@@ -1,5 +1,5 @@
-// Copies f32 values, or any words, from mapped host memory, four to a thread. Within a graph a kernel starts sooner than
-// a copy does.
+// Copies f32 values, or any words, from mapped host memory, four to a thread. Within a graph a kernel starts sooner
+// than a copy does.
 //
 // Out (a type).
 #include "common.cuh"

@@ -1,7 +1,7 @@
 // How each weight type unpacks to small integers and scales. Every product is generic over these definitions.
 //
-// `unpack(block, j, t)` reads group j (32 values) of one row's block, by the byte offsets of the file's format. It gives
-// two words of signed codes: word h holds values 16h + 4t to 16h + 4t + 3. A weight is scale[h] · code + bias[h].
+// `unpack(block, j, t)` reads group j (32 values) of one row's block, by the byte offsets of the file's format. It
+// gives two words of signed codes: word h holds values 16h + 4t to 16h + 4t + 3. A weight is scale[h] · code + bias[h].
 // Which elements it reads may depend on j and t alone, and how many on nothing: see `Fetched`.
 #pragma once
 #include "codebooks.cuh"
@@ -83,7 +83,9 @@ struct Q4_1 : Quantized<32, 20, 32, true> {
     }
 };
 
-DEVICE u32 five_bits(u32 q, u32 fifth, int h, int t) { return fields<4>(q, 4 * h) | spread_bits(fifth >> (16 * h + 4 * t)) << 4; }
+DEVICE u32 five_bits(u32 q, u32 fifth, int h, int t) {
+    return fields<4>(q, 4 * h) | spread_bits(fifth >> (16 * h + 4 * t)) << 4;
+}
 
 struct Q5_0 : Quantized<32, 22> {
     UNPACK {
@@ -259,7 +261,8 @@ struct IQ2_S : Quantized<256, 82, 16> {
     UNPACK {
         const float d = block.half(0) * 0.125f;
         const u32 entries = block.word(2 + 4 * j), signs = block.word(34 + 4 * j);
-        const u32 high = byte_of(block.word(66 + j / 4 * 4), j % 4), scales = byte_of(block.word(74 + j / 4 * 4), j % 4);
+        const u32 high = byte_of(block.word(66 + j / 4 * 4), j % 4),
+                  scales = byte_of(block.word(74 + j / 4 * 4), j % 4);
         Group group = {};
         HALVES {
             const int octet = 2 * h + t / 2;

@@ -73,19 +73,8 @@ pub static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "tile.cuh",
         "weight_types.cuh"
     );
-    files
-        .into_iter()
-        .map(|(name, text)| (name, tuned(name, text)))
-        .chain([("codebooks.cuh", &*codebook_header().leak())])
-        .collect()
+    files.into_iter().chain([("codebooks.cuh", &*codebook_header().leak())]).collect()
 });
-
-fn tuned(name: &str, text: &'static str) -> &'static str {
-    std::env::var("TUNE_DIR")
-        .ok()
-        .and_then(|dir| std::fs::read_to_string(format!("{dir}/{name}")).ok())
-        .map_or(text, |text| text.leak())
-}
 
 /// The grids of the IQ types, as arrays of words.
 fn codebook_header() -> String {
@@ -126,12 +115,7 @@ impl Kernel {
 
     /// The text to compile.
     pub fn text(&self) -> String {
-        format!(
-            "{}#line 1 \"{}.cu\"\n{}",
-            self.defines,
-            self.source.name(),
-            tuned(&format!("{}.cu", self.source.name()), self.source.text())
-        )
+        format!("{}#line 1 \"{}.cu\"\n{}", self.defines, self.source.name(), self.source.text())
     }
 
     pub fn launch(self, grid: [usize; 3], threads: usize, args: Args) -> Launch {

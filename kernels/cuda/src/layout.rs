@@ -22,8 +22,10 @@ pub const SUMMARY_BYTES: usize = 16;
 /// The size of `QuantizedSpan` in `quantized.cuh`.
 pub const QUANTIZED_SPAN_BYTES: usize = 384;
 
-/// The most decode graphs that are kept.
-pub const MAX_GRAPHS: usize = 16;
+/// The most decode graphs that are kept: one for each number of rows, and those of drafts and of fewer sequences.
+pub fn max_graphs(limits: &Limits) -> usize {
+    limits.decode_rows + 3 * limits.sequences
+}
 
 /// The driver hands out VRAM in pieces of this size.
 const GRANULE: usize = 2 << 20;
@@ -341,7 +343,7 @@ pub fn footprint(program: &Program, limits: &Limits, gpu: &Gpu) -> Footprint {
         state,
         // The arena is rounded up to a granule too.
         scratch: layout.bytes.next_multiple_of(GRANULE) + GRANULE - layout.weight_bytes - state,
-        graphs: KERNEL_BYTES + MAX_GRAPHS * longest_stage * GRAPH_BYTES_FOR_AN_OP,
+        graphs: KERNEL_BYTES + max_graphs(limits) * longest_stage * GRAPH_BYTES_FOR_AN_OP,
         workspace: Frame::prompt_bytes(program, limits, limits.span) + crate::arena::SLACK,
         staging: 2 * layout.experts.per_layer * layout.experts.largest(),
         host: DRIVER_RAM

@@ -52,7 +52,3 @@ pub struct Options {
 pub fn open(program: &Program, limits: &Limits, options: &Options) -> Result<Box<dyn Backend>> {
     Ok(Box::new(backend::Cuda::open(program, limits, options)?))
 }
-
-pub(crate) fn tune(name: &str, default: usize) -> usize {
-    std::env::var(format!("TUNE_{name}")).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
-}

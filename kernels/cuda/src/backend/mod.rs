@@ -82,7 +82,7 @@ impl Cuda {
         upload_weights(program, &layout.weights, options.threads, &executor.stream)?;
         let tiers = Tiers::load(&layout, limits, options, arena.base(), arena.room(0)?, tiered)?;
         executor.finish()?;
-        Ok(Self {
+        let mut backend = Self {
             setup: Setup { program: program.clone(), limits: limits.clone(), layout, gpu, tiered }.into(),
             graphs: Vec::new(),
             executor,
@@ -94,7 +94,8 @@ impl Cuda {
             progress: vec![Progress::default(); limits.sequences],
             last: None,
             certain_hits: 0,
-        })
+        };
+        backend.record_graphs().map(|()| backend)
     }
 
     fn last(&self) -> Result<&Last> {

@@ -3,17 +3,18 @@
 use super::{Cuda, Last, Setup};
 use crate::driver::Address;
 use crate::executor::Recording;
-use crate::layout::{BATCH_BYTES, Bump, Frame, MAX_GRAPHS, SUMMARIES, SUMMARY_BYTES};
+use crate::layout::{BATCH_BYTES, Bump, Frame, SUMMARIES, SUMMARY_BYTES, max_graphs};
 use crate::lower::{DecodeShape, Step, segment_words};
 use crate::tiers::Staging;
 use std::ops::Range;
 use std::sync::Mutex;
 use strata_gguf::Tensor;
-use strata_ops::{Backend, Batch, BatchKind, Choice, Error, MAX_DECODE_ROWS, Op, Result, Segment, StageId};
+use strata_ops::{Backend, Batch, BatchKind, Choice, Error, MAX_DECODE_ROWS, MAX_WINDOW, Op, Result, Segment, StageId};
 
 /// A recorded decode batch, with the host's part in it.
 pub struct DecodeGraph {
-    key: (StageId, DecodeShape),
+    /// The index of the stage, and the shape.
+    key: (usize, DecodeShape),
     recording: Recording,
     embeds: Vec<(Tensor, f32, Address)>,
     /// Each layer of experts, and how many of them a row uses.
@@ -65,8 +66,7 @@ impl Cuda {
         let (host, rows) = (&setup.layout.host, batch.tokens.len());
         self.tiers.fit(self.arena.room(0)?, &self.executor.stream)?;
         self.tiers.begin_step(&self.executor.stream)?;
-        let window = batch.segments.iter().map(|segment| segment.rows).max().unwrap_or(0);
-        let graph = self.graph(setup, (stage, DecodeShape { rows, segments: batch.segments.len(), window }))?;
+        let graph = self.graph(setup, (stage.index(), DecodeShape { rows, segments: batch.segments.len() }))?;
 
         let (segments, owners) =
             self.host.slice::<u8>(host.batch, BATCH_BYTES).split_at_mut(BATCH_BYTES - MAX_DECODE_ROWS);
@@ -92,15 +92,27 @@ impl Cuda {
         served.or_else(|error| self.finish().and(Err(error))).map(|()| setup.layout.decode.clone())
     }
 
+    /// Records the graphs of one sequence, so that no answer waits for them. A stage without prompts is a draft's.
+    pub(super) fn record_graphs(&mut self) -> Result<()> {
+        let setup = self.setup.clone();
+        for (index, stage) in setup.program.stages.iter().enumerate() {
+            for rows in 1..=if stage.prompts { setup.limits.decode_rows.min(MAX_WINDOW) } else { 1 } {
+                let graph = self.graph(&setup, (index, DecodeShape { rows, segments: 1 }))?;
+                self.graphs.push(graph);
+            }
+        }
+        Ok(())
+    }
+
     /// Takes a graph from those that are kept, or records it.
-    fn graph(&mut self, setup: &Setup, key: (StageId, DecodeShape)) -> Result<DecodeGraph> {
+    fn graph(&mut self, setup: &Setup, key: (usize, DecodeShape)) -> Result<DecodeGraph> {
         if let Some(index) = self.graphs.iter().rposition(|graph| graph.key == key) {
             return Ok(self.graphs.remove(index));
         }
-        if self.graphs.len() == MAX_GRAPHS {
+        if self.graphs.len() == max_graphs(&setup.limits) {
             self.graphs.remove(0);
         }
-        let stage = &setup.program[key.0];
+        let stage = &setup.program.stages[key.0];
         let steps = setup.target().decode(stage, key.1);
         let recording = self.executor.record(&steps.iter().filter_map(Step::launch).collect::<Vec<_>>())?;
         let embeds = steps.into_iter().filter_map(|step| match step {

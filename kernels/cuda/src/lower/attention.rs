@@ -91,8 +91,8 @@ impl Lowering<'_> {
         let traffic = Traffic::PerCell(cell_bytes[0] + cell_bytes[1]);
         match self.rows {
             Rows::Decode(shape) => {
-                let (pieces, tiles) = (pieces(limits), (shape.window * sharing).div_ceil(16).min(2));
-                let grid = [cache.heads * (shape.window * sharing).div_ceil(16 * tiles), pieces, shape.segments];
+                let (pieces, tiles) = (pieces(limits), (shape.window() * sharing).div_ceil(16).min(2));
+                let grid = [cache.heads * (shape.window() * sharing).div_ceil(16 * tiles), pieces, shape.segments];
                 let args = args![layout.batch, &pages, queries, partials, pieces, scale];
                 let kernel = self.attention_kernel(Source::AttentionDecode, op).with("TILES", tiles);
                 self.push(kernel.launch(grid, cache.width / 2, args).named("attention").moving(traffic));

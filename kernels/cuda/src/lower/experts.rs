@@ -6,7 +6,6 @@ use super::{Lowering, Rows, Step};
 use crate::driver::Address;
 use crate::kernel::{Launch, Source, Traffic, args};
 use crate::layout::{Bump, Element, Layout, View};
-use crate::tune;
 use strata_ops::exact::GROUP;
 use strata_ops::{BatchKind, Experts, MAX_WINDOW, Matrix};
 
@@ -16,7 +15,7 @@ const FETCH_BLOCKS: usize = 32;
 /// Carries out the orders in the layout's `settled`, for experts of one layer.
 pub fn fetch(layout: &Layout, layer: usize) -> Launch {
     let args = args![layout.settled, layout.host.mailbox.answer, layout.experts.layers[layer].bytes];
-    Source::Fetch.kernel().launch([tune("FETCH", FETCH_BLOCKS), 1, 1], 256, args)
+    Source::Fetch.kernel().launch([FETCH_BLOCKS, 1, 1], 256, args)
 }
 
 /// The activations of a feed-forward network.
@@ -118,7 +117,7 @@ impl Lowering<'_> {
         let grid = |across: Option<usize>| [across.unwrap_or(0), shared_rows.div_ceil(MAX_WINDOW) + jobs, 1];
         let traffic = |part: usize| jobs * routed[part].tiled_bytes() + shared.map_or(0, |all| all[part].tiled_bytes());
         let kernel = |source: Source, parts: &[(&str, usize)]| {
-            let mut kernel = source.kernel().with("WIDTH", input.width).with("DOWN_OFFSET", offsets[2]);
+            let mut kernel = source.kernel().with("WIDTH", input.width);
             for (prefix, matrices) in ["", "SHARED_"].iter().zip(&kinds) {
                 kernel = kernel.with(&format!("{prefix}HIDDEN"), matrices[0].rows.len());
                 for &(name, part) in parts {
@@ -137,19 +136,14 @@ impl Lowering<'_> {
             let turn = if gate.tensor.ty.is_float() || up.tensor.ty.is_float() { MAX_WINDOW / 2 } else { MAX_WINDOW };
             [gate, up].into_iter().map(|matrix| Matvec { matrix, depth: 2 }.shared_bytes(rows.min(turn))).sum()
         };
-        let launch = up.with("DOWN_BYTES", routed[2].tiled_bytes() * tune("DOWN_PREFETCH", 1)).launch(
-            grid(across),
-            2 * Matvec::THREADS,
-            args,
-        );
+        let launch = up.launch(grid(across), 2 * Matvec::THREADS, args);
         let shared_bytes = kinds.iter().map(bytes).max().unwrap_or(0);
         self.push(launch.with_shared(shared_bytes).moving(Traffic::Fixed(traffic(0) + traffic(1))));
 
-        let depth = tune("DOWN_DEPTH", 1);
-        let downs = || kinds.iter().map(|&[.., matrix]| Matvec { matrix, depth });
+        let downs = || kinds.iter().map(|&[.., matrix]| Matvec { matrix, depth: 1 });
         let (out, shared_out) = (scratch.routed.out.address, scratch.shared.out.address);
         let args = args![scratch.jobs, hidden, out, shared_hidden, shared_out, weights[2], shared_rows];
-        let down = kernel(Source::ExpertDown, &[("DOWN", 2)]).with("WARP_TILES", depth);
+        let down = kernel(Source::ExpertDown, &[("DOWN", 2)]).with("DOWN_OFFSET", offsets[2]);
         let launch = down.launch(grid(downs().map(Matvec::blocks).max()), Matvec::THREADS, args);
         let shared_bytes = downs().map(|product| product.shared_bytes(rows)).max().unwrap_or(0);
         self.push(launch.with_shared(shared_bytes).moving(Traffic::Fixed(traffic(2))));

@@ -44,8 +44,13 @@ impl Step {
 pub struct DecodeShape {
     pub rows: usize,
     pub segments: usize,
-    /// The most rows in a segment.
-    pub window: usize,
+}
+
+impl DecodeShape {
+    /// The most rows that a segment can have.
+    fn window(self) -> usize {
+        (self.rows + 1 - self.segments).min(MAX_WINDOW)
+    }
 }
 
 /// `Segment` in `common.cuh`.
@@ -121,7 +126,7 @@ impl<'a> Target<'a> {
 
     /// The head over some rows of a stream.
     pub fn head(self, head: &strata_ops::Head, input: View, rows: usize) -> Vec<Step> {
-        let shape = DecodeShape { rows, segments: rows, window: 1 };
+        let shape = DecodeShape { rows, segments: rows };
         let mut lowering = self.lowering(&self.layout.decode, Rows::Decode(shape));
         lowering.head(head, input);
         lowering.finish()
@@ -232,7 +237,7 @@ pub fn kernels(program: &Program, limits: &Limits, gpu: &Gpu, tiered: bool) -> B
     let mut steps = Vec::new();
     for stage in &program.stages {
         for rows in [1, limits.decode_rows.min(MAX_WINDOW)] {
-            steps.extend(target.decode(stage, DecodeShape { rows, segments: 1, window: rows }));
+            steps.extend(target.decode(stage, DecodeShape { rows, segments: 1 }));
         }
         steps.extend(stage.head.iter().flat_map(|head| target.head(head, frame.buffers[head.input.index()], 1)));
         for (layer, rows) in

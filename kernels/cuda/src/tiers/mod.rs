@@ -191,8 +191,7 @@ impl Tiers {
         self.end_promotions()?;
         // Where the bus takes a third of the misses or more, those keep the cache fresh, and more copies only delay them.
         let (on_cpu, on_bus) = std::mem::take(&mut self.misses);
-        let promotions =
-            self.store.promotions(on_cpu.saturating_sub(2 * on_bus).min(crate::tune("PROMOTIONS", MAX_PROMOTIONS)));
+        let promotions = self.store.promotions(on_cpu.saturating_sub(2 * on_bus).min(MAX_PROMOTIONS));
         self.promoting = !promotions.is_empty();
         for promotion in &promotions {
             if let Promotion::Load { evicted: Some(evicted), .. } = *promotion {
