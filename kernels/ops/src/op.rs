@@ -123,6 +123,7 @@ pub struct Rope {
 /// ```
 ///
 /// `K` and `V` are what the cache holds, in its [format](crate::kv), the row's own cell included.
+/// A backend may round queries to f16, or to Q8_0 where keys are.
 #[derive(Clone, Debug)]
 pub struct Attend {
     /// Queries, head after head. When `gated`, each head is `[query | gate]`.
