@@ -64,12 +64,6 @@ KERNEL(THREADS, 2) expert_up(const Args args) {
     await();
     const Job job = load_job(args.jobs + index);
     if (job.count == 0) return;
-<<<<<<< Updated upstream
-=======
-    const auto prefetch_down = [&] {
-        if (job.in_vram) prefetch_range(job.weights + DOWN_OFFSET, DOWN_BYTES, blockIdx.x * THREADS + threadIdx.x, HIDDEN / 32 * THREADS);
-    };
->>>>>>> Stashed changes
     const auto pair_of = [&](int i) { return job.pair(i); };
     const auto row_of = [&](int i) { return job.pair(i) / USED; };
     run<GATE, UP, HIDDEN>(args, job.weights, job.weights + UP_OFFSET, job.count, row_of, args.routed, pair_of, [] {});
