@@ -1,0 +1,141 @@
+//! `gate` and `compare`. A base that behaves differently is this program behind a script that edits its commands.
+
+use crate::oracles::{change_rope_base, write_model};
+use crate::support::*;
+use std::os::unix::fs::PermissionsExt;
+
+/// Only an exact quantity is compared, so that no verdict depends on a timing.
+fn manifest(tables: &str) -> String {
+    let oracle = "[[oracle]]\nkind = 'exact'\nagainst = 'base'\nprompts = 1\nprompt_tokens = 100";
+    format!("repeats = 1{TINY}{tables}\n{oracle}\n[[gate]]\nmetric = 'kv_mib'\ntolerance = 0")
+}
+
+fn write_base(bench: &Bench, edit: &str) {
+    let filter = format!("while IFS= read -r line; do printf '%s\\n' \"$line\" | sed '{edit}'; done");
+    bench.write("base", format!("#!/bin/sh\n{filter} | '{PROGRAM}' worker\n"));
+    std::fs::set_permissions(bench.path("base"), std::fs::Permissions::from_mode(0o755)).unwrap();
+}
+
+#[test]
+fn a_gate_judges_each_way_and_writes_its_summaries() {
+    let bench = Bench::with(&manifest("[[arm]]\nkv = 'f32'"));
+    write_base(&bench, "");
+    assert_has(&bench.exits(0, "gate m.toml --base base"), &["Verdict: no change", "1 of 1 prompts match"]);
+    assert_has(&bench.read("out/m-gate/junit.xml"), &["tests=\"3\" failures=\"0\""]);
+    bench.exits(0, "verify out/m-gate");
+
+    write_base(&bench, "s/\"f32\"/\"f16\"/");
+    bench.exits(1, "gate m.toml --base base --out worse --allow-changed-tokens");
+    assert_has(&bench.read("worse/summary.md"), &["+100.0%", "regressed in kv_mib"]);
+    assert_has(&bench.read("worse/junit.xml"), &["<failure message=\"regressed +100.0%\""]);
+    let swapped = format!("gate m.toml --head base --base {PROGRAM} --allow-changed-tokens");
+    assert_has(&bench.exits(0, &swapped), &["-50.0%", "Verdict: improved"]);
+}
+
+#[test]
+fn changed_tokens_fail_a_gate_that_does_not_ask_about_them() {
+    let bench = Bench::with(&format!("repeats = 1{TINY}[[gate]]\nmetric = 'kv_mib'\ntolerance = 0"));
+    write_model(&bench, change_rope_base, |_, _| ());
+    write_base(&bench, "s/\"model\":\"[^\"]*\"/\"model\":\"edited.gguf\"/");
+    assert_has(&bench.exits(1, "gate m.toml --base base"), &["no change", "diverges at token", "Verdict: FAIL"]);
+    bench.exits(0, "gate m.toml --base base --allow-changed-tokens");
+}
+
+#[test]
+fn an_option_that_the_base_refuses_is_judged_against_the_heads_baseline() {
+    let bench = Bench::with(&manifest("[[arm]]\nname = 'old'\n[[arm]]\nname = 'new'\nkv = 'q8_0'"));
+    write_base(&bench, "s/\"kv\"/\"unheard_of\"/");
+    bench.exits(0, "gate m.toml --base base");
+    let report = bench.report("out/m-gate");
+    let verdict = |at: usize| {
+        ["arm", "against", "change"].map(|key| report["assessment"]["comparisons"][at][key].as_str().unwrap())
+    };
+    assert_eq!(verdict(0), ["old build=head", "old build=base", "no change"]);
+    assert_eq!(verdict(1), ["new build=head", "old build=head", "improved"]);
+    let swapped = format!("gate m.toml --head base --base {PROGRAM}");
+    assert_has(&bench.exits(1, &swapped), &["is refused, though the base runs it"]);
+}
+
+#[test]
+fn an_unsure_gate_adds_repeats_up_to_its_limit() {
+    // Three pairs cannot reach the gate's confidence, whatever their timings.
+    let bench = Bench::with(&format!("repeats = 1\nmax_repeats = 3{TINY}"));
+    write_base(&bench, "");
+    assert_has(&bench.exits(0, "gate m.toml --base base --allow-changed-tokens"), &["Verdict: inconclusive"]);
+    assert_eq!(
+        column(&bench.rows("out/m-gate/samples.csv"), "build"),
+        ["base", "head", "head", "base", "base", "head"]
+    );
+    bench.exits(1, "gate m.toml --base base --allow-changed-tokens --resume --strict");
+}
+
+#[test]
+fn a_base_that_dies_is_a_row_and_a_missing_one_is_bad_input() {
+    let bench = Bench::with(&manifest(""));
+    assert_has(&bench.exits(2, "gate m.toml --base no-such-thing"), &["neither a program nor a revision"]);
+    assert_has(&bench.exits(2, "gate m.toml --base m.toml"), &["not a usable strata-bench"]);
+    write_base(&bench, "");
+    bench.write("base", format!("#!/bin/sh\n'{PROGRAM}' worker </dev/null\necho no memory left >&2\nkill -9 $$\n"));
+    assert_has(&bench.exits(1, "gate m.toml --base base"), &["SIGKILL", "no memory left"]);
+    assert_eq!(column(&bench.rows("out/m-gate/results.csv"), "status"), ["failed", "ok"]);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_killed_run_leaves_no_child_and_resumes() {
+    use std::io::Read;
+
+    // In the second round the base reads a pipe and ignores the harness, so the run cannot end before it is killed.
+    let bench = Bench::with(&manifest("").replace("repeats = 1", "repeats = 2"));
+    write_base(&bench, "");
+    let hold = r#"[ -n "$HOLD" ] && [ -e out/m-gate/samples.csv ] && exec cat "$HOLD" 3>&1 >/dev/null"#;
+    bench.write("base", format!("#!/bin/sh\n{hold}\nexec '{PROGRAM}' worker\n"));
+    assert!(std::process::Command::new("mkfifo").arg(bench.path("pipe")).status().unwrap().success());
+    let mut command = bench.command("gate m.toml --base base");
+    let mut run = command.env("HOLD", "pipe").stderr(std::process::Stdio::null()).spawn().unwrap();
+    let (opened, waiting) = std::sync::mpsc::channel();
+    let path = bench.path("pipe");
+    std::thread::spawn(move || opened.send(std::fs::File::options().write(true).open(path).unwrap()));
+    let pipe = loop {
+        assert_eq!(run.try_wait().unwrap(), None, "the run ended before its last round");
+        if let Ok(pipe) = waiting.recv_timeout(std::time::Duration::from_millis(50)) {
+            break pipe;
+        }
+    };
+    let second = bench.command("gate m.toml --base base --resume").output().unwrap();
+    run.kill().unwrap();
+    run.wait().unwrap();
+    assert_has(&String::from_utf8_lossy(&second.stderr), &["another run"]);
+    // Writing fails once the child, which is the only reader, is gone.
+    assert!(std::io::copy(&mut std::io::repeat(0).take(64 << 20), &mut &pipe).is_err());
+
+    let kept = bench.rows("out/m-gate/samples.csv");
+    bench.write("out/m-gate/journal.jsonl", bench.read("out/m-gate/journal.jsonl") + "{\"sample\":{\"ar");
+    assert_has(&bench.exits(2, "gate m.toml --base base --out out/m-gate"), &["--resume"]);
+    assert_has(&bench.exits(2, "gate m.toml --base base --resume --set kv=q8_0"), &["changed"]);
+    bench.exits(0, "gate m.toml --base base --resume");
+    let samples = bench.rows("out/m-gate/samples.csv");
+    assert_eq!((samples.len(), &samples[..3]), (4, &kept[..]));
+    bench.exits(0, "verify out/m-gate");
+}
+
+#[test]
+fn compare_judges_like_runs_and_names_what_makes_others_unlike() {
+    let bench = Bench::with(&manifest(""));
+    for (folder, change) in
+        [("a", "kv=f16"), ("b", "kv=f32"), ("longer", "prompt_tokens=9"), ("other", "model=synth:llama-small")]
+    {
+        bench.exits(0, &format!("run m.toml --out {folder} --set {change}"));
+    }
+    assert_has(&bench.exits(0, "compare a a"), &["Verdict: no change"]);
+    assert_has(&bench.exits(1, "compare a b"), &["regressed"]);
+    assert_has(&bench.read("out/compare/summary.md"), &["+100.0%"]);
+    assert_has(&bench.read("out/compare/junit.xml"), &["<failure"]);
+    assert_has(&bench.exits(2, "compare a longer"), &["workload's prompt_tokens differs: 8 against 9"]);
+    assert_has(&bench.exits(2, "compare a other"), &["the model differs"]);
+    let mut report = bench.report("a");
+    report["runs"][0]["provenance"]["machine"]["cpu"] = "an abacus".into();
+    bench.write("elsewhere/report.json", report.to_string());
+    assert_has(&bench.exits(2, "compare a elsewhere"), &["the machine differs", "an abacus"]);
+    assert_has(&bench.exits(2, "compare a nowhere"), &["no finished run"]);
+}

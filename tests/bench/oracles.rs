@@ -1,0 +1,126 @@
+//! Oracles pass on the right model, and fail on a wrong one.
+
+use crate::support::*;
+use serde_json::Value;
+use strata_gguf::{Gguf, Writer};
+
+const REFERENCE: &str = "synth-qwen35moe-small";
+
+/// The small model, with the metadata and the tensors that `edit` and `edit_tensor` leave.
+pub fn write_model(bench: &Bench, edit: impl Fn(&mut strata_gguf::Metadata), edit_tensor: impl Fn(&str, &mut [u8])) {
+    let file = Gguf::open(model_file(MODEL)).unwrap();
+    let mut metadata = file.metadata().clone();
+    edit(&mut metadata);
+    let infos: Vec<_> = file.tensors().iter().map(|tensor| tensor.info()).collect();
+    let mut writer = Writer::create(bench.path("edited.gguf"), &metadata, &infos).unwrap();
+    for tensor in file.tensors() {
+        let mut bytes = tensor.data().to_vec();
+        edit_tensor(&tensor.name, &mut bytes);
+        writer.write(&bytes).unwrap();
+    }
+    writer.finish().unwrap();
+}
+
+pub fn change_rope_base(metadata: &mut strata_gguf::Metadata) {
+    metadata.set("qwen35moe.rope.freq_base", 1e7f32);
+}
+
+/// Runs the two recorded oracles on `model`, with the shortest case of a reference relabelled as that model's.
+fn judged(bench: &Bench, model: &str, kv: &str, recorded_kv: &str) -> Value {
+    bench.write(
+        "m.toml",
+        format!("repeats = 1\nreferences = 'refs'{TINY}[[oracle]]\nkind = 'reference'\n[[oracle]]\nkind = 'exact'"),
+    );
+    let arguments = format!("run m.toml --model {model} --set kv={kv} --out run --force");
+    std::fs::remove_dir_all(bench.path("refs")).ok();
+    assert_has(&bench.exits(0, &arguments), &["no reference"]);
+    let report = bench.report("run");
+    let id = report["runs"][0]["provenance"]["models"].as_object().unwrap().values().next().unwrap();
+
+    let text = std::fs::read_to_string(references().join(format!("{REFERENCE}.{recorded_kv}.json"))).unwrap();
+    let mut reference: Value = serde_json::from_str(&text).unwrap();
+    reference["model_sha256"] = id["digest"].as_str().unwrap().strip_prefix("sha256:").into();
+    reference["model_bytes"] = id["bytes"].clone();
+    reference["kv"] = kv.into();
+    reference["cases"].as_array_mut().unwrap().truncate(2);
+    bench.write("refs/relabelled.json", reference.to_string());
+    let passed = bench.command(&arguments).output().unwrap().status.success();
+    let report = bench.report("run");
+    assert_eq!(passed, report["assessment"]["results"][0]["oracle"] == "pass");
+    report
+}
+
+fn outcomes(report: &Value) -> Vec<&str> {
+    report["assessment"]["checks"].as_array().unwrap().iter().map(|check| check["outcome"].as_str().unwrap()).collect()
+}
+
+#[test]
+fn the_recorded_oracles_pass_on_an_unchanged_copy() {
+    let bench = Bench::with("");
+    write_model(&bench, |_| (), |_, _| ());
+    assert_eq!(outcomes(&judged(&bench, "edited.gguf", "f16", "f16")), ["pass", "pass"]);
+}
+
+#[test]
+fn the_recorded_oracles_fail_on_another_rope_base() {
+    let bench = Bench::with("");
+    write_model(&bench, change_rope_base, |_, _| ());
+    let report = judged(&bench, "edited.gguf", "f16", "f16");
+    assert_eq!(outcomes(&report), ["fail", "fail"]);
+    assert_has(&bench.read("run/report.md"), &["distance 0.", "diverges at token", "\" against \""]);
+}
+
+#[test]
+fn the_recorded_oracles_fail_on_swapped_value_heads() {
+    let bench = Bench::with("");
+    // The projection's rows are two query heads, two key heads and four value heads. This exchanges the middle two
+    // value heads of one block, as the importer's reordering does.
+    write_model(
+        &bench,
+        |_| (),
+        |name, bytes| {
+            if name == "blk.0.attn_qkv.weight" {
+                let head = bytes.len() / 8;
+                bytes[5 * head..7 * head].rotate_left(head);
+            }
+        },
+    );
+    assert_eq!(outcomes(&judged(&bench, "edited.gguf", "f16", "f16")), ["fail", "fail"]);
+}
+
+#[test]
+fn our_q8_0_is_nearer_to_llama_cpps_than_our_f16_is() {
+    let bench = Bench::with("");
+    let [quantized, half] = ["q8_0", "f16"].map(|kv| judged(&bench, MODEL, kv, "q8_0"));
+    for path in ["prompt", "decode"] {
+        let distance = |report: &Value| {
+            report["runs"][0]["observations"][0]["finding"]["reference"][path]["median_distance"].as_f64().unwrap()
+        };
+        assert!(distance(&quantized) < distance(&half), "{path}: {} and {}", distance(&quantized), distance(&half));
+    }
+}
+
+#[test]
+fn a_missing_reference_fails_only_where_it_is_required() {
+    let oracle = "[[oracle]]\nkind = 'reference'\nrequired = { kv = 'int8' }";
+    let bench = Bench::with(&format!("repeats = 1{TINY}[sweep]\nkv = ['k8v4', 'int8']\n{oracle}"));
+    bench.exits(1, "run m.toml");
+    assert_eq!(column(&bench.rows("out/m/results.csv"), "oracle"), ["no reference", "fail"]);
+}
+
+#[test]
+fn invariance_holds_over_placements_and_not_over_formats() {
+    let oracle = "[[oracle]]\nkind = 'invariance'\nagainst = 'all'\nprompts = 1\nprompt_tokens = 8\nnew_tokens = 3";
+    let arms = "[[arm]]\nname = 'all'\n[[arm]]\ncap = 1\nthreads = 2\n[[arm]]\nkv = 'f32'";
+    let bench = Bench::with(&format!("repeats = 1{TINY}{arms}\n{oracle}"));
+    assert_has(&bench.exits(1, "run m.toml"), &["identical logits at 3 steps", "logits differ from step 0"]);
+    assert_eq!(column(&bench.rows("out/m/results.csv"), "oracle")[1..], ["pass", "fail"]);
+}
+
+#[test]
+fn quality_tells_eight_bits_from_four() {
+    let oracle = "[[oracle]]\nkind = 'quality'\nprompts = 1\nprompt_tokens = 64\nmax_kl = 0.001";
+    let bench = Bench::with(&format!("repeats = 1{TINY}[sweep]\nkv = ['q4_0', 'q8_0', 'f16']\n{oracle}"));
+    assert_has(&bench.exits(1, "run m.toml"), &["over 32 positions"]);
+    assert_eq!(column(&bench.rows("out/m/results.csv"), "oracle"), ["fail", "pass", "no reference"]);
+}
