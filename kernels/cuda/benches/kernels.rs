@@ -1,0 +1,86 @@
+//! Times the kernels on the GPU, by its own clock: `cargo bench -p strata-cuda -- product/Q4_K`.
+//!
+//! A single matrix or cache may stay in L2, so these compare one version of a kernel with another. They do not predict
+//! a model's speed.
+
+#[path = "../tests/programs/mod.rs"]
+mod programs;
+
+use criterion::{Criterion, Throughput};
+use std::time::Duration;
+use strata_gguf::WeightType;
+use strata_ops::experts::ExpertTable;
+use strata_ops::kv::{KvFormat, PageLayout};
+use strata_ops::{Backend, Batch, BatchKind, Limits, Program, Segment, Stage, StageId};
+
+const SHAPES: [(BatchKind, usize); 3] = [(BatchKind::Decode, 1), (BatchKind::Decode, 8), (BatchKind::Prompt, 4096)];
+
+struct Subject {
+    backend: Box<dyn Backend>,
+    stage: StageId,
+}
+
+impl Subject {
+    /// Opens a program, and fills a sequence up to `position`.
+    fn open((mut program, limits): (Program, Limits), position: usize) -> Self {
+        let only: Stage = program.stages.remove(0);
+        let stage = program.add_stage(only);
+        let footprint = strata_cuda::footprint(&program, &limits, &strata_cuda::probe().unwrap());
+        let (experts, page) = (ExpertTable::new(&program), PageLayout::new(&program, limits.kv).bytes);
+        let options = strata_cuda::Options {
+            arena_bytes: footprint.workspace + experts.bytes_of(experts.total()) + limits.kv_pages * page,
+            vram_slots: experts.total(),
+            ram_slots: 0,
+            kv_vram_pages: limits.kv_pages,
+            kv_whole: true,
+            cpu_share: None,
+            threads: 4,
+            isa: strata_cpu::Isa::detect().unwrap(),
+            expert_profile: None,
+        };
+        let mut subject = Self { backend: strata_cuda::open(&program, &limits, &options).unwrap(), stage };
+        (0..position).step_by(limits.span).for_each(|at| subject.run(BatchKind::Prompt, at, limits.span));
+        subject
+    }
+
+    fn run(&mut self, kind: BatchKind, position: usize, rows: usize) {
+        let tokens: Vec<_> = (0..programs::TOKENS).cycle().take(rows).collect();
+        let segments = [Segment { slot: 0, position, rows, tentative: 0 }];
+        self.backend.run(self.stage, &Batch { kind, segments: &segments, tokens: &tokens }).unwrap();
+    }
+
+    /// The time that the kernels whose names start so take in some runs.
+    fn time(&mut self, name: &str, (kind, rows): (BatchKind, usize), position: usize, runs: u64) -> Duration {
+        self.backend.profile(true).unwrap();
+        (0..runs).for_each(|_| self.run(kind, position, rows));
+        self.backend.profile(false).unwrap().iter().filter(|op| op.name.starts_with(name)).map(|op| op.time).sum()
+    }
+}
+
+fn bench(criterion: &mut Criterion, group: &str, name: &str, position: usize, program: impl Fn() -> (Program, Limits)) {
+    let (mut group, mut subject) = (criterion.benchmark_group(group), None);
+    for shape @ (kind, rows) in SHAPES {
+        group.throughput(Throughput::Elements(rows as u64)).bench_function(format!("{kind:?}/{rows}"), |bencher| {
+            let subject = subject.get_or_insert_with(|| Subject::open(program(), position));
+            bencher.iter_custom(|runs| subject.time(name, shape, position, runs));
+        });
+    }
+}
+
+fn main() {
+    if let Err(why) = strata_cuda::probe() {
+        return eprintln!("skipped: {why}");
+    }
+    let (warm_up, measured) = (Duration::from_millis(10), Duration::from_millis(50));
+    let criterion = Criterion::default().sample_size(10).warm_up_time(warm_up).measurement_time(measured);
+    let mut criterion = criterion.configure_from_args();
+    for &ty in WeightType::ALL {
+        bench(&mut criterion, &format!("product/{ty}"), "project", 0, || programs::product(ty, 8192));
+    }
+    for kv in KvFormat::ALL {
+        bench(&mut criterion, &format!("attention/{kv}"), "attention", 32_768, || programs::attention(kv));
+    }
+    bench(&mut criterion, "delta_rule", "delta", 0, programs::every_operation);
+    bench(&mut criterion, "experts", "expert", 0, programs::every_operation);
+    criterion.final_summary();
+}

@@ -1,0 +1,110 @@
+//! Programs of a real model's shapes, for compiling and timing the kernels.
+
+use strata_gguf::{Gguf, Metadata, Tensor, TensorInfo, WeightType, Writer, random_blocks};
+use strata_ops::kv::KvFormat;
+use strata_ops::*;
+
+/// The size of the vocabulary.
+pub const TOKENS: u32 = 64;
+const WIDTH: usize = 2048;
+
+/// A seeded tensor, in a file of its own that lasts as long as the mapping.
+fn tensor(name: &str, shape: &[usize], ty: WeightType) -> Tensor {
+    let (folder, info) = (tempfile::tempdir().unwrap(), TensorInfo::new(name, shape, ty));
+    let mut writer =
+        Writer::create(folder.path().join("tensor.gguf"), &Metadata::new(), std::slice::from_ref(&info)).unwrap();
+    let mut bytes = vec![0; info.bytes()];
+    random_blocks(ty, 1, 0.05, &mut bytes);
+    writer.write(&bytes).unwrap();
+    Gguf::open(writer.finish().unwrap()).unwrap().tensor(name).unwrap().clone()
+}
+
+fn matrix(name: &str, columns: usize, rows: usize, ty: WeightType) -> Matrix {
+    tensor(name, &[columns, rows], ty).into()
+}
+
+fn vector(name: &str, len: usize) -> Tensor {
+    tensor(name, &[len], WeightType::F32)
+}
+
+fn norm(len: usize) -> Norm {
+    Norm { weight: vector(&format!("norm{len}"), len), eps: 1e-6 }
+}
+
+fn finish(mut program: Program, ops: Vec<Op>, head: Option<Head>, kv: KvFormat) -> (Program, Limits) {
+    program.add_stage(Stage { layers: vec![ops], head, prompts: true });
+    (program, Limits { sequences: 1, context: 1 << 18, kv, kv_pages: 1 << 12, chunk: 4096, span: 4096, decode_rows: 8 })
+}
+
+fn embed(program: &Program, out: Buffer) -> Op {
+    Op::Embed { table: tensor("table", &[program[out].width, TOKENS as usize], WeightType::Q8_0), scale: 20.0, out }
+}
+
+fn attend(program: &mut Program, out: Buffer) -> Vec<Op> {
+    let [q, k, v] = [8192, 512, 512].map(|width| program.local(width));
+    let (cache, rope) = (program.add_cache(CacheSpec { heads: 2, width: 256 }), vec![1.0; 32]);
+    let (rope, q_norm, k_norm) =
+        (Rope { pairing: Pairing::Halves, frequencies: rope }, Some(norm(256)), Some(norm(256)));
+    let op = Attend { q, k, v, out: Some(out), cache, heads: 16, gated: true, q_norm, k_norm, rope, scale: 1.0 };
+    vec![embed(program, q), embed(program, k), embed(program, v), Op::Attend(Box::new(op))]
+}
+
+/// Every operation, with the shapes and types of Qwen3.6-35B-A3B but for the number of experts and tokens.
+pub fn every_operation() -> (Program, Limits) {
+    use WeightType::*;
+    let mut program = Program::default();
+    let [x, y] = [WIDTH; 2].map(|width| program.stream(width));
+    let [u, qkv, z, alpha, beta, out, gated] =
+        [WIDTH, 8192, 4096, 32, 32, 4096, 4096].map(|width| program.local(width));
+    let (state, ring) = (program.add_state(StateSpec { key_heads: 16, value_heads: 32 }), program.add_ring(WIDTH));
+    let parts = [("qkv", qkv, Q8_0), ("z", z, Q8_0), ("alpha", alpha, F32), ("beta", beta, F32)];
+    let parts = parts.map(|(name, out, ty)| (matrix(name, WIDTH, program[out].width, ty), out)).to_vec();
+    let (conv, a, dt_bias) = (vector("conv", 4 * 8192), vector("a", 32), vector("dt", 32));
+    let stack = |name, columns, rows, ty| Stack { tensor: tensor(name, &[columns, rows, 16], ty), rows: 0..rows };
+    let experts = Experts {
+        input: u,
+        stream: x,
+        scale: 1.0,
+        router: matrix("router", WIDTH, 16, F32),
+        used: 8,
+        gate: stack("gates", WIDTH, 512, Q4_K),
+        up: stack("ups", WIDTH, 512, Q4_K),
+        down: stack("downs", 512, WIDTH, Q5_K),
+        shared: Some(SharedExpert {
+            gate: matrix("gate", WIDTH, 512, Q8_0),
+            up: matrix("up", WIDTH, 512, Q8_0),
+            down: matrix("down", 512, WIDTH, Q8_0),
+            weight: Some(matrix("weight", WIDTH, 1, F32)),
+        }),
+    };
+    let ops = vec![
+        embed(&program, x),
+        Op::Norm { input: x, norm: norm(WIDTH), out: u, column: 0 },
+        Op::Project { input: u, parts },
+        Op::DeltaRule(Box::new(DeltaRule { qkv, z, alpha, beta, out, state, conv, a, dt_bias, norm: norm(128) })),
+        Op::Swiglu { gate: z, up: out, out: gated },
+        Op::ProjectAdd { input: out, matrix: matrix("out", 4096, WIDTH, Q8_0), scale: 1.0, stream: x },
+        Op::Previous { ring, batch: Some(x), out: y },
+        Op::Keep { input: x, ring, last_only: false },
+        Op::Experts(Box::new(experts)),
+    ];
+    let ops = [ops, attend(&mut program, out)].concat();
+    let head = Head { input: x, norm: norm(WIDTH), matrix: matrix("head", WIDTH, 1024, Q6_K), scale: 1.0 };
+    finish(program, ops, Some(head), KvFormat::Q8_0)
+}
+
+/// One matrix of a type.
+pub fn product(ty: WeightType, rows: usize) -> (Program, Limits) {
+    let mut program = Program::default();
+    let [input, out] = [WIDTH, rows].map(|width| program.local(width));
+    let ops = vec![embed(&program, input), Op::Project { input, parts: vec![(matrix("m", WIDTH, rows, ty), out)] }];
+    finish(program, ops, None, KvFormat::F16)
+}
+
+/// One layer of attention.
+pub fn attention(kv: KvFormat) -> (Program, Limits) {
+    let mut program = Program::default();
+    let out = program.local(4096);
+    let ops = attend(&mut program, out);
+    finish(program, ops, None, kv)
+}
