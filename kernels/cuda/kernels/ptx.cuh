@@ -151,8 +151,6 @@ DEVICE int atomic_add(int* counter, int value) { return atomicAdd(counter, value
 
 // ---- Flags in the host's memory
 
-DEVICE void fence_system() { __threadfence_system(); }
-
 DEVICE u32 load_flag(const u32* flag) {
     u32 value;
     asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
@@ -180,6 +178,7 @@ DEVICE void release_next_kernel() {
 
 // Waits until all earlier kernels have ended. Before it a kernel writes no global memory, and reads only what no
 // earlier kernel of the same graph writes. At least one block of every kernel must call it.
+// The batch and the jobs of `expert_down.cu` may be read early: their writers are known to have ended.
 DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

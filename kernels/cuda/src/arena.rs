@@ -22,6 +22,7 @@ pub struct Arena {
     page_bytes: usize,
     /// Pages below this number are in VRAM, and the rest in `spilled`.
     vram_pages: usize,
+    total_pages: usize,
     whole: bool,
     spilled: Vec<PinnedMemory>,
     free: BTreeSet<usize>,
@@ -38,6 +39,7 @@ impl Arena {
             bytes: options.arena_bytes / 256 * 256,
             page_bytes: layout.page.bytes,
             vram_pages: options.kv_vram_pages.min(limits.kv_pages),
+            total_pages: limits.kv_pages,
             whole: options.kv_whole,
             spilled: Vec::new(),
             free: (0..limits.kv_pages).collect(),
@@ -93,7 +95,8 @@ impl Arena {
         let full = || format!("the KV cache has {} free pages, and {wanted} are needed", self.free.len());
         let reach = 1 + *self.free.iter().nth(last).ok_or_else(|| Error::OutOfMemory(full()))?;
         while self.vram_pages + GROWTH * self.spilled.len() < reach {
-            self.spilled.push(PinnedMemory::new(GROWTH * self.page_bytes)?);
+            let left = self.total_pages - self.vram_pages - GROWTH * self.spilled.len();
+            self.spilled.push(PinnedMemory::new(left.min(GROWTH) * self.page_bytes)?);
         }
         self.reach = self.reach.max(reach);
         for &(slot, cells) in needs {

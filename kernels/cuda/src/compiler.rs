@@ -14,12 +14,12 @@ use strata_ops::{Error, Limits, Program, Result};
 
 /// The options that every kernel is compiled with.
 fn options(gpu: &Gpu) -> Vec<String> {
-    let target = format!("--gpu-architecture={}_{}", if gpu.emulated { "compute" } else { "sm" }, gpu.arch);
+    let target = format!("--gpu-architecture={}_{}", if gpu.emulates() { "compute" } else { "sm" }, gpu.arch);
     vec![target, "--std=c++17".into(), "--fmad=false".into()]
 }
 
 fn compile(kernel: &Kernel, gpu: &Gpu, options: &[String]) -> Result<(Vec<u8>, String)> {
-    let compiled = nvrtc().and_then(|nvrtc| nvrtc.compile(&kernel.text(), &HEADERS, options, gpu.emulated));
+    let compiled = nvrtc().and_then(|nvrtc| nvrtc.compile(&kernel.text(), &HEADERS, options, gpu.emulates()));
     let (name, arch) = (kernel.source.name(), gpu.arch);
     compiled.map_err(|why| Error::Device(format!("compiling {name} for sm_{arch}: {why}\n{}", kernel.defines)))
 }
@@ -113,7 +113,7 @@ pub struct CompiledKernel {
 /// Compiles for an architecture every kernel that some programs could launch. It needs NVRTC, but no GPU.
 /// It is an error if they leave a source file unused.
 pub fn compile_all(programs: &[(Program, Limits)], arch: u32) -> Result<Vec<CompiledKernel>> {
-    let gpu = Gpu { arch, ..Gpu::assumed(0) };
+    let gpu = Gpu { arch, own_arch: arch, ..Gpu::assumed(0) };
     let of_program = |(program, limits): &(Program, Limits)| {
         [false, true].into_iter().flat_map(|tiered| lower::kernels(program, limits, &gpu, tiered)).collect::<Vec<_>>()
     };

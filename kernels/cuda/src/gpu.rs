@@ -23,8 +23,7 @@ pub struct Gpu {
     pub context_bytes: usize,
     /// The version and path of NVRTC.
     pub nvrtc: String,
-    /// Whether `arch` is not its own, so that the driver must finish the kernels from PTX.
-    pub(crate) emulated: bool,
+    pub(crate) own_arch: u32,
 }
 
 /// Why no GPU can be used, and how to mend it.
@@ -47,16 +46,22 @@ impl Gpu {
 
     fn with_sms(name: String, total_bytes: usize, arch: u32, sm_count: usize) -> Self {
         let (free_bytes, context_bytes) = (total_bytes, (180 << 20) + sm_count * (1 << 20));
-        Self { name, total_bytes, free_bytes, arch, sm_count, context_bytes, nvrtc: String::new(), emulated: false }
+        Self { name, total_bytes, free_bytes, arch, sm_count, context_bytes, nvrtc: String::new(), own_arch: arch }
     }
 
     /// The most shared memory that a block may have.
     pub(crate) fn shared_limit(&self) -> usize {
-        match self.arch {
+        let limit = |arch| match arch {
             80 | 87 => 163 << 10,
             90 | 100..=103 => 227 << 10,
             _ => 99 << 10,
-        }
+        };
+        usize::min(limit(self.arch), limit(self.own_arch))
+    }
+
+    /// Whether `arch` is not its own, so that the driver must finish the kernels from PTX.
+    pub(crate) fn emulates(&self) -> bool {
+        self.arch != self.own_arch
     }
 
     /// Whether a kernel may start before the last has ended.
@@ -82,7 +87,14 @@ pub fn probe() -> Result<Gpu, Unavailable> {
             arch.filter(|arch| (OLDEST_ARCH..=own).contains(arch)).ok_or(Unavailable(range))?
         }
     };
-    let compiler = nvrtc().map_err(|why| {
+    let needed = if arch >= 100 { (12, 8) } else { (12, 2) };
+    let recent = nvrtc().and_then(|found| match found.version {
+        (major, minor) if (major, minor) < needed => {
+            Err(format!("{} is version {major}.{minor}, older than {}.{}", found.path.display(), needed.0, needed.1))
+        }
+        _ => Ok(found),
+    });
+    let compiler = recent.map_err(|why| {
         Unavailable(format!(
             "{name} needs NVRTC to compile its kernels, but {why}; install it with \
              `pip install --user nvidia-cuda-nvrtc`, or name the library in STRATA_NVRTC"
@@ -94,7 +106,7 @@ pub fn probe() -> Result<Gpu, Unavailable> {
         None => driver::free_bytes().map_err(|error| Unavailable(error.to_string()))? + gpu.context_bytes,
     };
     gpu.nvrtc = format!("{}.{} ({})", compiler.version.0, compiler.version.1, compiler.path.display());
-    gpu.emulated = arch != own;
+    gpu.own_arch = own;
     Ok(gpu)
 }
 

@@ -347,6 +347,7 @@ pub fn footprint(program: &Program, limits: &Limits, gpu: &Gpu) -> Footprint {
         workspace: Frame::prompt_bytes(program, limits, limits.span) + crate::arena::SLACK,
         staging: 2 * layout.experts.per_layer * layout.experts.largest(),
         host: DRIVER_RAM
+            + crate::upload::BUFFER_BYTES.max(layout.experts.largest())
             + layout.host.bytes
             + tables.map(|table| table.data().len()).max().unwrap_or(0)
             + strata_experts::overhead_bytes(&layout.experts, &store),

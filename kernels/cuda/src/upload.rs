@@ -10,6 +10,9 @@ use strata_ops::{Error, Matrix, Program, Result, tile};
 /// More threads than this only wait for the bus.
 pub const MAX_THREADS: usize = 16;
 
+/// The pinned RAM of all threads together, unless one item alone is larger.
+pub const BUFFER_BYTES: usize = 64 << 20;
+
 const PIECE_BYTES: usize = 2 << 20;
 
 /// Fills each item's range of VRAM with what `fill` writes. `fill` also gets a buffer that lasts between items.
@@ -26,7 +29,7 @@ pub fn upload<T: Sync>(
         stream.copy(*to, pinned.address(), *bytes)?;
         stream.finish()
     };
-    in_parallel(items, threads.min(MAX_THREADS), start, work).map(drop)
+    in_parallel(items, threads.min(MAX_THREADS).min(BUFFER_BYTES / largest.max(1)), start, work).map(drop)
 }
 
 /// Loads all but the routed experts.

@@ -134,6 +134,9 @@ impl Options {
         if let Some(Count(rows)) = self.prefill.given().filter(|rows| rows.0 == 0 || rows.0 % PAGE_CELLS != 0) {
             refuse!("--prefill is {rows}, but must be a multiple of 64, such as {}", (rows + 1).next_multiple_of(64));
         }
+        if let Some(Count(rows @ 32_769..)) = self.prefill.given() {
+            refuse!("--prefill is {rows}, but must be at most 32768");
+        }
         if let Some(gib) = self.resident_budget_gib.filter(|gib| !(gib.is_finite() && *gib >= 0.0)) {
             refuse!("--resident-budget-gib is {gib}, but must be a number from 0 up");
         }

@@ -154,13 +154,19 @@ impl Planner<'_> {
         self.options.park_mib.map_or((4 * self.state_bytes()).min(budget / 16), |mib| mib * MIB)
     }
 
+    /// The expert slots that were asked for, or that a budget leaves beside what is fixed.
+    pub(super) fn ram_slots(&self, fixed: usize, budget: Budget) -> usize {
+        let room = budget.bytes.saturating_sub(fixed + self.least_park(budget.bytes));
+        self.given_ram_slots().unwrap_or(self.experts.slots_in(room))
+    }
+
     /// Shares what is left of the budget between expert slots and parked conversations, and returns how much each has.
     pub(super) fn share_ram(&mut self, placement: &mut Placement, budget: Budget) -> Result<(usize, usize)> {
         let fixed = ram_bytes(&placement.memory);
         let room = budget.bytes.saturating_sub(fixed);
         let (layers, total) = (self.experts.layers.len(), self.experts.total());
         let given = self.given_ram_slots();
-        let wanted = given.unwrap_or(self.experts.slots_in(room.saturating_sub(self.least_park(budget.bytes))));
+        let wanted = self.ram_slots(fixed, budget);
         let slots = if placement.all_in_vram { 0 } else { wanted.max(layers) };
         let experts = self.experts.bytes_of(slots);
 

@@ -77,6 +77,14 @@ impl Card<'_> {
         self.needs(sizes) <= self.bytes && (sizes.kv_ram == 0 || sizes.kv_ram + sizes.footprint.host <= self.ram.bytes)
     }
 
+    /// Whether RAM has room for all that VRAM lacks while a prompt runs, however full the context is.
+    fn spares_disk(&self, sizes: &Sizes) -> bool {
+        let experts = &self.planner.experts;
+        let in_vram = experts.slots_in(self.bytes.saturating_sub(self.needs(sizes))).min(self.most_slots);
+        let in_ram = self.planner.ram_slots(sizes.footprint.host + sizes.kv_ram, self.ram);
+        in_vram + in_ram >= experts.total() + 2 * experts.layers.len()
+    }
+
     fn with_chunk(&self, context: usize, kv: KvFormat, chunk: usize) -> Sizes {
         self.sizes(self.planner.limits(context, kv, self.planner.given_chunk().unwrap_or(chunk)))
     }
@@ -88,7 +96,8 @@ impl Card<'_> {
         while !self.holds_all(&best) && best.limits.span < context {
             let Limits { span, chunk, .. } = best.limits;
             let longer = self.sizes(Limits { span: span + chunk.max(span / 8 / chunk * chunk), ..best.limits.clone() });
-            if longer.limits.span > MAX_SPAN || !self.fits(&longer) {
+            let spills = self.spares_disk(&best) && !self.spares_disk(&longer);
+            if longer.limits.span > MAX_SPAN || !self.fits(&longer) || spills {
                 break;
             }
             best = longer;
@@ -146,6 +155,12 @@ impl Planner<'_> {
             let at_load = at_load.min(most_slots);
             self.notes
                 .push(format!("VRAM holds {at_load} experts at first, and {vram_slots} when the context is full"));
+        }
+
+        let least = self.experts.slots_in(arena_bytes - sizes.kv_vram - borrowed).min(most_slots);
+        let in_ram = self.ram_slots(sizes.footprint.host + sizes.kv_ram, ram);
+        if !all_in_vram && (least + in_ram + 1..=vram_slots + in_ram).contains(&self.experts.total()) {
+            self.notes.push("a long prompt borrows slots whose experts must then come from disk".into());
         }
 
         let slots = self.experts.bytes_of(vram_slots);

@@ -61,7 +61,7 @@ pub struct Cuda {
     runner: ExpertRunner,
     progress: Vec<Progress>,
     last: Option<Last>,
-    /// Experts looked up where none can miss, and the store is never asked.
+    /// Experts looked up where none can miss. The routing stays on the device, so rows that share one count apart.
     certain_hits: u64,
 }
 

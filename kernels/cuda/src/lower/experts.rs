@@ -99,7 +99,6 @@ impl Lowering<'_> {
         let host = args![input.address, mailbox.input, mailbox.report(layer), mailbox.answer, layout.settled];
         let args = args![scratch.logits.address, table, scratch.weights, scratch.jobs, self.count(), layer + 1, &host];
         self.push(kernel.with("WIDTH", input.width).with("TIERED", tiered).launch([1, 1, 1], 256, args));
-        self.steps.push(Step::Routed { layer });
         if tiered {
             self.push(fetch(layout, layer));
         }

@@ -27,7 +27,7 @@ pub enum Step {
         scale: f32,
         to: Address,
     },
-    /// The launch before has routed the rows among a layer of experts, and those that follow need them.
+    /// Earlier launches have routed a chunk among a layer of experts, and those that follow need them.
     Routed {
         layer: usize,
     },

@@ -9,7 +9,7 @@ use crate::driver::{Address, Event, PinnedMemory, Pinning, Stream};
 use crate::layout::Layout;
 use crate::upload::upload;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use strata_experts::{Change, Promotion, Split, Store, StoreOptions};
 use strata_ops::experts::{ExpertId, ExpertTable};
 use strata_ops::{ExpertCounters, Limits, Result};
@@ -95,6 +95,7 @@ impl Tiers {
         };
         if tiered {
             tiers.pin()?;
+            tiers.time_bus()?;
         }
         let contents: Vec<_> = tiers.store.vram_contents().collect();
         contents.iter().for_each(|&(slot, id)| tiers.enter(id, Some(slot)));
@@ -117,6 +118,18 @@ impl Tiers {
             // SAFETY: as above.
             unsafe { Pinning::new(ring, ring_bytes) }
         })?);
+        Ok(())
+    }
+
+    /// Gives the split a first figure for the bus. Experts that are read in place never give it another.
+    fn time_bus(&mut self) -> Result<()> {
+        let copy = || {
+            let start = Instant::now();
+            self.side.copy(self.base, self.pinned(self.pinned_from), self.table.largest())?;
+            self.side.finish().map(|()| start.elapsed())
+        };
+        let time = copy().and_then(|_| copy())?;
+        self.split.record_bus(1, time);
         Ok(())
     }
 
