@@ -97,6 +97,12 @@ fn build(commit: &str, home: &Path) -> Result<()> {
     // One may be left from a build that was killed.
     remove().ok();
     git(&["worktree", "add", "--force", "--detach", &tree, commit])?;
+    if !home.join("target").exists() {
+        for part in [".fingerprint", "build", "deps"] {
+            // Whatever is not copied is built.
+            copy_dependencies(&home.with_file_name("release").join(part), &home.join("target/release").join(part)).ok();
+        }
+    }
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
     cargo.args(["build", "--release", "--locked", "--bin", "strata-bench", "--target-dir"]).arg(home.join("target"));
     os::tie_to_parent(&mut cargo);
@@ -104,6 +110,25 @@ fn build(commit: &str, home: &Path) -> Result<()> {
     remove()?;
     if !status.context("cannot run cargo")?.success() {
         refuse!("cargo failed; give a built strata-bench instead");
+    }
+    Ok(())
+}
+
+/// Lends the base what cargo has built of other people's crates, which is most of a cold build. Cargo judges the
+/// copies by their times, so those are kept. Our own crates are left out, since it could take the head's for fresh.
+fn copy_dependencies(from: &Path, to: &Path) -> std::io::Result<()> {
+    std::fs::create_dir_all(to)?;
+    for entry in std::fs::read_dir(from)? {
+        let entry = entry?;
+        let (metadata, copy) = (entry.metadata()?, to.join(entry.file_name()));
+        if entry.file_name().to_string_lossy().contains("strata") {
+            continue;
+        } else if metadata.is_dir() {
+            copy_dependencies(&entry.path(), &copy)?;
+        } else {
+            std::fs::copy(entry.path(), &copy)?;
+            std::fs::File::options().write(true).open(&copy)?.set_modified(metadata.modified()?)?;
+        }
     }
     Ok(())
 }
