@@ -66,6 +66,9 @@ impl<'a> Runner<'a> {
         {
             let repeats = round * schedule.samples_per_load..(round + 1) * schedule.samples_per_load;
             let mut unsure = assess::comparisons(self.experiment, &self.journal.run);
+            if unsure.iter().any(|comparison| comparison.change == Change::Regressed) {
+                break;
+            }
             unsure.retain(|comparison| comparison.change == Change::Inconclusive && comparison.metric.is_noisy());
             let is_unsure =
                 |arm: &&Arm| unsure.iter().any(|unsure| unsure.arm == arm.name || unsure.against == arm.name);
