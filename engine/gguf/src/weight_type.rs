@@ -10,8 +10,8 @@ macro_rules! weight_types {
         }
 
         impl WeightType {
-            /// Every type, in the order of its id.
-            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+            /// Every type of weights, in the order of its id. `I32`, which holds tables of ids, is not among them.
+            pub const ALL: &[Self] = [$(Self::$variant,)*].split_last().expect("I32 is the last").1;
 
             /// The number that stands for this type in a file.
             pub const fn id(self) -> u32 {
@@ -62,6 +62,7 @@ weight_types! {
     MXFP4 = 39, 32, 17;
     NVFP4 = 40, 64, 36;
     Q2_0 = 42, 64, 18;
+    I32 = 26, 1, 4;
 }
 
 impl WeightType {
@@ -77,7 +78,7 @@ impl WeightType {
 
     /// The type with this id, or words for one that is not supported.
     pub(crate) fn from_id(id: u32) -> Result<Self, String> {
-        if let Some(ty) = Self::ALL.iter().find(|ty| ty.id() == id) {
+        if let Some(ty) = Self::ALL.iter().chain([&Self::I32]).find(|ty| ty.id() == id) {
             return Ok(*ty);
         }
         let name = match id {

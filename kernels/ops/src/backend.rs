@@ -11,9 +11,6 @@ pub const MAX_WINDOW: usize = 8;
 /// The most rows that a decode batch may have.
 pub const MAX_DECODE_ROWS: usize = 64;
 
-/// The positions that a [`Ring`](crate::Ring) remembers.
-pub const RING_ROWS: usize = 2 * MAX_WINDOW;
-
 /// Why a backend could not do what it was asked.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -92,6 +89,14 @@ pub struct Batch<'a> {
     pub segments: &'a [Segment],
     /// One token for each row.
     pub tokens: &'a [u32],
+    /// The source of the stage's [`Op::Feed`](crate::Op::Feed), if it has one.
+    pub feed: Option<&'a dyn Feed>,
+}
+
+/// Rows that the caller makes, and that a backend asks for a chunk at a time.
+pub trait Feed: Sync + std::fmt::Debug {
+    /// Writes some of the batch's rows, each `stride` values after the one before.
+    fn fill(&self, rows: Range<usize>, stride: usize, out: &mut [f32]) -> Result<()>;
 }
 
 /// The best token of a row of logits.
@@ -163,7 +168,7 @@ pub trait Backend: Send {
     /// Frees the pages of a sequence that lie wholly beyond its first `cells` positions.
     fn release(&mut self, slot: usize, cells: usize) -> Result<()>;
 
-    /// The recurrent states and rings of a sequence. Only the same kind of backend can load them.
+    /// The recurrent states, rings and windows of a sequence. Only the same kind of backend can load them.
     fn save_state(&mut self, slot: usize) -> Result<Vec<u8>>;
 
     /// Restores what [`save_state`](Self::save_state) gave, to any slot.

@@ -17,12 +17,17 @@
 //! - With float weights `x` stays f32, and a lane has four chains, each starting at `+0`. Value `k` goes to chain
 //!   `(k mod 16) div 4` as `chain = fma(weight, x, chain)`, in order, and the lane is `(c0 + c1) + (c2 + c3)`.
 //!
-//! **Experts.** The hidden values are [`swiglu`]. With `l` the kept router logits from the largest down,
-//! `e_i = exp(l_i − l_0)` and `w_i = e_i / (((e_0 + e_1) + e_2) + …)`. Then `sum` starts at `+0`, takes
-//! `sum = fma(w_i, result_i, sum)` in that order and the shared expert last, weighed by [`sigmoid`], and
-//! `stream = fma(scale, sum, stream)`.
+//! **Routing.** Under a softmax, experts are ranked by their logits `l`, and `p_i = exp((l_i − l_0) · sharpness)` for
+//! those that are kept, from the largest down. Otherwise `p` is [`sigmoid`] or the square root of [`softplus`], and they
+//! are ranked by `p + bias`, or come in the order in which they were chosen. The weight is
+//! `w_i = p_i / (((p_0 + p_1) + p_2) + …) · scale`, times the expert's gain if there are gains.
+//!
+//! **Experts.** The hidden values are [`activate`]. `sum` starts at `+0`, and takes `sum = fma(w_i, result_i, sum)` in
+//! the router's order and the shared expert last, weighed by [`sigmoid`]. Then `stream = fma(scale, sum, stream)`.
 //!
 //! Every `fma` is explicit, nothing else is contracted, division rounds correctly, and subnormal numbers are kept.
+
+use crate::Activation;
 
 /// Activations that share one int8 scale.
 pub const GROUP: usize = 32;
@@ -69,6 +74,30 @@ pub fn swiglu(gate: f32, up: f32) -> f32 {
     gate / (1.0 + exp(-gate)) * up
 }
 
+/// A hidden value of a feed-forward network. A NaN passes through the limits.
+#[inline(always)]
+pub fn activate(activation: Activation, gate: f32, up: f32) -> f32 {
+    match activation {
+        Activation::Silu => swiglu(gate, up),
+        Activation::ClampedSilu { limit } => {
+            let below = |x: f32| if x > limit { limit } else { x };
+            swiglu(below(gate), -below(-below(up)))
+        }
+        // `(1 + tanh u) / 2` is `σ(2u)`.
+        Activation::Gelu => gate / (1.0 + exp(-(gate * (gate * gate).mul_add(0.071_354_814, 1.595_769_2)))) * up,
+    }
+}
+
+/// `ln(1 + e^x)`, through `ln(1 + t) = 2 · atanh(t / (2 + t))` with `t = e^−|x|`.
+#[inline(always)]
+pub fn softplus(x: f32) -> f32 {
+    let t = exp(-x.abs());
+    let s = t / (2.0 + t);
+    let series = [1.0 / 11.0, 1.0 / 9.0, 1.0 / 7.0, 0.2, 1.0 / 3.0, 1.0];
+    let sum = series.into_iter().fold(1.0 / 13.0, |sum: f32, term| sum.mul_add(s * s, term));
+    (s + s).mul_add(sum, if x > 0.0 { x } else { 0.0 })
+}
+
 #[cfg(test)]
 mod tests {
     proptest::proptest! {
@@ -76,6 +105,20 @@ mod tests {
         fn exp_is_accurate(x in -87f32..87.0) {
             let error = f64::from(super::exp(x)) / f64::from(x).exp() - 1.0;
             proptest::prop_assert!(error.abs() < 2e-7, "{error}");
+        }
+
+        #[test]
+        fn softplus_is_accurate(x in -80f32..80.0) {
+            let error = f64::from(super::softplus(x)) / f64::from(x).exp().ln_1p() - 1.0;
+            proptest::prop_assert!(error.abs() < 5e-7, "{error}");
+        }
+
+        #[test]
+        fn gelu_is_its_tanh_form(x in -12f32..12.0) {
+            let wide = f64::from(x);
+            let inner = (2.0 / std::f64::consts::PI).sqrt() * (wide + 0.044715 * wide.powi(3));
+            let error = f64::from(super::activate(crate::Activation::Gelu, x, 2.0)) - wide * (1.0 + inner.tanh());
+            proptest::prop_assert!(error.abs() < 1e-6 * wide.abs().max(1.0), "{error}");
         }
     }
 }

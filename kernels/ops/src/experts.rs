@@ -44,7 +44,7 @@ impl ExpertTable {
         let mut table = Self::default();
         for op in program.ops() {
             let Op::Experts(op) = op else { continue };
-            table.used = table.used.max(op.used);
+            table.used = table.used.max(op.router.used);
             if table.find(op).is_none() {
                 assert!(table.layers.is_empty() || table.per_layer == op.count(), "layers differ in their experts");
                 let stacks = [op.gate.clone(), op.up.clone(), op.down.clone()];

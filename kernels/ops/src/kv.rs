@@ -1,10 +1,11 @@
 //! The formats of the KV cache, and the layout of its pages.
 //!
-//! A page holds [`PAGE_CELLS`] consecutive positions of one sequence, for every cache of the program. Within it each
-//! cache has its key heads and then its value heads. A head has a plane of codes, cell after cell, and then a plane of
-//! f16 scales, cell after cell. Cells that were never written hold anything, and must not reach a result.
+//! A page holds [`PAGE_CELLS`] consecutive positions of one sequence, for every cache of the program but those that keep
+//! a window. A pooled cell is in the page of its group's last position. The indexes come first. Each cache has its key
+//! heads and then its value heads. A head has a plane of codes, cell after cell, and then a plane of f16 scales, cell
+//! after cell. Cells that were never written hold anything, and must not reach a result.
 
-use crate::{CacheSpec, Program};
+use crate::{CacheSpec, Cells, Holds, Program};
 
 /// Positions in a page.
 pub const PAGE_CELLS: usize = 64;
@@ -100,7 +101,8 @@ pub enum Encoding {
     /// `d · (code − 8)`.
     ///
     /// The head is first multiplied by `H[i][j] = (−1)^popcount(i & j) / sqrt(n)`, which spreads outliers and is its
-    /// own inverse. For keys, and so for queries, `n` is the head's width. For values, and so for the result, it is 64.
+    /// own inverse. For keys, and so for queries, `n` is the head's width. For values, and so for the result, it is 64,
+    /// unless the keys serve as values.
     Q4_0,
 }
 
@@ -124,34 +126,77 @@ impl Encoding {
         }
     }
 
-    /// The bytes of one head in one page.
-    pub const fn head_bytes(self, width: usize) -> usize {
-        PAGE_CELLS * (self.code_bytes(width) + 2 * self.scales(width))
+    /// The bytes of one head in a page that has this many cells: a multiple of 16.
+    pub const fn head_bytes(self, width: usize, cells: usize) -> usize {
+        (cells * (self.code_bytes(width) + 2 * self.scales(width))).next_multiple_of(16)
+    }
+}
+
+impl CacheSpec {
+    /// The encodings of its keys and, if it holds any, of its values.
+    ///
+    /// An index is never quantized: it is small, and an error in it changes which cells are seen at all.
+    pub const fn encodings(&self, format: KvFormat) -> (Encoding, Option<Encoding>) {
+        let [keys, values] = format.encodings();
+        match (self.holds, format) {
+            (Holds::KeysAndValues, _) => (keys, Some(values)),
+            (Holds::Keys, _) | (Holds::Index, KvFormat::F32) => (keys, None),
+            (Holds::Index, _) => (Encoding::F16, None),
+        }
+    }
+
+    /// The positions that make one cell.
+    pub const fn group(&self) -> usize {
+        if let Cells::Pooled(group) = self.cells { group } else { 1 }
+    }
+
+    /// The cells that a page has room for.
+    pub const fn page_cells(&self) -> usize {
+        PAGE_CELLS.div_ceil(self.group())
+    }
+
+    /// The page that holds a cell, and the cell's place in it.
+    pub const fn locate(&self, cell: usize) -> (usize, usize) {
+        let last = (cell + 1) * self.group() - 1;
+        (last / PAGE_CELLS, last % PAGE_CELLS / self.group())
+    }
+
+    /// The bytes of all its key heads, and of all its value heads, for the positions of one page.
+    pub fn page_bytes(&self, format: KvFormat) -> [usize; 2] {
+        let (keys, values) = self.encodings(format);
+        let bytes = |encoding: Encoding| self.heads * encoding.head_bytes(self.width, self.page_cells());
+        [bytes(keys), values.map_or(0, bytes)]
     }
 }
 
 /// Where each cache lies in a page.
 #[derive(Clone, Debug)]
 pub struct PageLayout {
-    /// For each cache, the offsets of its first key head and of its first value head.
-    pub offsets: Vec<[usize; 2]>,
-    /// The size of a page.
+    /// For each cache, the offsets of its first key head and of its first value head, which are equal if it holds no
+    /// values. A cache that keeps a window has none.
+    pub offsets: Vec<Option<[usize; 2]>>,
+    /// The size of the indexes, with which a page starts: a multiple of 256.
+    pub index_bytes: usize,
+    /// The size of a page: a multiple of 256, and not 0.
     pub bytes: usize,
 }
 
 impl PageLayout {
     /// Lays out the caches of a program.
     pub fn new(program: &Program, format: KvFormat) -> Self {
+        let mut offsets = vec![None; program.caches.len()];
         let mut bytes = 0;
-        let mut place = |cache: &CacheSpec| {
-            format.encodings().map(|encoding| {
-                let offset = bytes;
-                bytes += cache.heads * encoding.head_bytes(cache.width);
-                offset
-            })
-        };
-        let offsets = program.caches.iter().map(&mut place).collect();
-        Self { offsets, bytes }
+        let [index_bytes, bytes] = [true, false].map(|indexes| {
+            for (cache, offsets) in program.caches.iter().zip(&mut offsets) {
+                if (cache.holds == Holds::Index) == indexes && !matches!(cache.cells, Cells::Window(_)) {
+                    let [keys, values] = cache.page_bytes(format);
+                    *offsets = Some([bytes, if values == 0 { bytes } else { bytes + keys }]);
+                    bytes += (keys + values).next_multiple_of(256);
+                }
+            }
+            bytes
+        });
+        Self { offsets, index_bytes, bytes: bytes.max(256) }
     }
 }
 
@@ -161,9 +206,21 @@ mod tests {
 
     #[test]
     fn a_token_of_ten_layers_takes_the_bytes_of_ggml() {
-        let program = Program { caches: vec![CacheSpec { heads: 2, width: 256 }; 10], ..Program::default() };
+        let program = Program { caches: vec![CacheSpec::full(2, 256); 10], ..Program::default() };
         let bytes = KvFormat::ALL.map(|format| PageLayout::new(&program, format).bytes / PAGE_CELLS);
         assert_eq!(bytes, [20_480, 10_880, 10_560, 8_160, 5_760, 40_960]);
+    }
+
+    #[test]
+    fn indexes_come_first_and_windows_take_no_room() {
+        let cache = |holds, cells| CacheSpec { heads: 1, width: 128, holds, cells };
+        let (window, pooled) = (cache(Holds::Keys, Cells::Window(32)), cache(Holds::Keys, Cells::Pooled(128)));
+        let index = cache(Holds::Index, Cells::Pooled(4));
+        let program = Program { caches: vec![window, pooled, index], ..Program::default() };
+        let page = PageLayout::new(&program, KvFormat::Q8_0);
+        assert_eq!(page.offsets, [None, Some([4096; 2]), Some([0; 2])]);
+        assert_eq!((page.index_bytes, page.bytes), (4096, 4352));
+        assert_eq!([pooled.locate(1), index.locate(17)], [(3, 0), (1, 1)]);
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! A model as data: its buffers, caches and stages.
 
-use crate::{DELTA_HEAD, Matrix, Norm, Op};
+use crate::{DELTA_HEAD, MAX_WINDOW, Matrix, Norm, Op};
 use std::collections::HashSet;
 use strata_gguf::Tensor;
 
@@ -42,8 +42,8 @@ handles! {
     Cache, caches: CacheSpec, add_cache;
     /// The recurrent state of one delta-rule layer, for each sequence.
     State, states: StateSpec, add_state;
-    /// The last [`RING_ROWS`](crate::RING_ROWS) rows of a stream, for each sequence. It is declared by its width.
-    Ring, rings: usize, add_ring;
+    /// The last rows of some activations, for each sequence.
+    Ring, rings: RingSpec, add_ring;
     /// A pass that a backend can run.
     StageId, stages: Stage, add_stage;
 }
@@ -73,10 +73,64 @@ pub struct CacheSpec {
     pub heads: usize,
     /// The width of a head: one of [`HEAD_WIDTHS`].
     pub width: usize,
+    /// What a cell holds.
+    pub holds: Holds,
+    /// Which positions have cells.
+    pub cells: Cells,
+}
+
+impl CacheSpec {
+    /// A key and a value for every position.
+    pub const fn full(heads: usize, width: usize) -> Self {
+        Self { heads, width, holds: Holds::KeysAndValues, cells: Cells::Every }
+    }
 }
 
 /// The widths of attention heads that every backend runs.
-pub const HEAD_WIDTHS: [usize; 3] = [64, 128, 256];
+pub const HEAD_WIDTHS: [usize; 4] = [64, 128, 256, 512];
+
+/// What the cells of a [`Cache`] hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Holds {
+    /// A key and a value for each head.
+    KeysAndValues,
+    /// A key for each head, which serves as its value too.
+    Keys,
+    /// The key of one head, 64 or 128 wide, for a [`Select`](crate::Select). The cells are pooled.
+    Index,
+}
+
+/// Which positions have cells in a [`Cache`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cells {
+    /// All, in [pages](crate::kv).
+    Every,
+    /// A row's own, and those before it that make this many in all. They are in no page, but in the sequence's
+    /// [state](crate::Backend::save_state), whose size depends neither on the context nor on the chunk. The last
+    /// [`RingSpec::SPARE`] positions can be taken back.
+    Window(usize),
+    /// One for each group of this many positions, a power of two from 2 to 128, in pages.
+    Pooled(usize),
+}
+
+/// The shape of a [`Ring`]. It holds the row of a position at that position modulo its [`rows`](Self::rows).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RingSpec {
+    /// Values in a row.
+    pub width: usize,
+    /// How many rows before its own an operation reads.
+    pub reach: usize,
+}
+
+impl RingSpec {
+    /// The rows that may be written and then taken back: a window of drafts, and another of the draft stage.
+    pub const SPARE: usize = 2 * MAX_WINDOW;
+
+    /// The positions that it remembers.
+    pub const fn rows(&self) -> usize {
+        self.reach + Self::SPARE
+    }
+}
 
 /// The shape of a [`State`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,6 +139,8 @@ pub struct StateSpec {
     pub key_heads: usize,
     /// Value heads: a multiple of `key_heads`.
     pub value_heads: usize,
+    /// Whether each of a head's keys has a decay of its own. If so, there are as many key heads as value heads.
+    pub decays_by_key: bool,
 }
 
 impl StateSpec {
@@ -94,15 +150,17 @@ impl StateSpec {
     }
 }
 
-/// `logits = scale · matrix · rms(input, norm)`, always through the decode kernels.
+/// `logits = scale · matrix · rms(input, norm)`, and then `cap · tanh(logits / cap)`, always through the decode kernels.
+/// The norm and the cap are optional.
 #[derive(Clone, Debug)]
 #[allow(missing_docs, reason = "the formula names the fields")]
 pub struct Head {
     /// A stream.
     pub input: Buffer,
-    pub norm: Norm,
+    pub norm: Option<Norm>,
     pub matrix: Matrix,
     pub scale: f32,
+    pub cap: Option<f32>,
 }
 
 /// Layers of operations, and the head that reads their result.
@@ -125,7 +183,7 @@ pub struct Program {
     pub buffers: Vec<BufferSpec>,
     pub caches: Vec<CacheSpec>,
     pub states: Vec<StateSpec>,
-    pub rings: Vec<usize>,
+    pub rings: Vec<RingSpec>,
     pub stages: Vec<Stage>,
 }
 
@@ -145,6 +203,12 @@ impl Program {
         self.stages.iter().flat_map(Stage::ops)
     }
 
+    /// Whether a sequence has more than its pages, so that it cannot be wound back.
+    pub fn is_stateful(&self) -> bool {
+        let windowed = self.caches.iter().any(|cache| matches!(cache.cells, Cells::Window(_)));
+        windowed || !self.states.is_empty() || !self.rings.is_empty()
+    }
+
     /// Every head.
     pub fn heads(&self) -> impl Iterator<Item = &Head> {
         self.stages.iter().filter_map(|stage| stage.head.as_ref())
@@ -160,7 +224,8 @@ impl Program {
     /// Each small tensor that a backend keeps as f32, once.
     pub fn vectors(&self) -> Vec<&Tensor> {
         let mut seen = HashSet::new();
-        let all = self.ops().flat_map(Op::vectors).chain(self.heads().map(|head| &head.norm.weight));
+        let norms = self.heads().filter_map(|head| head.norm.as_ref()?.weight.as_ref());
+        let all = self.ops().flat_map(Op::vectors).chain(norms);
         all.filter(|tensor| seen.insert(&tensor.name)).collect()
     }
 }

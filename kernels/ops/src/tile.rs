@@ -16,7 +16,7 @@ pub const ROWS: usize = 16;
 pub const fn elements(ty: WeightType) -> &'static [(usize, usize)] {
     use WeightType::*;
     match ty {
-        F32 => &[(4, 1)],
+        F32 | I32 => &[(4, 1)],
         F16 | BF16 => &[(2, 1)],
         Q4_0 | IQ4_NL | Q2_0 => &[(2, 1), (4, 4)],
         Q4_1 => &[(2, 2), (4, 4)],

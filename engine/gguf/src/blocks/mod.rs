@@ -23,6 +23,7 @@ pub fn dequantize(ty: WeightType, bytes: &[u8], values: &mut [f32]) {
     assert_lengths(ty, bytes.len(), values.len());
     match ty {
         F32 => each(bytes, values, |block, value| *value = [f32::from_le_bytes(*block)]),
+        I32 => each(bytes, values, |block, value| *value = [i32::from_le_bytes(*block) as f32]),
         BF16 => each(bytes, values, |block, value| *value = [bf16::from_le_bytes(*block).to_f32()]),
         F16 => {
             // Slices convert with SIMD, but need aligned halves.
@@ -78,6 +79,7 @@ pub fn quantize(ty: WeightType, values: &[f32], bytes: &mut [u8]) {
     bytes.fill(0);
     match ty {
         F32 => each(values, bytes, |[value], block| *block = value.to_le_bytes()),
+        I32 => each(values, bytes, |[value], block| *block = (*value as i32).to_le_bytes()),
         F16 => each(values, bytes, |[value], block| *block = f16::from_f32(*value).to_le_bytes()),
         BF16 => each(values, bytes, |[value], block| *block = bf16::from_f32(*value).to_le_bytes()),
         Q2_0 => each(values, bytes, encode::q2_0),
