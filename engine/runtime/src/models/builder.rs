@@ -5,7 +5,10 @@ use super::source::{Source, weight};
 use crate::Result;
 use std::collections::HashMap;
 use strata_gguf::Tensor;
-use strata_ops::{Attend, Buffer, Cache, Experts, Head, Matrix, Norm, Op, Program, SharedExpert};
+use strata_ops::{
+    Activation, Attend, Buffer, Cache, Experts, Head, Matrix, Norm, Normalize, Op, Program, Router, Scoring,
+    SharedExpert, Sight,
+};
 
 const EMBEDDING: &str = "token_embd.weight";
 
@@ -69,13 +72,17 @@ impl Builder {
     }
 
     pub(super) fn norm(&self, block: Block, name: &str, width: usize) -> Result<Norm> {
-        Ok(Norm { weight: block.source.tensor(&weight(block.index, name), &[width])?, eps: self.eps })
+        Ok(Norm { weight: Some(block.source.tensor(&weight(block.index, name), &[width])?), eps: self.eps })
+    }
+
+    pub(super) fn normalize(&mut self, input: Buffer, norm: Norm, out: Buffer, column: usize) {
+        self.push(Op::Norm(Normalize { input, norm, out, parts: 1, column, width: self.width }));
     }
 
     /// The block's stream after the norm of this name.
     pub(super) fn normed(&mut self, block: Block, name: &str) -> Result<Buffer> {
         let out = self.local("normed", self.width);
-        self.push(Op::Norm { input: block.stream, norm: self.norm(block, name, self.width)?, out, column: 0 });
+        self.normalize(block.stream, self.norm(block, name, self.width)?, out, 0);
         Ok(out)
     }
 
@@ -129,7 +136,22 @@ impl Builder {
         let &Attention { heads, gated, scale, .. } = shape;
         let norm = |name| gated.then(|| self.norm(block, name, shape.cache.width)).transpose();
         let (q_norm, k_norm, rope) = (norm("attn_q_norm")?, norm("attn_k_norm")?, shape.rope.clone());
-        self.push(Op::Attend(Box::new(Attend { q, k, v, out, cache, heads, gated, q_norm, k_norm, rope, scale })));
+        self.push(Op::Attend(Box::new(Attend {
+            q,
+            k,
+            v,
+            out,
+            cache,
+            sight: Sight::All,
+            heads,
+            gated,
+            q_norm,
+            k_norm,
+            v_norm: None,
+            rope,
+            scale,
+            sinks: None,
+        })));
         Ok(())
     }
 
@@ -143,7 +165,7 @@ impl Builder {
                 let parts = [("gate", matrix("ffn_gate")?), ("up", matrix("ffn_up")?)];
                 let [gate, up] = self.project(input, parts);
                 let out = self.local("hidden", hidden);
-                self.push(Op::Swiglu { gate, up, out });
+                self.push(Op::Activate { activation: Activation::Silu, scale: 1.0, gate, up: Some(up), out });
                 self.project_add(block, "ffn_down", out)
             }
         }
@@ -163,16 +185,28 @@ impl Builder {
             })
         };
         let shared = shape.shared_hidden.map(shared).transpose()?;
-        let router = block.matrix("ffn_gate_inp", width, experts)?;
+        let (matrix, scoring) = (block.matrix("ffn_gate_inp", width, experts)?, Scoring::Softmax { sharpness: 1.0 });
+        let router = Router { input, matrix, scoring, used, bias: None, chosen: None, scale: 1.0, gains: None };
         let (stream, scale) = (block.stream, self.residual_scale);
-        self.push(Op::Experts(Box::new(Experts { input, stream, scale, router, used, gate, up, down, shared })));
+        self.push(Op::Experts(Box::new(Experts {
+            input,
+            stream,
+            overwrite: false,
+            scale,
+            router,
+            activation: Activation::Silu,
+            gate,
+            up,
+            down,
+            shared,
+        })));
         Ok(())
     }
 
     /// The model's head. Without a matrix of its own it uses the embedding.
     pub(super) fn head(&self, source: &Source, input: Buffer, scale: f32) -> Result<Head> {
         let name = if source.has("output.weight") { "output.weight" } else { EMBEDDING };
-        let norm = Norm { weight: source.tensor("output_norm.weight", &[self.width])?, eps: self.eps };
-        Ok(Head { input, norm, matrix: source.matrix(name, self.width, self.embedding.rows())?, scale })
+        let norm = Some(Norm { weight: Some(source.tensor("output_norm.weight", &[self.width])?), eps: self.eps });
+        Ok(Head { input, norm, matrix: source.matrix(name, self.width, self.embedding.rows())?, scale, cap: None })
     }
 }

@@ -87,9 +87,4 @@ impl Model {
             context: source.size("context_length")?,
         })
     }
-
-    /// Whether a sequence has more than its KV, so that it cannot be wound back.
-    pub(crate) fn is_stateful(&self) -> bool {
-        !(self.program.states.is_empty() && self.program.rings.is_empty())
-    }
 }

@@ -6,7 +6,7 @@ use super::source::{Source, block_of, weight};
 use super::{Passes, WithMtp};
 use crate::Result;
 use strata_gguf::Metadata;
-use strata_ops::{DELTA_HEAD, DELTA_TAPS, DeltaRule, Head, Op, Pairing, Stage, StateSpec};
+use strata_ops::{DELTA_HEAD, DELTA_TAPS, Decay, DeltaRule, Gate, Head, Op, Pairing, RingSpec, Stage, StateSpec};
 
 const FFN_NORM: &str = "post_attention_norm";
 
@@ -69,7 +69,21 @@ fn delta_net(b: &mut Builder, block: Block, spec: StateSpec) -> Result<()> {
     let a = source.tensor(&format!("blk.{index}.ssm_a"), &[heads])?;
     let dt_bias = source.tensor(&format!("blk.{index}.ssm_dt.bias"), &[heads])?;
     let norm = b.norm(block, "ssm_norm", DELTA_HEAD)?;
-    b.push(Op::DeltaRule(Box::new(DeltaRule { qkv, z, alpha, beta, out, state, conv, a, dt_bias, norm })));
+    b.push(Op::DeltaRule(Box::new(DeltaRule {
+        qkv: vec![qkv],
+        z,
+        alpha,
+        beta,
+        out,
+        state,
+        conv: vec![conv],
+        a,
+        dt_bias,
+        decay: Decay::Softplus,
+        eps: norm.eps,
+        norm,
+        gate: Gate::Silu,
+    })));
     b.project_add(block, "ssm_out", out)
 }
 
@@ -89,18 +103,19 @@ fn mtp_block(
     let table = own("nextn.embed_tokens")?.map_or_else(|| b.embedding.clone(), |matrix| matrix.tensor);
     let matrix = own("nextn.shared_head_head")?.unwrap_or_else(|| trunk.matrix.clone());
     let name = "nextn.shared_head_norm";
-    let norm = if block.has(name) { b.norm(block, name, width)? } else { trunk.norm.clone() };
-    let (ring, cache) = (b.program.add_ring(width), b.program.add_cache(attention.cache));
+    let trunk_norm = trunk.norm.clone().expect("the trunk's head has a norm");
+    let norm = if block.has(name) { b.norm(block, name, width)? } else { trunk_norm.clone() };
+    let (ring, cache) = (b.program.add_ring(RingSpec { width, reach: 1 }), b.program.add_cache(attention.cache));
     let (hidden, joined) = (b.program.stream(width), b.local("joined", 2 * width));
     let join = |b: &mut Builder| -> Result<()> {
-        b.push(Op::Norm { input: x, norm: b.norm(block, "nextn.hnorm", width)?, out: joined, column: width });
+        b.normalize(x, b.norm(block, "nextn.hnorm", width)?, joined, width);
         b.push(Op::Embed { table: table.clone(), scale: 1.0, out: x });
-        b.push(Op::Norm { input: x, norm: b.norm(block, "nextn.enorm", width)?, out: joined, column: 0 });
+        b.normalize(x, b.norm(block, "nextn.enorm", width)?, joined, 0);
         b.push(Op::Project { input: joined, parts: vec![(block.matrix("nextn.eh_proj", 2 * width, width)?, x)] });
         Ok(())
     };
 
-    b.push(Op::Norm { input: trunk.input, norm: trunk.norm.clone(), out: hidden, column: 0 });
+    b.normalize(trunk.input, trunk_norm, hidden, 0);
     b.push(Op::Previous { ring, batch: Some(hidden), out: x });
     b.push(Op::Keep { input: hidden, ring, last_only: false });
     join(b)?;
@@ -111,9 +126,9 @@ fn mtp_block(
     join(b)?;
     b.attention(block, attention, cache)?;
     b.feed_forward(block, FFN_NORM, feed_forward)?;
-    b.push(Op::Norm { input: x, norm: norm.clone(), out: hidden, column: 0 });
+    b.normalize(x, norm.clone(), hidden, 0);
     b.push(Op::Keep { input: hidden, ring, last_only: true });
-    let head = Head { input: x, norm, matrix, scale: 1.0 };
+    let head = Head { input: x, norm: Some(norm), matrix, scale: 1.0, cap: None };
     Ok((fill, Stage { layers: vec![b.layer()], head: Some(head), prompts: false }))
 }
 
@@ -155,5 +170,5 @@ fn state(source: &Source) -> Result<StateSpec> {
         let size = source.size(key)?;
         source.require(key, size, size == wanted, wanted)?;
     }
-    Ok(StateSpec { key_heads, value_heads })
+    Ok(StateSpec { key_heads, value_heads, decays_by_key: false })
 }

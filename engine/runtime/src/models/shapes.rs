@@ -34,8 +34,8 @@ impl Attention {
         source.require("attention.causal", causal, causal, "true in a model that generates text")?;
         Ok(Self {
             heads,
-            cache: CacheSpec { heads: kv_heads, width: head },
-            rope: Rope { pairing, frequencies: frequencies(source, head)? },
+            cache: CacheSpec::full(kv_heads, head),
+            rope: Rope { pairing, offset: 0, frequencies: frequencies(source, head)? },
             scale: (head as f32).sqrt().recip(),
             gated: false,
         })

@@ -4,7 +4,7 @@ use crate::{Error, Result};
 use std::cell::RefCell;
 use std::collections::HashSet;
 use std::fmt::Display;
-use strata_gguf::{Gguf, Metadata, Tensor};
+use strata_gguf::{Gguf, Metadata, Tensor, WeightType};
 use strata_ops::{Matrix, Stack, exact};
 
 /// No size in a real model comes near this, and products of two such sizes cannot overflow.
@@ -80,6 +80,9 @@ impl<'a> Source<'a> {
             return Err(
                 self.error(format_args!("tensor `{name}` has the shape {found:?}, but the keys imply {shape:?}"))
             );
+        }
+        if tensor.ty == WeightType::I32 {
+            return Err(self.error(format_args!("tensor `{name}` holds integers, where weights belong")));
         }
         self.taken.borrow_mut().insert(tensor.name.clone());
         let mut tensor = tensor.clone();

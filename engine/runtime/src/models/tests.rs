@@ -32,7 +32,7 @@ fn the_mtp_block_drafts_as_it_does_in_llama_cpp() {
         let rows = tokens.len();
         let tentative = if kind == BatchKind::Decode { rows - 1 } else { 0 };
         let segments = &[Segment { slot: 0, position, rows, tentative }];
-        backend.run(stage, &Batch { kind, segments, tokens }).unwrap();
+        backend.run(stage, &Batch { kind, segments, tokens, feed: None }).unwrap();
         backend.head(rows - 1..rows).unwrap();
         backend.logits(rows - 1).unwrap()
     };

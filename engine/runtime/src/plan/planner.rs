@@ -223,7 +223,7 @@ fn weight_bytes_per_token(model: &Model) -> usize {
     let always = stage.ops().flat_map(Op::matrices).chain(stage.head.iter().map(|head| &head.matrix));
     let routed = stage.ops().filter_map(|op| match op {
         Op::Experts(op) => {
-            Some(op.used * [&op.gate, &op.up, &op.down].map(|s| s.matrix(0).data().len()).iter().sum::<usize>())
+            Some(op.router.used * [&op.gate, &op.up, &op.down].map(|s| s.matrix(0).data().len()).iter().sum::<usize>())
         }
         _ => None,
     });

@@ -6,7 +6,7 @@ use crate::error::refuse;
 use crate::{Error, ExpertCache, KvFormat, Percent, Result};
 use strata_experts::StoreOptions;
 use strata_ops::kv::PAGE_CELLS;
-use strata_ops::{DELTA_HEAD, DELTA_TAPS, Limits, MAX_WINDOW, RING_ROWS};
+use strata_ops::{DELTA_HEAD, DELTA_TAPS, Limits, MAX_WINDOW};
 
 const GB: f64 = 1e9;
 const CPU_CHUNK: usize = 512;
@@ -70,7 +70,7 @@ impl Planner<'_> {
         let states = program.states.iter().map(|state| {
             state.value_heads * DELTA_HEAD * DELTA_HEAD + (DELTA_TAPS + 2 * MAX_WINDOW) * state.channels()
         });
-        size_of::<f32>() * states.chain(program.rings.iter().map(|width| RING_ROWS * width)).sum::<usize>()
+        size_of::<f32>() * states.chain(program.rings.iter().map(|ring| ring.rows() * ring.width)).sum::<usize>()
     }
 
     pub(super) fn weights_name(&self) -> &'static str {

@@ -36,7 +36,7 @@ impl Scheduler {
             Segment { slot: active.slot, position: active.held, rows, tentative: rows - 1 }
         };
         let (segments, tokens): (Vec<_>, _) = (batch.iter().zip(&windows).map(segment).collect(), windows.concat());
-        let rows = Batch { kind: BatchKind::Decode, segments: &segments, tokens: &tokens };
+        let rows = Batch { kind: BatchKind::Decode, segments: &segments, tokens: &tokens, feed: None };
         self.backend.run(self.model.passes.main, &rows)?;
         let choices = self.backend.head(0..tokens.len())?;
 
@@ -99,7 +99,8 @@ impl Scheduler {
                 |&i: &usize| Segment { slot: batch[i].slot, position: batch[i].held + depth, rows: 1, tentative: 0 };
             let segments: Vec<_> = going.iter().map(segment).collect();
             let tokens: Vec<_> = going.iter().map(|&i| windows[i][depth]).collect();
-            self.backend.run(stage, &Batch { kind: BatchKind::Decode, segments: &segments, tokens: &tokens })?;
+            self.backend
+                .run(stage, &Batch { kind: BatchKind::Decode, segments: &segments, tokens: &tokens, feed: None })?;
             for (&i, choice) in going.iter().zip(self.backend.head(0..going.len())?) {
                 if choice.probability.is_finite() && choice.probability >= self.layout.drafting.min_probability {
                     windows[i].push(choice.token);

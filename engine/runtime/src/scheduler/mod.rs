@@ -82,7 +82,13 @@ impl Scheduler {
         let plan = &layout.plan;
         let page_bytes = plan.kv_bytes_per_token * PAGE_CELLS;
         let mut scheduler = Self {
-            conversations: Conversations::new(plan.parallel, layout.park_bytes, page_bytes, model.is_stateful(), disk),
+            conversations: Conversations::new(
+                plan.parallel,
+                layout.park_bytes,
+                page_bytes,
+                model.program.is_stateful(),
+                disk,
+            ),
             pacers: vec![Pacer::new(); plan.parallel],
             backend,
             model,

@@ -54,7 +54,9 @@ impl Scheduler {
 
     fn run_rows(&mut self, kind: BatchKind, slot: usize, tokens: &[Token], range: Range<usize>) -> Result<()> {
         let segments = [Segment { slot, position: range.start, rows: range.len(), tentative: 0 }];
-        Ok(self.backend.run(self.model.passes.main, &Batch { kind, segments: &segments, tokens: &tokens[range] })?)
+        Ok(self
+            .backend
+            .run(self.model.passes.main, &Batch { kind, segments: &segments, tokens: &tokens[range], feed: None })?)
     }
 
     /// See [`Engine::logits`](crate::Engine::logits).
