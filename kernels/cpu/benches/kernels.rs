@@ -66,7 +66,8 @@ impl Loaded {
     fn time(&mut self, position: usize, rows: usize, times: u64) -> std::time::Duration {
         let kind = if rows > MAX_WINDOW { BatchKind::Prompt } else { BatchKind::Decode };
         let tokens: Vec<_> = (0..rows as u32).collect();
-        let batch = Batch { kind, segments: &[Segment { slot: 0, position, rows, tentative: 0 }], tokens: &tokens };
+        let batch =
+            Batch { kind, segments: &[Segment { slot: 0, position, rows, tentative: 0 }], tokens: &tokens, feed: None };
         self.backend.profile(true).unwrap();
         (0..times).for_each(|_| self.backend.run(self.stage, &batch).unwrap());
         self.backend.profile(false).unwrap().iter().filter(|op| op.name != "embed").map(|op| op.time).sum()
@@ -109,12 +110,15 @@ fn attention(criterion: &mut Criterion) {
                 k: draft.input(kv_heads * width),
                 v: draft.input(kv_heads * width),
                 out: Some(draft.program.local(heads * width)),
-                cache: draft.program.add_cache(CacheSpec { heads: kv_heads, width }),
+                cache: draft.program.add_cache(CacheSpec::full(kv_heads, width)),
+                sight: Sight::All,
                 heads,
                 gated: true,
                 q_norm: None,
                 k_norm: None,
-                rope: Rope { pairing: Pairing::Halves, frequencies },
+                v_norm: None,
+                sinks: None,
+                rope: Rope { pairing: Pairing::Halves, offset: 0, frequencies },
                 scale: (width as f32).sqrt().recip(),
             };
             let mut loaded = draft.open(Op::Attend(Box::new(op)), kv);
@@ -125,21 +129,24 @@ fn attention(criterion: &mut Criterion) {
 }
 
 fn delta_rule(criterion: &mut Criterion) {
-    let spec = StateSpec { key_heads: 16, value_heads: 32 };
+    let spec = StateSpec { key_heads: 16, value_heads: 32, decays_by_key: false };
     let (heads, values) = (spec.value_heads, spec.value_heads * DELTA_HEAD);
     bench(criterion, "delta_rule", 0, 4 * values * DELTA_HEAD, || {
         let mut draft = Draft::default();
         let op = DeltaRule {
-            qkv: draft.input(spec.channels()),
+            qkv: vec![draft.input(spec.channels())],
             z: draft.input(values),
             alpha: draft.input(heads),
             beta: draft.input(heads),
             out: draft.program.local(values),
             state: draft.program.add_state(spec),
-            conv: tensor("conv", &[DELTA_TAPS, spec.channels()], F32, 0.5),
+            conv: vec![tensor("conv", &[DELTA_TAPS, spec.channels()], F32, 0.5)],
             a: tensor("a", &[heads], F32, 0.01),
             dt_bias: tensor("dt_bias", &[heads], F32, 1.0),
-            norm: Norm { weight: tensor("norm", &[DELTA_HEAD], F32, 1.0), eps: 1e-6 },
+            decay: Decay::Softplus,
+            eps: 1e-6,
+            norm: Norm { weight: Some(tensor("norm", &[DELTA_HEAD], F32, 1.0)), eps: 1e-6 },
+            gate: Gate::Silu,
         };
         draft.open(Op::DeltaRule(Box::new(op)), KvFormat::F16)
     });
@@ -169,7 +176,7 @@ fn misses(criterion: &mut Criterion) {
                     .iter()
                     .zip(&mut turns)
                     .map(|(rows, turn)| ExpertJob { weights: &slots[turn * layer.bytes..], rows });
-                runner.run(&layer, &input, &jobs.collect::<Vec<_>>(), &mut outputs);
+                runner.run(&layer, Activation::Silu, &input, &jobs.collect::<Vec<_>>(), &mut outputs);
             });
         });
     }

@@ -51,6 +51,9 @@ pub fn open(program: &Program, limits: &Limits, options: &Options) -> Result<Box
         let width = cache.width;
         return Err(Error::Refused(format!("attention heads are {width} wide; the widths are {HEAD_WIDTHS:?}")));
     }
+    if !program.ops().all(|op| is_implemented(program, op)) {
+        return Err(Error::Refused("the CPU backend lacks an operation of this model".into()));
+    }
     if chunk_rows(limits) == 0 {
         return Err(Error::Refused(format!("no row fits {limits:?}")));
     }
@@ -66,6 +69,23 @@ pub fn open(program: &Program, limits: &Limits, options: &Options) -> Result<Box
         last: None,
         times: None,
     }))
+}
+
+fn is_implemented(program: &Program, op: &Op) -> bool {
+    match op {
+        Op::Attend(op) => {
+            let CacheSpec { heads, width, .. } = program[op.cache];
+            let plain = matches!(op.sight, Sight::All) && op.v_norm.is_none() && op.sinks.is_none();
+            plain && op.rope.offset == 0 && width <= 256 && program[op.cache] == CacheSpec::full(heads, width)
+        }
+        Op::DeltaRule(op) => {
+            (op.qkv.len(), op.decay, op.gate, program[op.state].decays_by_key)
+                == (1, Decay::Softplus, Gate::Silu, false)
+        }
+        Op::ProjectGroups { .. } | Op::Pool(_) | Op::Select(_) | Op::Convolve(_) => false,
+        Op::ReadStreams(_) | Op::WriteStreams(_) | Op::Recall(_) => false,
+        _ => true,
+    }
 }
 
 /// The batch whose results the buffers hold.
@@ -148,8 +168,8 @@ impl Backend for Cpu {
         for layer in &self.program[stage].layers {
             for (pieces, rows) in &chunks {
                 let (cores, program, weights, buffers) = (&self.cores, &self.program, &self.weights, &self.buffers);
-                let tokens = &batch.tokens[rows.clone()];
-                let pass = Pass { cores, program, weights, buffers, kind, rows: rows.clone(), pieces, tokens };
+                let (tokens, feed) = (&batch.tokens[rows.clone()], batch.feed);
+                let pass = Pass { cores, program, weights, buffers, kind, rows: rows.clone(), pieces, tokens, feed };
                 for op in layer {
                     let start = self.times.is_some().then(Instant::now);
                     let (name, bytes) = self.kernels.run(op, &pass, &mut self.sequences)?;

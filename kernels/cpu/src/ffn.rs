@@ -5,15 +5,16 @@
 //! a run of memory as the threads allow, since a core takes microseconds to bring a stream up to speed.
 
 use crate::Cores;
-use crate::math::{lines_mut, swiglu};
+use crate::math::{activate, lines_mut};
 use crate::memory::Parts;
 use crate::pool::wait_until;
 use crate::prefetch::{CACHE_LINE, Lookahead, prefetch_far};
 use crate::product::{Group, Input, MAX_ROWS, Rows, Shape, Sums, Tiled, product, quantize, streams};
-use crate::simd::{WIDTH, with_simd};
+use crate::simd::{Floats, Simd, WIDTH, with_simd};
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use strata_ops::Activation;
 use strata_ops::exact::GROUP;
 
 /// The most weights in a task, counted once for each row.
@@ -21,6 +22,14 @@ const TASK_BYTES: usize = 1 << 20;
 
 /// The bytes of each stream that a waiting task asks for between two looks at what it waits for.
 const WAITING_STEP: usize = 1024;
+
+/// What all the networks of a run share.
+#[derive(Clone, Copy)]
+pub struct Form {
+    /// Gate, up and down.
+    pub shapes: [Shape; 3],
+    pub activation: Activation,
+}
 
 /// One network, and the rows that take it.
 pub struct Network<'a> {
@@ -82,14 +91,14 @@ impl Ffn {
         rows * down.columns / GROUP * if down.ty.is_float() { size_of::<[f32; GROUP]>() } else { size_of::<Group>() }
     }
 
-    /// Computes `down · (silu(gate · x) ∘ (up · x))` for each row of `count` networks of one shape.
+    /// Computes `down · activation(gate · x, up · x)` for each row of `count` networks.
     ///
     /// # Panics
     /// If a row is out of range, or an output row is named twice.
     pub fn run<'a>(
         &mut self,
         cores: &Cores,
-        shapes: [Shape; 3],
+        Form { shapes, activation }: Form,
         input: Input,
         count: usize,
         network: impl Fn(usize) -> Network<'a> + Sync,
@@ -100,6 +109,7 @@ impl Ffn {
         let run = Run {
             cores,
             shapes,
+            activation,
             input,
             values: Parts::new(&mut self.values),
             groups: Parts::new(&mut self.groups),
@@ -154,6 +164,7 @@ impl Ffn {
 struct Run<'a> {
     cores: &'a Cores,
     shapes: [Shape; 3],
+    activation: Activation,
     input: Input<'a>,
     values: Parts<'a, f32>,
     groups: Parts<'a, Group>,
@@ -183,7 +194,10 @@ impl Run<'_> {
         let ((gate_low, up_low), (gate_high, up_high)) = (half(2 * group, low), half(2 * group + 1, high));
         with_simd!(isa, |s| for row in 0..unit.rows.len() {
             let mut hidden = [0.0; GROUP];
-            swiglu(s, &[gate_low[row], gate_high[row]], &[up_low[row], up_high[row]], lines_mut(&mut hidden));
+            for ((gate, up), out) in [(gate_low, up_low), (gate_high, up_high)].into_iter().zip(lines_mut(&mut hidden))
+            {
+                activate(s, self.activation, s.load(&gate[row]), s.load(&up[row])).store(out);
+            }
             let at = (unit.first_hidden + row) * down.columns / GROUP + group;
             // SAFETY: this group of the unit's rows is this task's alone, and nothing reads it until it is made.
             unsafe {

@@ -1,6 +1,7 @@
 //! Functions of vectors and rows. Rows are multiples of sixteen values long.
 
 use crate::simd::{Floats, Ints, Line, Simd};
+use strata_ops::Activation;
 
 #[inline(always)]
 pub fn lines(values: &[f32]) -> &[Line] {
@@ -40,11 +41,30 @@ pub fn gated<S: Simd>(s: S, value: S::F, gate: S::F) -> S::F {
     value / (s.splat(1.0) + exp(s, s.splat(0.0) - gate))
 }
 
-/// `out = silu(gate) ∘ up`.
+/// [`strata_ops::exact::softplus`], bit for bit.
 #[inline(always)]
-pub fn swiglu<S: Simd>(s: S, gate: &[Line], up: &[Line], out: &mut [Line]) {
-    for ((gate, up), out) in gate.iter().zip(up).zip(out) {
-        (gated(s, s.load(gate), s.load(gate)) * s.load(up)).store(out);
+pub fn softplus<S: Simd>(s: S, x: S::F) -> S::F {
+    let t = exp(s, (x.to_bits() | s.splat_int(1 << 31)).cast());
+    let ratio = t / (s.splat(2.0) + t);
+    let mut sum = s.splat(1.0 / 13.0);
+    for term in [1.0 / 11.0, 1.0 / 9.0, 1.0 / 7.0, 0.2, 1.0 / 3.0, 1.0] {
+        sum = sum.mul_add(ratio * ratio, s.splat(term));
+    }
+    (ratio + ratio).mul_add(sum, x.max(s.splat(0.0)))
+}
+
+/// [`strata_ops::exact::activate`], bit for bit.
+#[inline(always)]
+pub fn activate<S: Simd>(s: S, activation: Activation, gate: S::F, up: S::F) -> S::F {
+    match activation {
+        Activation::Silu => gated(s, gate, gate) * up,
+        Activation::ClampedSilu { limit } => {
+            let gate = s.splat(limit).min(gate);
+            gated(s, gate, gate) * s.splat(-limit).max(s.splat(limit).min(up))
+        }
+        Activation::Gelu => {
+            gated(s, gate, gate * (gate * gate).mul_add(s.splat(0.071_354_814), s.splat(1.595_769_2))) * up
+        }
     }
 }
 
@@ -57,12 +77,52 @@ pub fn sum_of_squares<S: Simd>(s: S, row: &[f32]) -> f32 {
     sum.sum()
 }
 
+/// An RMS norm with its weights at hand.
+#[derive(Clone, Copy)]
+pub struct Rms<'a> {
+    pub weight: Option<&'a [f32]>,
+    pub eps: f32,
+}
+
 /// `out = weight ∘ row / sqrt(mean(row²) + eps)`.
 #[inline(always)]
-pub fn rms_norm<S: Simd>(s: S, row: &[f32], weight: &[f32], eps: f32, out: &mut [f32]) {
-    let factor = s.splat(1.0 / (sum_of_squares(s, row) / row.len() as f32 + eps).sqrt());
-    for ((line, weight), out) in lines(row).iter().zip(lines(weight)).zip(lines_mut(out)) {
-        (s.load(line) * factor * s.load(weight)).store(out);
+pub fn rms_norm<S: Simd>(s: S, row: &[f32], norm: Rms, out: &mut [f32]) {
+    let factor = s.splat(rms_factor(s, row, norm.eps));
+    for (at, (line, out)) in lines(row).iter().zip(lines_mut(out)).enumerate() {
+        (s.load(line) * factor * line_or(s, norm.weight, at, 1.0)).store(out);
+    }
+}
+
+#[inline(always)]
+pub fn rms_factor<S: Simd>(s: S, row: &[f32], eps: f32) -> f32 {
+    1.0 / (sum_of_squares(s, row) / row.len() as f32 + eps).sqrt()
+}
+
+/// A line of a row that may be absent, and then has the same value throughout.
+#[inline(always)]
+pub fn line_or<S: Simd>(s: S, row: Option<&[f32]>, at: usize, absent: f32) -> S::F {
+    match row {
+        Some(row) => s.load(&lines(row)[at]),
+        None => s.splat(absent),
+    }
+}
+
+/// `row = cap · tanh(row / cap)`.
+#[inline(always)]
+pub fn soft_cap<S: Simd>(s: S, row: &mut [f32], cap: f32) {
+    let one = s.splat(1.0);
+    for line in lines_mut(row) {
+        let x = s.load(line) / s.splat(cap);
+        let (power, square) = (exp(s, x + x), x * x);
+        // Near zero `power − 1` would lose its digits, and the series is short.
+        let mut series = s.splat(62.0 / 2835.0);
+        for term in [-17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0] {
+            series = series.mul_add(square, s.splat(term));
+        }
+        let (near, edge) = (x * series, s.splat(1.0 / 16.0));
+        let far = ((power - one) / (power + one)).unless_below(square, edge);
+        let near = (near.to_bits() ^ near.unless_below(square, edge).to_bits()).cast();
+        ((near + far) * s.splat(cap)).store(line);
     }
 }
 

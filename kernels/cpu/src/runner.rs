@@ -1,9 +1,10 @@
 //! Routed experts on their own, for a GPU that lacks them.
 
-use crate::ffn::{Ffn, Network};
+use crate::ffn::{Ffn, Form, Network};
 use crate::product::{Group, Input, Shape, quantize};
 use crate::simd::with_simd;
 use crate::{Cores, Isa, Pool};
+use strata_ops::Activation;
 use strata_ops::exact::GROUP;
 use strata_ops::experts::ExpertLayer;
 
@@ -56,7 +57,14 @@ impl ExpertRunner {
     ///
     /// # Panics
     /// If a row is out of range, an output row is named twice, or a job's weights are too short.
-    pub fn run(&mut self, layer: &ExpertLayer, inputs: &[f32], jobs: &[ExpertJob], outputs: &mut [f32]) {
+    pub fn run(
+        &mut self,
+        layer: &ExpertLayer,
+        activation: Activation,
+        inputs: &[f32],
+        jobs: &[ExpertJob],
+        outputs: &mut [f32],
+    ) {
         let shapes = shapes(layer);
         let width = shapes[0].columns;
         self.groups.resize(self.groups.len().max(inputs.len() / GROUP), Group::default());
@@ -69,6 +77,13 @@ impl ExpertRunner {
             }
         }
         let input = Input { values: inputs, groups: &self.groups, width };
-        self.ffn.run(&self.cores, shapes, input, jobs.len(), |index| jobs[index].network(layer), outputs);
+        self.ffn.run(
+            &self.cores,
+            Form { shapes, activation },
+            input,
+            jobs.len(),
+            |index| jobs[index].network(layer),
+            outputs,
+        );
     }
 }

@@ -4,7 +4,7 @@ use crate::memory::Region;
 use crate::ops::delta;
 use std::ops::Range;
 use strata_ops::kv::{PAGE_CELLS, PageLayout};
-use strata_ops::{Cache, Error, Limits, Program, Progress, RING_ROWS, Result, Ring, State};
+use strata_ops::{Cache, Error, Limits, Program, Progress, Result, Ring, RingSpec, State};
 
 /// Starts a saved state. Its number changes with the layout of what follows.
 const STATE_TAG: &[u8; 8] = b"cpu-st01";
@@ -24,11 +24,11 @@ pub struct Sequences {
     spare: Option<Vec<Region<u8>>>,
     context: usize,
     states: Vec<Range<usize>>,
-    rings: Vec<Range<usize>>,
+    rings: Vec<(RingSpec, Range<usize>)>,
 }
 
 fn lengths(program: &Program) -> impl Iterator<Item = usize> {
-    program.states.iter().map(delta::state_len).chain(program.rings.iter().map(|width| RING_ROWS * width))
+    program.states.iter().map(delta::state_len).chain(program.rings.iter().map(|ring| ring.rows() * ring.width))
 }
 
 impl Sequences {
@@ -44,7 +44,7 @@ impl Sequences {
             len - part..len
         };
         let mut states: Vec<_> = lengths(program).map(&mut place).collect();
-        let rings = states.split_off(program.states.len());
+        let rings = program.rings.iter().copied().zip(states.split_off(program.states.len())).collect();
         let sequence = |_| Ok(Sequence { pages: Vec::new(), memory: Region::new(len)?, progress: Progress::default() });
         let slots = (0..limits.sequences).map(sequence).collect::<Result<_>>()?;
         let layout = PageLayout::new(program, limits.kv);
@@ -72,14 +72,13 @@ impl Sequences {
 
     /// A ring's row for a position.
     pub fn ring_row(&mut self, slot: usize, ring: Ring, position: usize) -> &mut [f32] {
-        let ring = &mut self.slots[slot].memory[self.rings[ring.index()].clone()];
-        let width = ring.len() / RING_ROWS;
-        &mut ring[position % RING_ROWS * width..][..width]
+        let (spec, place) = &self.rings[ring.index()];
+        &mut self.slots[slot].memory[place.start + position % spec.rows() * spec.width..][..spec.width]
     }
 
     /// A sequence's pages, and where a cache's keys and values start in each.
     pub fn cache(&mut self, slot: usize, cache: Cache) -> (&mut [Region<u8>], [usize; 2]) {
-        (&mut self.slots[slot].pages, self.layout.offsets[cache.index()])
+        (&mut self.slots[slot].pages, self.layout.offsets[cache.index()].expect("the cache is in pages"))
     }
 
     /// Gives each of some distinct slots pages for that many cells. If the limit forbids it, none grows.
@@ -173,7 +172,7 @@ mod tests {
 
     #[test]
     fn a_whole_cache_passes_its_pages_between_sequences() {
-        let program = Program { caches: vec![CacheSpec { heads: 1, width: 64 }], ..Program::default() };
+        let program = Program { caches: vec![CacheSpec::full(1, 64)], ..Program::default() };
         let kv = Default::default();
         let limits = Limits { sequences: 2, context: 256, kv, kv_pages: 3, chunk: 64, span: 64, decode_rows: 1 };
         let mut sequences = Sequences::new(&program, &limits, true).unwrap();

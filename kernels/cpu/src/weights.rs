@@ -1,14 +1,15 @@
 //! The weights that stay loaded: all but routed experts and embeddings.
 
 use crate::Pool;
+use crate::math::Rms;
 use crate::memory::{Parts, Region};
 use crate::prefetch::CACHE_LINE;
 use crate::product::{Shape, Tiled};
 use crate::system::drop_pages;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use strata_gguf::Tensor;
-use strata_ops::{DELTA_TAPS, Matrix, Op, Program, Result, tile};
+use strata_ops::{Matrix, Norm, Op, Program, Result, tile};
 
 /// What one task packs. Each thread has about this much of the file in RAM at a time.
 const TASK_BYTES: usize = 2 << 20;
@@ -67,14 +68,25 @@ impl Weights {
     pub fn vector(&self, tensor: &Tensor) -> &[f32] {
         &self.vectors[&tensor.name]
     }
+
+    pub fn norm(&self, norm: &Norm) -> Rms<'_> {
+        Rms { weight: norm.weight.as_ref().map(|weight| self.vector(weight)), eps: norm.eps }
+    }
 }
 
 fn load_vectors(program: &Program) -> HashMap<String, Vec<f32>> {
+    let convolutions = program.ops().flat_map(|op| match op {
+        Op::DeltaRule(op) => &op.conv[..],
+        Op::Convolve(op) => std::slice::from_ref(&op.taps),
+        _ => &[],
+    });
+    let convolutions: HashSet<_> = convolutions.map(|tensor| &tensor.name).collect();
     let load = |tensor: &Tensor| {
         let mut values = tensor.to_f32();
         drop_pages(tensor, 0..tensor.data().len());
-        if program.ops().any(|op| matches!(op, Op::DeltaRule(op) if op.conv.name == tensor.name)) {
-            values = (0..DELTA_TAPS).flat_map(|tap| values[tap..].iter().step_by(DELTA_TAPS)).copied().collect();
+        if convolutions.contains(&tensor.name) {
+            let taps = tensor.columns();
+            values = (0..taps).flat_map(|tap| values[tap..].iter().step_by(taps)).copied().collect();
         }
         (tensor.name.clone(), values)
     };

@@ -4,7 +4,7 @@
 //! while many rows pass over it. Prompts and decode share the arithmetic.
 
 use super::{Pass, Piece};
-use crate::math::{gated, lines, lines_mut, rms_norm, scale, sum_of_squares};
+use crate::math::{Rms, gated, lines, lines_mut, rms_norm, scale, sum_of_squares};
 use crate::memory::{Parts, Region};
 use crate::prefetch::prefetch;
 use crate::sequences::Sequences;
@@ -67,7 +67,7 @@ impl Delta {
 
     fn convolve(&mut self, pass: &Pass, op: &DeltaRule, piece: &Piece, history: &mut [f32]) {
         let (spec, isa, Segment { position, rows, .. }) = (pass.program[op.state], pass.cores.isa, piece.segment);
-        let (qkv, taps) = (pass.read(op.qkv), pass.weights.vector(&op.conv).as_chunks::<DELTA_HEAD>().0);
+        let (qkv, taps) = (pass.read(op.qkv[0]), pass.weights.vector(&op.conv[0]).as_chunks::<DELTA_HEAD>().0);
         let (qkv, heads) =
             (qkv[piece.values(spec.channels())].as_chunks::<DELTA_HEAD>().0, spec.channels() / DELTA_HEAD);
         let (mixed, history) = (Parts::new(self.mixed.as_chunks_mut().0), Parts::new(history.as_chunks_mut().0));
@@ -89,7 +89,7 @@ impl Delta {
                     gated(s, sum, sum).store(out);
                 }
                 if head < 2 * spec.key_heads {
-                    let factor = 1.0 / (sum_of_squares(s, out) + op.norm.eps).sqrt();
+                    let factor = 1.0 / (sum_of_squares(s, out) + op.eps).sqrt();
                     scale(s, out, factor);
                 }
             });
@@ -100,9 +100,10 @@ impl Delta {
     }
 
     fn recur(&self, pass: &Pass, op: &DeltaRule, piece: &Piece, states: &mut [f32]) {
-        let StateSpec { key_heads, value_heads } = pass.program[op.state];
+        let StateSpec { key_heads, value_heads, .. } = pass.program[op.state];
         let (isa, rows, width) = (pass.cores.isa, piece.segment.rows, value_heads * DELTA_HEAD);
-        let [a, dt_bias, weight] = [&op.a, &op.dt_bias, &op.norm.weight].map(|tensor| pass.weights.vector(tensor));
+        let ([a, dt_bias], norm) =
+            ([&op.a, &op.dt_bias].map(|tensor| pass.weights.vector(tensor)), pass.weights.norm(&op.norm));
         let (z, alpha, beta, mut out) = (pass.read(op.z), pass.read(op.alpha), pass.read(op.beta), pass.write(op.out));
         let (alpha, beta) = (&alpha[piece.values(value_heads)], &beta[piece.values(value_heads)]);
         let (z, out, states) = (&z[piece.values(width)], Parts::new(&mut out[piece.values(width)]), Parts::new(states));
@@ -134,7 +135,7 @@ impl Delta {
                     for (row, output) in (first..).zip(&mut outputs[..steps.len()]) {
                         let at = row * width + head * DELTA_HEAD;
                         // SAFETY: each task has its own head.
-                        finish(s, output, weight, op.norm.eps, &z[at..], unsafe { out.take(at, DELTA_HEAD) });
+                        finish(s, output, norm, &z[at..], unsafe { out.take(at, DELTA_HEAD) });
                     }
                 }
             });
@@ -258,9 +259,9 @@ fn advance<S: Simd>(
 
 /// `out = rms(output / sqrt(128), weight) ∘ silu(z)`.
 #[inline(always)]
-fn finish<S: Simd>(s: S, output: &mut Head, weight: &[f32], eps: f32, z: &[f32], out: &mut [f32]) {
+fn finish<S: Simd>(s: S, output: &mut Head, norm: Rms, z: &[f32], out: &mut [f32]) {
     scale(s, output, (DELTA_HEAD as f32).sqrt().recip());
-    rms_norm(s, output, weight, eps, out);
+    rms_norm(s, output, norm, out);
     for (out, z) in lines_mut(out).iter_mut().zip(lines(z)) {
         (s.load(out) * gated(s, s.load(z), s.load(z))).store(out);
     }

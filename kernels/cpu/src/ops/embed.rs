@@ -23,7 +23,8 @@ impl Embedder {
     }
 
     pub fn run(&mut self, pass: &Pass, table: &Tensor, scale: f32, out: Buffer) -> usize {
-        let (width, row_bytes) = (table.columns(), table.ty.row_bytes(table.columns()));
+        let (width, columns) = (pass.buffers.width(out), table.columns());
+        let row_bytes = table.ty.row_bytes(columns);
         for (tokens, out) in pass.tokens.chunks(RESIDENT_ROWS).zip(pass.write(out).chunks_mut(RESIDENT_ROWS * width)) {
             self.rows_read += tokens.len();
             if self.rows_read > RESIDENT_ROWS {
@@ -31,8 +32,10 @@ impl Embedder {
                 self.rows_read = tokens.len();
             }
             pass.cores.for_rows(out, width, |row, out| {
-                dequantize(table.ty, &table.data()[tokens[row] as usize * row_bytes..][..row_bytes], out);
-                out.iter_mut().for_each(|value| *value *= scale);
+                let (first, copies) = out.split_at_mut(columns);
+                dequantize(table.ty, &table.data()[tokens[row] as usize * row_bytes..][..row_bytes], first);
+                first.iter_mut().for_each(|value| *value *= scale);
+                copies.chunks_mut(columns).for_each(|copy| copy.copy_from_slice(first));
             });
         }
         pass.tokens.len() * row_bytes

@@ -2,7 +2,8 @@
 
 use super::Pass;
 use super::project::{Projector, Target, Write, multiply};
-use crate::ffn::{Ffn, Network};
+use super::route::{Pick, Routing};
+use crate::ffn::{Ffn, Form, Network};
 use crate::math::add_scaled;
 use crate::memory::{Parts, Region};
 use crate::product::{Input, Shape};
@@ -15,13 +16,6 @@ use strata_ops::{BatchKind, Experts, Op, Program, Result, SharedExpert, exact};
 
 /// Values of one row that a task sums the experts' results for.
 const SUM_PIECE: usize = 512;
-
-/// An expert that a row takes.
-#[derive(Clone, Copy, Default)]
-struct Pick {
-    expert: usize,
-    weight: f32,
-}
 
 pub struct Mixture {
     pub store: Store,
@@ -51,15 +45,15 @@ fn results_len(program: &Program, rows: usize) -> usize {
 
 /// Results in a row.
 fn places(op: &Experts) -> usize {
-    op.used + usize::from(op.shared.is_some())
+    op.router.used + usize::from(op.shared.is_some())
 }
 
 impl Mixture {
     pub fn bytes(program: &Program, rows: usize) -> usize {
-        let routed = largest(program, |op| Ffn::bytes(Shape::of(&op.down.matrix(0)), rows * op.used));
+        let routed = largest(program, |op| Ffn::bytes(Shape::of(&op.down.matrix(0)), rows * op.router.used));
         let shared = |op: &Experts| op.shared.as_ref().map_or(0, |shared| Ffn::bytes(Shape::of(&shared.down), rows));
         let lists =
-            rows * largest(program, |op| op.used * size_of::<Pick>() + op.count() * size_of::<(usize, usize)>());
+            rows * largest(program, |op| op.router.used * size_of::<Pick>() + op.count() * size_of::<(usize, usize)>());
         let floats = logits_len(program, rows) + results_len(program, rows);
         floats * size_of::<f32>() + routed + largest(program, shared) + lists
     }
@@ -81,8 +75,15 @@ impl Mixture {
     /// Gives the bytes of weights that it read.
     pub fn run(&mut self, pass: &Pass, op: &Experts, projector: &mut Projector) -> Result<usize> {
         let values = pass.read(op.input);
+        let router = pass.weights.matrix(&op.router.matrix);
+        if op.router.input != op.input {
+            let target = Target::new(router, &mut self.logits, Write::Store(1.0));
+            projector.run(pass.cores, &pass.read(op.router.input), &[target]);
+        }
         let input = projector.quantize(pass.cores, &values, pass.buffers.width(op.input));
-        let mut bytes = self.route(pass, op, input);
+        self.score(pass, op, input);
+        self.route(pass, op)?;
+        let mut bytes = router.bytes.len();
         bytes += self.run_routed(pass, op, input)?;
         if let Some(shared) = &op.shared {
             bytes += self.run_shared(pass, op, shared, input);
@@ -91,26 +92,33 @@ impl Mixture {
         Ok(bytes)
     }
 
-    fn route(&mut self, pass: &Pass, op: &Experts, input: Input) -> usize {
-        let (rows, count, isa) = (pass.rows.len(), op.count(), pass.cores.isa);
-        let (logits, shared_logits) = self.logits.split_at_mut(rows * count);
-        let mut targets = vec![Target::new(pass.weights.matrix(&op.router), logits, Write::Store(1.0))];
-        if let Some(weight) = op.shared.as_ref().and_then(|shared| shared.weight.as_ref()) {
-            targets.push(Target::new(pass.weights.matrix(weight), shared_logits, Write::Store(1.0)));
-        }
-        multiply(pass.cores, input, rows, &targets);
+    /// Makes those logits that come from the experts' own input.
+    fn score(&mut self, pass: &Pass, op: &Experts, input: Input) {
+        let (logits, shared_logits) = self.logits.split_at_mut(pass.rows.len() * op.count());
+        let router = (op.router.input == op.input).then_some(&op.router.matrix);
+        let weight = op.shared.as_ref().and_then(|shared| shared.weight.as_ref());
+        let target = |(matrix, out)| Some(Target::new(pass.weights.matrix(matrix?), out, Write::Store(1.0)));
+        let targets: Vec<_> = [(router, logits), (weight, shared_logits)].into_iter().filter_map(target).collect();
+        multiply(pass.cores, input, pass.rows.len(), &targets);
+    }
 
-        self.picks.resize(rows * op.used, Pick::default());
-        pass.cores.for_rows(&mut self.picks, op.used, |row, picks| {
-            with_simd!(isa, |_s| pick(&logits[row * count..][..count], picks));
+    fn route(&mut self, pass: &Pass, op: &Experts) -> Result<()> {
+        let (rows, count, used, isa) = (pass.rows.len(), op.count(), op.router.used, pass.cores.isa);
+        let (routing, logits) = (Routing::new(pass.weights, &op.router), &self.logits);
+        self.picks.resize(rows * used, Pick::default());
+        if let Some(chosen) = op.router.chosen {
+            routing.name(&pass.read(chosen), &mut self.picks)?;
+        }
+        pass.cores.for_rows(&mut self.picks, used, |row, picks| {
+            with_simd!(isa, |s| routing.pick(s, &logits[row * count..][..count], picks));
         });
         self.takers.iter_mut().for_each(Vec::clear);
-        for (row, picks) in self.picks.chunks(op.used).enumerate() {
+        for (row, picks) in self.picks.chunks(op.router.used).enumerate() {
             for (place, pick) in picks.iter().enumerate() {
                 self.takers[pick.expert].push((row, row * places(op) + place));
             }
         }
-        Shape::of(&op.router).bytes()
+        Ok(())
     }
 
     fn run_routed(&mut self, pass: &Pass, op: &Experts, input: Input) -> Result<usize> {
@@ -124,17 +132,25 @@ impl Mixture {
         let results = &mut results[..pass.rows.len() * places(op) * op.down.rows.len()];
         store.visit(index, &taken, decode, |ready| {
             let network = |at: usize| ExpertJob { weights: ready[at].1, rows: &takers[ready[at].0] }.network(layer);
-            ffn.run(pass.cores, shapes(layer), input, ready.len(), network, results);
+            ffn.run(
+                pass.cores,
+                Form { shapes: shapes(layer), activation: op.activation },
+                input,
+                ready.len(),
+                network,
+                results,
+            );
         })?;
         Ok(taken.len() * layer.bytes)
     }
 
     fn run_shared(&mut self, pass: &Pass, op: &Experts, shared: &SharedExpert, input: Input) -> usize {
         let matrices = [&shared.gate, &shared.up, &shared.down].map(|matrix| pass.weights.matrix(matrix));
-        let rows: Vec<_> = (0..pass.rows.len()).map(|row| (row, row * places(op) + op.used)).collect();
+        let rows: Vec<_> = (0..pass.rows.len()).map(|row| (row, row * places(op) + op.router.used)).collect();
         let network = |_| Network { weights: matrices.map(|matrix| matrix.bytes), rows: &rows };
         let results = &mut self.results[..rows.len() * places(op) * op.down.rows.len()];
-        self.ffn.run(pass.cores, matrices.map(|matrix| matrix.shape), input, 1, network, results);
+        let form = Form { shapes: matrices.map(|matrix| matrix.shape), activation: op.activation };
+        self.ffn.run(pass.cores, form, input, 1, network, results);
         matrices.iter().map(|matrix| matrix.bytes.len()).sum()
     }
 
@@ -148,40 +164,21 @@ impl Mixture {
             let sum = &mut [0.0; SUM_PIECE][..SUM_PIECE.min(width - column)];
             let result = |place: usize| &results[(row * places(op) + place) * width + column..];
             with_simd!(isa, |s| {
-                for (place, pick) in picks[row * op.used..][..op.used].iter().enumerate() {
+                for (place, pick) in picks[row * op.router.used..][..op.router.used].iter().enumerate() {
                     add_scaled(s, sum, pick.weight, result(place));
                 }
                 if let Some(shared) = &op.shared {
                     let weight =
                         if shared.weight.is_some() { exact::sigmoid(logits[rows * op.count() + row]) } else { 1.0 };
-                    add_scaled(s, sum, weight, result(op.used));
+                    add_scaled(s, sum, weight, result(op.router.used));
                 }
                 // SAFETY: each task has its own piece of a row.
-                add_scaled(s, unsafe { stream.take(row * width + column, sum.len()) }, op.scale, sum);
+                let stream = unsafe { stream.take(row * width + column, sum.len()) };
+                if op.overwrite {
+                    stream.fill(0.0);
+                }
+                add_scaled(s, stream, op.scale, sum);
             });
         });
     }
-}
-
-/// Picks the largest logits, from the largest down, and weighs them. The experts are distinct even among NaNs.
-#[inline(always)]
-fn pick(logits: &[f32], picks: &mut [Pick]) {
-    for (expert, &logit) in logits.iter().enumerate() {
-        let mut place = expert.min(picks.len());
-        while place > 0 && logit > picks[place - 1].weight {
-            if place < picks.len() {
-                picks[place] = picks[place - 1];
-            }
-            place -= 1;
-        }
-        if place < picks.len() {
-            picks[place] = Pick { expert, weight: logit };
-        }
-    }
-    let (largest, mut sum) = (picks[0].weight, 0.0);
-    for pick in &mut *picks {
-        pick.weight = exact::exp(pick.weight - largest);
-        sum += pick.weight;
-    }
-    picks.iter_mut().for_each(|pick| pick.weight /= sum);
 }

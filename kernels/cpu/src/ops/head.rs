@@ -2,7 +2,7 @@
 
 use super::project::{Projector, Target, Write};
 use crate::Cores;
-use crate::math::{rms_norm, softmax_weight};
+use crate::math::{rms_norm, soft_cap, softmax_weight};
 use crate::memory::Region;
 use crate::simd::{Floats, Simd, WIDTH, with_simd};
 use crate::weights::Weights;
@@ -16,20 +16,20 @@ pub struct Logits {
     values: Region<f32>,
 }
 
-/// The longest normed row and the longest row of logits.
-fn widths(program: &Program) -> [usize; 2] {
-    let widest = |width: fn(&Head) -> usize| program.heads().map(width).max().unwrap_or(0);
-    [widest(|head| head.matrix.tensor.columns()), widest(|head| head.matrix.rows.len())]
+/// The lengths of the normed rows and of the logits, which are capped in whole pieces.
+fn lengths(program: &Program, rows: usize) -> [usize; 2] {
+    let longest = |width: fn(&Head) -> usize| rows * program.heads().map(width).max().unwrap_or(0);
+    [longest(|head| head.matrix.tensor.columns()), longest(|head| head.matrix.rows.len()).next_multiple_of(PIECE)]
 }
 
 impl Logits {
     pub fn bytes(program: &Program, rows: usize) -> usize {
-        rows * widths(program).iter().sum::<usize>() * size_of::<f32>()
+        lengths(program, rows).iter().sum::<usize>() * size_of::<f32>()
     }
 
     pub fn new(program: &Program, rows: usize) -> Result<Self> {
-        let [width, vocabulary] = widths(program);
-        Ok(Self { normed: Region::new(rows * width)?, values: Region::new(rows * vocabulary)? })
+        let [normed, values] = lengths(program, rows);
+        Ok(Self { normed: Region::new(normed)?, values: Region::new(values)? })
     }
 
     pub fn row(&self, head: &Head, row: usize) -> &[f32] {
@@ -44,13 +44,20 @@ impl Logits {
         input: &[f32],
         projector: &mut Projector,
     ) -> Vec<Choice> {
-        let (matrix, weight) = (weights.matrix(&head.matrix), weights.vector(&head.norm.weight));
+        let (matrix, norm) = (weights.matrix(&head.matrix), head.norm.as_ref().map(|norm| weights.norm(norm)));
         let (width, vocabulary) = (matrix.shape.columns, matrix.shape.rows);
         let (rows, normed) = (input.len() / width, &mut self.normed[..input.len()]);
-        cores.for_rows(normed, width, |row, out| {
-            with_simd!(cores.isa, |s| rms_norm(s, &input[row * width..][..width], weight, head.norm.eps, out));
-        });
-        projector.run(cores, normed, &[Target::new(matrix, &mut self.values, Write::Store(head.scale))]);
+        if let Some(norm) = norm {
+            cores.for_rows(normed, width, |row, out| {
+                with_simd!(cores.isa, |s| rms_norm(s, &input[row * width..][..width], norm, out));
+            });
+        }
+        let input = if norm.is_some() { normed } else { input };
+        projector.run(cores, input, &[Target::new(matrix, &mut self.values, Write::Store(head.scale))]);
+        if let Some(cap) = head.cap {
+            let values = &mut self.values[..(rows * vocabulary).next_multiple_of(PIECE)];
+            cores.for_rows(values, PIECE, |_, logits| with_simd!(cores.isa, |s| soft_cap(s, logits, cap)));
+        }
 
         let pieces = vocabulary.div_ceil(PIECE);
         let mut summaries = vec![Summary::default(); rows * pieces];

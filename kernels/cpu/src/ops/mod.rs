@@ -6,6 +6,7 @@ mod embed;
 mod experts;
 mod head;
 mod project;
+mod route;
 mod rows;
 
 use crate::buffers::{Buffers, chunk_rows};
@@ -17,7 +18,7 @@ use project::{Projector, Target, Write};
 use std::cell::{Ref, RefMut};
 use std::ops::Range;
 use strata_experts::Store;
-use strata_ops::{BatchKind, Buffer, Choice, Head, Limits, Op, Program, Result, Segment};
+use strata_ops::{BatchKind, Buffer, Choice, Feed, Head, Limits, Op, Program, Result, Segment};
 
 /// The rows of a segment that lie in one chunk.
 #[derive(Clone, Copy)]
@@ -68,6 +69,7 @@ pub struct Pass<'a> {
     pub rows: Range<usize>,
     pub pieces: &'a [Piece],
     pub tokens: &'a [u32],
+    pub feed: Option<&'a dyn Feed>,
 }
 
 impl<'a> Pass<'a> {
@@ -132,7 +134,11 @@ impl Kernels {
     pub fn run(&mut self, op: &Op, pass: &Pass, sequences: &mut Sequences) -> Result<(&'static str, usize)> {
         Ok(match op {
             Op::Embed { table, scale, out } => ("embed", self.embedder.run(pass, table, *scale, *out)),
-            Op::Norm { input, norm, out, column } => ("norm", rows::norm(pass, *input, norm, *out, *column)),
+            Op::Feed { out } => ("feed", rows::feed(pass, *out)?),
+            Op::Norm(op) => ("norm", rows::norm(pass, op)),
+            Op::NormAdd { input, norm, stream, scale } => {
+                ("norm and add", rows::norm_add(pass, *input, norm, *stream, *scale))
+            }
             Op::Project { input, parts } => {
                 let mut outs: Vec<_> = parts.iter().map(|(_, out)| pass.write(*out)).collect();
                 let targets = parts.iter().zip(&mut outs);
@@ -145,15 +151,16 @@ impl Kernels {
                 let target = Target::new(pass.weights.matrix(matrix), &mut stream, Write::Add(*scale));
                 ("project and add", self.projector.run(pass.cores, &pass.read(*input), &[target]))
             }
-            Op::Swiglu { gate, up, out } => {
-                rows::swiglu(pass, *gate, *up, *out);
-                ("swiglu", 0)
+            Op::Activate { activation, scale, gate, up, out } => {
+                rows::activate(pass, *activation, *scale, *gate, *up, *out);
+                ("activate", 0)
             }
             Op::Attend(op) => ("attend", self.attention.run(pass, op, sequences)),
             Op::DeltaRule(op) => ("delta rule", self.delta.run(pass, op, sequences)),
             Op::Experts(op) => ("experts", self.experts.run(pass, op, &mut self.projector)?),
             Op::Keep { input, ring, last_only } => ("keep", rows::keep(pass, *input, *ring, *last_only, sequences)),
             Op::Previous { ring, batch, out } => ("previous", rows::previous(pass, *ring, *batch, *out, sequences)),
+            _ => unreachable!("`open` refuses the other operations"),
         })
     }
 

@@ -1,24 +1,56 @@
 //! The operations that take each row as it stands. Those that read weights or state give their size.
 
 use super::Pass;
-use crate::math::{self, lines, lines_mut};
+use crate::math::{self, Rms, line_or, lines, lines_mut, rms_factor, rms_norm};
 use crate::sequences::Sequences;
-use crate::simd::with_simd;
-use strata_ops::{Buffer, MAX_WINDOW, Norm, Ring};
+use crate::simd::{Floats, Simd, with_simd};
+use strata_ops::{Activation, Buffer, Error, MAX_WINDOW, Norm, Normalize, Result, Ring};
 
-pub fn norm(pass: &Pass, input: Buffer, norm: &Norm, out: Buffer, column: usize) -> usize {
-    let (isa, weight, width) = (pass.cores.isa, pass.weights.vector(&norm.weight), pass.buffers.width(input));
-    let input = &*pass.read(input);
-    pass.cores.for_rows(&mut pass.write(out), pass.buffers.width(out), |row, out| {
-        with_simd!(isa, |s| math::rms_norm(s, &input[row * width..][..width], weight, norm.eps, &mut out[column..]));
-    });
-    size_of_val(weight)
+pub fn feed(pass: &Pass, out: Buffer) -> Result<usize> {
+    let feed = pass.feed.ok_or_else(|| Error::Refused("this stage needs a batch with a feed".into()))?;
+    feed.fill(pass.rows.clone(), pass.buffers.width(out), &mut pass.write(out))?;
+    Ok(0)
 }
 
-pub fn swiglu(pass: &Pass, gate: Buffer, up: Buffer, out: Buffer) {
-    let (isa, width, gate, up) = (pass.cores.isa, pass.buffers.width(out), &*pass.read(gate), &*pass.read(up));
+pub fn norm(pass: &Pass, op: &Normalize) -> usize {
+    let Normalize { parts, column, width, .. } = *op;
+    let (isa, norm, input) = (pass.cores.isa, pass.weights.norm(&op.norm), &*pass.read(op.input));
+    let (input_width, out_width) = (pass.buffers.width(op.input), pass.buffers.width(op.out));
+    pass.cores.for_rows(&mut pass.write(op.out), out_width, |row, out| {
+        let input = &input[row * input_width..][..input_width];
+        with_simd!(isa, |s| for (part, out) in out.chunks_mut(out_width / parts).enumerate() {
+            let norm = Rms { weight: norm.weight.map(|weight| &weight[part * width % weight.len()..]), ..norm };
+            rms_norm(s, &input[part * width % input_width..][..width], norm, &mut out[column..]);
+        });
+    });
+    norm.weight.map_or(0, size_of_val)
+}
+
+pub fn norm_add(pass: &Pass, input: Buffer, norm: &Norm, stream: Buffer, scale: f32) -> usize {
+    let (isa, norm, width) = (pass.cores.isa, pass.weights.norm(norm), pass.buffers.width(input));
+    let input = &*pass.read(input);
+    pass.cores.for_rows(&mut pass.write(stream), width, |row, stream| {
+        let input = &input[row * width..][..width];
+        with_simd!(isa, |s| {
+            let factor = s.splat(rms_factor(s, input, norm.eps));
+            for (at, (line, stream)) in lines(input).iter().zip(lines_mut(stream)).enumerate() {
+                let sum = (s.load(line) * factor).mul_add(line_or(s, norm.weight, at, 1.0), s.load(stream));
+                (sum * s.splat(scale)).store(stream);
+            }
+        });
+    });
+    norm.weight.map_or(0, size_of_val)
+}
+
+pub fn activate(pass: &Pass, activation: Activation, scale: f32, gate: Buffer, up: Option<Buffer>, out: Buffer) {
+    let (isa, width, gate) = (pass.cores.isa, pass.buffers.width(out), &*pass.read(gate));
+    let up = up.map(|up| pass.read(up));
+    let up = up.as_deref();
     pass.cores.for_rows(&mut pass.write(out), width, |row, out| {
-        with_simd!(isa, |s| math::swiglu(s, lines(&gate[row * width..]), lines(&up[row * width..]), lines_mut(out)));
+        let (gate, up) = (&gate[row * width..], up.map(|up| &up[row * width..]));
+        with_simd!(isa, |s| for (at, (gate, out)) in lines(gate).iter().zip(lines_mut(out)).enumerate() {
+            math::activate(s, activation, s.load(gate) * s.splat(scale), line_or(s, up, at, 1.0)).store(out);
+        });
     });
 }
 

@@ -159,6 +159,7 @@ fn product_of_type<S: Simd>(s: S, tiles: &[Tile], operands: &Operands, out: &mut
         ($($kernel:ident, $module:ident: $($name:ident)*;)*) => {
             match tiles[0].ty {
                 $($(WeightType::$name => $kernel::product::<S, $module::$name>(s, tiles, operands, out),)*)*
+                WeightType::I32 => unreachable!("only tables hold ids"),
             }
         };
     }

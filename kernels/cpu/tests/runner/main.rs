@@ -6,6 +6,7 @@ use half::f16;
 use strata_cpu::{ExpertJob, ExpertRunner, Isa};
 use strata_gguf::WeightType::{F16, Q8_0};
 use strata_gguf::{Rng, Tensor};
+use strata_ops::Activation;
 use strata_ops::exact::{self, GROUP, LANES, SPAN};
 
 /// More than one span for each lane, and a short one at the end.
@@ -39,11 +40,17 @@ fn experts_have_the_bits_of_the_contract_and_other_rows_are_left_alone() {
     // One row, a few, and more than one product takes. Output row 1 is nobody's.
     let many: Vec<_> = (5..140).map(|output| (output % 3, output)).collect();
     let rows: [&[_]; 4] = [&[(2, 0)], &[], &[(1, 4), (2, 2), (0, 3)], &many];
-    for types in [[Q8_0, Q8_0, Q8_0], [F16, Q8_0, F16]] {
+    let clamped = Activation::ClampedSilu { limit: 1.0 };
+    for (types, activation) in
+        [([Q8_0; 3], Activation::Silu), ([F16, Q8_0, F16], Activation::Gelu), ([Q8_0, Q8_0, F16], clamped)]
+    {
         let (layer, weights) = seeded::expert(types, WIDTH, 96);
         let [gate, up, down] = layer.stacks.each_ref().map(|stack| &stack.tensor);
         let ffn = |x| {
-            let hidden = product(gate, x).into_iter().zip(product(up, x)).map(|(gate, up)| exact::swiglu(gate, up));
+            let hidden = product(gate, x)
+                .into_iter()
+                .zip(product(up, x))
+                .map(|(gate, up)| exact::activate(activation, gate, up));
             product(down, &hidden.collect::<Vec<_>>())
         };
         let results: Vec<_> = inputs.chunks(WIDTH).map(ffn).collect();
@@ -53,7 +60,7 @@ fn experts_have_the_bits_of_the_contract_and_other_rows_are_left_alone() {
             for threads in [1, 5] {
                 let mut outputs = vec![7.0; expected.len() * WIDTH];
                 let jobs = rows.map(|rows| ExpertJob { weights: &weights, rows });
-                ExpertRunner::new(threads, isa).run(&layer, &inputs, &jobs, &mut outputs);
+                ExpertRunner::new(threads, isa).run(&layer, activation, &inputs, &jobs, &mut outputs);
                 assert!(outputs == expected.concat(), "{types:?} on {threads} threads of {isa}");
             }
         }
@@ -65,5 +72,5 @@ fn experts_have_the_bits_of_the_contract_and_other_rows_are_left_alone() {
 fn two_jobs_cannot_write_one_row() {
     let (layer, weights) = seeded::expert([Q8_0; 3], GROUP, GROUP);
     let job = ExpertJob { weights: &weights, rows: &[(0, 0)] };
-    ExpertRunner::new(2, Isa::Portable).run(&layer, &[0.0; GROUP], &[job, job], &mut [0.0; GROUP]);
+    ExpertRunner::new(2, Isa::Portable).run(&layer, Activation::Silu, &[0.0; GROUP], &[job, job], &mut [0.0; GROUP]);
 }

@@ -27,7 +27,7 @@ impl Plane {
     /// The codes and scales of one head.
     #[inline(always)]
     pub fn head(self, page: &[u8], head: usize) -> &[u8] {
-        let len = self.encoding.head_bytes(self.width);
+        let len = self.encoding.head_bytes(self.width, PAGE_CELLS);
         &page[self.offset + head * len..][..len]
     }
 
@@ -65,7 +65,7 @@ impl Plane {
     #[inline(always)]
     pub unsafe fn store(self, page: &Parts<u8>, head: usize, cell: usize, values: &mut [f32]) {
         let (code_bytes, scale_bytes) = (self.encoding.code_bytes(self.width), 2 * self.encoding.scales(self.width));
-        let start = self.offset + head * self.encoding.head_bytes(self.width);
+        let start = self.offset + head * self.encoding.head_bytes(self.width, PAGE_CELLS);
         // SAFETY: both parts belong to the caller's cell.
         let (codes, scales) = unsafe {
             let scales = start + PAGE_CELLS * code_bytes + cell * scale_bytes;

@@ -7,7 +7,7 @@ mod prompt;
 use super::{Pass, Piece};
 use crate::Cores;
 use crate::buffers::chunk_rows;
-use crate::math::{gated, lines, lines_mut, rms_norm, scale};
+use crate::math::{Rms, gated, lines, lines_mut, rms_norm, scale};
 use crate::memory::{Parts, Region};
 use crate::sequences::Sequences;
 use crate::simd::{Floats, Simd, with_simd};
@@ -34,7 +34,7 @@ fn lengths(program: &Program, limits: &Limits) -> [usize; 3] {
     let mut largest = [0; 3];
     for op in program.ops() {
         let Op::Attend(op) = op else { continue };
-        let CacheSpec { heads, width } = program[op.cache];
+        let CacheSpec { heads, width, .. } = program[op.cache];
         let scratch = prompt::scratch_len(width).max(decode::scratch_len(window * op.heads / heads, width));
         let partials = decode::partials_len(window * op.heads, width, limits.context);
         let lengths = [chunk_rows(limits) * op.heads * width, partials, scratch];
@@ -89,7 +89,8 @@ impl Attention {
                 BatchKind::Prompt => prompt::attend(&problem),
                 BatchKind::Decode => decode::attend(&problem, &mut self.partials),
             }
-            let head_bytes: usize = self.encodings.iter().map(|encoding| encoding.head_bytes(spec.width)).sum();
+            let head_bytes: usize =
+                self.encodings.iter().map(|encoding| encoding.head_bytes(spec.width, PAGE_CELLS)).sum();
             bytes += (problem.position + problem.rows) * spec.heads * head_bytes / PAGE_CELLS;
         }
         bytes
@@ -99,7 +100,7 @@ impl Attention {
         let (isa, width, q) = (pass.cores.isa, keys.width, pass.read(op.q));
         let stride = if op.gated { 2 * width } else { width };
         let q = &q[piece.values(op.heads * stride)];
-        let norm = op.q_norm.as_ref().map(|norm| (pass.weights.vector(&norm.weight), norm.eps));
+        let norm = op.q_norm.as_ref().map(|norm| pass.weights.norm(norm));
         pass.cores.for_rows(
             &mut self.queries[..piece.segment.rows * op.heads * width],
             op.heads * width,
@@ -117,10 +118,11 @@ impl Attention {
 
 /// Stores the keys and values of a piece's rows.
 fn store(pass: &Pass, op: &Attend, piece: &Piece, [keys, values]: [Plane; 2], pages: &mut [Region<u8>]) {
-    let (isa, position, CacheSpec { heads, width }) = (pass.cores.isa, piece.segment.position, pass.program[op.cache]);
+    let (isa, position, CacheSpec { heads, width, .. }) =
+        (pass.cores.isa, piece.segment.position, pass.program[op.cache]);
     let (k, v) = (pass.read(op.k), pass.read(op.v));
     let (k, v) = (&k[piece.values(heads * width)], &v[piece.values(heads * width)]);
-    let norm = op.k_norm.as_ref().map(|norm| (pass.weights.vector(&norm.weight), norm.eps));
+    let norm = op.k_norm.as_ref().map(|norm| pass.weights.norm(norm));
     let pages = &mut pages[position / PAGE_CELLS..(position + piece.segment.rows).div_ceil(PAGE_CELLS)];
     let pages: Vec<_> = pages.iter_mut().map(|page| Parts::new(page)).collect();
     pass.cores.pool.run(piece.segment.rows, &|row| {
@@ -162,9 +164,9 @@ impl Turn {
 
     /// `out = rope(rms(head))`, given the norm's weight and epsilon if there is one.
     #[inline(always)]
-    fn apply<S: Simd>(&self, s: S, head: &[f32], norm: Option<(&[f32], f32)>, out: &mut [f32]) {
+    fn apply<S: Simd>(&self, s: S, head: &[f32], norm: Option<Rms>, out: &mut [f32]) {
         match norm {
-            Some((weight, eps)) => rms_norm(s, head, weight, eps, out),
+            Some(norm) => rms_norm(s, head, norm, out),
             None => out.copy_from_slice(head),
         }
         let angles = self.sines[..self.pairs].iter().zip(&self.cosines);
