@@ -46,7 +46,7 @@ impl Subject {
     fn run(&mut self, kind: BatchKind, position: usize, rows: usize) {
         let tokens: Vec<_> = (0..programs::TOKENS).cycle().take(rows).collect();
         let segments = [Segment { slot: 0, position, rows, tentative: 0 }];
-        self.backend.run(self.stage, &Batch { kind, segments: &segments, tokens: &tokens }).unwrap();
+        self.backend.run(self.stage, &Batch { kind, segments: &segments, tokens: &tokens, feed: None }).unwrap();
     }
 
     /// The time that the kernels whose names start so take in some runs.

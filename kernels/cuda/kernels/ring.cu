@@ -1,9 +1,7 @@
 // Moves rows between a stream and its sequence's ring, a block to a row.
 //
-// KEEP: 1 saves the last `kept` rows of each segment; 0 gives each row that of the position before.
+// RING_ROWS; KEEP: 1 saves the last `kept` rows of each segment; 0 gives each row that of the position before.
 #include "common.cuh"
-
-constexpr int RING_ROWS = 2 * MAX_WINDOW;
 
 struct Args {
     Rows rows;

@@ -10,7 +10,7 @@ use strata_gguf::Tensor;
 use strata_ops::exact::SPAN;
 use strata_ops::experts::ExpertTable;
 use strata_ops::kv::{PAGE_CELLS, PageLayout};
-use strata_ops::{BatchKind, Lifetime, Limits, MAX_DECODE_ROWS, Matrix, Op, Program, RING_ROWS, Rope};
+use strata_ops::{BatchKind, Lifetime, Limits, MAX_DECODE_ROWS, Matrix, Op, Program, Rope};
 
 /// The size of `Batch` in `common.cuh`.
 pub const BATCH_BYTES: usize = MAX_DECODE_ROWS * (6 * 4 + 1);
@@ -156,8 +156,7 @@ impl Weights {
         let vectors = program.vectors().iter().map(vector).collect();
         let mut ropes: Vec<(Vec<u64>, Address)> = Vec::new();
         for op in program.ops() {
-            if let Op::Attend(op) = op
-                && let turns = turns(&op.rope)
+            if let Some(turns) = op.rope().map(turns)
                 && ropes.iter().all(|(known, _)| *known != turns)
             {
                 let address = bump.take(8 * turns.len());
@@ -202,7 +201,8 @@ impl Sequences {
         let start = bump.take(0);
         let mut slot = Bump::at(start);
         let states = program.states.iter().map(|spec| slot.take(lower::state_bytes(spec))).collect();
-        let rings = program.rings.iter().map(|&width| View::take(&mut slot, RING_ROWS, width, Element::F32).address);
+        let rings =
+            program.rings.iter().map(|ring| View::take(&mut slot, ring.rows(), ring.width, Element::F32).address);
         let rings = rings.collect();
         bump.take(count * slot.used);
         Self { start, slot_bytes: slot.used, states, rings }
@@ -212,7 +212,7 @@ impl Sequences {
 /// What the host and the kernels exchange, in pinned RAM.
 pub struct HostLayout {
     pub batch: Address,
-    /// Dequantized embeddings: those of each `Embed` of a decode batch, or of one chunk.
+    /// The rows that the host makes: those of each `Embed` and `Feed` of a decode batch, or of one for a chunk.
     pub embeddings: Address,
     pub summaries: Address,
     /// One row of logits, on its way to the caller.
@@ -225,8 +225,12 @@ pub struct HostLayout {
 
 impl HostLayout {
     fn new(base: Address, program: &Program, limits: &Limits, experts: &ExpertTable) -> Self {
-        let embeds = program.ops().filter_map(|op| if let Op::Embed { out, .. } = op { Some(out) } else { None });
-        let row_bytes: Vec<_> = embeds.map(|&out| 4 * program[out].width.next_multiple_of(16)).collect();
+        let widths = program.ops().filter_map(|op| match op {
+            Op::Embed { table, .. } => Some(table.columns()),
+            Op::Feed { out } => Some(program[*out].width),
+            _ => None,
+        });
+        let row_bytes: Vec<_> = widths.map(|width| 4 * width.next_multiple_of(16)).collect();
         let chunk_bytes = limits.chunk * row_bytes.iter().max().unwrap_or(&0);
         let mut bump = Bump::at(base);
         Self {

@@ -9,7 +9,9 @@ use crate::tiers::Staging;
 use std::ops::Range;
 use std::sync::Mutex;
 use strata_gguf::Tensor;
-use strata_ops::{Backend, Batch, BatchKind, Choice, Error, MAX_DECODE_ROWS, MAX_WINDOW, Op, Result, Segment, StageId};
+use strata_ops::{
+    Activation, Backend, Batch, BatchKind, Choice, Error, MAX_DECODE_ROWS, MAX_WINDOW, Op, Result, Segment, StageId,
+};
 
 /// A recorded decode batch, with the host's part in it.
 pub struct DecodeGraph {
@@ -17,8 +19,8 @@ pub struct DecodeGraph {
     key: (usize, DecodeShape),
     recording: Recording,
     embeds: Vec<(Tensor, f32, Address)>,
-    /// Each layer of experts, and how many of them a row uses.
-    routed: Vec<(usize, usize)>,
+    /// Each layer of experts, how many of them a row uses, and their activation.
+    routed: Vec<(usize, usize, Activation)>,
 }
 
 impl Cuda {
@@ -84,7 +86,7 @@ impl Cuda {
         let served = if setup.tiered {
             self.tiers.serve(&graph.routed, rows, &host.mailbox, &mut self.host, &mut self.runner)
         } else {
-            self.certain_hits += graph.routed.iter().map(|&(_, used)| (rows * used) as u64).sum::<u64>();
+            self.certain_hits += graph.routed.iter().map(|&(_, used, _)| (rows * used) as u64).sum::<u64>();
             Ok(())
         };
         self.graphs.push(graph);
@@ -120,7 +122,7 @@ impl Cuda {
             _ => None,
         });
         let routed = stage.ops().filter_map(|op| match op {
-            Op::Experts(op) => Some((setup.layout.experts.layer_of(op), op.used)),
+            Op::Experts(op) => Some((setup.layout.experts.layer_of(op), op.router.used, op.activation)),
             _ => None,
         });
         Ok(DecodeGraph { key, recording, embeds: embeds.collect(), routed: routed.collect() })

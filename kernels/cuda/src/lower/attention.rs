@@ -5,7 +5,7 @@ use crate::driver::Address;
 use crate::kernel::{Kernel, Source, Traffic, args};
 use crate::layout::Bump;
 use strata_ops::kv::{KvFormat, PAGE_CELLS};
-use strata_ops::{Attend, BatchKind, CacheSpec, Limits, Norm, Pairing};
+use strata_ops::{Attend, BatchKind, CacheSpec, Error, Limits, Norm, Op, Pairing, Program, Result, Sight};
 
 /// The queries of a block of `attention_prompt.cu`.
 const PROMPT_QUERIES: usize = 128;
@@ -17,20 +17,37 @@ fn pieces(limits: &Limits) -> usize {
     64 * shift + (page >> shift) + 1
 }
 
-pub struct Scratch {
+/// Refuses attention that the kernels cannot run.
+pub fn check(program: &Program) -> Result<()> {
+    let runs = |op: &Op| match op {
+        Op::Attend(op) => {
+            let weighed = [&op.q_norm, &op.k_norm].into_iter().flatten().all(|norm| norm.weight.is_some());
+            weighed
+                && matches!(op.sight, Sight::All)
+                && op.v_norm.is_none()
+                && op.sinks.is_none()
+                && op.rope.offset == 0
+        }
+        _ => true,
+    };
+    let full = |cache: &CacheSpec| *cache == CacheSpec::full(cache.heads, cache.width) && cache.width <= 256;
+    if program.ops().all(runs) && program.caches.iter().all(full) {
+        return Ok(());
+    }
+    Err(Error::Refused("the CUDA backend lacks this model's attention; try --device cpu".into()))
+}
+
+pub fn scratch(bump: &mut Bump, op: &Attend, program: &Program, limits: &Limits, kind: BatchKind, rows: usize) {
+    Scratch::take(bump, op, &program[op.cache], limits, kind, rows);
+}
+
+struct Scratch {
     queries: Address,
     partials: Address,
 }
 
 impl Scratch {
-    pub fn take(
-        bump: &mut Bump,
-        op: &Attend,
-        cache: &CacheSpec,
-        limits: &Limits,
-        kind: BatchKind,
-        rows: usize,
-    ) -> Self {
+    fn take(bump: &mut Bump, op: &Attend, cache: &CacheSpec, limits: &Limits, kind: BatchKind, rows: usize) -> Self {
         let partials = if kind == BatchKind::Decode { pieces(limits) } else { 0 };
         let heads = rows * op.heads;
         Self {
@@ -58,12 +75,11 @@ impl Lowering<'_> {
         let (layout, limits, cache) = (self.target.layout, self.target.limits, self.target.program[op.cache]);
         let Scratch { queries, partials } =
             Scratch::take(&mut self.scratch(), op, &cache, limits, self.frame.kind, self.count());
-        let [keys, values] = layout.page.offsets[op.cache.index()];
+        let [keys, values] = layout.page.offsets[op.cache.index()].expect("the cache is in pages");
         let pages = args![layout.page_table, layout.pages_per_slot, keys, values];
         let q = self.view(op.q).address;
 
-        let weight =
-            |norm: &Option<Norm>| norm.as_ref().map(|norm| layout.weights.vector(&norm.weight)).unwrap_or_default();
+        let weight = |norm: &Option<Norm>| norm.as_ref().map(|norm| self.norm_weight(norm)).unwrap_or_default();
         let eps = |norm: &Option<Norm>| norm.as_ref().map_or(0.0, |norm| norm.eps);
         let threads = 32 * (op.heads + 2 * cache.heads).min(if self.frame.kind == BatchKind::Decode { 32 } else { 8 });
         let store = self
@@ -86,8 +102,7 @@ impl Lowering<'_> {
         let Some(out) = op.out.map(|out| self.view(out)) else { return };
         self.wrote(out, true);
         let (sharing, scale) = (op.heads / cache.heads, op.scale * std::f32::consts::LOG2_E);
-        let cell_bytes =
-            limits.kv.encodings().map(|encoding| cache.heads * encoding.head_bytes(cache.width) / PAGE_CELLS);
+        let cell_bytes = cache.page_bytes(limits.kv).map(|bytes| bytes / PAGE_CELLS);
         let traffic = Traffic::PerCell(cell_bytes[0] + cell_bytes[1]);
         match self.rows {
             Rows::Decode(shape) => {

@@ -46,13 +46,14 @@ impl Lowering<'_> {
     pub(super) fn delta_rule(&mut self, op: &DeltaRule) {
         let (layout, spec) = (self.target.layout, &self.target.program[op.state]);
         let state = args![layout.sequences.states[op.state.index()], layout.sequences.slot_bytes as u64];
-        let buffers = [op.qkv, op.z, op.alpha, op.beta].map(|buffer| self.view(buffer).address);
-        let vectors = [&op.conv, &op.a, &op.dt_bias, &op.norm.weight].map(|tensor| layout.weights.vector(tensor));
+        let buffers = [op.qkv[0], op.z, op.alpha, op.beta].map(|buffer| self.view(buffer).address);
+        let vectors = [&op.conv[0], &op.a, &op.dt_bias].map(|tensor| layout.weights.vector(tensor));
         let out = self.view(op.out);
         self.wrote(out, true);
         let delta = vectors
             .into_iter()
             .fold(buffers.into_iter().fold(state, Args::and).and(out), Args::and)
+            .and(self.norm_weight(&op.norm))
             .and(op.norm.eps)
             .end();
         let (segment, replay) = match self.rows {

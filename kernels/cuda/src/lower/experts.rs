@@ -43,7 +43,7 @@ pub struct Scratch {
 
 impl Scratch {
     pub fn take(bump: &mut Bump, op: &Experts, kind: BatchKind, rows: usize) -> Self {
-        let (pairs, width) = (rows * op.used, op.router.tensor.columns());
+        let (pairs, width) = (rows * op.router.used, op.router.matrix.tensor.columns());
         let (max_jobs, lists) = match kind {
             BatchKind::Decode => (pairs, 0),
             BatchKind::Prompt => (pairs.min(pairs / MatmulBlock::SMALL.tokens + op.count()), op.count() * rows),
@@ -68,9 +68,9 @@ impl Lowering<'_> {
         let scratch = Scratch::take(&mut self.scratch(), op, self.frame.kind, self.count());
         let layer = layout.experts.layer_of(op);
         let weight = op.shared.as_ref().and_then(|shared| shared.weight.as_ref());
-        let mut parts = vec![(&op.router, scratch.logits)];
+        let mut parts = vec![(&op.router.matrix, scratch.logits)];
         parts.extend(weight.map(|weight| (weight, scratch.shared_logits)));
-        self.project("router", self.view(op.input), &parts, Write::Set(1.0));
+        self.project("router", self.view(op.router.input), &parts, Write::Set(1.0));
         if decode {
             self.route(op, layer, &scratch);
             self.decode_experts(op, layer, &scratch);
@@ -81,7 +81,7 @@ impl Lowering<'_> {
         let (stream, mailbox) = (self.view(op.stream), &layout.host.mailbox);
         let kernel = Source::Norm
             .kernel()
-            .with("USED", op.used)
+            .with("USED", op.router.used)
             .with("Result", self.local())
             .with("SHARED", usize::from(op.shared.is_some()) + usize::from(weight.is_some()))
             .with("TIERED", decode && self.target.tiered);
@@ -94,7 +94,7 @@ impl Lowering<'_> {
     fn route(&mut self, op: &Experts, layer: usize, scratch: &Scratch) {
         let (layout, input) = (self.target.layout, self.view(op.input));
         let (mailbox, tiered) = (&layout.host.mailbox, self.target.tiered);
-        let kernel = Source::Route.kernel().with("EXPERTS", op.count()).with("USED", op.used);
+        let kernel = Source::Route.kernel().with("EXPERTS", op.count()).with("USED", op.router.used);
         let table = layout.expert_slots + 8 * layer * op.count();
         let host = args![input.address, mailbox.input, mailbox.report(layer), mailbox.answer, layout.settled];
         let args = args![scratch.logits.address, table, scratch.weights, scratch.jobs, self.count(), layer + 1, &host];
@@ -126,8 +126,9 @@ impl Lowering<'_> {
             kernel
         };
 
-        let up =
-            kernel(Source::ExpertUp, &[("GATE", 0), ("UP", 1)]).with("USED", op.used).with("UP_OFFSET", offsets[1]);
+        let up = kernel(Source::ExpertUp, &[("GATE", 0), ("UP", 1)])
+            .with("USED", op.router.used)
+            .with("UP_OFFSET", offsets[1]);
         let (hidden, shared_hidden) = (scratch.routed.hidden, scratch.shared.hidden);
         let args = args![scratch.jobs, input, hidden, shared_hidden, weights[0], weights[1], shared_rows];
         let across = kinds.iter().map(|[gate, ..]| gate.rows.len() / GROUP).max();
@@ -150,12 +151,12 @@ impl Lowering<'_> {
 
     fn prompt_experts(&mut self, op: &Experts, layer: usize, scratch: &Scratch) {
         let (layout, input, rows) = (self.target.layout, self.view(op.input), self.count());
-        let kernel = Source::PromptRoute.kernel().with("EXPERTS", op.count()).with("USED", op.used);
+        let kernel = Source::PromptRoute.kernel().with("EXPERTS", op.count()).with("USED", op.router.used);
         let args = args![scratch.logits.address, scratch.weights, layout.counts, scratch.lists, rows];
         self.push(kernel.launch([rows.div_ceil(8), 1, 1], 256, args).named("route"));
-        let block = MatmulBlock::routed(rows * op.used / op.count());
+        let block = MatmulBlock::routed(rows * op.router.used / op.count());
         let (host_counts, job_rows) = (layout.host.counts + 4 * layer * op.count(), block.tokens);
-        let count = scratch.max_jobs.min(rows * op.used / job_rows + op.count());
+        let count = scratch.max_jobs.min(rows * op.router.used / job_rows + op.count());
         let args = args![layout.counts, host_counts, scratch.jobs, op.count(), rows, job_rows, count];
         self.push(Source::PromptJobs.kernel().launch([1, 1, 1], 1024, args).named("route"));
 
@@ -171,10 +172,10 @@ impl Lowering<'_> {
         self.steps.push(Step::Routed { layer });
         let table = if self.target.tiered { layout.staged_slots } else { layout.expert_slots };
         let jobs = Jobs { count, args: args![scratch.jobs, scratch.lists, table + 8 * layer * op.count()] };
-        let ([gate, up, down], experts) = (layout.experts.layers[layer].offsets, op.count().min(rows * op.used));
+        let ([gate, up, down], experts) = (layout.experts.layers[layer].offsets, op.count().min(rows * op.router.used));
         let matrices = [&op.gate, &op.up, &op.down].map(|stack| stack.matrix(0));
         let [first, second] = halves(matrices.each_ref(), &scratch.routed);
-        self.push(first.routed(block, [gate, up], op.used, &jobs, experts).named("expert_up"));
+        self.push(first.routed(block, [gate, up], op.router.used, &jobs, experts).named("expert_up"));
         self.push(second.routed(block, [down, down], 1, &jobs, experts).named("expert_down"));
     }
 }

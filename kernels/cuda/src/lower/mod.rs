@@ -3,8 +3,10 @@
 mod attention;
 mod delta;
 mod experts;
+mod pool;
 mod products;
 mod rows;
+mod select;
 
 use crate::Gpu;
 use crate::driver::Address;
@@ -12,7 +14,10 @@ use crate::kernel::{Args, Kernel, Launch, args};
 use crate::layout::{Bump, Element, Frame, Layout, View};
 use std::collections::BTreeSet;
 use strata_gguf::Tensor;
-use strata_ops::{BatchKind, Buffer, Lifetime, Limits, MAX_WINDOW, Op, Program, Segment, Stage};
+use strata_ops::{
+    Activation, BatchKind, Buffer, Decay, Error, Gate, Lifetime, Limits, MAX_WINDOW, Norm, Op, Program, Result,
+    Scoring, Segment, Stage,
+};
 
 pub use delta::state_bytes;
 pub use experts::fetch;
@@ -135,12 +140,12 @@ impl<'a> Target<'a> {
 
 impl Lowering<'_> {
     fn op(&mut self, op: &Op) {
-        if !matches!(op, Op::Norm { .. }) {
+        if !matches!(op, Op::Norm(_)) {
             self.add_pending();
         }
         match op {
             Op::Embed { table, scale, out } => self.embed(table, *scale, self.view(*out)),
-            Op::Norm { input, norm, out, column } => self.norm(self.view(*input), norm, self.view(*out), *column),
+            Op::Norm(op) => self.norm(self.view(op.input), &op.norm, self.view(op.out), op.column),
             Op::Project { input, parts } => {
                 let parts: Vec<_> = parts.iter().map(|(matrix, out)| (matrix, self.view(*out))).collect();
                 self.project("project", self.view(*input), &parts, products::Write::Set(1.0));
@@ -149,14 +154,20 @@ impl Lowering<'_> {
                 let parts = [(matrix, self.view(*stream))];
                 self.project("project_add", self.view(*input), &parts, products::Write::Add(*scale));
             }
-            Op::Swiglu { gate, up, out } => self.activate(self.view(*gate), Some(self.view(*up)), self.view(*out)),
+            Op::Activate { gate, up, out, .. } => {
+                self.activate(self.view(*gate), up.map(|up| self.view(up)), self.view(*out))
+            }
             Op::Attend(op) => self.attend(op),
+            Op::Pool(op) => self.pool(op),
+            Op::Select(op) => self.select(op),
             Op::DeltaRule(op) => self.delta_rule(op),
             Op::Experts(op) => self.experts(op),
             Op::Keep { input, ring, last_only } => self.keep(self.view(*input), *ring, *last_only),
             Op::Previous { ring, batch, out } => {
                 self.previous(*ring, batch.map(|from| self.view(from)), self.view(*out))
             }
+            // `check` refuses the rest.
+            _ => {}
         }
     }
 
@@ -194,6 +205,11 @@ impl Lowering<'_> {
         }
     }
 
+    /// A norm's weight, or null.
+    fn norm_weight(&self, norm: &Norm) -> Address {
+        norm.weight.as_ref().map(|weight| self.target.layout.weights.vector(weight)).unwrap_or_default()
+    }
+
     fn scratch(&self) -> Bump {
         Bump::at(self.frame.scratch)
     }
@@ -211,13 +227,46 @@ fn segment_args(words: [usize; 6]) -> Args {
     words.into_iter().fold(Args::default(), Args::and)
 }
 
+/// Refuses a program that the kernels cannot run.
+pub fn check(program: &Program) -> Result<()> {
+    attention::check(program)?;
+    let runs = |op: &Op| match op {
+        Op::Embed { table, out, .. } => table.columns() == program[*out].width,
+        Op::Norm(op) => op.parts == 1 && op.norm.weight.is_some() && program[op.input].lifetime == Lifetime::Stream,
+        Op::Activate { activation, scale, up, .. } => *activation == Activation::Silu && *scale == 1.0 && up.is_some(),
+        Op::DeltaRule(op) => {
+            let plain = op.decay == Decay::Softplus && op.gate == Gate::Silu && op.eps == op.norm.eps;
+            plain && op.qkv.len() == 1 && !program[op.state].decays_by_key
+        }
+        Op::Experts(op) => {
+            let router = &op.router;
+            let plain = router.scoring == Scoring::Softmax { sharpness: 1.0 } && router.scale == 1.0;
+            plain && router.gains.is_none() && !op.overwrite && op.activation == Activation::Silu
+        }
+        Op::Project { .. }
+        | Op::ProjectAdd { .. }
+        | Op::Keep { .. }
+        | Op::Previous { .. }
+        | Op::Attend(_)
+        | Op::Pool(_)
+        | Op::Select(_) => true,
+        _ => false,
+    };
+    if program.ops().all(runs) && program.heads().all(|head| head.norm.is_some() && head.cap.is_none()) {
+        return Ok(());
+    }
+    Err(Error::Refused("the CUDA backend lacks an operation of this model; try --device cpu".into()))
+}
+
 /// The most scratch that any operation takes for this many rows.
 pub fn scratch_bytes(program: &Program, limits: &Limits, kind: BatchKind, rows: usize) -> usize {
     let stages = program.stages.iter().filter(|stage| kind == BatchKind::Decode || stage.prompts);
     let bytes = stages.flat_map(Stage::ops).map(|op| {
         let mut bump = Bump::default();
         match op {
-            Op::Attend(op) => _ = attention::Scratch::take(&mut bump, op, &program[op.cache], limits, kind, rows),
+            Op::Attend(op) => attention::scratch(&mut bump, op, program, limits, kind, rows),
+            Op::Pool(op) => pool::scratch(&mut bump, op, program, limits, kind, rows),
+            Op::Select(op) => select::scratch(&mut bump, op, program, limits, kind, rows),
             Op::DeltaRule(op) if kind == BatchKind::Prompt => {
                 _ = delta::Scratch::take(&mut bump, &program[op.state], rows)
             }

@@ -58,7 +58,7 @@ impl Lowering<'_> {
             Some(sum) => (sum, "expert_sum_norm"),
             None => (Sum { stream: input, kernel: Source::Norm.kernel(), args: args![input.address] }, "norm"),
         };
-        let weight = self.target.layout.weights.vector(&norm.weight);
+        let weight = self.norm_weight(norm);
         let args = args![&args, weight, out, out.width, column, norm.eps];
         self.wrote(out, out.width == input.width);
         self.launch_norm(Sum { stream, kernel: kernel.with("Out", out.element), args }, name);
@@ -95,18 +95,19 @@ impl Lowering<'_> {
             sequences.slot_bytes as u64,
             address(from),
             address(to),
-            self.target.program[ring].next_multiple_of(16),
+            self.target.program[ring].width.next_multiple_of(16),
             kept,
             usize::from(matches!(self.rows, Rows::Chunk { first: 1.., .. })),
         ];
-        self.push(Source::Ring.kernel().with("KEEP", to.is_none()).launch([self.count(), 1, 1], 256, args));
+        let kernel = Source::Ring.kernel().with("RING_ROWS", self.target.program[ring].rows());
+        self.push(kernel.with("KEEP", to.is_none()).launch([self.count(), 1, 1], 256, args));
     }
 
     pub(super) fn head(&mut self, head: &Head, input: View) {
         let (layout, vocabulary) = (self.target.layout, head.matrix.rows.len());
         let normed = View { width: input.width, ..layout.normed };
         let logits = View { address: layout.logits, width: vocabulary, ..input };
-        self.norm(input, &head.norm, normed, 0);
+        head.norm.iter().for_each(|norm| self.norm(input, norm, normed, 0));
         self.project("head", normed, &[(&head.matrix, logits)], Write::Set(head.scale));
         let args = args![logits.address, layout.host.summaries, vocabulary];
         self.push(Source::Choose.kernel().launch([SUMMARIES, self.count(), 1], 512, args));

@@ -6,21 +6,21 @@ use crate::driver::PinnedMemory;
 use std::time::Instant;
 use strata_cpu::{ExpertJob, ExpertRunner};
 use strata_experts::{Action, Miss};
-use strata_ops::Result;
 use strata_ops::experts::ExpertId;
+use strata_ops::{Activation, Result};
 
 impl Tiers {
-    /// Settles each of a step's layers as the device reaches it. `layers` has the experts that a row uses in each.
+    /// Settles each of a step's layers as the device reaches it. Each comes with how many experts a row uses.
     pub fn serve(
         &mut self,
-        layers: &[(usize, usize)],
+        layers: &[(usize, usize, Activation)],
         rows: usize,
         mailbox: &Mailbox,
         host: &mut PinnedMemory,
         runner: &mut ExpertRunner,
     ) -> Result<()> {
         let mut outcome = Ok(());
-        for &(layer, used) in layers {
+        for &(layer, used, activation) in layers {
             let experts = mailbox.receive(host, layer, rows * used)?;
             if let (copied @ 1.., time) = mailbox.take_bus_time(host) {
                 self.split.record_bus(copied, time);
@@ -55,7 +55,7 @@ impl Tiers {
                 let shape = &self.table.layers[layer];
                 let width = shape.stacks[0].tensor.columns();
                 let input = host.slice::<f32>(mailbox.input, rows * width).to_vec();
-                runner.run(shape, &input, &jobs, host.slice(mailbox.results, experts.len() * width));
+                runner.run(shape, activation, &input, &jobs, host.slice(mailbox.results, experts.len() * width));
                 mailbox.computed(host, layer);
                 self.split.record_cpu(misses.len(), start.elapsed());
                 self.cpu_time += start.elapsed();

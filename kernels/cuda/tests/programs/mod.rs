@@ -28,7 +28,7 @@ fn vector(name: &str, len: usize) -> Tensor {
 }
 
 fn norm(len: usize) -> Norm {
-    Norm { weight: vector(&format!("norm{len}"), len), eps: 1e-6 }
+    Norm { weight: Some(vector(&format!("norm{len}"), len)), eps: 1e-6 }
 }
 
 fn finish(mut program: Program, ops: Vec<Op>, head: Option<Head>, kv: KvFormat) -> (Program, Limits) {
@@ -42,10 +42,25 @@ fn embed(program: &Program, out: Buffer) -> Op {
 
 fn attend(program: &mut Program, out: Buffer) -> Vec<Op> {
     let [q, k, v] = [8192, 512, 512].map(|width| program.local(width));
-    let (cache, rope) = (program.add_cache(CacheSpec { heads: 2, width: 256 }), vec![1.0; 32]);
+    let (cache, rope) = (program.add_cache(CacheSpec::full(2, 256)), vec![1.0; 32]);
     let (rope, q_norm, k_norm) =
-        (Rope { pairing: Pairing::Halves, frequencies: rope }, Some(norm(256)), Some(norm(256)));
-    let op = Attend { q, k, v, out: Some(out), cache, heads: 16, gated: true, q_norm, k_norm, rope, scale: 1.0 };
+        (Rope { pairing: Pairing::Halves, offset: 0, frequencies: rope }, Some(norm(256)), Some(norm(256)));
+    let op = Attend {
+        q,
+        k,
+        v,
+        out: Some(out),
+        cache,
+        sight: Sight::All,
+        heads: 16,
+        gated: true,
+        q_norm,
+        k_norm,
+        v_norm: None,
+        rope,
+        scale: 1.0,
+        sinks: None,
+    };
     vec![embed(program, q), embed(program, k), embed(program, v), Op::Attend(Box::new(op))]
 }
 
@@ -56,7 +71,10 @@ pub fn every_operation() -> (Program, Limits) {
     let [x, y] = [WIDTH; 2].map(|width| program.stream(width));
     let [u, qkv, z, alpha, beta, out, gated] =
         [WIDTH, 8192, 4096, 32, 32, 4096, 4096].map(|width| program.local(width));
-    let (state, ring) = (program.add_state(StateSpec { key_heads: 16, value_heads: 32 }), program.add_ring(WIDTH));
+    let (state, ring) = (
+        program.add_state(StateSpec { key_heads: 16, value_heads: 32, decays_by_key: false }),
+        program.add_ring(RingSpec { width: WIDTH, reach: 0 }),
+    );
     let parts = [("qkv", qkv, Q8_0), ("z", z, Q8_0), ("alpha", alpha, F32), ("beta", beta, F32)];
     let parts = parts.map(|(name, out, ty)| (matrix(name, WIDTH, program[out].width, ty), out)).to_vec();
     let (conv, a, dt_bias) = (vector("conv", 4 * 8192), vector("a", 32), vector("dt", 32));
@@ -65,8 +83,18 @@ pub fn every_operation() -> (Program, Limits) {
         input: u,
         stream: x,
         scale: 1.0,
-        router: matrix("router", WIDTH, 16, F32),
-        used: 8,
+        overwrite: false,
+        router: Router {
+            input: u,
+            matrix: matrix("router", WIDTH, 16, F32),
+            scoring: Scoring::Softmax { sharpness: 1.0 },
+            used: 8,
+            bias: None,
+            chosen: None,
+            scale: 1.0,
+            gains: None,
+        },
+        activation: Activation::Silu,
         gate: stack("gates", WIDTH, 512, Q4_K),
         up: stack("ups", WIDTH, 512, Q4_K),
         down: stack("downs", 512, WIDTH, Q5_K),
@@ -79,17 +107,32 @@ pub fn every_operation() -> (Program, Limits) {
     };
     let ops = vec![
         embed(&program, x),
-        Op::Norm { input: x, norm: norm(WIDTH), out: u, column: 0 },
+        Op::Norm(Normalize { input: x, norm: norm(WIDTH), out: u, parts: 1, column: 0, width: WIDTH }),
         Op::Project { input: u, parts },
-        Op::DeltaRule(Box::new(DeltaRule { qkv, z, alpha, beta, out, state, conv, a, dt_bias, norm: norm(128) })),
-        Op::Swiglu { gate: z, up: out, out: gated },
+        Op::DeltaRule(Box::new(DeltaRule {
+            qkv: vec![qkv],
+            z,
+            alpha,
+            beta,
+            out,
+            state,
+            conv: vec![conv],
+            a,
+            dt_bias,
+            decay: Decay::Softplus,
+            eps: 1e-6,
+            norm: norm(128),
+            gate: Gate::Silu,
+        })),
+        Op::Activate { activation: Activation::Silu, scale: 1.0, gate: z, up: Some(out), out: gated },
         Op::ProjectAdd { input: out, matrix: matrix("out", 4096, WIDTH, Q8_0), scale: 1.0, stream: x },
         Op::Previous { ring, batch: Some(x), out: y },
         Op::Keep { input: x, ring, last_only: false },
         Op::Experts(Box::new(experts)),
     ];
     let ops = [ops, attend(&mut program, out)].concat();
-    let head = Head { input: x, norm: norm(WIDTH), matrix: matrix("head", WIDTH, 1024, Q6_K), scale: 1.0 };
+    let head =
+        Head { input: x, norm: Some(norm(WIDTH)), matrix: matrix("head", WIDTH, 1024, Q6_K), scale: 1.0, cap: None };
     finish(program, ops, Some(head), KvFormat::Q8_0)
 }
 
