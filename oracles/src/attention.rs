@@ -1,68 +1,151 @@
 //! Rotary positions and attention.
 
-use crate::math::{add_scaled, dot, rms, sigmoid, softmax};
-use crate::pages::{Codec, Page, Side, through_q8_0};
+use crate::Rows;
+use crate::math::{add_scaled, dot, maybe_rms, sigmoid, softmax, values};
+use crate::pages::{Page, Side, through_q8_0};
+use crate::sequence::{Sequence, View};
+use std::collections::HashMap;
 use std::sync::Arc;
-use strata_ops::kv::PAGE_CELLS;
-use strata_ops::{Attend, Cache, CacheSpec, Norm, Pairing, Rope};
+use strata_ops::{Attend, Buffer, Cache, Cells, Holds, Norm, Pairing, Rope, Sight};
 
-/// A query or key head, normed and turned to its position.
-pub fn prepare(head: &[f64], norm: Option<&Norm>, rope: &Rope, position: usize) -> Vec<f64> {
-    let mut head = norm.map_or_else(|| head.to_vec(), |norm| rms(head, norm));
+fn turn(head: &mut [f64], rope: &Rope, position: f64) {
+    let head = &mut head[rope.offset..];
     for (pair, frequency) in rope.frequencies.iter().enumerate() {
         let (i, j) = match rope.pairing {
             Pairing::Adjacent => (2 * pair, 2 * pair + 1),
             Pairing::Halves => (pair, pair + rope.frequencies.len()),
         };
-        let (sin, cos) = (position as f64 * frequency).sin_cos();
+        let (sin, cos) = (position * frequency).sin_cos();
         (head[i], head[j]) = (head[i] * cos - head[j] * sin, head[i] * sin + head[j] * cos);
     }
+}
+
+/// A query or key head, normed and turned to its position.
+pub fn prepare(head: &[f64], norm: &Option<Norm>, rope: &Rope, position: usize) -> Vec<f64> {
+    let mut head = maybe_rms(head, norm);
+    turn(&mut head, rope, position as f64);
     head
 }
 
-/// A key and a value, which may stand at several positions.
+/// The numbers that a cell stands for, head after head.
 pub struct Cell {
-    key: Vec<f64>,
+    pub key: Vec<f64>,
     value: Vec<f64>,
-    /// In rising order.
-    positions: Vec<usize>,
 }
 
-/// Decodes the first `count` positions of a sequence.
-pub fn cells(codec: &Codec, pages: &[Page], cache: Cache, count: usize) -> Vec<Cell> {
-    let mut distinct: Vec<(&Page, Vec<usize>)> = Vec::new();
-    for (index, page) in pages[..count.div_ceil(PAGE_CELLS)].iter().enumerate() {
-        match distinct.iter_mut().find(|(seen, _)| Arc::ptr_eq(seen, page)) {
-            Some((_, starts)) => starts.push(index * PAGE_CELLS),
-            None => distinct.push((page, vec![index * PAGE_CELLS])),
-        }
-    }
-    let mut cells = Vec::new();
-    for (page, starts) in distinct {
-        for cell in 0..PAGE_CELLS.min(count - starts[0]) {
-            let [key, value] = [Side::Key, Side::Value].map(|side| codec.read(page, cache, side, cell));
-            cells.push(Cell { key, value, positions: starts.iter().map(|start| start + cell).collect() });
-        }
-    }
-    cells
+/// The cells of a cache that end within or before a segment. Clones of a page share theirs.
+pub struct Decoded {
+    pub distinct: Vec<Cell>,
+    /// Where each cell is in `distinct`.
+    pub places: Vec<usize>,
 }
 
-/// The result of the row whose queries are `q`. With `q8_0` they are rounded as keys are.
-pub fn attend(op: &Attend, spec: CacheSpec, cells: &[Cell], q: &[f64], position: usize, q8_0: bool) -> Vec<f64> {
-    // A cell that stands at `n` visible positions weighs `n` times as much, so its score gains `ln n`.
-    let gain = |cell: &Cell| (cell.positions.partition_point(|&at| at <= position) as f64).ln();
-    let visible: Vec<_> = cells.iter().filter(|cell| cell.positions[0] <= position).map(|c| (c, gain(c))).collect();
+impl Decoded {
+    pub fn new(view: &View, pages: &[Page], cache: Cache) -> Self {
+        let spec = view.program[cache];
+        let (mut distinct, mut firsts) = (Vec::new(), HashMap::new());
+        let place = |cell| {
+            let (page, place) = spec.locate(cell);
+            let first = firsts.entry(Arc::as_ptr(&pages[page])).or_insert_with(|| {
+                distinct.extend((0..spec.page_cells()).map(|cell| {
+                    let [key, value] = Side::BOTH.map(|side| view.codec.read(&pages[page], cache, side, cell));
+                    Cell { key, value }
+                }));
+                distinct.len() - spec.page_cells()
+            });
+            *first + place
+        };
+        let places = (0..view.positions().end / spec.group()).map(place).collect();
+        Self { distinct, places }
+    }
+
+    /// The distinct cells among these, each with the number of times that it comes.
+    fn counted(&self, cells: impl IntoIterator<Item = usize>) -> Vec<(&Cell, f64)> {
+        let mut counts = vec![0.0; self.distinct.len()];
+        cells.into_iter().for_each(|cell| counts[self.places[cell]] += 1.0);
+        self.distinct.iter().zip(counts).filter(|&(_, count)| count > 0.0).collect()
+    }
+}
+
+impl Sequence {
+    /// Stores the segment's cells, and gives its results if there are any. With `q8_0`, queries are rounded as keys are.
+    pub fn attend(&mut self, op: &Attend, view: &View, q8_0: bool) -> Rows {
+        view.positions().for_each(|position| self.store(op, view, position));
+        if op.out.is_none() {
+            return Vec::new();
+        }
+        let spec = view.program[op.cache];
+        let decode = |cache| Decoded::new(view, self.readable(), cache);
+        let own = (spec.cells == Cells::Every).then(|| decode(op.cache));
+        let pooled = if let Sight::WithPooled { cache, .. } = op.sight { Some(decode(cache)) } else { None };
+        let attend = |position: usize| {
+            let selected = |selection: Buffer, groups: usize| {
+                view.row(selection, position).iter().take(groups).map(|&group| group as usize)
+            };
+            let mut seen = match (&own, spec.cells, op.sight) {
+                (Some(own), _, Sight::Blocks { selection, size }) => {
+                    let whole = (position + 1) / size;
+                    let blocks = selected(selection, whole).flat_map(|block| block * size..(block + 1) * size);
+                    own.counted(blocks.chain(whole * size..=position))
+                }
+                (Some(own), ..) => own.counted(0..=position),
+                (_, Cells::Window(size), _) => {
+                    (0..=position).rev().take(size).map(|at| (&self.windows[&(op.cache, at)], 1.0)).collect()
+                }
+                _ => panic!("attention stores a cell for each position"),
+            };
+            if let (Some(pooled), Sight::WithPooled { cache, selection }) = (&pooled, op.sight) {
+                let whole = (position + 1) / view.program[cache].group();
+                seen.extend(match selection {
+                    Some(selection) => pooled.counted(selected(selection, whole)),
+                    None => pooled.counted(0..whole),
+                });
+            }
+            weigh(op, view, &seen, position, q8_0)
+        };
+        view.positions().map(attend).collect()
+    }
+
+    fn store(&mut self, op: &Attend, view: &View, position: usize) {
+        let (spec, codec) = (view.program[op.cache], view.codec);
+        let heads = |buffer| view.row(buffer, position).chunks(spec.width);
+        let row = |side| -> Vec<f64> {
+            match (side, spec.holds) {
+                (Side::Value, Holds::KeysAndValues) => heads(op.v).flat_map(|v| maybe_rms(v, &op.v_norm)).collect(),
+                _ => heads(op.k).flat_map(|k| prepare(k, &op.k_norm, &op.rope, position)).collect(),
+            }
+        };
+        if let Cells::Window(_) = spec.cells {
+            let [key, value] = Side::BOTH.map(|side| codec.round(op.cache, side, &row(side)));
+            self.windows.insert((op.cache, position), Cell { key, value });
+        } else {
+            for side in Side::BOTH {
+                codec.write(self.page_mut(codec, position), op.cache, side, position, &row(side));
+            }
+        }
+    }
+}
+
+/// The result of one row, given the cells that it sees and how often it sees each.
+fn weigh(op: &Attend, view: &View, seen: &[(&Cell, f64)], position: usize, q8_0: bool) -> Vec<f64> {
+    let (spec, sinks) = (view.program[op.cache], op.sinks.as_ref().map(values));
+    // A cell that is seen `n` times weighs `n` times as much, so its score gains `ln n`.
+    let gains: Vec<f64> = seen.iter().map(|(_, count)| count.ln()).collect();
     let mut out = Vec::new();
-    for (n, head) in q.chunks(spec.width * (1 + usize::from(op.gated))).enumerate() {
+    for (n, head) in view.row(op.q, position).chunks(spec.width * (1 + usize::from(op.gated))).enumerate() {
         let (query, gate) = head.split_at(spec.width);
-        let query = prepare(query, op.q_norm.as_ref(), &op.rope, position);
+        let query = prepare(query, &op.q_norm, &op.rope, position);
         let query = if q8_0 { through_q8_0(&query) } else { query };
         let start = n / (op.heads / spec.heads) * spec.width;
-        let score =
-            |(cell, gain): &(&Cell, f64)| f64::from(op.scale) * dot(&query, &cell.key[start..][..spec.width]) + gain;
+        let products = seen.iter().map(|(cell, _)| dot(&query, &cell.key[start..][..spec.width]));
+        let scores = products.zip(&gains).map(|(product, gain)| f64::from(op.scale) * product + gain);
+        let scores: Vec<f64> = scores.chain(sinks.as_ref().map(|sinks| sinks[n])).collect();
         let mut sum = vec![0.0; spec.width];
-        for ((cell, _), weight) in visible.iter().zip(softmax(&visible.iter().map(score).collect::<Vec<_>>())) {
+        for ((cell, _), weight) in seen.iter().zip(softmax(&scores)) {
             add_scaled(&mut sum, weight, &cell.value[start..][..spec.width]);
+        }
+        if spec.holds == Holds::Keys {
+            turn(&mut sum, &op.rope, -(position as f64));
         }
         sum.iter_mut().zip(gate).for_each(|(value, &gate)| *value *= sigmoid(gate));
         out.extend(sum);

@@ -1,7 +1,29 @@
 //! The gated delta rule.
 
-use crate::math::{add_scaled, dot, rms, sigmoid, silu, values};
-use strata_ops::{DELTA_HEAD, DELTA_TAPS, DeltaRule, StateSpec};
+use crate::Rows;
+use crate::math::{add_scaled, dot, rms, sigmoid, silu, softplus, values};
+use crate::sequence::{Sequence, View};
+use strata_ops::{DELTA_HEAD, DELTA_TAPS, Decay, DeltaRule, Gate, StateSpec};
+
+impl Sequence {
+    pub fn delta_rule(&mut self, op: &DeltaRule, view: &View) -> Rows {
+        let copies = self.memories.entry(op.state).or_default();
+        let mut memory = match view.segment.position {
+            0 => Memory::new(view.program[op.state]),
+            position => copies.remove(&position).expect("a segment starts where the last one left a state"),
+        };
+        copies.clear();
+        let step = |position: usize| {
+            let qkv: Vec<f64> = op.qkv.iter().flat_map(|&buffer| view.row(buffer, position)).copied().collect();
+            let out = memory.step(op, qkv, [op.z, op.alpha, op.beta].map(|buffer| view.row(buffer, position)));
+            if position + 1 + view.segment.tentative >= view.positions().end {
+                copies.insert(position + 1, memory.clone());
+            }
+            out
+        };
+        view.positions().map(step).collect()
+    }
+}
 
 /// What one layer remembers of one sequence.
 #[derive(Clone)]
@@ -15,34 +37,46 @@ pub struct Memory {
 
 impl Memory {
     /// The memory before position 0.
-    pub fn new(spec: StateSpec) -> Self {
+    fn new(spec: StateSpec) -> Self {
         let taps = vec![vec![0.0; spec.channels()]; DELTA_TAPS];
         Self { spec, taps, heads: vec![vec![0.0; DELTA_HEAD * DELTA_HEAD]; spec.value_heads] }
     }
 
     /// Takes in one row, and gives its result.
-    pub fn step(&mut self, op: &DeltaRule, [qkv, z, alpha, beta]: [&[f64]; 4]) -> Vec<f64> {
+    fn step(&mut self, op: &DeltaRule, qkv: Vec<f64>, [z, alpha, beta]: [&[f64]; 3]) -> Vec<f64> {
         self.taps.remove(0);
-        self.taps.push(qkv.to_vec());
-        let [conv, a, dt_bias] = [&op.conv, &op.a, &op.dt_bias].map(values);
+        self.taps.push(qkv);
+        let conv: Vec<f64> = op.conv.iter().flat_map(values).collect();
+        let [a, dt_bias] = [&op.a, &op.dt_bias].map(values);
         let convolve = |channel| (0..DELTA_TAPS).map(|j| conv[DELTA_TAPS * channel + j] * self.taps[j][channel]).sum();
-        let mixed: Vec<f64> = (0..qkv.len()).map(convolve).map(silu).collect();
+        let mixed: Vec<f64> = (0..self.spec.channels()).map(convolve).map(silu).collect();
         let head = |index: usize| &mixed[index * DELTA_HEAD..][..DELTA_HEAD];
         let unit = |x: &[f64]| -> Vec<f64> {
-            let length = (dot(x, x) + f64::from(op.norm.eps)).sqrt();
+            let length = (dot(x, x) + f64::from(op.eps)).sqrt();
             x.iter().map(|x| x / length).collect()
         };
-        let key_heads = self.spec.key_heads;
+        let StateSpec { key_heads, decays_by_key, .. } = self.spec;
+        let gate = if op.gate == Gate::Silu { silu } else { sigmoid };
         let mut out = Vec::new();
         for (n, state) in self.heads.iter_mut().enumerate() {
             let (q, k, v) = (unit(head(n % key_heads)), unit(head(key_heads + n % key_heads)), head(2 * key_heads + n));
-            let decay = (a[n] * (alpha[n] + dt_bias[n]).exp().ln_1p()).exp();
-            state.iter_mut().for_each(|value| *value *= decay);
+            let decay = |index: usize| {
+                let x = alpha[index] + dt_bias[index];
+                match op.decay {
+                    Decay::Softplus => (a[n] * softplus(x)).exp(),
+                    Decay::Bounded { floor } => (f64::from(floor) * sigmoid(-a[n] * x)).exp(),
+                }
+            };
+            let of_head = (!decays_by_key).then(|| decay(n));
+            for (key, row) in state.chunks_mut(DELTA_HEAD).enumerate() {
+                let decay = of_head.unwrap_or_else(|| decay(n * DELTA_HEAD + key));
+                row.iter_mut().for_each(|value| *value *= decay);
+            }
             let delta: Vec<f64> =
                 v.iter().zip(recall(state, &k)).map(|(v, old)| sigmoid(beta[n]) * (v - old)).collect();
             state.chunks_mut(DELTA_HEAD).zip(&k).for_each(|(row, &k)| add_scaled(row, k, &delta));
             let read: Vec<f64> = recall(state, &q).iter().map(|value| value / (DELTA_HEAD as f64).sqrt()).collect();
-            out.extend(rms(&read, &op.norm).iter().zip(&z[n * DELTA_HEAD..]).map(|(value, &z)| value * silu(z)));
+            out.extend(rms(&read, &op.norm).iter().zip(&z[n * DELTA_HEAD..]).map(|(value, &z)| value * gate(z)));
         }
         out
     }

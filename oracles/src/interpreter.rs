@@ -1,19 +1,18 @@
 //! Running a program, one operation at a time over a whole batch.
 
-use crate::delta_rule::Memory;
-use crate::math::{add_scaled, product, rms, row, swiglu};
-use crate::pages::{Codec, Page, Side};
-use crate::{Rows, attention, experts};
+use crate::math::{activate, add_scaled, maybe_rms, product, rms, row, scaled, silu, times, values};
+use crate::pages::{Codec, Page};
+use crate::sequence::{Sequence, View};
+use crate::{Rows, experts, sparse, streams};
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
 use strata_ops::kv::{KvFormat, PAGE_CELLS};
 use strata_ops::*;
 
 /// Coarse roundings that some backends make. The interpreter follows them, so that bounds need no room for them.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Roundings {
-    /// Queries are rounded to Q8_0, as ggml does when the keys are.
+    /// Attention's queries are rounded to Q8_0, as ggml does when the keys are.
     pub queries: bool,
     /// Experts round their activations to int8 in prompts, as they always do in decode batches.
     pub prompt_experts: bool,
@@ -25,30 +24,15 @@ pub struct Interpreter<'a> {
     codec: Codec,
     roundings: Roundings,
     buffers: Vec<Rows>,
+    scores: HashMap<Buffer, Rows>,
     sequences: HashMap<usize, Sequence>,
-}
-
-#[derive(Default)]
-struct Sequence {
-    pages: Vec<Page>,
-    dictated: Option<Vec<Page>>,
-    /// A copy for each position at which the next segment may start, so that nothing is ever replayed.
-    memories: HashMap<State, HashMap<usize, Memory>>,
-    kept: HashMap<(Ring, usize), Vec<f64>>,
-}
-
-/// Each segment, with its rows in the batch.
-fn segments<'a>(batch: &Batch<'a>) -> impl Iterator<Item = (&'a Segment, Range<usize>)> {
-    batch.segments.iter().scan(0, |end, segment| {
-        *end += segment.rows;
-        Some((segment, *end - segment.rows..*end))
-    })
 }
 
 impl<'a> Interpreter<'a> {
     /// Starts with no sequences.
     pub fn new(program: &'a Program, kv: KvFormat, roundings: Roundings) -> Self {
-        Self { program, codec: Codec::new(program, kv), roundings, buffers: Vec::new(), sequences: HashMap::new() }
+        let (buffers, scores, sequences) = Default::default();
+        Self { program, codec: Codec::new(program, kv), roundings, buffers, scores, sequences }
     }
 
     /// Runs a stage's layers.
@@ -63,11 +47,21 @@ impl<'a> Interpreter<'a> {
         &self.buffers[buffer.index()]
     }
 
+    /// For each row of the last batch, the score of every cell from which a [`Select`] chose.
+    pub fn scores(&self, selection: Buffer) -> &Rows {
+        &self.scores[&selection]
+    }
+
     /// The logits of some rows of the last batch.
     pub fn logits(&self, head: &Head, rows: Range<usize>) -> Rows {
-        let normed = self.read(head.input)[rows].iter().map(|x| rms(x, &head.norm)).collect();
+        let normed = self.read(head.input)[rows].iter().map(|x| maybe_rms(x, &head.norm)).collect();
         let mut logits = product(&head.matrix, &normed);
-        logits.iter_mut().flatten().for_each(|logit| *logit *= f64::from(head.scale));
+        for logit in logits.iter_mut().flatten() {
+            *logit *= f64::from(head.scale);
+            if let Some(cap) = head.cap.map(f64::from) {
+                *logit = cap * (*logit / cap).tanh();
+            }
+        }
         logits
     }
 
@@ -76,7 +70,7 @@ impl<'a> Interpreter<'a> {
         &self.sequences[&slot].pages[position / PAGE_CELLS]
     }
 
-    /// Makes attention read these pages in place of those that the interpreter stores.
+    /// Makes attention and selection read these pages in place of those that the interpreter stores.
     ///
     /// A key on the edge between two codes may round either way. Given a backend's own pages, the comparison of
     /// results stays as sharp with 4 bits as with 32, and the pages are compared apart.
@@ -85,52 +79,100 @@ impl<'a> Interpreter<'a> {
     }
 
     fn step(&mut self, op: &Op, batch: &Batch) {
+        let program = self.program;
         match op {
             Op::Embed { table, scale, out } => {
-                let scaled = |&token: &u32| row(table, token as usize).iter().map(|x| f64::from(*scale) * x).collect();
-                self.buffers[out.index()] = batch.tokens.iter().map(scaled).collect();
+                let copies = program[*out].width / table.columns();
+                self.write(*out, |_, at| scaled(*scale, &row(table, batch.tokens[at] as usize)).repeat(copies));
             }
-            Op::Norm { input, norm, out, column } => {
-                for row in 0..batch.tokens.len() {
-                    let normed = rms(&self.read(*input)[row], norm);
-                    self.buffers[out.index()][row][*column..][..normed.len()].copy_from_slice(&normed);
-                }
+            Op::Feed { out } => self.write(*out, |_, at| {
+                let (feed, mut row) = (batch.feed.expect("the batch has a feed"), vec![0.0; program[*out].width]);
+                feed.fill(at..at + 1, row.len(), &mut row).expect("the feed gives every row");
+                row.into_iter().map(f64::from).collect()
+            }),
+            Op::Norm(op) => self.write(op.out, |buffers, _| normalize(op, buffers)),
+            Op::NormAdd { input, norm, stream, scale } => {
+                self.add(*stream, 1.0, self.read(*input).iter().map(|x| rms(x, norm)).collect());
+                self.write(*stream, |buffers, _| scaled(*scale, buffers(*stream)));
             }
             Op::Project { input, parts } => {
                 for (matrix, out) in parts {
-                    self.buffers[out.index()] = product(matrix, self.read(*input));
+                    self.set(*out, product(matrix, self.read(*input)));
                 }
             }
             Op::ProjectAdd { input, matrix, scale, stream } => {
                 self.add(*stream, *scale, product(matrix, self.read(*input)));
             }
-            Op::Swiglu { gate, up, out } => self.buffers[out.index()] = swiglu(self.read(*gate), self.read(*up)),
-            Op::Attend(op) => segments(batch).for_each(|(segment, rows)| self.attend(op, segment, rows)),
-            Op::DeltaRule(op) => segments(batch).for_each(|(segment, rows)| self.delta_rule(op, segment, rows)),
+            Op::ProjectGroups { input, matrix, groups, out } => {
+                let height = program[*out].width / groups;
+                let results: Vec<Rows> =
+                    (0..*groups).map(|group| project_group(matrix, height, group, self.read(*input))).collect();
+                self.write(*out, |_, at| results.iter().flat_map(|rows| rows[at].clone()).collect());
+            }
+            Op::Activate { activation, scale, gate, up, out } => self.write(*out, |buffers, _| {
+                let ones = vec![1.0; program[*gate].width];
+                activate(*activation, &scaled(*scale, buffers(*gate)), up.map_or(&ones[..], |up| buffers(up)))
+            }),
+            Op::Attend(op) => {
+                let q8_0 = self.roundings.queries;
+                let results = self.by_sequence(batch, |sequence, view| sequence.attend(op, view, q8_0));
+                op.out.into_iter().for_each(|out| self.set(out, results.clone()));
+            }
+            Op::Pool(op) => drop(self.by_sequence(batch, |sequence, view| sequence.pool(op, view))),
+            Op::Select(op) => {
+                let scores = self.by_sequence(batch, |sequence, view| sequence.score(op, view));
+                self.write(op.out, |_, at| sparse::select(&scores[at], program[op.out].width));
+                self.scores.insert(op.out, scores);
+            }
+            Op::DeltaRule(op) => {
+                let results = self.by_sequence(batch, |sequence, view| sequence.delta_rule(op, view));
+                self.set(op.out, results);
+            }
+            Op::Convolve(op) => {
+                let c = self.by_sequence(batch, |sequence, view| sequence.convolve(op, view));
+                match op.result {
+                    Convolved::Gated { gate, out } => self.write(out, |buffers, at| times(buffers(gate), &c[at])),
+                    Convolved::Added { stream } => {
+                        self.add(stream, 1.0, c.into_iter().map(|c| c.into_iter().map(silu).collect()).collect());
+                    }
+                }
+            }
             Op::Experts(op) => {
                 let int8 = batch.kind == BatchKind::Decode || self.roundings.prompt_experts;
-                self.add(op.stream, op.scale, experts::mix(op, int8, self.read(op.input)));
+                let chosen = op.router.chosen.map(|chosen| self.read(chosen));
+                let routes = experts::route(&op.router, int8, self.read(op.router.input), chosen);
+                let sums = experts::mix(op, int8, self.read(op.input), &routes);
+                if op.overwrite {
+                    self.write(op.stream, |_, at| vec![0.0; sums[at].len()]);
+                }
+                self.add(op.stream, op.scale, sums);
+            }
+            Op::ReadStreams(op) => self.write(op.out, |buffers, _| streams::read(op, buffers)),
+            Op::WriteStreams(op) => self.write(op.streams, |buffers, _| streams::write(op, buffers)),
+            Op::Recall(op) => {
+                self.write(op.out, |buffers, _| streams::recall(op, buffers));
+                self.add(op.streams, 1.0, self.read(op.out).clone());
             }
             Op::Keep { input, ring, last_only } => {
-                for (segment, rows) in segments(batch) {
-                    let kept = &mut self.sequences.entry(segment.slot).or_default().kept;
-                    for (offset, row) in rows.enumerate().rev().take(if *last_only { 1 } else { MAX_WINDOW }) {
-                        kept.insert((*ring, segment.position + offset), self.buffers[input.index()][row].clone());
-                    }
-                }
+                let count = if *last_only { 1 } else { MAX_WINDOW };
+                self.by_sequence(batch, |sequence, view| sequence.keep(*input, *ring, count, view));
             }
             Op::Previous { ring, batch: source, out } => {
-                for (segment, rows) in segments(batch) {
-                    for (offset, row) in rows.enumerate() {
-                        self.buffers[out.index()][row] = match (segment.position + offset, source) {
-                            (0, _) => vec![0.0; self.program[*ring]],
-                            (_, Some(source)) if offset > 0 => self.read(*source)[row - 1].clone(),
-                            (position, _) => self.sequences[&segment.slot].kept[&(*ring, position - 1)].clone(),
-                        };
-                    }
-                }
+                let results = self.by_sequence(batch, |sequence, view| sequence.previous(*ring, *source, view));
+                self.set(*out, results);
             }
         }
+    }
+
+    fn set(&mut self, out: Buffer, rows: Rows) {
+        assert!(rows.iter().all(|row| row.len() == self.program[out].width), "{out:?} has another width");
+        self.buffers[out.index()] = rows;
+    }
+
+    /// Makes each row of a buffer from that row of all buffers, and its place in the batch.
+    fn write(&mut self, out: Buffer, row: impl Fn(Row, usize) -> Vec<f64>) {
+        let rows = (0..self.read(out).len()).map(|at| row(&|buffer| &self.read(buffer)[at], at)).collect();
+        self.set(out, rows);
     }
 
     fn add(&mut self, stream: Buffer, scale: f32, terms: Rows) {
@@ -138,38 +180,39 @@ impl<'a> Interpreter<'a> {
         sums.zip(terms).for_each(|(sum, term)| add_scaled(sum, scale.into(), &term));
     }
 
-    fn attend(&mut self, op: &Attend, segment: &Segment, rows: Range<usize>) {
-        let (spec, end) = (self.program[op.cache], segment.position + segment.rows);
-        let Sequence { pages, dictated, .. } = self.sequences.entry(segment.slot).or_default();
-        pages.resize(pages.len().max(end.div_ceil(PAGE_CELLS)), Arc::new(self.codec.blank()));
-        for (row, position) in rows.clone().zip(segment.position..) {
-            let prepare = |head| attention::prepare(head, op.k_norm.as_ref(), &op.rope, position);
-            let key: Vec<f64> = self.buffers[op.k.index()][row].chunks(spec.width).flat_map(prepare).collect();
-            let page = Arc::make_mut(&mut pages[position / PAGE_CELLS]);
-            self.codec.write(page, op.cache, Side::Key, position, &key);
-            self.codec.write(page, op.cache, Side::Value, position, &self.buffers[op.v.index()][row]);
+    /// Takes each segment through its sequence, and joins the rows that they give.
+    fn by_sequence(&mut self, batch: &Batch, step: impl Fn(&mut Sequence, &View) -> Rows) -> Rows {
+        let (mut results, mut first_row) = (Vec::new(), 0);
+        for &segment in batch.segments {
+            let view = View { program: self.program, codec: &self.codec, buffers: &self.buffers, segment, first_row };
+            results.extend(step(self.sequences.entry(segment.slot).or_default(), &view));
+            first_row += segment.rows;
         }
-        let Some(out) = op.out else { return };
-        let cells = attention::cells(&self.codec, dictated.as_ref().unwrap_or(pages), op.cache, end);
-        for (row, position) in rows.zip(segment.position..) {
-            let q = &self.read(op.q)[row];
-            self.buffers[out.index()][row] = attention::attend(op, spec, &cells, q, position, self.roundings.queries);
-        }
+        results
     }
+}
 
-    fn delta_rule(&mut self, op: &DeltaRule, segment: &Segment, rows: Range<usize>) {
-        let copies = self.sequences.entry(segment.slot).or_default().memories.entry(op.state).or_default();
-        let mut memory = match segment.position {
-            0 => Memory::new(self.program[op.state]),
-            position => copies.remove(&position).expect("a segment starts where the last one left a state"),
-        };
-        copies.clear();
-        for (row, next) in rows.clone().zip(segment.position + 1..) {
-            let inputs = [op.qkv, op.z, op.alpha, op.beta].map(|buffer| &self.buffers[buffer.index()][row][..]);
-            self.buffers[op.out.index()][row] = memory.step(op, inputs);
-            if row + 1 + segment.tentative >= rows.end {
-                copies.insert(next, memory.clone());
-            }
-        }
+/// One row of every buffer.
+pub type Row<'a> = &'a dyn Fn(Buffer) -> &'a [f64];
+
+fn normalize(op: &Normalize, buffers: Row) -> Vec<f64> {
+    let mut out = buffers(op.out).to_vec();
+    let (stride, weight) = (out.len() / op.parts, op.norm.weight.as_ref().map(values));
+    for (i, out) in out.chunks_mut(stride).enumerate() {
+        let unit = rms(part(buffers(op.input), op.width, i), &Norm { weight: None, eps: op.norm.eps });
+        let normed = weight.as_ref().map_or_else(|| unit.clone(), |weight| times(part(weight, op.width, i), &unit));
+        out[op.column..][..op.width].copy_from_slice(&normed);
     }
+    out
+}
+
+/// Part `i` of values that are `width` wide for each part, or that serve every part.
+fn part(values: &[f64], width: usize, i: usize) -> &[f64] {
+    if values.len() == width { values } else { &values[i * width..][..width] }
+}
+
+fn project_group(matrix: &Matrix, height: usize, group: usize, inputs: &Rows) -> Rows {
+    let first = matrix.rows.start + if matrix.rows.len() == height { 0 } else { group * height };
+    let (own, width) = (Matrix { tensor: matrix.tensor.clone(), rows: first..first + height }, matrix.tensor.columns());
+    product(&own, &inputs.iter().map(|input| input[group * width..][..width].to_vec()).collect())
 }

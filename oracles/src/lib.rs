@@ -10,6 +10,9 @@ mod experts;
 mod interpreter;
 mod math;
 pub mod pages;
+mod sequence;
+mod sparse;
+mod streams;
 
 pub use compare::{Bound, Errors, identical};
 pub use interpreter::{Interpreter, Roundings};

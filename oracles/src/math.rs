@@ -2,7 +2,7 @@
 
 use crate::Rows;
 use strata_gguf::{Tensor, dequantize};
-use strata_ops::{Matrix, Norm};
+use strata_ops::{Activation, Matrix, Norm};
 
 pub fn dot(a: &[f64], b: &[f64]) -> f64 {
     assert_eq!(a.len(), b.len());
@@ -21,6 +21,16 @@ pub fn add_scaled(sum: &mut [f64], factor: f64, values: &[f64]) {
     sum.iter_mut().zip(values).for_each(|(sum, value)| *sum += factor * value);
 }
 
+pub fn scaled(scale: f32, values: &[f64]) -> Vec<f64> {
+    values.iter().map(|value| f64::from(scale) * value).collect()
+}
+
+/// `a ∘ b`.
+pub fn times(a: &[f64], b: &[f64]) -> Vec<f64> {
+    assert_eq!(a.len(), b.len());
+    a.iter().zip(b).map(|(a, b)| a * b).collect()
+}
+
 pub fn sigmoid(x: f64) -> f64 {
     1.0 / (1.0 + (-x).exp())
 }
@@ -29,8 +39,30 @@ pub fn silu(x: f64) -> f64 {
     x * sigmoid(x)
 }
 
-pub fn swiglu(gate: &Rows, up: &Rows) -> Rows {
-    gate.iter().zip(up).map(|(gate, up)| gate.iter().zip(up).map(|(&gate, up)| silu(gate) * up).collect()).collect()
+pub fn softplus(x: f64) -> f64 {
+    x.max(0.0) + (-x.abs()).exp().ln_1p()
+}
+
+pub fn activate(activation: Activation, gate: &[f64], up: &[f64]) -> Vec<f64> {
+    assert_eq!(gate.len(), up.len());
+    let join = |(&gate, &up): (&f64, &f64)| match activation {
+        Activation::Silu => silu(gate) * up,
+        Activation::ClampedSilu { limit } => silu(gate.min(limit.into())) * up.clamp((-limit).into(), limit.into()),
+        Activation::Gelu => {
+            let inner = (2.0 / std::f64::consts::PI).sqrt() * (gate + 0.044715 * gate.powi(3));
+            0.5 * gate * (1.0 + inner.tanh()) * up
+        }
+    };
+    gate.iter().zip(up).map(join).collect()
+}
+
+/// The places of the `count` largest scores, or of all if there are fewer. The earlier place wins a tie.
+pub fn best(scores: &[f64], count: usize) -> Vec<usize> {
+    let mut places: Vec<usize> = (0..scores.len()).collect();
+    // Adding zero makes −0 equal to +0.
+    places.sort_by(|&a, &b| (scores[b] + 0.0).total_cmp(&(scores[a] + 0.0)));
+    places.truncate(count);
+    places
 }
 
 pub fn softmax(scores: &[f64]) -> Vec<f64> {
@@ -46,7 +78,12 @@ pub fn values(tensor: &Tensor) -> Vec<f64> {
 
 pub fn rms(x: &[f64], norm: &Norm) -> Vec<f64> {
     let root = (dot(x, x) / x.len() as f64 + f64::from(norm.eps)).sqrt();
-    x.iter().zip(values(&norm.weight)).map(|(x, weight)| weight * x / root).collect()
+    let unit: Vec<f64> = x.iter().map(|x| x / root).collect();
+    if let Some(weight) = &norm.weight { times(&values(weight), &unit) } else { unit }
+}
+
+pub fn maybe_rms(x: &[f64], norm: &Option<Norm>) -> Vec<f64> {
+    norm.as_ref().map_or_else(|| x.to_vec(), |norm| rms(x, norm))
 }
 
 /// One row of a tensor.

@@ -3,7 +3,7 @@
 use half::f16;
 use std::ops::Range;
 use std::sync::Arc;
-use strata_ops::kv::{Encoding, KvFormat, PAGE_CELLS, PageLayout};
+use strata_ops::kv::{Encoding, KvFormat, PageLayout};
 use strata_ops::{Cache, CacheSpec, Program};
 
 /// The bytes of a page. Attention reads clones of one page only once, which is what makes a long cache affordable.
@@ -14,8 +14,13 @@ pub type Page = Arc<Vec<u8>>;
 pub enum Side {
     /// The key.
     Key,
-    /// The value.
+    /// The value, which is the key in a cache that holds no values.
     Value,
+}
+
+impl Side {
+    /// The key, and then the value.
+    pub const BOTH: [Self; 2] = [Self::Key, Self::Value];
 }
 
 /// Turns the cells of a program's pages into numbers and back.
@@ -26,13 +31,30 @@ pub struct Codec {
     layout: PageLayout,
 }
 
-/// Where and how one head of one cell is stored.
-struct Place {
+/// How one head of one cell is stored.
+#[derive(Clone, Copy)]
+struct Form {
     encoding: Encoding,
-    codes: Range<usize>,
-    scales: Range<usize>,
     /// The size of the Hadamard rotation: 1 leaves the head as it is.
     rotation: usize,
+}
+
+impl Form {
+    /// The bytes of a head's codes, and of its scales.
+    fn store(self, head: &[f64]) -> [Vec<u8>; 2] {
+        let rotated: Vec<f32> = hadamard(head.to_vec(), self.rotation).into_iter().map(|x| x as f32).collect();
+        let (codes, scales) = encode(self.encoding, &rotated);
+        [codes, halves(&scales)]
+    }
+
+    fn load(self, [codes, scales]: [&[u8]; 2]) -> Vec<f64> {
+        hadamard(decode(self.encoding, codes, scales), self.rotation)
+    }
+
+    fn round(self, head: &[f64]) -> Vec<f64> {
+        let [codes, scales] = self.store(head);
+        self.load([&codes, &scales])
+    }
 }
 
 impl Codec {
@@ -46,53 +68,55 @@ impl Codec {
         vec![0xff; self.layout.bytes]
     }
 
-    fn places(&self, cache: Cache, side: Side, position: usize) -> impl Iterator<Item = Place> {
-        let CacheSpec { heads, width } = self.caches[cache.index()];
-        let encoding = self.format.encodings()[side as usize];
-        let first = self.layout.offsets[cache.index()][side as usize];
-        let (codes, scales, cell) = (encoding.code_bytes(width), 2 * encoding.scales(width), position % PAGE_CELLS);
-        let rotation = match (encoding, side) {
-            (Encoding::Q4_0, Side::Key) => width,
-            (Encoding::Q4_0, Side::Value) => 64,
-            _ => 1,
+    fn form(&self, cache: Cache, side: Side) -> Form {
+        let spec = self.caches[cache.index()];
+        let (encoding, rotation) = match (side, spec.encodings(self.format)) {
+            (Side::Value, (_, Some(values))) => (values, 64),
+            (_, (keys, _)) => (keys, spec.width),
         };
-        (0..heads).map(move |head| {
-            let start = first + head * encoding.head_bytes(width);
-            let of_cell = |plane: usize, size: usize| plane + cell * size..plane + (cell + 1) * size;
-            let (codes, scales) = (of_cell(start, codes), of_cell(start + PAGE_CELLS * codes, scales));
-            Place { encoding, codes, scales, rotation }
-        })
+        Form { encoding, rotation: if encoding == Encoding::Q4_0 { rotation } else { 1 } }
     }
 
-    /// Stores the heads of one position, side by side in `row`, in the page that holds it.
-    pub fn write(&self, page: &mut [u8], cache: Cache, side: Side, position: usize, row: &[f64]) {
-        for (place, head) in self.places(cache, side, position).zip(row.chunks(self.caches[cache.index()].width)) {
-            let rotated: Vec<f32> = hadamard(head.to_vec(), place.rotation).into_iter().map(|x| x as f32).collect();
-            let (codes, scales) = encode(place.encoding, &rotated);
-            page[place.codes].copy_from_slice(&codes);
-            page[place.scales].copy_from_slice(&halves(&scales));
+    /// Where each head of a cell has its codes and its scales.
+    fn places(&self, cache: Cache, side: Side, cell: usize) -> impl Iterator<Item = [Range<usize>; 2]> {
+        let (spec, encoding) = (self.caches[cache.index()], self.form(cache, side).encoding);
+        let first = self.layout.offsets[cache.index()].expect("a window is in no page")[side as usize];
+        let (codes, scales, cells) =
+            (encoding.code_bytes(spec.width), 2 * encoding.scales(spec.width), spec.page_cells());
+        let of_cell = move |plane: usize, size: usize| plane + cell % cells * size..plane + (cell % cells + 1) * size;
+        let starts = (0..spec.heads).map(move |head| first + head * encoding.head_bytes(spec.width, cells));
+        starts.map(move |start| [of_cell(start, codes), of_cell(start + cells * codes, scales)])
+    }
+
+    /// Stores the heads of one cell, side by side in `row`, in the page that holds it.
+    pub fn write(&self, page: &mut [u8], cache: Cache, side: Side, cell: usize, row: &[f64]) {
+        for (places, head) in self.places(cache, side, cell).zip(row.chunks(self.caches[cache.index()].width)) {
+            for (place, bytes) in places.into_iter().zip(self.form(cache, side).store(head)) {
+                page[place].copy_from_slice(&bytes);
+            }
         }
     }
 
-    /// The values that one position's heads stand for, with any rotation undone.
-    pub fn read(&self, page: &[u8], cache: Cache, side: Side, position: usize) -> Vec<f64> {
-        let head =
-            |place: Place| hadamard(decode(place.encoding, &page[place.codes], &page[place.scales]), place.rotation);
-        self.places(cache, side, position).map(head).collect::<Vec<_>>().concat()
+    /// The values that one cell's heads stand for, with any rotation undone.
+    pub fn read(&self, page: &[u8], cache: Cache, side: Side, cell: usize) -> Vec<f64> {
+        let head = |places: [Range<usize>; 2]| self.form(cache, side).load(places.map(|place| &page[place]));
+        self.places(cache, side, cell).map(head).collect::<Vec<_>>().concat()
     }
 
-    /// The bytes of one position: for each head its codes, then its scales.
-    pub fn bytes(&self, page: &[u8], cache: Cache, side: Side, position: usize) -> Vec<u8> {
-        self.places(cache, side, position)
-            .flat_map(|place| [&page[place.codes], &page[place.scales]].concat())
-            .collect()
+    /// What [`read`](Self::read) would give after [`write`](Self::write), for a cache that is in no page.
+    pub(crate) fn round(&self, cache: Cache, side: Side, row: &[f64]) -> Vec<f64> {
+        row.chunks(self.caches[cache.index()].width).flat_map(|head| self.form(cache, side).round(head)).collect()
+    }
+
+    /// The bytes of one cell: for each head its codes, then its scales.
+    pub fn bytes(&self, page: &[u8], cache: Cache, side: Side, cell: usize) -> Vec<u8> {
+        self.places(cache, side, cell).flatten().map(|place| &page[place]).collect::<Vec<_>>().concat()
     }
 }
 
 /// A query, rounded as a Q8_0 key is.
 pub(crate) fn through_q8_0(head: &[f64]) -> Vec<f64> {
-    let (codes, scales) = encode(Encoding::Q8_0, &head.iter().map(|&x| x as f32).collect::<Vec<_>>());
-    decode(Encoding::Q8_0, &codes, &halves(&scales))
+    Form { encoding: Encoding::Q8_0, rotation: 1 }.round(head)
 }
 
 /// Multiplies each run of `size` values by the normalised Hadamard matrix.
