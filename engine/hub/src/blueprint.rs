@@ -56,6 +56,18 @@ pub(crate) fn pieces(info: &TensorInfo) -> impl Iterator<Item = Range<usize>> + 
     (0..rows).step_by(step).map(move |first| first..rows.min(first + step))
 }
 
+/// `wanted` if its blocks divide rows of `columns` values, or else a type that is no coarser.
+pub(crate) fn fitting_type(wanted: WeightType, columns: usize) -> WeightType {
+    use WeightType::*;
+    let short_blocks = match wanted {
+        Q2_0 | Q2_K | Q3_K | IQ4_XS => IQ4_NL,
+        Q4_K => Q5_0,
+        Q5_K => Q5_1,
+        _ => Q8_0,
+    };
+    [wanted, short_blocks].into_iter().find(|ty| columns.is_multiple_of(ty.block_len())).unwrap_or(F16)
+}
+
 /// Records the type that most weights have, in the numbering of `general.file_type`, which tools show as a label.
 pub(crate) fn set_file_type(metadata: &mut Metadata, ty: WeightType) {
     use WeightType::*;
@@ -82,6 +94,7 @@ pub(crate) fn set_file_type(metadata: &mut Metadata, ty: WeightType) {
         MXFP4 => 38,
         NVFP4 => 39,
         Q2_0 => 41,
+        I32 => unreachable!("I32 is no type of weights"),
     };
     metadata.set("general.file_type", number).set("general.quantization_version", 2u32);
 }

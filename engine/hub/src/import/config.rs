@@ -64,6 +64,7 @@ impl Config {
         let shape = Shape {
             family,
             blocks,
+            draft_block: false,
             width,
             heads,
             kv_heads,
@@ -123,7 +124,6 @@ fn hybrid(json: &Json, rope: &str, blocks: usize, head_width: usize) -> Result<H
         conv_taps: json.count("linear_conv_kernel_dim", Some(4))?,
         rope_width: (head_width as f64 * share.min(1.0)) as usize,
         rope_sections: [time, row, column, 0],
-        draft_block: false,
     })
 }
 

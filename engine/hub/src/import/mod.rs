@@ -8,8 +8,8 @@ mod tokenizer;
 
 pub(crate) use checkpoint::{INDEX_FILE, weight_files};
 
-use crate::blueprint::{Blueprint, Fill, set_file_type};
-use crate::shape::{Family, Role};
+use crate::blueprint::{Blueprint, Fill, fitting_type, set_file_type};
+use crate::shape::Role;
 use crate::{Error, Result, hf, source};
 use checkpoint::Checkpoint;
 use config::Config;
@@ -39,9 +39,7 @@ pub(crate) fn folder(folder: &Path, title: &str, quant: Option<WeightType>, out:
     let (Config { mut shape, rope_divisors }, text_keys) = describe(folder)?;
     let checkpoint = Checkpoint::open(folder)?;
     shape.tied &= !checkpoint.has("lm_head.weight");
-    if let Family::Qwen35(hybrid) = &mut shape.family {
-        hybrid.draft_block = checkpoint.has("mtp.fc.weight");
-    }
+    shape.draft_block = shape.hybrid().is_some() && checkpoint.has("mtp.fc.weight");
 
     let mut metadata = shape.metadata(title);
     set_file_type(&mut metadata, quant);
@@ -79,7 +77,8 @@ fn describe(folder: &Path) -> Result<(Config, Metadata)> {
 
 /// Copies a GGUF model into one file, converting its matrices if `quant` is given.
 pub(crate) fn gguf(model: &Gguf, quant: Option<WeightType>, out: &Path) -> Result<()> {
-    const KEPT: [&str; 6] = ["norm", "conv", "ffn_gate_inp", "ssm_alpha", "ssm_beta", "rope_freqs"];
+    const KEPT: [&str; 10] =
+        ["norm", "conv", "ffn_gate_inp", "ssm_alpha", "ssm_beta", "rope_freqs", "tid2eid", "indexer", "_ape", "_fn."];
     let mut metadata = model.metadata().clone();
     if let Some(quant) = quant {
         set_file_type(&mut metadata, check_quant(quant)?);
@@ -133,13 +132,7 @@ fn converted<'a>(origin: &'a Path, info: &TensorInfo, read: impl Fn(usize, &mut 
 /// The errors of a head go straight into the logits, so a sensitive matrix keeps at least six bits.
 fn matrix_type(quant: WeightType, columns: usize, is_sensitive: bool) -> WeightType {
     let wanted = if is_sensitive && quant.row_bytes(256) < Q6_K.row_bytes(256) { Q6_K } else { quant };
-    let short_blocks = match wanted {
-        Q2_0 | Q2_K | Q3_K | IQ4_XS => IQ4_NL,
-        Q4_K => Q5_0,
-        Q5_K => Q5_1,
-        _ => Q8_0,
-    };
-    [wanted, short_blocks].into_iter().find(|ty| columns.is_multiple_of(ty.block_len())).unwrap_or(F16)
+    fitting_type(wanted, columns)
 }
 
 fn check_quant(quant: WeightType) -> Result<WeightType> {

@@ -69,12 +69,12 @@ fn locate<'a>(checkpoint: &'a Checkpoint, shape: &Shape, part: &Part) -> Result<
     };
     let find = |names: &[&str]| names.iter().map(|name| format!("{prefix}{name}")).find(|name| checkpoint.has(name));
     let [columns, each, count] = part.shape[..] else {
-        let names = names(part.suffix);
+        let names = names(&part.suffix);
         let name = find(names).unwrap_or_else(|| format!("{prefix}{}", names[0]));
         return Ok(Rows::Whole(checkpoint.take(&name, &part.shape)?));
     };
 
-    let (half, own_name, mixtral_name) = match part.suffix {
+    let (half, own_name, mixtral_name) = match part.suffix.as_str() {
         "ffn_gate_exps.weight" => (Some(0), "gate_proj", "w1"),
         "ffn_up_exps.weight" => (Some(1), "up_proj", "w3"),
         _ => (None, "down_proj", "w2"),
@@ -176,7 +176,7 @@ fn orders(shape: &Shape, part: &Part) -> (Option<Order>, Option<Order>) {
         return ((part.role == Role::Score).then_some(Order::RopePairs { head_width: shape.head_width }), None);
     };
     let (heads, width) = (|start, span| Some(Order::ValueHeads { hybrid, start, span }), hybrid.state_width);
-    match part.suffix {
+    match part.suffix.as_str() {
         "attn_qkv.weight" | "ssm_conv1d.weight" => (heads(2 * hybrid.key_heads * width, width), None),
         "attn_gate.weight" => (heads(0, width), None),
         "ssm_alpha.weight" | "ssm_beta.weight" => (heads(0, 1), None),

@@ -1,14 +1,16 @@
 //! Seeded models: the same bytes on every machine, with nothing to download.
 
+mod mix;
 mod planted;
 mod presets;
 mod tokenizer;
 mod unplanted;
 
-use crate::blueprint::{Blueprint, Fill, set_file_type};
-use crate::shape::{Part, Role};
+use crate::blueprint::{Blueprint, Fill, fitting_type, set_file_type};
+use crate::shape::{Part, Role, Shape};
 use crate::{Error, Result};
-use presets::{Mix, PRESETS, Preset, Weights};
+use mix::Mix;
+use presets::{PRESETS, Preset, Weights};
 use strata_gguf::{Rng, TensorInfo, WeightType, quantize, random_blocks};
 
 /// Part of every cached file's name. Raise it whenever the bytes of any preset change.
@@ -50,9 +52,12 @@ impl Synth {
                 part.shape.push(1);
             }
             let ty = self.weight_type(&part);
-            let fill = match weights {
-                Weights::Planted => planted::fill(&part, ty),
-                Weights::Unplanted => unplanted::fill(shape, &part, ty, stream(name, &part.name())),
+            let rng = stream(name, &part.name());
+            let fill = match (part.role, weights) {
+                (Role::ExpertIds, _) => expert_ids(shape, &part, rng),
+                (Role::RopeDivisors, _) => rope_divisors(&part),
+                (_, Weights::Planted) => planted::fill(&part, ty),
+                (_, Weights::Unplanted) => unplanted::fill(shape, &part, ty, rng),
             };
             (TensorInfo::new(part.name(), part.shape, ty), fill)
         });
@@ -65,7 +70,7 @@ impl Synth {
             Mix::Uniform => part.role.is_matrix(),
             _ => matches!(part.role, Role::FfnIn | Role::FfnOut),
         };
-        self.quant.filter(|_| chosen).unwrap_or_else(|| mix.weight_type(shape, part))
+        fitting_type(self.quant.filter(|_| chosen).unwrap_or_else(|| mix.weight_type(shape, part)), part.shape[0])
     }
 }
 
@@ -100,6 +105,24 @@ fn from_blocks(
             random_blocks(ty, rng.fork(row as u64).next_u64(), row_std(row), bytes);
         }
         Ok(())
+    })
+}
+
+/// Different experts for each token, all equally likely.
+fn expert_ids(shape: &Shape, part: &Part, rng: Rng) -> Fill<'static> {
+    let count = shape.experts.map_or(0, |experts| experts.count);
+    from_values(part, WeightType::I32, move |token, ids| {
+        let (mut rng, mut left) = (rng.fork(token as u64), Vec::from_iter(0..count));
+        ids.fill_with(|| left.swap_remove(rng.below(left.len())) as f32);
+    })
+}
+
+/// As in Gemma 4, the first quarter of the pairs turn and the others stand still.
+fn rope_divisors(part: &Part) -> Fill<'static> {
+    from_values(part, WeightType::F32, |_, divisors| {
+        let (turning, still) = divisors.split_at_mut(divisors.len() / 4);
+        turning.fill(1.0);
+        still.fill(1e30);
     })
 }
 

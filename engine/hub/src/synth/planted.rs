@@ -46,7 +46,9 @@ pub(super) fn fill(part: &Part, ty: WeightType) -> Fill<'static> {
             values.fill(0.0);
             values[row] = f32::from(row < drafted_width(values.len() / 2));
         }),
-        Role::Norm | Role::ScoreNorm | Role::OutputNorm => constant(1.0),
+        Role::Norm | Role::ScoreNorm | Role::OutputNorm => constant(part.gain),
+        Role::BranchNorm => constant(BRANCH_GAIN),
+        Role::Around { mean, .. } => constant(mean),
         Role::Decay => constant(-1.0),
         Role::DecayBias => constant(-2.0),
         Role::MixerOut | Role::FfnOut | Role::SharedOut => random(BRANCH_GAIN * unit_gain(part)),

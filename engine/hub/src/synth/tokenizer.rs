@@ -44,7 +44,9 @@ pub(super) fn describe(shape: &Shape, metadata: &mut Metadata) {
     let pre = match shape.family {
         Family::Llama => "smollm",
         Family::Granite(_) => "refact",
-        Family::Qwen35(_) => "qwen35",
+        Family::Qwen35(_) | Family::Qwen4Exp(_) => "qwen35",
+        Family::Lfm2Moe(_) => "lfm2",
+        Family::Gemma4(_) | Family::DeepSeek4(_) | Family::Glm5Next(_) => "gpt-2",
     };
     metadata
         .set("tokenizer.ggml.model", "gpt2")

@@ -19,25 +19,29 @@ const MAX_QUANTIZED: usize = 1 << 26;
 
 pub(super) fn fill(shape: &'static Shape, part: &Part, ty: WeightType, rng: Rng) -> Fill<'static> {
     let plain = Scales { embedding: 1.0, attention: 1.0 / (shape.head_width as f32).sqrt(), residual: 1.0, logit: 1.0 };
-    let scales = if let Family::Granite(scales) = shape.family { scales } else { plain };
+    let scales = match shape.family {
+        Family::Granite(scales) => scales,
+        Family::Gemma4(_) => Scales { embedding: (shape.width as f32).sqrt(), ..plain },
+        _ => plain,
+    };
     let (unit, embedding_std) = (unit_gain(part), 1.0 / scales.embedding);
     let score_gain = (SCORE_STD * plain.attention / scales.attention).sqrt();
     let std = match part.role {
-        Role::Norm => return norm(part, rng, 1.0),
-        Role::ScoreNorm => return norm(part, rng, score_gain),
-        Role::OutputNorm => return output_norm(part, rng, LOGIT_STD * scales.logit * unit / embedding_std),
+        Role::Norm | Role::BranchNorm => return norm(part, rng, part.gain),
+        Role::ScoreNorm => return norm(part, rng, part.gain * score_gain),
+        Role::OutputNorm => return output_norm(part, rng, part.gain * LOGIT_STD * scales.logit * unit / embedding_std),
         Role::Decay => return decays(part, rng),
+        Role::Around { mean, std } => return around(part, rng, mean, std),
         Role::DecayBias => 0.5,
+        Role::Ngrams => 1.0,
         Role::Embedding | Role::Head => embedding_std,
         Role::Score if shape.hybrid().is_none() => score_gain * unit,
         Role::Router => ROUTER_STD * unit,
-        // Makes up for the sigmoid gate.
-        Role::MixerOut if shape.hybrid().is_some() && part.suffix == "attn_output.weight" => 2.5 * unit,
         // Where the embedding dominates, a tied head is symmetric in its two tokens, and greedy decoding alternates.
         Role::FfnOut if shape.tied => 4.0 * unit / scales.residual,
         Role::MixerOut | Role::FfnOut | Role::SharedOut => unit / scales.residual,
         _ => unit,
-    };
+    } * part.gain;
     let is_head = part.role == if shape.tied { Role::Embedding } else { Role::Head };
     let sizes = rng.fork(u64::MAX);
     let row_std = move |row| if is_head { std * token_size(row, shape.vocabulary, &sizes) } else { std };
@@ -62,6 +66,13 @@ fn token_size(token: usize, vocabulary: usize, sizes: &Rng) -> f32 {
         true => 0.4,
         false => 0.2,
     }
+}
+
+fn around(part: &Part, rng: Rng, mean: f32, std: f32) -> Fill<'static> {
+    from_values(part, WeightType::F32, move |row, values| {
+        let mut rng = rng.fork(row as u64);
+        values.fill_with(|| mean + std * rng.normal());
+    })
 }
 
 fn norm(part: &Part, rng: Rng, gain: f32) -> Fill<'static> {
