@@ -30,7 +30,7 @@ pub struct Options {
 pub struct Footprint {
     /// All weights but routed experts and embeddings.
     pub weights: usize,
-    /// The recurrent states and rings of all sequences.
+    /// The recurrent states, rings and windows of all sequences.
     pub state: usize,
     /// Activations, logits, the kernels' scratch and the embeddings in use.
     pub scratch: usize,
@@ -51,9 +51,6 @@ pub fn open(program: &Program, limits: &Limits, options: &Options) -> Result<Box
         let width = cache.width;
         return Err(Error::Refused(format!("attention heads are {width} wide; the widths are {HEAD_WIDTHS:?}")));
     }
-    if !program.ops().all(|op| is_implemented(program, op)) {
-        return Err(Error::Refused("the CPU backend lacks an operation of this model".into()));
-    }
     if chunk_rows(limits) == 0 {
         return Err(Error::Refused(format!("no row fits {limits:?}")));
     }
@@ -69,23 +66,6 @@ pub fn open(program: &Program, limits: &Limits, options: &Options) -> Result<Box
         last: None,
         times: None,
     }))
-}
-
-fn is_implemented(program: &Program, op: &Op) -> bool {
-    match op {
-        Op::Attend(op) => {
-            let CacheSpec { heads, width, .. } = program[op.cache];
-            let plain = matches!(op.sight, Sight::All) && op.v_norm.is_none() && op.sinks.is_none();
-            plain && op.rope.offset == 0 && width <= 256 && program[op.cache] == CacheSpec::full(heads, width)
-        }
-        Op::DeltaRule(op) => {
-            (op.qkv.len(), op.decay, op.gate, program[op.state].decays_by_key)
-                == (1, Decay::Softplus, Gate::Silu, false)
-        }
-        Op::ProjectGroups { .. } | Op::Pool(_) | Op::Select(_) | Op::Convolve(_) => false,
-        Op::ReadStreams(_) | Op::WriteStreams(_) | Op::Recall(_) => false,
-        _ => true,
-    }
 }
 
 /// The batch whose results the buffers hold.
@@ -138,6 +118,9 @@ impl Cpu {
         {
             return Err(Error::Refused(format!("token {token} is beyond the vocabulary of {vocabulary}")));
         }
+        if batch.feed.is_none() && stage.ops().any(|op| matches!(op, Op::Feed { .. })) {
+            return Err(Error::Refused("this stage needs a batch with a feed".into()));
+        }
         let (mut pieces, mut advanced, mut first) = (Vec::new(), Vec::new(), 0);
         for segment in batch.segments {
             let mut progress = *self.sequences.progress(segment.slot);
@@ -146,7 +129,7 @@ impl Cpu {
             advanced.push((segment.slot, progress));
             first += segment.rows;
         }
-        if stage.ops().any(|op| matches!(op, Op::Attend(_))) {
+        if stage.ops().any(|op| matches!(op, Op::Attend(_) | Op::Pool(_) | Op::Select(_))) {
             self.sequences
                 .grow(batch.segments.iter().map(|segment| (segment.slot, segment.position + segment.rows)))?;
         }

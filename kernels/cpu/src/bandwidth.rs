@@ -40,7 +40,7 @@ pub fn measure(cores: &Cores) -> Result<f64> {
     let pass = |_| {
         let start = Instant::now();
         cores.pool.run(PIECES, &read);
-        region.bytes().len() as f64 / start.elapsed().as_secs_f64()
+        size_of_val(&*region) as f64 / start.elapsed().as_secs_f64()
     };
     Ok((0..PASSES).map(pass).fold(0.0, f64::max))
 }

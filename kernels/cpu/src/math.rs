@@ -69,10 +69,10 @@ pub fn activate<S: Simd>(s: S, activation: Activation, gate: S::F, up: S::F) -> 
 }
 
 #[inline(always)]
-pub fn sum_of_squares<S: Simd>(s: S, row: &[f32]) -> f32 {
+pub fn dot<S: Simd>(s: S, row: &[f32], other: &[f32]) -> f32 {
     let mut sum = s.splat(0.0);
-    for line in lines(row) {
-        sum = s.load(line).mul_add(s.load(line), sum);
+    for (line, other) in lines(row).iter().zip(lines(other)) {
+        sum = s.load(line).mul_add(s.load(other), sum);
     }
     sum.sum()
 }
@@ -95,7 +95,7 @@ pub fn rms_norm<S: Simd>(s: S, row: &[f32], norm: Rms, out: &mut [f32]) {
 
 #[inline(always)]
 pub fn rms_factor<S: Simd>(s: S, row: &[f32], eps: f32) -> f32 {
-    1.0 / (sum_of_squares(s, row) / row.len() as f32 + eps).sqrt()
+    1.0 / (dot(s, row, row) / row.len() as f32 + eps).sqrt()
 }
 
 /// A line of a row that may be absent, and then has the same value throughout.
@@ -139,5 +139,53 @@ pub fn scale<S: Simd>(s: S, row: &mut [f32], factor: f32) {
 pub fn add_scaled<S: Simd>(s: S, sum: &mut [f32], factor: f32, row: &[f32]) {
     for (sum, line) in lines_mut(sum).iter_mut().zip(lines(row)) {
         s.splat(factor).mul_add(s.load(line), s.load(sum)).store(sum);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Isa;
+    use crate::simd::with_simd;
+    use strata_gguf::Rng;
+    use strata_ops::exact;
+
+    /// Values of very different sizes.
+    fn spread(seed: u64) -> Vec<f32> {
+        let mut rng = Rng::new(seed);
+        let edges = [0.0, -0.0, 87.5, -87.5, 1e10, -1e-40];
+        edges.into_iter().chain(std::iter::repeat_with(|| rng.normal().powi(5))).take(4096).collect()
+    }
+
+    #[test]
+    fn activations_and_softplus_have_the_bits_of_the_contract() {
+        let (gate, up) = (spread(2), spread(3));
+        for activation in [Activation::Silu, Activation::ClampedSilu { limit: 10.0 }, Activation::Gelu] {
+            for isa in Isa::available() {
+                let (mut hidden, mut soft) = (gate.clone(), gate.clone());
+                with_simd!(isa.verify().unwrap(), |s| for (at, gate) in lines(&gate).iter().enumerate() {
+                    activate(s, activation, s.load(gate), s.load(&lines(&up)[at]))
+                        .store(&mut lines_mut(&mut hidden)[at]);
+                    softplus(s, s.load(gate)).store(&mut lines_mut(&mut soft)[at]);
+                });
+                for (at, &gate) in gate.iter().enumerate() {
+                    let expected = [exact::activate(activation, gate, up[at]), exact::softplus(gate)];
+                    assert_eq!([hidden[at], soft[at]].map(f32::to_bits), expected.map(f32::to_bits), "{gate} on {isa}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_cap_is_accurate_near_zero_and_far_from_it() {
+        let logits = spread(4);
+        for isa in Isa::available() {
+            let mut capped = logits.clone();
+            with_simd!(isa.verify().unwrap(), |s| soft_cap(s, &mut capped, 30.0));
+            for (&logit, capped) in logits.iter().zip(capped) {
+                let expected = 30.0 * (f64::from(logit) / 30.0).tanh();
+                assert!((f64::from(capped) - expected).abs() <= 1e-6 * expected.abs() + 1e-30, "{logit} on {isa}");
+            }
+        }
     }
 }

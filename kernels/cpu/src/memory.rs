@@ -32,10 +32,6 @@ impl<T: Plain> Region<T> {
         Ok(Self { map, len, values: PhantomData })
     }
 
-    pub fn bytes(&self) -> &[u8] {
-        &self.map[..self.len * size_of::<T>()]
-    }
-
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         &mut self.map[..self.len * size_of::<T>()]
     }

@@ -1,40 +1,90 @@
-//! What each sequence remembers: its pages, recurrent states and rings.
+//! What each sequence remembers: its pages, recurrent states, rings and windows.
 
 use crate::memory::Region;
+use crate::ops::attend::cache::{Placement, Reader, Writer, window_pages};
 use crate::ops::delta;
 use std::ops::Range;
-use strata_ops::kv::{PAGE_CELLS, PageLayout};
-use strata_ops::{Cache, Error, Limits, Program, Progress, Result, Ring, RingSpec, State};
+use strata_ops::kv::{KvFormat, PAGE_CELLS, PageLayout};
+use strata_ops::{Cache, CacheSpec, Cells, Error, Limits, Program, Progress, Result, Ring, RingSpec, Segment, State};
 
 /// Starts a saved state. Its number changes with the layout of what follows.
 const STATE_TAG: &[u8; 8] = b"cpu-st01";
 
 struct Sequence {
     pages: Vec<Region<u8>>,
+    /// For each cache, the pages of its window, if it keeps one.
+    windows: Vec<Vec<Region<u8>>>,
     /// The states, and then the rings.
     memory: Region<f32>,
     progress: Progress,
 }
 
+impl Sequence {
+    /// What a saved state holds, after its progress.
+    fn state_parts(&mut self) -> impl Iterator<Item = &mut [u8]> {
+        std::iter::once(self.memory.bytes_mut()).chain(self.windows.iter_mut().flatten().map(Region::bytes_mut))
+    }
+}
+
 pub struct Sequences {
     slots: Vec<Sequence>,
-    layout: PageLayout,
+    page_bytes: usize,
     page_limit: usize,
     /// If all pages were allocated at the start, those that no sequence holds.
     spare: Option<Vec<Region<u8>>>,
     context: usize,
+    caches: Vec<Placement>,
     states: Vec<Range<usize>>,
     rings: Vec<(RingSpec, Range<usize>)>,
+}
+
+/// One ring of one sequence.
+pub struct Rows<'a> {
+    spec: RingSpec,
+    values: &'a mut [f32],
+}
+
+impl Rows<'_> {
+    pub fn row(&self, position: usize) -> &[f32] {
+        &self.values[position % self.spec.rows() * self.spec.width..][..self.spec.width]
+    }
+
+    pub fn row_mut(&mut self, position: usize) -> &mut [f32] {
+        &mut self.values[position % self.spec.rows() * self.spec.width..][..self.spec.width]
+    }
+
+    /// Has `fill` write as many of a segment's last rows as the ring holds.
+    pub fn remember(&mut self, segment: Segment, fill: impl Fn(usize, &mut [f32])) {
+        for row in segment.rows.saturating_sub(self.spec.rows())..segment.rows {
+            fill(row, self.row_mut(segment.position + row));
+        }
+    }
 }
 
 fn lengths(program: &Program) -> impl Iterator<Item = usize> {
     program.states.iter().map(delta::state_len).chain(program.rings.iter().map(|ring| ring.rows() * ring.width))
 }
 
+/// How many pages of its own a cache has, and their size.
+fn own_pages(cache: &CacheSpec, format: KvFormat) -> (usize, usize) {
+    let count = if let Cells::Window(window) = cache.cells { window_pages(window) } else { 0 };
+    (count, cache.page_bytes(format).iter().sum())
+}
+
+fn writer<'a>(
+    placement: Placement,
+    pages: &'a mut [Region<u8>],
+    window: &'a mut [Region<u8>],
+    Segment { position, rows, .. }: Segment,
+) -> Writer<'a> {
+    Writer::new(placement, if window.is_empty() { pages } else { window }, position..position + rows)
+}
+
 impl Sequences {
-    /// All but the pages.
+    /// All but the pages that grow.
     pub fn bytes(program: &Program, limits: &Limits) -> usize {
-        limits.sequences * lengths(program).sum::<usize>() * size_of::<f32>()
+        let windows = program.caches.iter().map(|cache| own_pages(cache, limits.kv)).map(|(count, size)| count * size);
+        limits.sequences * (lengths(program).sum::<usize>() * size_of::<f32>() + windows.sum::<usize>())
     }
 
     pub fn new(program: &Program, limits: &Limits, kv_whole: bool) -> Result<Self> {
@@ -45,16 +95,36 @@ impl Sequences {
         };
         let mut states: Vec<_> = lengths(program).map(&mut place).collect();
         let rings = program.rings.iter().copied().zip(states.split_off(program.states.len())).collect();
-        let sequence = |_| Ok(Sequence { pages: Vec::new(), memory: Region::new(len)?, progress: Progress::default() });
+        let window = |cache: &CacheSpec| {
+            let (count, size) = own_pages(cache, limits.kv);
+            (0..count).map(|_| Region::new(size)).collect()
+        };
+        let sequence = |_| {
+            let windows = program.caches.iter().map(window).collect::<Result<_>>()?;
+            Ok(Sequence { pages: Vec::new(), windows, memory: Region::new(len)?, progress: Progress::default() })
+        };
         let slots = (0..limits.sequences).map(sequence).collect::<Result<_>>()?;
-        let layout = PageLayout::new(program, limits.kv);
+        let PageLayout { offsets, bytes: page_bytes, .. } = PageLayout::new(program, limits.kv);
+        let placement = |(cache, offsets): (&CacheSpec, Option<_>)| {
+            Placement::new(*cache, limits.kv, offsets.unwrap_or([0, cache.page_bytes(limits.kv)[0]]))
+        };
+        let caches = program.caches.iter().zip(offsets).map(placement).collect();
         let touched = |_| {
-            let mut page = Region::new(layout.bytes)?;
+            let mut page = Region::new(page_bytes)?;
             page.fill(0);
             Ok(page)
         };
         let spare = kv_whole.then(|| (0..limits.kv_pages).map(touched).collect()).transpose()?;
-        Ok(Self { slots, layout, spare, page_limit: limits.kv_pages, context: limits.context, states, rings })
+        Ok(Self {
+            slots,
+            page_bytes,
+            spare,
+            page_limit: limits.kv_pages,
+            context: limits.context,
+            caches,
+            states,
+            rings,
+        })
     }
 
     fn slot(&mut self, slot: usize) -> Result<&mut Sequence> {
@@ -70,22 +140,31 @@ impl Sequences {
         &mut self.slots[slot].memory[self.states[state.index()].clone()]
     }
 
-    /// A ring's row for a position.
-    pub fn ring_row(&mut self, slot: usize, ring: Ring, position: usize) -> &mut [f32] {
-        let (spec, place) = &self.rings[ring.index()];
-        &mut self.slots[slot].memory[place.start + position % spec.rows() * spec.width..][..spec.width]
+    pub fn ring(&mut self, slot: usize, ring: Ring) -> Rows<'_> {
+        let (spec, place) = self.rings[ring.index()].clone();
+        Rows { spec, values: &mut self.slots[slot].memory[place] }
     }
 
-    /// A sequence's pages, and where a cache's keys and values start in each.
-    pub fn cache(&mut self, slot: usize, cache: Cache) -> (&mut [Region<u8>], [usize; 2]) {
-        (&mut self.slots[slot].pages, self.layout.offsets[cache.index()].expect("the cache is in pages"))
+    pub fn reader(&self, slot: usize, cache: Cache) -> Reader<'_> {
+        let (pages, window) = (&self.slots[slot].pages, &self.slots[slot].windows[cache.index()]);
+        Reader { placement: &self.caches[cache.index()], pages: if window.is_empty() { pages } else { window } }
+    }
+
+    /// The cells of a segment's positions.
+    pub fn writer(&mut self, segment: Segment, cache: Cache) -> Writer<'_> {
+        let Sequence { pages, windows, .. } = &mut self.slots[segment.slot];
+        writer(self.caches[cache.index()], pages, &mut windows[cache.index()], segment)
+    }
+
+    pub fn ring_and_writer(&mut self, segment: Segment, ring: Ring, cache: Cache) -> (Rows<'_>, Writer<'_>) {
+        let Sequence { pages, windows, memory, .. } = &mut self.slots[segment.slot];
+        let (spec, place) = self.rings[ring.index()].clone();
+        let writer = writer(self.caches[cache.index()], pages, &mut windows[cache.index()], segment);
+        (Rows { spec, values: &mut memory[place] }, writer)
     }
 
     /// Gives each of some distinct slots pages for that many cells. If the limit forbids it, none grows.
     pub fn grow(&mut self, wanted: impl Iterator<Item = (usize, usize)> + Clone) -> Result<()> {
-        if self.layout.bytes == 0 {
-            return Ok(());
-        }
         let held: usize = self.slots.iter().map(|sequence| sequence.pages.len()).sum();
         let lacking =
             |(slot, cells): (usize, usize)| cells.div_ceil(PAGE_CELLS).saturating_sub(self.slots[slot].pages.len());
@@ -97,7 +176,7 @@ impl Sequences {
         for (slot, cells) in wanted {
             while self.slots[slot].pages.len() * PAGE_CELLS < cells {
                 let spare = self.spare.as_mut().and_then(Vec::pop);
-                self.slots[slot].pages.push(spare.map_or_else(|| Region::new(self.layout.bytes), Ok)?);
+                self.slots[slot].pages.push(spare.map_or_else(|| Region::new(self.page_bytes), Ok)?);
             }
         }
         Ok(())
@@ -114,25 +193,30 @@ impl Sequences {
 
     pub fn save_state(&mut self, slot: usize) -> Result<Vec<u8>> {
         let sequence = self.slot(slot)?;
-        Ok([STATE_TAG, &sequence.progress.to_bytes(), sequence.memory.bytes()].concat())
+        let progress = sequence.progress.to_bytes();
+        let parts = [&STATE_TAG[..], &progress].into_iter().chain(sequence.state_parts().map(|part| &*part));
+        Ok(parts.collect::<Vec<_>>().concat())
     }
 
     pub fn load_state(&mut self, slot: usize, saved: &[u8]) -> Result<()> {
         let sequence = self.slot(slot)?;
         let parts = saved.strip_prefix(STATE_TAG).and_then(<[u8]>::split_first_chunk);
-        let Some((progress, memory)) = parts.filter(|(_, memory)| memory.len() == sequence.memory.bytes().len()) else {
+        let size: usize = sequence.state_parts().map(|part| part.len()).sum();
+        let Some((progress, mut rest)) = parts.filter(|(_, rest)| rest.len() == size) else {
             let len = saved.len();
             return Err(Error::Refused(format!("a state of {len} bytes was not saved by this model on the CPU")));
         };
         sequence.progress = Progress::from_bytes(*progress);
-        sequence.memory.bytes_mut().copy_from_slice(memory);
+        for part in sequence.state_parts() {
+            part.copy_from_slice(rest.split_off(..part.len()).expect("the size was checked"));
+        }
         Ok(())
     }
 
     /// The pages from `first` that fill `bytes`.
     fn page_range(&self, first: usize, bytes: usize) -> Result<Range<usize>> {
-        let (size, most) = (self.layout.bytes, self.context.div_ceil(PAGE_CELLS));
-        let end = first.saturating_add(bytes / size.max(1));
+        let (size, most) = (self.page_bytes, self.context.div_ceil(PAGE_CELLS));
+        let end = first.saturating_add(bytes / size);
         if !bytes.is_multiple_of(size) || end > most {
             return Err(Error::Refused(format!(
                 "{bytes} bytes from page {first} are not whole pages of {size} bytes among a sequence's {most}"
@@ -159,7 +243,7 @@ impl Sequences {
         self.grow([(slot, range.end * PAGE_CELLS)].into_iter())?;
         for index in range {
             let page = &mut self.slots[slot].pages[index];
-            page.copy_from_slice(&saved[(index - first) * self.layout.bytes..][..self.layout.bytes]);
+            page.copy_from_slice(&saved[(index - first) * self.page_bytes..][..self.page_bytes]);
         }
         Ok(())
     }
@@ -168,7 +252,6 @@ impl Sequences {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use strata_ops::CacheSpec;
 
     #[test]
     fn a_whole_cache_passes_its_pages_between_sequences() {

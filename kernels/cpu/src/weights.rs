@@ -72,6 +72,10 @@ impl Weights {
     pub fn norm(&self, norm: &Norm) -> Rms<'_> {
         Rms { weight: norm.weight.as_ref().map(|weight| self.vector(weight)), eps: norm.eps }
     }
+
+    pub fn optional_norm(&self, norm: &Option<Norm>) -> Option<Rms<'_>> {
+        norm.as_ref().map(|norm| self.norm(norm))
+    }
 }
 
 fn load_vectors(program: &Program) -> HashMap<String, Vec<f32>> {

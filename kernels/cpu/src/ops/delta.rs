@@ -1,15 +1,18 @@
 //! The gated delta rule.
 //!
 //! The columns of a state evolve apart, so it is stored in strips of sixteen, and a strip stays in the first cache
-//! while many rows pass over it. Prompts and decode share the arithmetic.
+//! while many rows pass over it. Prompts and decode share the arithmetic. The kernels are generic over `D`, the
+//! number of decays that a head has: one, or one for each key.
 
 use super::{Pass, Piece};
-use crate::math::{Rms, gated, lines, lines_mut, rms_norm, scale, sum_of_squares};
+use crate::math::{self, Rms, dot, exp, gated, lines, lines_mut, rms_norm, scale};
 use crate::memory::{Parts, Region};
 use crate::prefetch::prefetch;
 use crate::sequences::Sequences;
 use crate::simd::{Floats, Line, Simd, WIDTH, with_simd};
-use strata_ops::{DELTA_HEAD, DELTA_TAPS, DeltaRule, MAX_WINDOW, Program, Result, Segment, StateSpec, exact};
+use strata_ops::{
+    DELTA_HEAD, DELTA_TAPS, Decay, DeltaRule, Gate, MAX_WINDOW, Program, Result, Segment, StateSpec, exact,
+};
 
 const STRIPS: usize = DELTA_HEAD / WIDTH;
 
@@ -19,11 +22,15 @@ const BLOCK: usize = 32;
 /// The positions that a convolution remembers: its taps before a window, and the window.
 const HISTORY: usize = DELTA_TAPS - 1 + MAX_WINDOW;
 
-/// A logged row is its key, its `δ`, and a line that starts with its decay.
-const LOG_ROW: usize = 2 * DELTA_HEAD + WIDTH;
+/// A logged row is its key, its `δ`, and lines that start with its decays.
+const fn log_row(decays: usize) -> usize {
+    2 * DELTA_HEAD + decays.next_multiple_of(WIDTH)
+}
 
 /// A value head's strips, and then its log.
-const HEAD_LEN: usize = DELTA_HEAD * DELTA_HEAD + (MAX_WINDOW - 1) * LOG_ROW;
+fn head_len(spec: &StateSpec) -> usize {
+    DELTA_HEAD * DELTA_HEAD + (MAX_WINDOW - 1) * log_row(if spec.decays_by_key { DELTA_HEAD } else { 1 })
+}
 
 type Head = [f32; DELTA_HEAD];
 
@@ -32,7 +39,7 @@ type Strip = [Line; DELTA_HEAD];
 
 /// The values in one sequence's state: the value heads, and then the history of each head of channels.
 pub fn state_len(spec: &StateSpec) -> usize {
-    spec.value_heads * HEAD_LEN + spec.channels() * HISTORY
+    spec.value_heads * head_len(spec) + spec.channels() * HISTORY
 }
 
 pub struct Delta {
@@ -58,23 +65,32 @@ impl Delta {
         let spec = pass.program[op.state];
         for piece in pass.pieces {
             let (heads, history) =
-                sequences.state(piece.segment.slot, op.state).split_at_mut(spec.value_heads * HEAD_LEN);
+                sequences.state(piece.segment.slot, op.state).split_at_mut(spec.value_heads * head_len(&spec));
             self.convolve(pass, op, piece, history);
-            self.recur(pass, op, piece, heads);
+            match spec.decays_by_key {
+                true => self.recur::<DELTA_HEAD>(pass, op, piece, heads),
+                false => self.recur::<1>(pass, op, piece, heads),
+            }
         }
         2 * pass.pieces.len() * spec.value_heads * size_of::<[Strip; STRIPS]>()
     }
 
     fn convolve(&mut self, pass: &Pass, op: &DeltaRule, piece: &Piece, history: &mut [f32]) {
         let (spec, isa, Segment { position, rows, .. }) = (pass.program[op.state], pass.cores.isa, piece.segment);
-        let (qkv, taps) = (pass.read(op.qkv[0]), pass.weights.vector(&op.conv[0]).as_chunks::<DELTA_HEAD>().0);
-        let (qkv, heads) =
-            (qkv[piece.values(spec.channels())].as_chunks::<DELTA_HEAD>().0, spec.channels() / DELTA_HEAD);
+        let buffers: Vec<_> = op.qkv.iter().map(|buffer| pass.read_piece(*buffer, piece)).collect();
+        let sources = buffers.iter().zip(&op.conv).map(|(values, taps)| [values, pass.weights.vector(taps)]);
+        let sources: Vec<[&[Head]; 2]> = sources.map(|source| source.map(|values| values.as_chunks().0)).collect();
         let (mixed, history) = (Parts::new(self.mixed.as_chunks_mut().0), Parts::new(history.as_chunks_mut().0));
-        pass.cores.pool.run(heads, &|head| {
+        pass.cores.pool.run(spec.channels() / DELTA_HEAD, &|task| {
             // SAFETY: each task has its own head.
             let (mixed, history): (&mut [Head], &mut [Head]) =
-                unsafe { (mixed.take(head * rows, rows), history.take(head * HISTORY, HISTORY)) };
+                unsafe { (mixed.take(task * rows, rows), history.take(task * HISTORY, HISTORY)) };
+            let (mut source, mut head) = (0, task);
+            while let Some(later) = head.checked_sub(sources[source][1].len() / DELTA_TAPS) {
+                (source, head) = (source + 1, later);
+            }
+            let [qkv, taps] = sources[source];
+            let heads = taps.len() / DELTA_TAPS;
             let earlier = |back| position.checked_sub(back).map_or(&[0.0; DELTA_HEAD], |at| &history[at % HISTORY]);
             let mut window: [&Head; DELTA_TAPS] = std::array::from_fn(|tap| earlier(DELTA_TAPS - tap));
             let taps: [&Head; DELTA_TAPS] = std::array::from_fn(|tap| &taps[tap * heads + head]);
@@ -88,8 +104,8 @@ impl Delta {
                     }
                     gated(s, sum, sum).store(out);
                 }
-                if head < 2 * spec.key_heads {
-                    let factor = 1.0 / (sum_of_squares(s, out) + op.eps).sqrt();
+                if task < 2 * spec.key_heads {
+                    let factor = 1.0 / (dot(s, out, out) + op.eps).sqrt();
                     scale(s, out, factor);
                 }
             });
@@ -99,43 +115,42 @@ impl Delta {
         });
     }
 
-    fn recur(&self, pass: &Pass, op: &DeltaRule, piece: &Piece, states: &mut [f32]) {
-        let StateSpec { key_heads, value_heads, .. } = pass.program[op.state];
+    fn recur<const D: usize>(&self, pass: &Pass, op: &DeltaRule, piece: &Piece, states: &mut [f32]) {
+        let spec @ StateSpec { key_heads, value_heads, .. } = pass.program[op.state];
         let (isa, rows, width) = (pass.cores.isa, piece.segment.rows, value_heads * DELTA_HEAD);
         let ([a, dt_bias], norm) =
             ([&op.a, &op.dt_bias].map(|tensor| pass.weights.vector(tensor)), pass.weights.norm(&op.norm));
         let (z, alpha, beta, mut out) = (pass.read(op.z), pass.read(op.alpha), pass.read(op.beta), pass.write(op.out));
-        let (alpha, beta) = (&alpha[piece.values(value_heads)], &beta[piece.values(value_heads)]);
+        let (alpha, beta) = (&alpha[piece.values(value_heads * D)], &beta[piece.values(value_heads)]);
         let (z, out, states) = (&z[piece.values(width)], Parts::new(&mut out[piece.values(width)]), Parts::new(states));
         let mixed = self.mixed.as_chunks::<DELTA_HEAD>().0;
         pass.cores.pool.run(value_heads, &|head| {
             // SAFETY: each task has its own head.
-            let (state, log) = unsafe { states.take(head * HEAD_LEN, HEAD_LEN) }.split_at_mut(DELTA_HEAD * DELTA_HEAD);
+            let (state, log) =
+                unsafe { states.take(head * head_len(&spec), head_len(&spec)) }.split_at_mut(DELTA_HEAD * DELTA_HEAD);
             if piece.segment.position == 0 {
                 state.fill(0.0);
             }
             let strips = lines_mut(state).as_chunks_mut().0;
-            let (mut steps, mut outputs) = ([Step::NONE; BLOCK], [[0.0; DELTA_HEAD]; BLOCK]);
+            let (mut steps, mut outputs) = ([Step::<D>::NONE; BLOCK], [[0.0; DELTA_HEAD]; BLOCK]);
             with_simd!(isa, |s| {
-                replay(s, strips, &log[..piece.replay * LOG_ROW]);
+                replay::<_, D>(s, strips, &log[..piece.replay * log_row(D)]);
                 for first in (0..rows).step_by(BLOCK) {
                     let steps = &mut steps[..BLOCK.min(rows - first)];
                     for (row, step) in (first..).zip(&mut *steps) {
                         let at = row * value_heads + head;
-                        *step = Step {
-                            query: &mixed[head % key_heads * rows + row],
-                            key: &mixed[(key_heads + head % key_heads) * rows + row],
-                            value: &mixed[(2 * key_heads + head) * rows + row],
-                            decay: exact::exp(a[head] * softplus(alpha[at] + dt_bias[head])),
-                            beta: exact::sigmoid(beta[at]),
-                        };
+                        step.query = &mixed[head % key_heads * rows + row];
+                        step.key = &mixed[(key_heads + head % key_heads) * rows + row];
+                        step.value = &mixed[(2 * key_heads + head) * rows + row];
+                        step.beta = exact::sigmoid(beta[at]);
+                        step.set_decays(s, op.decay, a[head], &alpha[at * D..], &dt_bias[head * D..]);
                     }
                     // Only a decode window has tentative rows, and it fits one block.
                     advance_head(s, strips, steps, piece.segment.tentative, &mut outputs, log);
                     for (row, output) in (first..).zip(&mut outputs[..steps.len()]) {
                         let at = row * width + head * DELTA_HEAD;
                         // SAFETY: each task has its own head.
-                        finish(s, output, norm, &z[at..], unsafe { out.take(at, DELTA_HEAD) });
+                        finish(s, output, norm, op.gate, &z[at..], unsafe { out.take(at, DELTA_HEAD) });
                     }
                 }
             });
@@ -143,25 +158,51 @@ impl Delta {
     }
 }
 
-fn softplus(x: f32) -> f32 {
-    if x > 20.0 { x } else { x.exp().ln_1p() }
-}
-
 /// One row, as one value head sees it.
 #[derive(Clone, Copy)]
-struct Step<'a> {
+struct Step<'a, const D: usize> {
     query: &'a Head,
     key: &'a Head,
     value: &'a Head,
-    decay: f32,
+    decays: [f32; D],
+    /// `decays ∘ key`, if each key has a decay.
+    decayed_key: [f32; D],
     beta: f32,
 }
 
-impl Step<'_> {
+impl<const D: usize> Step<'_, D> {
     const NONE: Self = {
         let zeros = &[0.0; DELTA_HEAD];
-        Self { query: zeros, key: zeros, value: zeros, decay: 0.0, beta: 0.0 }
+        Self { query: zeros, key: zeros, value: zeros, decays: [0.0; D], decayed_key: [0.0; D], beta: 0.0 }
     };
+
+    /// It must have its key.
+    #[inline(always)]
+    fn set_decays<S: Simd>(&mut self, s: S, decay: Decay, a: f32, alpha: &[f32], bias: &[f32]) {
+        if D == 1 {
+            let x = alpha[0] + bias[0];
+            self.decays[0] = exact::exp(match decay {
+                Decay::Softplus => a * if x > 20.0 { x } else { x.exp().ln_1p() },
+                Decay::Bounded { floor } => floor * exact::sigmoid(-a * x),
+            });
+        }
+        for at in 0..D / WIDTH {
+            let x = s.load(&lines(alpha)[at]) + s.load(&lines(bias)[at]);
+            let logarithm = match decay {
+                Decay::Softplus => s.splat(a) * math::softplus(s, x),
+                Decay::Bounded { floor } => gated(s, s.splat(floor), s.splat(-a) * x),
+            };
+            let decays = exp(s, logarithm);
+            decays.store(&mut lines_mut(&mut self.decays)[at]);
+            (decays * s.load(&lines(self.key)[at])).store(&mut lines_mut(&mut self.decayed_key)[at]);
+        }
+    }
+
+    /// The decayed state recalls `factor · Sᵀ probe`, where `S` is the state before. Gives the probe and the factor.
+    #[inline(always)]
+    fn probe(&self) -> (&Head, f32) {
+        self.decayed_key.first_chunk().map_or((self.key, self.decays[0]), |probe| (probe, 1.0))
+    }
 }
 
 /// `S = decay · S + k δᵀ`, for one key of a strip.
@@ -173,12 +214,12 @@ fn update<S: Simd>(s: S, line: &mut Line, decay: f32, key: f32, delta: S::F) -> 
 }
 
 #[inline(always)]
-fn replay<S: Simd>(s: S, strips: &mut [Strip], log: &[f32]) {
+fn replay<S: Simd, const D: usize>(s: S, strips: &mut [Strip], log: &[f32]) {
     for (index, strip) in strips.iter_mut().enumerate() {
-        for row in log.as_chunks::<LOG_ROW>().0 {
-            let (delta, decay) = (s.load(&lines(row)[STRIPS + index]), row[2 * DELTA_HEAD]);
-            for (line, &key) in strip.iter_mut().zip(row) {
-                update(s, line, decay, key, delta);
+        for row in log.chunks_exact(log_row(D)) {
+            let (delta, decays) = (s.load(&lines(row)[STRIPS + index]), &row[2 * DELTA_HEAD..][..D]);
+            for (at, (line, &key)) in strip.iter_mut().zip(row).enumerate() {
+                update(s, line, decays[at % D], key, delta);
             }
         }
     }
@@ -186,22 +227,22 @@ fn replay<S: Simd>(s: S, strips: &mut [Strip], log: &[f32]) {
 
 /// Takes a state through the firm steps, and a copy of it through the tentative ones, which are logged.
 #[inline(always)]
-fn advance_head<S: Simd>(
+fn advance_head<S: Simd, const D: usize>(
     s: S,
     strips: &mut [Strip],
-    steps: &[Step],
+    steps: &[Step<D>],
     tentative: usize,
     outputs: &mut [Head],
     log: &mut [f32],
 ) {
-    let (firm, log) = (steps.len() - tentative, log.as_chunks_mut::<LOG_ROW>().0);
-    for (step, row) in steps[firm..].iter().zip(&mut *log) {
+    let firm = steps.len() - tentative;
+    for (step, row) in steps[firm..].iter().zip(log.chunks_exact_mut(log_row(D))) {
         row[..DELTA_HEAD].copy_from_slice(step.key);
-        row[2 * DELTA_HEAD] = step.decay;
+        row[2 * DELTA_HEAD..][..D].copy_from_slice(&step.decays);
     }
     for (index, mut strip) in strips.iter_mut().enumerate() {
         let mut copy;
-        let mut recalled = recall(s, strip, steps[0].key);
+        let mut recalled = recall(s, strip, steps[0].probe().0);
         for (row, step) in steps[..firm].iter().enumerate() {
             (recalled, _) = advance(s, strip, index, step, steps.get(row + 1), recalled, &mut outputs[row]);
         }
@@ -209,7 +250,7 @@ fn advance_head<S: Simd>(
             copy = *strip;
             strip = &mut copy;
         }
-        for (row, logged) in (firm..steps.len()).zip(&mut *log) {
+        for (row, logged) in (firm..steps.len()).zip(log.chunks_exact_mut(log_row(D))) {
             let delta;
             (recalled, delta) = advance(s, strip, index, &steps[row], steps.get(row + 1), recalled, &mut outputs[row]);
             delta.store(&mut lines_mut(logged)[STRIPS + index]);
@@ -217,11 +258,11 @@ fn advance_head<S: Simd>(
     }
 }
 
-/// `Sᵀk`, summed as [`advance`] sums it: even and odd keys apart.
+/// `Sᵀ probe`, summed as [`advance`] sums it: even and odd keys apart.
 #[inline(always)]
-fn recall<S: Simd>(s: S, strip: &Strip, key: &Head) -> S::F {
+fn recall<S: Simd>(s: S, strip: &Strip, probe: &Head) -> S::F {
     let mut sums = [s.splat(0.0); 2];
-    for (lines, keys) in strip.as_chunks::<2>().0.iter().zip(key.as_chunks::<2>().0) {
+    for (lines, keys) in strip.as_chunks::<2>().0.iter().zip(probe.as_chunks::<2>().0) {
         prefetch(lines.as_ptr().wrapping_add(DELTA_HEAD).cast(), 2);
         for parity in 0..2 {
             sums[parity] = s.load(&lines[parity]).mul_add(s.splat(keys[parity]), sums[parity]);
@@ -230,39 +271,40 @@ fn recall<S: Simd>(s: S, strip: &Strip, key: &Head) -> S::F {
     sums[0] + sums[1]
 }
 
-/// Takes one step, given `Sᵀk`, and writes `Sᵀq`. Gives `Sᵀk` for the next step, from the same pass, and `δ`.
+/// Takes one step, given `Sᵀ probe`, and writes `Sᵀq`. Gives the next step's `Sᵀ probe`, from the same pass, and `δ`.
 #[inline(always)]
-fn advance<S: Simd>(
+fn advance<S: Simd, const D: usize>(
     s: S,
     strip: &mut Strip,
     index: usize,
-    step: &Step,
-    next: Option<&Step>,
+    step: &Step<D>,
+    next: Option<&Step<D>>,
     recalled: S::F,
     output: &mut Head,
 ) -> (S::F, S::F) {
-    let Step { query, key, value, decay, beta } = *step;
-    let next_key = next.unwrap_or(step).key;
-    let delta = s.splat(beta) * (s.load(&lines(value)[index]) - s.splat(decay) * recalled);
+    let Step { query, key, value, beta, .. } = *step;
+    let ((_, factor), (next_probe, _)) = (step.probe(), next.unwrap_or(step).probe());
+    let delta = s.splat(beta) * (s.load(&lines(value)[index]) - s.splat(factor) * recalled);
     let (mut read, mut recalled) = ([s.splat(0.0); 2], [s.splat(0.0); 2]);
     for pair in 0..DELTA_HEAD / 2 {
         for parity in 0..2 {
             let at = 2 * pair + parity;
-            let line = update(s, &mut strip[at], decay, key[at], delta);
+            let line = update(s, &mut strip[at], if D == 1 { factor } else { step.decays[at] }, key[at], delta);
             read[parity] = line.mul_add(s.splat(query[at]), read[parity]);
-            recalled[parity] = line.mul_add(s.splat(next_key[at]), recalled[parity]);
+            recalled[parity] = line.mul_add(s.splat(next_probe[at]), recalled[parity]);
         }
     }
     (read[0] + read[1]).store(&mut lines_mut(output)[index]);
     (recalled[0] + recalled[1], delta)
 }
 
-/// `out = rms(output / sqrt(128), weight) ∘ silu(z)`.
+/// `out = rms(output / sqrt(128), norm) ∘ gate(z)`.
 #[inline(always)]
-fn finish<S: Simd>(s: S, output: &mut Head, norm: Rms, z: &[f32], out: &mut [f32]) {
+fn finish<S: Simd>(s: S, output: &mut Head, norm: Rms, gate: Gate, z: &[f32], out: &mut [f32]) {
     scale(s, output, (DELTA_HEAD as f32).sqrt().recip());
     rms_norm(s, output, norm, out);
     for (out, z) in lines_mut(out).iter_mut().zip(lines(z)) {
-        (s.load(out) * gated(s, s.load(z), s.load(z))).store(out);
+        let numerator = if gate == Gate::Silu { s.load(z) } else { s.splat(1.0) };
+        (s.load(out) * gated(s, numerator, s.load(z))).store(out);
     }
 }

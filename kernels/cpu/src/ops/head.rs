@@ -44,7 +44,7 @@ impl Logits {
         input: &[f32],
         projector: &mut Projector,
     ) -> Vec<Choice> {
-        let (matrix, norm) = (weights.matrix(&head.matrix), head.norm.as_ref().map(|norm| weights.norm(norm)));
+        let (matrix, norm) = (weights.matrix(&head.matrix), weights.optional_norm(&head.norm));
         let (width, vocabulary) = (matrix.shape.columns, matrix.shape.rows);
         let (rows, normed) = (input.len() / width, &mut self.normed[..input.len()]);
         if let Some(norm) = norm {

@@ -1,6 +1,7 @@
 //! The operations, each over one chunk of a batch.
 
-mod attend;
+pub mod attend;
+mod convolve;
 pub mod delta;
 mod embed;
 mod experts;
@@ -8,12 +9,14 @@ mod head;
 mod project;
 mod route;
 mod rows;
+mod streams;
 
 use crate::buffers::{Buffers, chunk_rows};
 use crate::memory::Parts;
 use crate::sequences::Sequences;
 use crate::weights::Weights;
 use crate::{Cores, Options};
+use attend::select::Selector;
 use project::{Projector, Target, Write};
 use std::cell::{Ref, RefMut};
 use std::ops::Range;
@@ -52,6 +55,18 @@ impl Piece {
         })
     }
 
+    /// Up to `most` of its rows, from `row` on.
+    fn part(&self, row: usize, most: usize) -> Self {
+        let first = self.first + row;
+        let part = self.within(&(first..first + most.min(self.segment.rows - row))).expect("the row is the piece's");
+        Self { first, before: self.before + part.before, after: self.after + part.after, ..part }
+    }
+
+    /// Its rows, up to `most` at a time.
+    fn steps(&self, most: usize) -> impl Iterator<Item = Self> {
+        (0..self.segment.rows).step_by(most).map(move |row| self.part(row, most))
+    }
+
     /// Its values among those of a chunk whose rows are `width` long.
     fn values(&self, width: usize) -> Range<usize> {
         self.first * width..(self.first + self.segment.rows) * width
@@ -75,6 +90,10 @@ pub struct Pass<'a> {
 impl<'a> Pass<'a> {
     fn read(&self, buffer: Buffer) -> Ref<'a, [f32]> {
         self.buffers.read(buffer, self.rows.clone())
+    }
+
+    fn read_piece(&self, buffer: Buffer, piece: &Piece) -> Ref<'a, [f32]> {
+        Ref::map(self.read(buffer), |values| &values[piece.values(self.buffers.width(buffer))])
     }
 
     fn write(&self, buffer: Buffer) -> RefMut<'a, [f32]> {
@@ -102,6 +121,7 @@ pub struct Kernels {
     embedder: embed::Embedder,
     projector: Projector,
     attention: attend::Attention,
+    selector: Selector,
     delta: delta::Delta,
     experts: experts::Mixture,
     logits: head::Logits,
@@ -113,6 +133,7 @@ impl Kernels {
         embed::Embedder::bytes(program)
             + Projector::bytes(program, rows)
             + attend::Attention::bytes(program, limits, threads)
+            + Selector::bytes(program, limits)
             + delta::Delta::bytes(program, rows)
             + experts::Mixture::bytes(program, rows)
             + head::Logits::bytes(program, limits.decode_rows)
@@ -124,6 +145,7 @@ impl Kernels {
             embedder: embed::Embedder::default(),
             projector: Projector::new(program, rows)?,
             attention: attend::Attention::new(program, limits, threads)?,
+            selector: Selector::new(program, limits)?,
             delta: delta::Delta::new(program, rows)?,
             experts: experts::Mixture::new(program, rows, options)?,
             logits: head::Logits::new(program, limits.decode_rows)?,
@@ -151,16 +173,37 @@ impl Kernels {
                 let target = Target::new(pass.weights.matrix(matrix), &mut stream, Write::Add(*scale));
                 ("project and add", self.projector.run(pass.cores, &pass.read(*input), &[target]))
             }
+            Op::ProjectGroups { input, matrix, groups, out } => {
+                let (shared, mut out) = (matrix.rows.len() < pass.buffers.width(*out), pass.write(*out));
+                let target = Target::new(pass.weights.matrix(matrix), &mut out, Write::Store(1.0));
+                // If one matrix serves all groups, they are so many more rows.
+                let target = if shared { target } else { target.in_groups(*groups) };
+                ("project groups", self.projector.run(pass.cores, &pass.read(*input), &[target]))
+            }
             Op::Activate { activation, scale, gate, up, out } => {
                 rows::activate(pass, *activation, *scale, *gate, *up, *out);
                 ("activate", 0)
             }
-            Op::Attend(op) => ("attend", self.attention.run(pass, op, sequences)),
+            Op::Attend(op) => self.attention.run(pass, op, sequences),
+            Op::Pool(op) => ("pool", attend::pool::run(pass, op, sequences)),
+            Op::Select(op) => ("select", self.selector.run(pass, op, sequences)),
             Op::DeltaRule(op) => ("delta rule", self.delta.run(pass, op, sequences)),
+            Op::Convolve(op) => ("convolve", convolve::run(pass, op, sequences)),
             Op::Experts(op) => ("experts", self.experts.run(pass, op, &mut self.projector)?),
+            Op::ReadStreams(op) => {
+                streams::read(pass, op);
+                ("read streams", 0)
+            }
+            Op::WriteStreams(op) => {
+                streams::write(pass, op);
+                ("write streams", 0)
+            }
+            Op::Recall(op) => {
+                streams::recall(pass, op);
+                ("recall", 0)
+            }
             Op::Keep { input, ring, last_only } => ("keep", rows::keep(pass, *input, *ring, *last_only, sequences)),
             Op::Previous { ring, batch, out } => ("previous", rows::previous(pass, *ring, *batch, *out, sequences)),
-            _ => unreachable!("`open` refuses the other operations"),
         })
     }
 

@@ -7,7 +7,7 @@ use crate::product::{Group, Input, MAX_ROWS, Rows, STREAMS, Tiled, quantize};
 use crate::simd::{Line, Simd, WIDTH, with_simd};
 use std::ops::Range;
 use strata_ops::exact::GROUP;
-use strata_ops::{Program, Result};
+use strata_ops::{Op, Program, Result};
 
 /// Tasks for each thread. More even out the end of a run, and fewer keep the streams of weights long.
 const TASKS_A_THREAD: usize = 16;
@@ -27,24 +27,39 @@ pub struct Target<'a> {
     matrix: Tiled<'a>,
     out: Parts<'a, f32>,
     write: Write,
+    /// The matrix's rows are cut into this many groups. Each takes one of so many consecutive rows of the input.
+    groups: usize,
 }
 
 impl<'a> Target<'a> {
     pub fn new(matrix: Tiled<'a>, out: &'a mut [f32], write: Write) -> Self {
-        Self { matrix, out: Parts::new(out), write }
+        Self { matrix, out: Parts::new(out), write, groups: 1 }
+    }
+
+    pub fn in_groups(self, groups: usize) -> Self {
+        Self { groups, ..self }
     }
 
     /// # Safety
     /// No other thread may have any of these tiles with any of these rows.
     unsafe fn compute(&self, cores: &Cores, tiles: Range<usize>, input: Input, rows: Range<usize>) {
         let width = self.matrix.shape.rows;
-        self.matrix.products(cores.isa, tiles, input, Rows::Consecutive(rows.clone()), |tile, lines| {
+        let mut take = |tile: usize, lines: &[Line]| {
             let (column, len) = (tile * WIDTH, WIDTH.min(width - tile * WIDTH));
             with_simd!(cores.isa, |s| for (row, line) in rows.clone().zip(lines) {
                 // SAFETY: the caller has this tile of this row alone.
                 write(s, self.write, line, unsafe { self.out.take(row * width + column, len) });
             });
-        });
+        };
+        if self.groups == 1 {
+            return self.matrix.products(cores.isa, tiles, input, Rows::Consecutive(rows.clone()), &mut take);
+        }
+        let each = self.matrix.shape.tiles() / self.groups;
+        for group in tiles.start / each..tiles.end.div_ceil(each) {
+            let listed: Vec<_> = rows.clone().map(|row| (row * self.groups + group, row)).collect();
+            let tiles = tiles.start.max(group * each)..tiles.end.min((group + 1) * each);
+            self.matrix.products(cores.isa, tiles, input, Rows::Listed(&listed), &mut take);
+        }
     }
 }
 
@@ -92,7 +107,9 @@ pub struct Projector {
 }
 
 fn groups(program: &Program, rows: usize) -> usize {
-    rows * program.matrices().iter().map(|matrix| matrix.tensor.columns()).max().unwrap_or(0) / GROUP
+    let grouped = |op: &Op| if let Op::ProjectGroups { input, .. } = op { program[*input].width } else { 0 };
+    let whole = program.matrices().into_iter().map(|matrix| matrix.tensor.columns());
+    rows * whole.chain(program.ops().map(grouped)).max().unwrap_or(0) / GROUP
 }
 
 impl Projector {
@@ -120,7 +137,7 @@ impl Projector {
             true => Input { values, groups: &[], width },
             false => self.quantize(cores, values, width),
         };
-        multiply(cores, input, values.len() / width, targets);
+        multiply(cores, input, values.len() / width / targets[0].groups, targets);
         targets.iter().map(|target| target.matrix.bytes.len()).sum()
     }
 }

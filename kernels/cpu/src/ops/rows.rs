@@ -4,10 +4,10 @@ use super::Pass;
 use crate::math::{self, Rms, line_or, lines, lines_mut, rms_factor, rms_norm};
 use crate::sequences::Sequences;
 use crate::simd::{Floats, Simd, with_simd};
-use strata_ops::{Activation, Buffer, Error, MAX_WINDOW, Norm, Normalize, Result, Ring};
+use strata_ops::{Activation, Buffer, MAX_WINDOW, Norm, Normalize, Result, Ring};
 
 pub fn feed(pass: &Pass, out: Buffer) -> Result<usize> {
-    let feed = pass.feed.ok_or_else(|| Error::Refused("this stage needs a batch with a feed".into()))?;
+    let feed = pass.feed.expect("the batch was admitted");
     feed.fill(pass.rows.clone(), pass.buffers.width(out), &mut pass.write(out))?;
     Ok(0)
 }
@@ -60,7 +60,7 @@ pub fn keep(pass: &Pass, input: Buffer, ring: Ring, last_only: bool, sequences: 
     for piece in pass.pieces {
         let kept = if last_only { 1 } else { MAX_WINDOW }.saturating_sub(piece.after);
         for (row, values) in input[piece.values(width)].chunks(width).enumerate().rev().take(kept) {
-            sequences.ring_row(piece.segment.slot, ring, piece.segment.position + row).copy_from_slice(values);
+            sequences.ring(piece.segment.slot, ring).row_mut(piece.segment.position + row).copy_from_slice(values);
             bytes += size_of_val(values);
         }
     }
@@ -77,7 +77,7 @@ pub fn previous(pass: &Pass, ring: Ring, batch: Option<Buffer>, out: Buffer, seq
                 (_, Some(batch)) if piece.before + row > 0 => {
                     out.copy_from_slice(&batch[(pass.rows.start + piece.first + row - 1) * width..][..width]);
                 }
-                (Some(position), _) => out.copy_from_slice(sequences.ring_row(piece.segment.slot, ring, position)),
+                (Some(position), _) => out.copy_from_slice(sequences.ring(piece.segment.slot, ring).row(position)),
             }
         }
     }

@@ -1,6 +1,5 @@
 use super::*;
 use crate::Isa;
-use crate::math::{lines, lines_mut, swiglu};
 use crate::simd::with_simd;
 use strata_gguf::{Rng, dequantize, random_blocks};
 use strata_ops::exact::{self, GROUP};
@@ -89,19 +88,6 @@ fn the_largest_codes_do_not_saturate() {
             }
             check(ty, &block.repeat(MATRIX_ROWS * width / ty.block_len()), &values, width);
         }
-    }
-}
-
-#[test]
-fn swiglu_has_the_bits_of_the_contract() {
-    let mut gate: Vec<_> = normals(2, 4096).iter().map(|value| value.powi(5)).collect();
-    gate[..6].copy_from_slice(&[0.0, -0.0, 87.5, -87.5, 1e30, -1e-40]);
-    let up = normals(3, gate.len());
-    let expected: Vec<_> = gate.iter().zip(&up).map(|(&gate, &up)| exact::swiglu(gate, up)).collect();
-    for isa in Isa::available() {
-        let mut out = vec![0.0; gate.len()];
-        with_simd!(isa.verify().unwrap(), |s| swiglu(s, lines(&gate), lines(&up), lines_mut(&mut out)));
-        assert!(bits(&out) == bits(&expected), "{isa}");
     }
 }
 

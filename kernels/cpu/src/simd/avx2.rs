@@ -93,6 +93,38 @@ impl Simd for Avx2 {
         fn load_signed_bytes(self, bytes: &[u8; WIDTH]) -> I {
             both!(I, _mm256_cvtepi8_epi32, both!(Pair, _mm_loadl_epi64, halves(bytes)))
         }
+
+        fn transpose(self, lines: &[Line], stride: usize, out: &mut [Line; WIDTH]) {
+            transpose(lines, stride, out)
+        }
+    }
+}
+
+/// Takes four values of eight lines at a time. The loads pair the lines, so that no shuffle crosses a register's halves.
+///
+/// # Safety
+/// The processor must have AVX.
+#[inline(always)]
+pub(super) unsafe fn transpose(lines: &[Line], stride: usize, out: &mut [Line; WIDTH]) {
+    for first in [0, WIDTH / 2] {
+        let eight: [_; 8] = std::array::from_fn(|line| &lines[(first + line) * stride]);
+        for (four, out) in out.as_chunks_mut::<4>().0.iter_mut().enumerate() {
+            // SAFETY: the caller vouches for the instructions. Each load takes four values of a line, and each store
+            // fills half of one.
+            unsafe {
+                let mut pairs = [_mm256_setzero_ps(); 4];
+                for (line, pair) in pairs.iter_mut().enumerate() {
+                    *pair = _mm256_loadu2_m128(eight[line + 4][4 * four..].as_ptr(), eight[line][4 * four..].as_ptr());
+                }
+                let [a, b, c, d] = pairs;
+                let low = (_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d));
+                let high = (_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d));
+                for ([even, odd], (ab, cd)) in out.as_chunks_mut().0.iter_mut().zip([low, high]) {
+                    _mm256_storeu_ps(even[first..].as_mut_ptr(), _mm256_shuffle_ps::<0x44>(ab, cd));
+                    _mm256_storeu_ps(odd[first..].as_mut_ptr(), _mm256_shuffle_ps::<0xee>(ab, cd));
+                }
+            }
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Vectors as AVX-512 registers.
 
-use super::avx2::sums_of_eight;
+use super::avx2::{sums_of_eight, transpose};
 use super::{Floats, Ints, Line, Simd, WIDTH, intrinsics, operators, shift};
 use crate::isa::{Isa, Verified};
 use std::arch::x86_64::*;
@@ -86,6 +86,10 @@ impl Simd for Avx512 {
 
         fn load_signed_bytes(self, bytes: &[u8; WIDTH]) -> I {
             I(_mm512_cvtepi8_epi32(_mm_loadu_si128(bytes.as_ptr().cast())))
+        }
+
+        fn transpose(self, lines: &[Line], stride: usize, out: &mut [Line; WIDTH]) {
+            transpose(lines, stride, out)
         }
     }
 }

@@ -47,6 +47,8 @@ pub trait Simd: Copy {
     fn load_shorts(self, bytes: &[u8; 2 * WIDTH]) -> Self::I;
     fn load_bytes(self, bytes: &[u8; WIDTH]) -> Self::I;
     fn load_signed_bytes(self, bytes: &[u8; WIDTH]) -> Self::I;
+    /// `out[i][j] = lines[j · stride][i]`.
+    fn transpose(self, lines: &[Line], stride: usize, out: &mut [Line; WIDTH]);
 }
 
 /// Arithmetic on floats. All but the sums across lanes give the same bits in every instruction set.

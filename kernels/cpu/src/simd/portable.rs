@@ -75,6 +75,10 @@ impl Simd for Portable {
         I(from_fn(|i| u16::from_le_bytes(bytes.as_chunks().0[i]).into()))
     }
 
+    fn transpose(self, lines: &[Line], stride: usize, out: &mut [Line; WIDTH]) {
+        *out = from_fn(|i| from_fn(|j| lines[j * stride][i]));
+    }
+
     fn load_bytes(self, bytes: &[u8; WIDTH]) -> I {
         I(bytes.map(u32::from))
     }

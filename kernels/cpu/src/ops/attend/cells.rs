@@ -6,6 +6,8 @@ use crate::prefetch::{CACHE_LINE, prefetch};
 use crate::simd::{Floats, Ints, Line, Simd, WIDTH};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
+use std::ops::Range;
+use strata_ops::CacheSpec;
 use strata_ops::kv::{Encoding, PAGE_CELLS};
 
 /// Cells that are expanded together. Their scales fill whole vectors.
@@ -21,35 +23,54 @@ pub struct Plane {
     pub width: usize,
     /// Where its first head starts in a page.
     pub offset: usize,
+    /// The cells in a page.
+    cells: usize,
+    /// Values that are rotated together, if the encoding rotates.
+    rotation: usize,
 }
 
 impl Plane {
+    pub fn keys(spec: &CacheSpec, encoding: Encoding, offset: usize) -> Self {
+        Self { encoding, width: spec.width, offset, cells: spec.page_cells(), rotation: spec.width }
+    }
+
+    pub fn values(spec: &CacheSpec, encoding: Encoding, offset: usize) -> Self {
+        Self { rotation: VALUE_ROTATION, ..Self::keys(spec, encoding, offset) }
+    }
+
+    #[inline(always)]
+    pub fn head_bytes(self) -> usize {
+        self.encoding.head_bytes(self.width, self.cells)
+    }
+
     /// The codes and scales of one head.
     #[inline(always)]
     pub fn head(self, page: &[u8], head: usize) -> &[u8] {
-        let len = self.encoding.head_bytes(self.width, PAGE_CELLS);
-        &page[self.offset + head * len..][..len]
+        &page[self.offset + head * self.head_bytes()..][..self.head_bytes()]
     }
 
+    /// Where a head has the codes of some cells, and where their scales.
     #[inline(always)]
-    pub fn rotate_key(self, key: &mut [f32]) {
-        if self.encoding == Encoding::Q4_0 {
-            hadamard(key);
-        }
+    pub fn parts(self, cells: Range<usize>) -> [Range<usize>; 2] {
+        let (code_bytes, scale_bytes) = (self.encoding.code_bytes(self.width), 2 * self.encoding.scales(self.width));
+        let part = |start: usize, size: usize| start + cells.start * size..start + cells.end * size;
+        [part(0, code_bytes), part(self.cells * code_bytes, scale_bytes)]
     }
 
-    /// It is its own inverse.
+    /// Turns a head into what is encoded. It is its own inverse.
     #[inline(always)]
-    pub fn rotate_value(self, value: &mut [f32]) {
+    pub fn rotate(self, head: &mut [f32]) {
         if self.encoding == Encoding::Q4_0 {
-            value.chunks_exact_mut(VALUE_ROTATION).for_each(hadamard);
+            for values in head.chunks_exact_mut(self.rotation) {
+                hadamard(values);
+            }
         }
     }
 
     /// Fits a query to these keys. For Q8_0 it is rounded as they are, which is what ggml's integer product computes.
     #[inline(always)]
     pub fn match_query(self, query: &mut [f32]) {
-        self.rotate_key(query);
+        self.rotate(query);
         if self.encoding == Encoding::Q8_0 {
             for group in query.as_chunks_mut::<32>().0 {
                 let scale = round_to_int8(group).to_f32();
@@ -64,13 +85,11 @@ impl Plane {
     /// No other thread may use this cell.
     #[inline(always)]
     pub unsafe fn store(self, page: &Parts<u8>, head: usize, cell: usize, values: &mut [f32]) {
-        let (code_bytes, scale_bytes) = (self.encoding.code_bytes(self.width), 2 * self.encoding.scales(self.width));
-        let start = self.offset + head * self.encoding.head_bytes(self.width, PAGE_CELLS);
+        let start = self.offset + head * self.head_bytes();
         // SAFETY: both parts belong to the caller's cell.
-        let (codes, scales) = unsafe {
-            let scales = start + PAGE_CELLS * code_bytes + cell * scale_bytes;
-            (page.take(start + cell * code_bytes, code_bytes), page.take(scales, scale_bytes).as_chunks_mut().0)
-        };
+        let [codes, scales] =
+            self.parts(cell..cell + 1).map(|part| unsafe { page.take(start + part.start, part.len()) });
+        let scales = scales.as_chunks_mut().0;
         match self.encoding {
             Encoding::F32 => codes.as_chunks_mut().0.iter_mut().zip(values).for_each(|(to, x)| *to = x.to_le_bytes()),
             Encoding::F16 => {
@@ -92,7 +111,7 @@ impl Plane {
         }
     }
 
-    /// Expands one strip of a head to rows of `stride` lines, and prefetches that strip of the head read `next`.
+    /// Expands one strip of a tile to rows of `stride` lines, and prefetches that strip of the tile read `next`.
     /// Cells that were never written give anything.
     #[inline(always)]
     pub fn expand<S: Simd>(self, s: S, head: &[u8], strip: usize, out: &mut [Line], stride: usize, next: &[u8]) {
@@ -107,28 +126,31 @@ impl Plane {
             prefetch(next.as_ptr().wrapping_add((strip * STRIP + cell) * share), share.div_ceil(CACHE_LINE));
             let codes = &head[(strip * STRIP + cell) * code_bytes..][..code_bytes];
             let scales = &scales.as_flattened()[cell * scales_in_cell..];
-            let out = &mut out[cell * stride..][..self.width / WIDTH];
-            match self.encoding {
-                Encoding::F32 => {
-                    for (bytes, out) in codes.as_chunks().0.iter().zip(out) {
-                        s.load_words(bytes).cast().store(out);
-                    }
+            self.expand_cell(s, codes, scales, &mut out[cell * stride..][..self.width / WIDTH]);
+        }
+    }
+
+    #[inline(always)]
+    pub fn expand_cell<S: Simd>(self, s: S, codes: &[u8], scales: &[f32], out: &mut [Line]) {
+        match self.encoding {
+            Encoding::F32 => {
+                for (bytes, out) in codes.as_chunks().0.iter().zip(out) {
+                    s.load_words(bytes).cast().store(out);
                 }
-                Encoding::F16 => {
-                    for (bytes, out) in codes.as_chunks().0.iter().zip(out) {
-                        s.load_halves(bytes).store(out);
-                    }
+            }
+            Encoding::F16 => {
+                for (bytes, out) in codes.as_chunks().0.iter().zip(out) {
+                    s.load_halves(bytes).store(out);
                 }
-                Encoding::Q8_0 => expand_int8::<S, 2>(s, codes, scales, out),
-                Encoding::Int8 => expand_int8::<S, 4>(s, codes, scales, out),
-                Encoding::Q4_0 => {
-                    for ((bytes, &scale), [low, high]) in
-                        codes.as_chunks().0.iter().zip(scales).zip(out.as_chunks_mut().0)
-                    {
-                        let (bytes, zero, scale) = (s.load_bytes(bytes), s.splat(-8.0 * scale), s.splat(scale));
-                        (bytes & 15).to_floats().mul_add(scale, zero).store(low);
-                        (bytes >> 4).to_floats().mul_add(scale, zero).store(high);
-                    }
+            }
+            Encoding::Q8_0 => expand_int8::<S, 2>(s, codes, scales, out),
+            Encoding::Int8 => expand_int8::<S, 4>(s, codes, scales, out),
+            Encoding::Q4_0 => {
+                for ((bytes, &scale), [low, high]) in codes.as_chunks().0.iter().zip(scales).zip(out.as_chunks_mut().0)
+                {
+                    let (bytes, zero, scale) = (s.load_bytes(bytes), s.splat(-8.0 * scale), s.splat(scale));
+                    (bytes & 15).to_floats().mul_add(scale, zero).store(low);
+                    (bytes >> 4).to_floats().mul_add(scale, zero).store(high);
                 }
             }
         }

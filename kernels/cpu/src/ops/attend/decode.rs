@@ -1,33 +1,52 @@
 //! Attention for a window of a few rows.
 //!
-//! The keys are split at fixed positions. A task takes one split of one KV head for all its queries, with a head's
+//! The cells are split at fixed slots. A task takes one split of one KV head for all its queries, with a head's
 //! values in the lanes, and a second run merges each query's partial results in order.
 
 use super::cells::STRIP;
-use super::{MAX_WIDTH, Problem};
+use super::sight::Reach;
+use super::{MAX_WIDTH, Problem, Scratch, Totals, tiles, within_tile};
 use crate::math::{add_scaled, lines, lines_mut, scale, softmax_weight};
 use crate::memory::Parts;
 use crate::pool::lock;
 use crate::simd::{Floats, Line, Simd, WIDTH, with_simd};
-use strata_ops::exact;
+use std::ops::Range;
 use strata_ops::kv::PAGE_CELLS;
+use strata_ops::{MAX_WINDOW, exact};
 
 /// Splits for each doubling of the position. Their number thus grows slowly, and none is much of the whole.
 const SPLITS_AN_OCTAVE: usize = 16;
 
 const STRIPS: usize = PAGE_CELLS / STRIP;
 
-/// The first page of a split.
-fn first_page(split: usize) -> usize {
-    match (split / SPLITS_AN_OCTAVE).checked_sub(1) {
-        None => split,
-        Some(octave) => (SPLITS_AN_OCTAVE + split % SPLITS_AN_OCTAVE) << octave,
-    }
+/// Where the slots are split.
+#[derive(Clone, Copy)]
+enum Cuts {
+    /// Ever further apart, for slots that start at 0.
+    Octaves,
+    /// At every tile, for a window that moves through the positions.
+    Tiles,
 }
 
-/// The splits that cover some cells.
-fn splits(cells: usize) -> usize {
-    (0..).take_while(|&split| first_page(split) * PAGE_CELLS < cells).count()
+impl Cuts {
+    fn of(reach: Reach) -> Self {
+        if reach.window.is_some() && reach.picks.is_none() { Self::Tiles } else { Self::Octaves }
+    }
+
+    fn first_tile(self, split: usize) -> usize {
+        match (self, (split / SPLITS_AN_OCTAVE).checked_sub(1)) {
+            (Self::Octaves, Some(octave)) => (SPLITS_AN_OCTAVE + split % SPLITS_AN_OCTAVE) << octave,
+            _ => split,
+        }
+    }
+
+    /// The splits that cover some slots.
+    fn splits(self, slots: &Range<usize>) -> Range<usize> {
+        match self {
+            Self::Octaves => 0..(0..).take_while(|&split| self.first_tile(split) * PAGE_CELLS < slots.end).count(),
+            Self::Tiles => tiles(slots),
+        }
+    }
 }
 
 /// A partial result is the weighted sum of values, and a line that starts with the largest score and the weights' sum.
@@ -35,8 +54,10 @@ fn partial_len(width: usize) -> usize {
     width + WIDTH
 }
 
-pub fn partials_len(queries: usize, width: usize, context: usize) -> usize {
-    queries * splits(context) * partial_len(width)
+pub fn partials_len(queries: usize, width: usize, reach: Reach, context: usize) -> usize {
+    // A window may start at the end of a tile, and each further row adds a slot.
+    let slack = reach.window.map_or(0, |_| PAGE_CELLS + MAX_WINDOW);
+    queries * Cuts::of(reach).splits(&(0..reach.most_cells(context) + slack)).len() * partial_len(width)
 }
 
 pub fn scratch_len(queries: usize, width: usize) -> usize {
@@ -45,21 +66,23 @@ pub fn scratch_len(queries: usize, width: usize) -> usize {
 
 pub(super) fn attend(problem: &Problem, partials: &mut [f32]) {
     let Problem { cores, kv_heads, width, .. } = *problem;
-    let (queries, count) = (problem.rows * problem.group, splits(problem.position + problem.rows));
-    let task_len = queries * partial_len(width);
+    let (queries, cuts) = (problem.rows * problem.group, Cuts::of(problem.view.reach));
+    let splits = cuts.splits(&problem.slots_of(0..queries));
+    let (count, task_len) = (splits.len(), queries * partial_len(width));
     let parts = Parts::new(partials);
     cores.pool.run_on_threads(count * kv_heads, &|task, thread| {
         // The longest splits go first.
         let (split, kv_head) = (count - 1 - task / kv_heads, task % kv_heads);
         // SAFETY: each task has its own split of a head.
         let partials = unsafe { parts.take((kv_head * count + split) * task_len, task_len) };
-        let mut scratch = lock(&problem.scratch[thread]);
-        with_simd!(cores.isa, |s| attend_split(s, problem, kv_head, split, lines_mut(&mut scratch), partials));
+        let [start, end] = [split, split + 1].map(|split| cuts.first_tile(splits.start + split) * PAGE_CELLS);
+        let scratch = &mut lock(&problem.scratch[thread]);
+        with_simd!(cores.isa, |s| attend_split(s, problem, kv_head, start..end, scratch, partials));
     });
     cores.pool.run(kv_heads * queries, &|task| {
         let (kv_head, query) = (task / queries, task % queries);
         let partial = |split| &partials[(kv_head * count + split) * task_len + query * partial_len(width)..];
-        let partials = (0..splits(problem.visible(query))).map(partial);
+        let partials = cuts.splits(&problem.slots(query)).map(|split| partial(split - splits.start));
         let largest = partials.clone().map(|partial| partial[width]).fold(f32::NEG_INFINITY, f32::max);
         let (sum, mut weights) = (&mut [0.0; MAX_WIDTH][..width], 0.0);
         with_simd!(cores.isa, |s| {
@@ -69,7 +92,7 @@ pub(super) fn attend(problem: &Problem, partials: &mut [f32]) {
                 weights += factor * partial[width + 1];
             }
             // SAFETY: each task has its own query.
-            unsafe { problem.finish(s, kv_head, query, sum, weights) };
+            unsafe { problem.finish(s, kv_head, query, sum, Totals { largest, weights }) };
         });
     });
 }
@@ -79,25 +102,26 @@ fn attend_split<S: Simd>(
     s: S,
     problem: &Problem,
     kv_head: usize,
-    split: usize,
-    scratch: &mut [Line],
+    split: Range<usize>,
+    scratch: &mut Scratch,
     partials: &mut [f32],
 ) {
-    let Problem { pages, keys, values, width, .. } = *problem;
-    let (cells, scores) = scratch.split_at_mut(STRIP * width / WIDTH);
+    let (width, placement) = (problem.width, problem.view.own.placement);
+    let (cells, scores) = lines_mut(&mut scratch.floats).split_at_mut(STRIP * width / WIDTH);
     let scores = &mut scores.as_chunks_mut::<STRIPS>().0[..problem.rows * problem.group];
     for partial in partials.chunks_exact_mut(partial_len(width)) {
         partial.fill(0.0);
         partial[width] = f32::NEG_INFINITY;
     }
-    let end = (problem.position + problem.rows).min(first_page(split + 1) * PAGE_CELLS);
-    for page in first_page(split)..end.div_ceil(PAGE_CELLS) {
-        let first = page * PAGE_CELLS;
-        let strips = (end - first).div_ceil(STRIP).min(STRIPS);
-        let (key_head, value_head) = (keys.head(&pages[page], kv_head), values.head(&pages[page], kv_head));
-        let next = if first + PAGE_CELLS < end { keys.head(&pages[page + 1], kv_head) } else { &[] };
-        for strip in 0..strips {
-            keys.expand(s, key_head, strip, cells, width / WIDTH, value_head);
+    let all = problem.slots_of(0..scores.len());
+    let slots = all.start.max(split.start)..all.end.min(split.end);
+    for tile in tiles(&slots) {
+        let places = within_tile(&slots, tile);
+        let strips = places.start / STRIP..places.end.div_ceil(STRIP);
+        let seen: [_; MAX_WINDOW] = std::array::from_fn(|row| within_tile(&problem.view.slots(row), tile));
+        let [keys, values, next] = problem.view.tile(0, kv_head, tile, slots.end, &mut scratch.staging);
+        for strip in strips.clone() {
+            placement.keys.expand(s, keys, strip, cells, width / WIDTH, values);
             for (query, scores) in scores.iter_mut().enumerate() {
                 score(s, lines(problem.query(kv_head, query)), cells, &mut scores[strip]);
             }
@@ -105,18 +129,22 @@ fn attend_split<S: Simd>(
         for (query, (scores, partial)) in
             scores.iter_mut().zip(partials.chunks_exact_mut(partial_len(width))).enumerate()
         {
-            if let visible @ 1.. = problem.visible(query).saturating_sub(first) {
-                scores.as_flattened_mut()[visible.min(PAGE_CELLS)..].fill(f32::NEG_INFINITY);
+            let seen = &seen[query / problem.group];
+            if !seen.is_empty() {
+                scores.as_flattened_mut()[..seen.start].fill(f32::NEG_INFINITY);
+                scores.as_flattened_mut()[seen.end..].fill(f32::NEG_INFINITY);
                 weigh(s, scores, partial);
             }
         }
-        for strip in 0..strips {
-            values.expand(s, value_head, strip, cells, width / WIDTH, next);
+        for strip in strips {
+            placement.values.expand(s, values, strip, cells, width / WIDTH, next);
             for (query, (weights, partial)) in
                 scores.iter().zip(partials.chunks_exact_mut(partial_len(width))).enumerate()
             {
-                let visible = problem.visible(query).saturating_sub(first + strip * STRIP).min(STRIP);
-                add_values(s, &weights[strip][..visible], cells, lines_mut(&mut partial[..width]));
+                let seen = &seen[query / problem.group];
+                let [start, end] = [seen.start, seen.end].map(|place| place.saturating_sub(strip * STRIP).min(STRIP));
+                let values = &cells[start * width / WIDTH..];
+                add_values(s, &weights[strip][start..end], values, lines_mut(&mut partial[..width]));
             }
         }
     }
@@ -138,7 +166,7 @@ fn score<S: Simd>(s: S, query: &[Line], keys: &[Line], scores: &mut Line) {
     }
 }
 
-/// Turns a page's scores into weights, and brings a partial result to their scale.
+/// Turns a tile's scores into weights, and brings a partial result to their scale.
 #[inline(always)]
 fn weigh<S: Simd>(s: S, scores: &mut [Line; STRIPS], partial: &mut [f32]) {
     let (sum, totals) = partial.split_at_mut(partial.len() - WIDTH);
@@ -161,7 +189,7 @@ fn weigh<S: Simd>(s: S, scores: &mut [Line; STRIPS], partial: &mut [f32]) {
     totals[1] += total.sum();
 }
 
-/// Adds the first values of a strip to a sum, each times its weight.
+/// Adds some values to a sum, each times its weight.
 #[inline(always)]
 fn add_values<S: Simd>(s: S, weights: &[f32], values: &[Line], sum: &mut [Line]) {
     let (values, sum) = (values.as_chunks::<4>().0, sum.as_chunks_mut::<4>().0);

@@ -1,43 +1,60 @@
-//! Attention: rotary positions, the store to the cache, and flash attention straight from its pages.
+//! Attention: the store to the cache, and flash attention straight from its pages.
 
+pub mod cache;
 mod cells;
 mod decode;
+pub mod pool;
 mod prompt;
+mod rope;
+pub mod select;
+mod sight;
 
 use super::{Pass, Piece};
 use crate::Cores;
 use crate::buffers::chunk_rows;
-use crate::math::{Rms, gated, lines, lines_mut, rms_norm, scale};
+use crate::math::{gated, lines, lines_mut, scale};
 use crate::memory::{Parts, Region};
 use crate::sequences::Sequences;
 use crate::simd::{Floats, Simd, with_simd};
-use cells::Plane;
+use cache::{WINDOW_STEP, Writer};
+use rope::{Turn, copy_normed};
+use sight::{Reach, View};
+use std::ops::Range;
 use std::sync::Mutex;
-use strata_ops::kv::{Encoding, PAGE_CELLS};
-use strata_ops::{Attend, BatchKind, CacheSpec, Limits, MAX_WINDOW, Op, Pairing, Program, Result, Rope};
+use strata_ops::kv::PAGE_CELLS;
+use strata_ops::{Attend, BatchKind, CacheSpec, Limits, MAX_WINDOW, Op, Program, Result, Rope, Sight, exact};
 
 /// The widest head.
-const MAX_WIDTH: usize = 256;
+const MAX_WIDTH: usize = 512;
 
 pub struct Attention {
-    encodings: [Encoding; 2],
+    /// One for each row.
+    turns: Region<Turn>,
     /// For each row and head, the query as it multiplies the stored keys.
     queries: Region<f32>,
     partials: Region<f32>,
     /// One for each thread.
-    scratch: Vec<Mutex<Region<f32>>>,
+    scratch: Vec<Mutex<Scratch>>,
 }
 
-/// The lengths of the queries, of the partial results and of one thread's scratch.
-fn lengths(program: &Program, limits: &Limits) -> [usize; 3] {
-    let window = MAX_WINDOW.min(limits.decode_rows);
-    let mut largest = [0; 3];
+struct Scratch {
+    floats: Region<f32>,
+    /// Where the cells of a tile are put together.
+    staging: Region<u8>,
+}
+
+/// The lengths of the turns, the queries, the partial results, and one thread's floats and staging.
+fn lengths(program: &Program, limits: &Limits) -> [usize; 5] {
+    let (rows, decode_rows) = (chunk_rows(limits), MAX_WINDOW.min(limits.decode_rows));
+    let mut largest = [0; 5];
     for op in program.ops() {
         let Op::Attend(op) = op else { continue };
-        let CacheSpec { heads, width, .. } = program[op.cache];
-        let scratch = prompt::scratch_len(width).max(decode::scratch_len(window * op.heads / heads, width));
-        let partials = decode::partials_len(window * op.heads, width, limits.context);
-        let lengths = [chunk_rows(limits) * op.heads * width, partials, scratch];
+        let (spec @ CacheSpec { heads, width, .. }, reach) = (program[op.cache], Reach::of(program, op));
+        let together = if reach.dense_end() == 0 { 1 } else { decode_rows };
+        let floats = prompt::scratch_len(width).max(decode::scratch_len(together * op.heads / heads, width));
+        let partials = decode::partials_len(together * op.heads, width, reach, limits.context);
+        let staging = reach.picks.map_or(0, |_| spec.page_bytes(limits.kv).iter().sum::<usize>() / heads);
+        let lengths = [rows, rows * op.heads * width, partials, floats, staging];
         largest = std::array::from_fn(|index| lengths[index].max(largest[index]));
     }
     largest
@@ -45,145 +62,123 @@ fn lengths(program: &Program, limits: &Limits) -> [usize; 3] {
 
 impl Attention {
     pub fn bytes(program: &Program, limits: &Limits, threads: usize) -> usize {
-        let [queries, partials, scratch] = lengths(program, limits);
-        (queries + partials + threads * scratch) * size_of::<f32>()
+        let [turns, queries, partials, floats, staging] = lengths(program, limits);
+        turns * size_of::<Turn>() + (queries + partials + threads * floats) * size_of::<f32>() + threads * staging
     }
 
     pub fn new(program: &Program, limits: &Limits, threads: usize) -> Result<Self> {
-        let [queries, partials, scratch] = lengths(program, limits);
+        let [turns, queries, partials, floats, staging] = lengths(program, limits);
+        let scratch = |_| Ok(Mutex::new(Scratch { floats: Region::new(floats)?, staging: Region::new(staging)? }));
         Ok(Self {
-            encodings: limits.kv.encodings(),
+            turns: Region::new(turns)?,
             queries: Region::new(queries)?,
             partials: Region::new(partials)?,
-            scratch: (0..threads).map(|_| Region::new(scratch).map(Mutex::new)).collect::<Result<_>>()?,
+            scratch: (0..threads).map(scratch).collect::<Result<_>>()?,
         })
     }
 
-    /// Gives the bytes of cache that it read.
-    pub fn run(&mut self, pass: &Pass, op: &Attend, sequences: &mut Sequences) -> usize {
-        let (spec, mut bytes) = (pass.program[op.cache], 0);
+    /// Gives its name, and the bytes of cache that it read.
+    pub fn run(&mut self, pass: &Pass, op: &Attend, sequences: &mut Sequences) -> (&'static str, usize) {
+        let (reach, mut bytes) = (Reach::of(pass.program, op), 0);
+        let most = if reach.window.is_some() { WINDOW_STEP } else { usize::MAX };
         for piece in pass.pieces {
-            let (pages, offsets) = sequences.cache(piece.segment.slot, op.cache);
-            let planes =
-                [0, 1].map(|at| Plane { encoding: self.encodings[at], width: spec.width, offset: offsets[at] });
-            store(pass, op, piece, planes, pages);
-            let Some(out) = op.out else { continue };
-            self.prepare_queries(pass, op, piece, planes[0]);
-            let (width, q, mut out) = (op.heads * spec.width, pass.read(op.q), pass.write(out));
-            let problem = Problem {
-                cores: pass.cores,
-                scratch: &self.scratch,
-                pages,
-                keys: planes[0],
-                values: planes[1],
-                queries: &self.queries,
-                gates: op.gated.then(|| &q[piece.values(2 * width)]),
-                out: Parts::new(&mut out[piece.values(width)]),
-                position: piece.segment.position,
-                rows: piece.segment.rows,
-                kv_heads: spec.heads,
-                group: op.heads / spec.heads,
-                width: spec.width,
-            };
-            match pass.kind {
-                BatchKind::Prompt => prompt::attend(&problem),
-                BatchKind::Decode => decode::attend(&problem, &mut self.partials),
+            let mut done = 0;
+            while done < piece.segment.rows {
+                let (reach, rows) = match reach.dense_end().saturating_sub(piece.segment.position + done) {
+                    // The decode kernel needs rows that share their tiles.
+                    0 => (reach, if pass.kind == BatchKind::Decode { 1 } else { most }),
+                    dense => (reach.dense(), most.min(dense)),
+                };
+                let step = piece.part(done, rows);
+                self.store(pass, op, &step, &sequences.writer(step.segment, op.cache));
+                bytes += self.attend(pass, op, &step, reach, sequences);
+                done += step.segment.rows;
             }
-            let head_bytes: usize =
-                self.encodings.iter().map(|encoding| encoding.head_bytes(spec.width, PAGE_CELLS)).sum();
-            bytes += (problem.position + problem.rows) * spec.heads * head_bytes / PAGE_CELLS;
         }
-        bytes
+        let name = match (reach.picks, reach.window) {
+            (Some(_), _) => "attend, sparse",
+            (None, Some(_)) => "attend, window",
+            (None, None) => "attend",
+        };
+        (name, bytes)
     }
 
-    fn prepare_queries(&mut self, pass: &Pass, op: &Attend, piece: &Piece, keys: Plane) {
-        let (isa, width, q) = (pass.cores.isa, keys.width, pass.read(op.q));
-        let stride = if op.gated { 2 * width } else { width };
-        let q = &q[piece.values(op.heads * stride)];
-        let norm = op.q_norm.as_ref().map(|norm| pass.weights.norm(norm));
-        pass.cores.for_rows(
-            &mut self.queries[..piece.segment.rows * op.heads * width],
-            op.heads * width,
-            |row, out| {
-                let turn = Turn::new(&op.rope, piece.segment.position + row);
-                with_simd!(isa, |s| for (head, out) in out.chunks_mut(width).enumerate() {
-                    turn.apply(s, &q[(row * op.heads + head) * stride..][..width], norm, out);
-                    keys.match_query(out);
-                    scale(s, out, op.scale);
-                });
-            },
-        );
-    }
-}
-
-/// Stores the keys and values of a piece's rows.
-fn store(pass: &Pass, op: &Attend, piece: &Piece, [keys, values]: [Plane; 2], pages: &mut [Region<u8>]) {
-    let (isa, position, CacheSpec { heads, width, .. }) =
-        (pass.cores.isa, piece.segment.position, pass.program[op.cache]);
-    let (k, v) = (pass.read(op.k), pass.read(op.v));
-    let (k, v) = (&k[piece.values(heads * width)], &v[piece.values(heads * width)]);
-    let norm = op.k_norm.as_ref().map(|norm| pass.weights.norm(norm));
-    let pages = &mut pages[position / PAGE_CELLS..(position + piece.segment.rows).div_ceil(PAGE_CELLS)];
-    let pages: Vec<_> = pages.iter_mut().map(|page| Parts::new(page)).collect();
-    pass.cores.pool.run(piece.segment.rows, &|row| {
-        let (turn, cell) = (Turn::new(&op.rope, position + row), position % PAGE_CELLS + row);
-        let (page, cell) = (&pages[cell / PAGE_CELLS], cell % PAGE_CELLS);
-        let buffer = &mut [0.0; MAX_WIDTH][..width];
-        with_simd!(isa, |s| for head in 0..heads {
-            let at = (row * heads + head) * width;
-            turn.apply(s, &k[at..][..width], norm, buffer);
-            keys.rotate_key(buffer);
-            // SAFETY: each task has its own cell.
-            unsafe { keys.store(page, head, cell, buffer) };
-            buffer.copy_from_slice(&v[at..][..width]);
-            values.rotate_value(buffer);
-            // SAFETY: as above.
-            unsafe { values.store(page, head, cell, buffer) };
+    /// Works out the turns of a piece's rows, and stores their keys and values.
+    fn store(&mut self, pass: &Pass, op: &Attend, piece: &Piece, cache: &Writer) {
+        let (placement, CacheSpec { heads, width, .. }) = (&cache.placement, cache.placement.spec);
+        let (k, v) = (pass.read(op.k), placement.holds_values().then(|| pass.read(op.v)));
+        let (k, v) = (&k[piece.values(heads * width)], v.as_ref().map(|v| &v[piece.values(heads * width)]));
+        let [k_norm, v_norm] = [&op.k_norm, &op.v_norm].map(|norm| pass.weights.optional_norm(norm));
+        let (isa, turns) = (pass.cores.isa, Parts::new(&mut self.turns));
+        pass.cores.pool.run(piece.segment.rows, &|row| {
+            let (cell, buffer) = (piece.segment.position + row, &mut [0.0; MAX_WIDTH][..width]);
+            // SAFETY: each task has its own row.
+            let turn = &mut unsafe { turns.take(row, 1) }[0];
+            *turn = Turn::new(&op.rope, cell);
+            with_simd!(isa, |s| for head in 0..heads {
+                let at = (row * heads + head) * width;
+                turn.apply(s, &op.rope, &k[at..][..width], k_norm, buffer);
+                // SAFETY: each task has its own cell, and a window has a place for each row of a step.
+                unsafe { cache.store(placement.keys, head, cell, buffer) };
+                if let Some(v) = v {
+                    copy_normed(s, &v[at..][..width], v_norm, buffer);
+                    // SAFETY: as above.
+                    unsafe { cache.store(placement.values, head, cell, buffer) };
+                }
+            });
         });
-    });
-}
-
-/// The rotary angles of one position.
-struct Turn {
-    pairing: Pairing,
-    pairs: usize,
-    sines: [f32; MAX_WIDTH / 2],
-    cosines: [f32; MAX_WIDTH / 2],
-}
-
-impl Turn {
-    /// Angles are taken in f64: in f32, one at position 262,144 would be off by a hundredth of a radian.
-    fn new(rope: &Rope, position: usize) -> Self {
-        let (mut sines, mut cosines) = ([0.0; _], [0.0; _]);
-        for (pair, frequency) in rope.frequencies.iter().enumerate() {
-            let (sine, cosine) = (position as f64 * frequency).sin_cos();
-            (sines[pair], cosines[pair]) = (sine as f32, cosine as f32);
-        }
-        Self { pairing: rope.pairing, pairs: rope.frequencies.len(), sines, cosines }
     }
 
-    /// `out = rope(rms(head))`, given the norm's weight and epsilon if there is one.
-    #[inline(always)]
-    fn apply<S: Simd>(&self, s: S, head: &[f32], norm: Option<Rms>, out: &mut [f32]) {
-        match norm {
-            Some(norm) => rms_norm(s, head, norm, out),
-            None => out.copy_from_slice(head),
+    /// Gives the bytes of cache that it read.
+    fn attend(&mut self, pass: &Pass, op: &Attend, piece: &Piece, reach: Reach, sequences: &Sequences) -> usize {
+        let Some(out) = op.out else { return 0 };
+        let (picked, selection) = match op.sight {
+            Sight::All => (op.cache, None),
+            Sight::Blocks { selection, .. } => (op.cache, Some(selection)),
+            Sight::WithPooled { cache, selection } => (cache, selection),
+        };
+        let [own, picked] = [op.cache, picked].map(|cache| sequences.reader(piece.segment.slot, cache));
+        let (CacheSpec { heads, width, .. }, rows) = (own.placement.spec, piece.segment.rows);
+        self.prepare_queries(pass, op, piece, own.placement.keys);
+        let (q, mut out) = (pass.read(op.q), pass.write(out));
+        let selection = selection.map(|selection| pass.read_piece(selection, piece));
+        let problem = Problem {
+            cores: pass.cores,
+            scratch: &self.scratch,
+            view: View { reach, position: piece.segment.position, own, picked, selection: selection.as_deref() },
+            queries: &self.queries,
+            gates: op.gated.then(|| &q[piece.values(2 * op.heads * width)]),
+            sinks: op.sinks.as_ref().map(|sinks| pass.weights.vector(sinks)),
+            turns: (!own.placement.holds_values()).then_some((&op.rope, &self.turns)),
+            out: Parts::new(&mut out[piece.values(op.heads * width)]),
+            rows,
+            kv_heads: heads,
+            group: op.heads / heads,
+            width,
+        };
+        match pass.kind {
+            BatchKind::Prompt => prompt::attend(&problem),
+            BatchKind::Decode => decode::attend(&problem, &mut self.partials),
         }
-        let angles = self.sines[..self.pairs].iter().zip(&self.cosines);
-        let turn = |a: f32, b: f32, (sine, cosine): (&f32, &f32)| (a * cosine - b * sine, a * sine + b * cosine);
-        match self.pairing {
-            Pairing::Adjacent => {
-                for ([a, b], angle) in out.as_chunks_mut().0.iter_mut().zip(angles) {
-                    (*a, *b) = turn(*a, *b, angle);
-                }
-            }
-            Pairing::Halves => {
-                let (first, second) = out.split_at_mut(self.pairs);
-                for ((a, b), angle) in first.iter_mut().zip(second).zip(angles) {
-                    (*a, *b) = turn(*a, *b, angle);
-                }
-            }
-        }
+        let cells = match reach.picks {
+            Some(_) => (0..rows).map(|row| problem.view.slots(row).len()).sum(),
+            None => problem.slots_of(0..rows * problem.group).len(),
+        };
+        cells * heads * own.placement.planes().map(|plane| plane.head_bytes()).sum::<usize>() / PAGE_CELLS
+    }
+
+    fn prepare_queries(&mut self, pass: &Pass, op: &Attend, piece: &Piece, keys: cells::Plane) {
+        let (isa, width, turns) = (pass.cores.isa, keys.width, &self.turns);
+        let stride = if op.gated { 2 * width } else { width };
+        let (q, norm) = (&*pass.read_piece(op.q, piece), pass.weights.optional_norm(&op.q_norm));
+        let queries = &mut self.queries[..piece.segment.rows * op.heads * width];
+        pass.cores.for_rows(queries, op.heads * width, |row, out| {
+            with_simd!(isa, |s| for (head, out) in out.chunks_mut(width).enumerate() {
+                turns[row].apply(s, &op.rope, &q[(row * op.heads + head) * stride..][..width], norm, out);
+                keys.match_query(out);
+                scale(s, out, op.scale);
+            });
+        });
     }
 }
 
@@ -193,20 +188,27 @@ impl Turn {
 /// `n div group`.
 struct Problem<'a> {
     cores: &'a Cores,
-    scratch: &'a [Mutex<Region<f32>>],
-    pages: &'a [Region<u8>],
-    keys: Plane,
-    values: Plane,
+    scratch: &'a [Mutex<Scratch>],
+    view: View<'a>,
     queries: &'a [f32],
     /// Each head's query and then its gate.
     gates: Option<&'a [f32]>,
+    sinks: Option<&'a [f32]>,
+    /// What turns each row's results back.
+    turns: Option<(&'a Rope, &'a [Turn])>,
     out: Parts<'a, f32>,
-    position: usize,
     rows: usize,
     kv_heads: usize,
     /// Query heads for each KV head.
     group: usize,
     width: usize,
+}
+
+/// A query's softmax over all its cells.
+struct Totals {
+    largest: f32,
+    /// `Σ exp(score − largest)`.
+    weights: f32,
 }
 
 impl Problem<'_> {
@@ -221,28 +223,51 @@ impl Problem<'_> {
         &self.queries[self.place(kv_head, query) * self.width..][..self.width]
     }
 
-    /// How many cells a query sees.
+    /// The slots that a query sees.
     #[inline(always)]
-    fn visible(&self, query: usize) -> usize {
-        self.position + query / self.group + 1
+    fn slots(&self, query: usize) -> Range<usize> {
+        self.view.slots(query / self.group)
     }
 
-    /// Writes a query's result, given its weighted sum of stored values and the sum of its weights.
+    /// The slots that any of some queries sees, if they share their tiles.
+    #[inline(always)]
+    fn slots_of(&self, queries: Range<usize>) -> Range<usize> {
+        self.slots(queries.start).start..self.slots(queries.end - 1).end
+    }
+
+    /// Writes a query's result, given its weighted sum of stored values.
     ///
     /// # Safety
     /// No other thread may finish the same query.
     #[inline(always)]
-    unsafe fn finish<S: Simd>(&self, s: S, kv_head: usize, query: usize, sum: &[f32], weights: f32) {
+    unsafe fn finish<S: Simd>(&self, s: S, kv_head: usize, query: usize, sum: &[f32], totals: Totals) {
         let place = self.place(kv_head, query);
         // SAFETY: the caller has this query alone.
         let out = unsafe { self.out.take(place * self.width, self.width) };
         out.copy_from_slice(sum);
-        scale(s, out, 1.0 / weights);
-        self.values.rotate_value(out);
+        let sink = self.sinks.map_or(0.0, |sinks| exact::exp(sinks[place % sinks.len()] - totals.largest));
+        scale(s, out, 1.0 / (totals.weights + sink));
+        self.view.own.placement.values.rotate(out);
+        if let Some((rope, turns)) = self.turns {
+            turns[query / self.group].undo(rope, out);
+        }
         if let Some(gates) = self.gates {
             for (out, gate) in lines_mut(out).iter_mut().zip(lines(&gates[(2 * place + 1) * self.width..])) {
                 gated(s, s.load(out), s.load(gate)).store(out);
             }
         }
     }
+}
+
+/// The places that some slots have in a tile.
+#[inline(always)]
+fn within_tile(slots: &Range<usize>, tile: usize) -> Range<usize> {
+    let place = |slot: usize| slot.saturating_sub(tile * PAGE_CELLS).min(PAGE_CELLS);
+    place(slots.start)..place(slots.end)
+}
+
+/// The tiles that hold some slots.
+#[inline(always)]
+fn tiles(slots: &Range<usize>) -> Range<usize> {
+    slots.start / PAGE_CELLS..slots.end.div_ceil(PAGE_CELLS)
 }

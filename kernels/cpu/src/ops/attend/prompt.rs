@@ -1,10 +1,10 @@
 //! Attention for many rows.
 //!
-//! A task takes 64 queries of one KV head through the cache, a page at a time. Each query has a lane of its own, so
-//! the softmax needs no sums across lanes, and no query's result depends on its neighbours.
+//! A task takes up to 64 queries of one KV head through the tiles that they share. Each query has a lane of its own,
+//! so the softmax needs no sums across lanes, and no query's result depends on its neighbours.
 
 use super::cells::STRIP;
-use super::{MAX_WIDTH, Problem};
+use super::{MAX_WIDTH, Problem, Scratch, Totals, tiles, within_tile};
 use crate::math::{lines_mut, softmax_weight};
 use crate::pool::lock;
 use crate::simd::{Floats, Line, Simd, WIDTH, with_simd};
@@ -27,72 +27,111 @@ pub fn scratch_len(width: usize) -> usize {
 
 pub(super) fn attend(problem: &Problem) {
     let queries = problem.rows * problem.group;
-    let blocks = queries.div_ceil(QUERIES);
+    let sharing = if problem.view.reach.picks.is_some() { problem.group } else { queries };
+    let blocks_sharing = sharing.div_ceil(QUERIES);
+    let blocks = queries / sharing * blocks_sharing;
     problem.cores.pool.run_on_threads(problem.kv_heads * blocks, &|task, thread| {
         // Threads share a head's pages in the last cache, and the queries that see the most go first.
-        let (kv_head, first) = (task / blocks, (blocks - 1 - task % blocks) * QUERIES);
-        let (block, mut scratch) = (first..queries.min(first + QUERIES), lock(&problem.scratch[thread]));
-        let scratch = lines_mut(&mut scratch);
+        let (kv_head, block) = (task / blocks, blocks - 1 - task % blocks);
+        let (start, first) = (block / blocks_sharing * sharing, block % blocks_sharing * QUERIES);
+        let (block, scratch) =
+            (start + first..start + sharing.min(first + QUERIES), &mut lock(&problem.scratch[thread]));
         with_simd!(problem.cores.isa, |s| attend_block(s, problem, kv_head, block, scratch));
     });
 }
 
+/// Calls a kernel with the largest blocking that the registers hold and that divides the vectors.
+macro_rules! blocked {
+    ($S:ident, $vectors:expr, $kernel:ident($($argument:expr),*)) => {
+        if const { $S::BLOCK < 8 } {
+            $kernel::<$S, 4, 1>($($argument),*)
+        } else if $vectors.is_multiple_of(2) {
+            $kernel::<$S, 8, 2>($($argument),*)
+        } else {
+            $kernel::<$S, 8, 1>($($argument),*)
+        }
+    };
+}
+
 /// The queries, scores and sums all hold a run of lines for one vector of queries, and then for the next.
 #[inline(always)]
-fn attend_block<S: Simd>(s: S, problem: &Problem, kv_head: usize, block: Range<usize>, scratch: &mut [Line]) {
-    let Problem { pages, keys, values, width, .. } = *problem;
-    let (queries, scratch) = scratch.split_at_mut(VECTORS * width);
-    let (sums, scratch) = scratch.split_at_mut(VECTORS * width);
-    let (scores, cells) = scratch.split_at_mut(VECTORS * PAGE_CELLS);
+fn attend_block<S: Simd>(s: S, problem: &Problem, kv_head: usize, block: Range<usize>, scratch: &mut Scratch) {
+    let (width, vectors, placement) = (problem.width, block.len().div_ceil(WIDTH), problem.view.own.placement);
+    let (queries, rest) = lines_mut(&mut scratch.floats).split_at_mut(vectors * width);
+    let (sums, rest) = rest.split_at_mut(vectors * width);
+    let (scores, cells) = rest.split_at_mut(vectors * PAGE_CELLS);
     queries.fill([0.0; WIDTH]);
     sums.fill([0.0; WIDTH]);
-    let mut last_seen = [[(problem.visible(block.end - 1) - 1) as f32; WIDTH]; VECTORS];
     for (lane, query) in block.clone().enumerate() {
         for (line, &value) in queries[lane / WIDTH * width..].iter_mut().zip(problem.query(kv_head, query)) {
             line[lane % WIDTH] = value;
         }
-        last_seen[lane / WIDTH][lane % WIDTH] = (problem.visible(query) - 1) as f32;
     }
-    let mut softmax = [Softmax::new(s); VECTORS];
-    let (stride, end) = (stride(width), problem.visible(block.end - 1));
-    for (page, first) in (0..end).step_by(PAGE_CELLS).enumerate() {
-        let count = PAGE_CELLS.min(end - first);
-        let (key_head, value_head) = (keys.head(&pages[page], kv_head), values.head(&pages[page], kv_head));
-        let next = if first + PAGE_CELLS < end { keys.head(&pages[page + 1], kv_head) } else { &[] };
-        for strip in 0..count.div_ceil(STRIP) {
-            keys.expand(s, key_head, strip, cells, stride, value_head);
-            if const { S::BLOCK == 8 } {
-                score::<S, 8, 2>(s, queries, cells.as_flattened(), stride * WIDTH, &mut scores[strip * STRIP..]);
-            } else {
-                score::<S, 4, 1>(s, queries, cells.as_flattened(), stride * WIDTH, &mut scores[strip * STRIP..]);
-            }
+    let (mut softmax, mask) = ([Softmax::new(s); VECTORS], Mask::new(problem, block.clone()));
+    let (stride, slots) = (stride(width), problem.slots_of(block.clone()));
+    for tile in tiles(&slots) {
+        let seen = within_tile(&slots, tile);
+        let strips = seen.start / STRIP..seen.end.div_ceil(STRIP);
+        let [keys, values, next] =
+            problem.view.tile(block.start / problem.group, kv_head, tile, slots.end, &mut scratch.staging);
+        for strip in strips.clone() {
+            placement.keys.expand(s, keys, strip, cells, stride, values);
+            blocked!(S, vectors, score(s, queries, width, cells.as_flattened(), &mut scores[strip * STRIP..]));
         }
         let mut factors = [s.splat(0.0); VECTORS];
         for (vector, scores) in scores.chunks_exact_mut(PAGE_CELLS).enumerate() {
-            for position in problem.visible(block.start).max(first)..first + count {
-                let (line, seen) = (&mut scores[position - first], &last_seen[vector]);
-                *line = std::array::from_fn(
-                    |lane| if seen[lane] < position as f32 { f32::NEG_INFINITY } else { line[lane] },
-                );
-            }
-            factors[vector] = softmax[vector].weigh(s, &mut scores[..count]);
+            let scores = &mut scores[seen.clone()];
+            mask.apply(vector, tile * PAGE_CELLS + seen.start, scores);
+            factors[vector] = softmax[vector].weigh(s, scores);
         }
-        for strip in 0..count.div_ceil(STRIP) {
-            values.expand(s, value_head, strip, &mut cells[strip * STRIP * stride..], stride, next);
+        for strip in strips {
+            placement.values.expand(s, values, strip, &mut cells[strip * STRIP * stride..], stride, next);
         }
-        let cells = cells[..count * stride].as_flattened();
-        if const { S::BLOCK == 8 } {
-            add_values::<S, 8, 2>(s, scores, &factors, cells, stride * WIDTH, sums);
-        } else {
-            add_values::<S, 4, 1>(s, scores, &factors, cells, stride * WIDTH, sums);
-        }
+        let (weights, cells) = (&scores[seen.start..], cells[seen.start * stride..seen.end * stride].as_flattened());
+        blocked!(S, vectors, add_values(s, weights, &factors[..vectors], cells, sums));
     }
-    let (sum, mut totals) = (&mut [0.0; MAX_WIDTH][..width], [0.0; WIDTH]);
-    for (lane, query) in block.enumerate() {
-        sum.iter_mut().zip(&sums[lane / WIDTH * width..]).for_each(|(value, line)| *value = line[lane % WIDTH]);
-        softmax[lane / WIDTH].total.store(&mut totals);
+    let (sum, mut largest, mut weights) = (&mut [0.0; MAX_WIDTH][..width], [0.0; WIDTH], [0.0; WIDTH]);
+    for (index, query) in block.enumerate() {
+        let (vector, lane) = (index / WIDTH, index % WIDTH);
+        sum.iter_mut().zip(&sums[vector * width..]).for_each(|(value, line)| *value = line[lane]);
+        softmax[vector].largest.store(&mut largest);
+        softmax[vector].total.store(&mut weights);
         // SAFETY: each task has its own queries.
-        unsafe { problem.finish(s, kv_head, query, sum, totals[lane % WIDTH]) };
+        unsafe { problem.finish(s, kv_head, query, sum, Totals { largest: largest[lane], weights: weights[lane] }) };
+    }
+}
+
+/// Hides from each query of a block the slots that only others see.
+struct Mask {
+    /// The slots that all see. It may be empty or reversed.
+    common: Range<usize>,
+    starts: [[u32; WIDTH]; VECTORS],
+    ends: [[u32; WIDTH]; VECTORS],
+}
+
+impl Mask {
+    fn new(problem: &Problem, block: Range<usize>) -> Self {
+        let common = problem.slots(block.end - 1).start..problem.slots(block.start).end;
+        let (mut starts, mut ends) = ([[0; WIDTH]; VECTORS], [[0; WIDTH]; VECTORS]);
+        for ((query, start), end) in block.zip(starts.as_flattened_mut()).zip(ends.as_flattened_mut()) {
+            let slots = problem.slots(query);
+            (*start, *end) = (slots.start as u32, slots.end as u32);
+        }
+        Self { common, starts, ends }
+    }
+
+    /// Masks one vector's scores of the slots from `first` on.
+    #[inline(always)]
+    fn apply(&self, vector: usize, first: usize, scores: &mut [Line]) {
+        if self.common.start <= first && first + scores.len() <= self.common.end {
+            return;
+        }
+        let (starts, ends) = (&self.starts[vector], &self.ends[vector]);
+        for (slot, line) in (first as u32..).zip(scores) {
+            for lane in 0..WIDTH {
+                line[lane] = if (starts[lane] <= slot) & (slot < ends[lane]) { line[lane] } else { f32::NEG_INFINITY };
+            }
+        }
     }
 }
 
@@ -106,10 +145,11 @@ struct Softmax<S: Simd> {
 impl<S: Simd> Softmax<S> {
     #[inline(always)]
     fn new(s: S) -> Self {
-        Self { largest: s.splat(f32::NEG_INFINITY), total: s.splat(0.0) }
+        // A finite floor lets a tile that a query does not see change nothing, even if it comes first.
+        Self { largest: s.splat(f32::MIN), total: s.splat(0.0) }
     }
 
-    /// Turns a page's scores into weights, and gives the factor that brings earlier sums to their scale.
+    /// Turns a tile's scores into weights, and gives the factor that brings earlier sums to their scale.
     #[inline(always)]
     fn weigh(&mut self, s: S, scores: &mut [Line]) -> S::F {
         let before = self.largest;
@@ -143,24 +183,36 @@ fn add_outer<S: Simd, const M: usize, const N: usize>(
     }
 }
 
+/// `dots[i][j] = Σ scalars[i][at] · vectors[j][at]`, over the first `len` of each.
+#[inline(always)]
+pub(super) fn dots<S: Simd, const M: usize, const N: usize>(
+    s: S,
+    scalars: [&[f32]; M],
+    vectors: [&[Line]; N],
+    len: usize,
+) -> [[S::F; N]; M] {
+    let mut sums = [[s.splat(0.0); N]; M];
+    for at in 0..len {
+        add_outer(s, &scalars.map(|scalars| scalars[at]), vectors.map(|vectors| &vectors[at]), &mut sums);
+    }
+    sums
+}
+
 /// Scores a strip of keys, `M` of them with `N` vectors of queries at a time.
 #[inline(always)]
 fn score<S: Simd, const M: usize, const N: usize>(
     s: S,
     queries: &[Line],
+    width: usize,
     keys: &[f32],
-    stride: usize,
     scores: &mut [Line],
 ) {
-    let width = queries.len() / VECTORS;
-    for vector in (0..VECTORS).step_by(N) {
+    let stride = stride(width) * WIDTH;
+    for vector in (0..queries.len() / width).step_by(N) {
         let queries: [_; N] = std::array::from_fn(|index| &queries[(vector + index) * width..][..width]);
         for cell in (0..STRIP).step_by(M) {
             let keys: [_; M] = std::array::from_fn(|index| &keys[(cell + index) * stride..][..width]);
-            let mut sums = [[s.splat(0.0); N]; M];
-            for at in 0..width {
-                add_outer(s, &keys.map(|key| key[at]), queries.map(|queries| &queries[at]), &mut sums);
-            }
+            let sums = dots(s, keys, queries, width);
             for (cell, sums) in (cell..).zip(sums) {
                 for (vector, sum) in (vector..).zip(sums) {
                     sum.store(&mut scores[vector * PAGE_CELLS + cell]);
@@ -170,20 +222,21 @@ fn score<S: Simd, const M: usize, const N: usize>(
     }
 }
 
-/// Rescales the sums and adds a page's weighted values: `M` of a head's values with `N` vectors of queries at a time.
-/// The page is summed on its own, as a sum of many keys would drown each single one.
+/// Rescales the sums and adds a tile's weighted values: `M` of a head's values with `N` vectors of queries at a time.
+/// The tile is summed on its own, as a sum of many keys would drown each single one.
 #[inline(always)]
 fn add_values<S: Simd, const M: usize, const N: usize>(
     s: S,
     weights: &[Line],
-    factors: &[S::F; VECTORS],
+    factors: &[S::F],
     values: &[f32],
-    stride: usize,
     out: &mut [Line],
 ) {
-    let (width, count) = (out.len() / VECTORS, values.len() / stride);
+    let width = out.len() / factors.len();
+    let stride = stride(width) * WIDTH;
+    let count = values.len() / stride;
     for column in (0..width).step_by(M) {
-        for vector in (0..VECTORS).step_by(N) {
+        for vector in (0..factors.len()).step_by(N) {
             let weights: [_; N] = std::array::from_fn(|index| &weights[(vector + index) * PAGE_CELLS..][..count]);
             let mut sums = [[s.splat(0.0); N]; M];
             for (cell, values) in (0..count).zip(values.chunks_exact(stride)) {
