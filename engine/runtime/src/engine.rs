@@ -3,6 +3,7 @@
 use crate::conversations::Disk;
 use crate::error::refuse;
 use crate::files::Files;
+use crate::ngram_table::NgramTable;
 use crate::plan::{Layout, MIB, Machine};
 use crate::scheduler::{Job, Scheduler, SharedStats, Task};
 use crate::{Completion, Error, Event, OpTime, Options, Plan, Request, Result, Sampling, Stats, Token, backend};
@@ -76,6 +77,7 @@ impl Engine {
         let files = Files::open(options)?;
         let model = files.model(options)?;
         let layout = Layout::new(&model, options, &machine)?;
+        model.check_contents()?;
         let (plan, vocabulary) = (layout.plan.clone(), model.vocabulary);
         let (tokenizer, chat_template) = files.text(vocabulary)?;
         let disk = options.park_dir.as_deref().map(|folder| {
@@ -89,12 +91,15 @@ impl Engine {
         plan.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         tracing::info!("{}", plan.summary());
 
+        let table = model.ngrams.as_ref().map(|ngrams| NgramTable::open(ngrams, options.ple_io.unwrap_or_default()));
+        let table = table.transpose()?;
+
         let ((jobs, inbox), (report, loaded)) = (mpsc::channel(), mpsc::channel());
         let stats = SharedStats::default();
         let (options, shared, ends) = (options.clone(), stats.clone(), tokenizer.end_tokens().to_vec());
         let work = move || match backend::open(&model.program, &layout, &options) {
             Ok(backend) => {
-                let scheduler = Scheduler::new(backend, model, layout, ends, disk, shared);
+                let scheduler = Scheduler::new(backend, model, table, layout, ends, disk, shared);
                 let _ = report.send(Ok(()));
                 scheduler.run(&inbox);
             }

@@ -40,6 +40,12 @@ impl Files {
         if !off && self.side.is_some() && model.passes.draft.is_none() {
             refuse!("--mtp {} cannot be used: the {} architecture has no MTP block", options.mtp, model.architecture);
         }
+        if let (Some(mode), None) = (options.ple_io, &model.ngrams) {
+            refuse!(
+                "--ple-io {mode} cannot be used: this {} model has no n-gram table; leave it out",
+                model.architecture
+            );
+        }
         Ok(model)
     }
 

@@ -22,6 +22,7 @@ mod error;
 mod files;
 mod hash;
 mod models;
+mod ngram_table;
 mod options;
 mod plan;
 mod request;
@@ -30,7 +31,7 @@ mod scheduler;
 
 pub use engine::{Engine, Ticket};
 pub use error::{Error, Result};
-pub use options::{Auto, Count, Device, ExpertCache, Mtp, Options, Percent};
+pub use options::{Auto, Count, Device, ExpertCache, Mtp, Options, Percent, PleIo};
 pub use plan::{Machine, Part, Plan};
 pub use request::{Completion, Constraint, Event, Finish, Generated, Request, Stats, Summary};
 pub use sampling::Sampling;

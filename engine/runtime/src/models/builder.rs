@@ -1,45 +1,49 @@
-//! The sublayers that architectures share, as operations.
+//! A program under construction, and the small steps that every sublayer is made of.
 
-use super::shapes::{Attention, FeedForward, Routed};
-use super::source::{Source, weight};
+use super::block::Block;
+use super::source::Source;
+use super::{Ngrams, Passes};
 use crate::Result;
 use std::collections::HashMap;
 use strata_gguf::Tensor;
 use strata_ops::{
-    Activation, Attend, Buffer, Cache, Experts, Head, Matrix, Norm, Normalize, Op, Program, Router, Scoring,
-    SharedExpert, Sight,
+    Buffer, Cache, CacheSpec, Head, Matrix, Norm, Normalize, Op, Program, Ring, RingSpec, Stage, StageId,
 };
 
 const EMBEDDING: &str = "token_embd.weight";
 
-/// A program under construction.
+/// What a sublayer reads, and where its result goes.
+#[derive(Clone, Copy)]
+pub(super) struct Io {
+    pub(super) input: Buffer,
+    pub(super) sink: Sink,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Sink {
+    /// The stream gains the result, times a factor.
+    Add(Buffer, f32),
+    /// The stream becomes the result.
+    Set(Buffer),
+    /// No result is wanted, so the sublayer need only fill its caches.
+    Nowhere,
+}
+
 pub(super) struct Builder {
     pub(super) program: Program,
     pub(super) width: usize,
     pub(super) embedding: Tensor,
-    /// Multiplies each sublayer's result.
-    pub(super) residual_scale: f32,
-    eps: f32,
-    locals: HashMap<(&'static str, usize), Buffer>,
+    pub(super) eps: f32,
+    pub(super) ngrams: Option<Ngrams>,
+    /// How many routed experts a layer has, once one is known.
+    pub(super) experts: Option<usize>,
+    /// Every local buffer, and whether the sublayer under construction has taken it.
+    locals: Vec<(Buffer, bool)>,
+    streams: HashMap<(&'static str, usize), Buffer>,
+    caches: HashMap<(usize, &'static str), Cache>,
+    rings: HashMap<(usize, &'static str), Ring>,
+    layers: Vec<Vec<Op>>,
     ops: Vec<Op>,
-}
-
-/// One block of a file, and the stream that its sublayers read and add to.
-#[derive(Clone, Copy)]
-pub(super) struct Block<'a> {
-    pub(super) source: &'a Source<'a>,
-    pub(super) index: usize,
-    pub(super) stream: Buffer,
-}
-
-impl Block<'_> {
-    pub(super) fn matrix(&self, name: &str, columns: usize, rows: usize) -> Result<Matrix> {
-        self.source.matrix(&weight(self.index, name), columns, rows)
-    }
-
-    pub(super) fn has(&self, name: &str) -> bool {
-        self.source.has(&weight(self.index, name))
-    }
 }
 
 impl Builder {
@@ -50,9 +54,14 @@ impl Builder {
             program: Program::default(),
             width,
             embedding: source.matrix(EMBEDDING, width, vocabulary)?.tensor,
-            residual_scale: 1.0,
             eps: source.positive("attention.layer_norm_rms_epsilon")?,
-            locals: HashMap::new(),
+            ngrams: None,
+            experts: None,
+            locals: Vec::new(),
+            streams: HashMap::new(),
+            caches: HashMap::new(),
+            rings: HashMap::new(),
+            layers: Vec::new(),
             ops: Vec::new(),
         })
     }
@@ -61,152 +70,145 @@ impl Builder {
         self.ops.push(op);
     }
 
-    /// Takes the operations pushed since the last call.
-    pub(super) fn layer(&mut self) -> Vec<Op> {
-        std::mem::take(&mut self.ops)
+    /// Frees every local buffer for what follows.
+    pub(super) fn end_sublayer(&mut self) {
+        self.locals.iter_mut().for_each(|(_, taken)| *taken = false);
     }
 
-    /// The local buffer that all layers use for `role`.
-    pub(super) fn local(&mut self, role: &'static str, width: usize) -> Buffer {
-        *self.locals.entry((role, width)).or_insert_with(|| self.program.local(width))
-    }
-
-    pub(super) fn norm(&self, block: Block, name: &str, width: usize) -> Result<Norm> {
-        Ok(Norm { weight: Some(block.source.tensor(&weight(block.index, name), &[width])?), eps: self.eps })
-    }
-
-    pub(super) fn normalize(&mut self, input: Buffer, norm: Norm, out: Buffer, column: usize) {
-        self.push(Op::Norm(Normalize { input, norm, out, parts: 1, column, width: self.width }));
-    }
-
-    /// The block's stream after the norm of this name.
-    pub(super) fn normed(&mut self, block: Block, name: &str) -> Result<Buffer> {
-        let out = self.local("normed", self.width);
-        self.normalize(block.stream, self.norm(block, name, self.width)?, out, 0);
-        Ok(out)
-    }
-
-    /// Multiplies `input` by each matrix, into the local buffer of its role.
-    pub(super) fn project<const N: usize>(&mut self, input: Buffer, parts: [(&'static str, Matrix); N]) -> [Buffer; N] {
-        let outs = parts.each_ref().map(|(role, matrix)| self.local(role, matrix.rows.len()));
-        self.push(Op::Project { input, parts: parts.into_iter().map(|(_, matrix)| matrix).zip(outs).collect() });
-        outs
-    }
-
-    /// Adds the product of the named matrix and `input` to the block's stream.
-    pub(super) fn project_add(&mut self, block: Block, name: &str, input: Buffer) -> Result<()> {
-        let matrix = block.matrix(name, self.program[input].width, self.width)?;
-        self.push(Op::ProjectAdd { input, matrix, scale: self.residual_scale, stream: block.stream });
-        Ok(())
-    }
-
-    /// The whole attention sublayer.
-    pub(super) fn attention(&mut self, block: Block, shape: &Attention, cache: Cache) -> Result<()> {
-        let input = self.normed(block, "attn_norm")?;
-        let [q, k, v] = self.attention_matrices(block, shape)?;
-        let qkv = self.project(input, [("q", q), ("k", k), ("v", v)]);
-        let out = self.local("mixed", shape.heads * shape.cache.width);
-        self.attend(block, shape, cache, qkv, Some(out))?;
-        self.project_add(block, "attn_output", out)
-    }
-
-    /// As much of the attention sublayer as fills its cache.
-    pub(super) fn fill_cache(&mut self, block: Block, shape: &Attention, cache: Cache) -> Result<()> {
-        let input = self.normed(block, "attn_norm")?;
-        let [q, k, v] = self.attention_matrices(block, shape)?;
-        let q = self.local("q", q.rows.len());
-        let [k, v] = self.project(input, [("k", k), ("v", v)]);
-        self.attend(block, shape, cache, [q, k, v], None)
-    }
-
-    fn attention_matrices(&self, block: Block, shape: &Attention) -> Result<[Matrix; 3]> {
-        let q = shape.heads * shape.cache.width * (1 + usize::from(shape.gated));
-        let kv = shape.cache.heads * shape.cache.width;
-        block.source.matrices(block.index, "attn_qkv", self.width, [("attn_q", q), ("attn_k", kv), ("attn_v", kv)])
-    }
-
-    fn attend(
-        &mut self,
-        block: Block,
-        shape: &Attention,
-        cache: Cache,
-        [q, k, v]: [Buffer; 3],
-        out: Option<Buffer>,
-    ) -> Result<()> {
-        let &Attention { heads, gated, scale, .. } = shape;
-        let norm = |name| gated.then(|| self.norm(block, name, shape.cache.width)).transpose();
-        let (q_norm, k_norm, rope) = (norm("attn_q_norm")?, norm("attn_k_norm")?, shape.rope.clone());
-        self.push(Op::Attend(Box::new(Attend {
-            q,
-            k,
-            v,
-            out,
-            cache,
-            sight: Sight::All,
-            heads,
-            gated,
-            q_norm,
-            k_norm,
-            v_norm: None,
-            rope,
-            scale,
-            sinks: None,
-        })));
-        Ok(())
-    }
-
-    /// The whole feed-forward sublayer, after the norm of this name.
-    pub(super) fn feed_forward(&mut self, block: Block, norm: &str, shape: &FeedForward) -> Result<()> {
-        let input = self.normed(block, norm)?;
-        match *shape {
-            FeedForward::Routed(ref routed) => self.experts(block, input, routed),
-            FeedForward::Dense { hidden } => {
-                let matrix = |name| block.matrix(name, self.width, hidden);
-                let parts = [("gate", matrix("ffn_gate")?), ("up", matrix("ffn_up")?)];
-                let [gate, up] = self.project(input, parts);
-                let out = self.local("hidden", hidden);
-                self.push(Op::Activate { activation: Activation::Silu, scale: 1.0, gate, up: Some(up), out });
-                self.project_add(block, "ffn_down", out)
-            }
+    /// Makes a layer of the operations pushed since the last one, if there are any.
+    pub(super) fn end_layer(&mut self) {
+        self.end_sublayer();
+        if !self.ops.is_empty() {
+            self.layers.push(std::mem::take(&mut self.ops));
         }
     }
 
-    fn experts(&mut self, block: Block, input: Buffer, shape: &Routed) -> Result<()> {
-        let (&Routed { experts, used, hidden, .. }, width) = (shape, self.width);
-        let parts = [("ffn_gate_exps", hidden), ("ffn_up_exps", hidden)];
-        let [gate, up] = block.source.cut(block.index, "ffn_gate_up_exps", &[width, experts], parts)?;
-        let down = block.source.stack(&weight(block.index, "ffn_down_exps"), [hidden, width, experts])?;
-        let shared = |hidden| -> Result<_> {
-            Ok(SharedExpert {
-                gate: block.matrix("ffn_gate_shexp", width, hidden)?,
-                up: block.matrix("ffn_up_shexp", width, hidden)?,
-                down: block.matrix("ffn_down_shexp", hidden, width)?,
-                weight: shape.shared_gate.then(|| block.matrix("ffn_gate_inp_shexp", width, 1)).transpose()?,
-            })
-        };
-        let shared = shape.shared_hidden.map(shared).transpose()?;
-        let (matrix, scoring) = (block.matrix("ffn_gate_inp", width, experts)?, Scoring::Softmax { sharpness: 1.0 });
-        let router = Router { input, matrix, scoring, used, bias: None, chosen: None, scale: 1.0, gains: None };
-        let (stream, scale) = (block.stream, self.residual_scale);
-        self.push(Op::Experts(Box::new(Experts {
-            input,
-            stream,
-            overwrite: false,
-            scale,
-            router,
-            activation: Activation::Silu,
-            gate,
-            up,
-            down,
-            shared,
-        })));
+    /// Makes a stage of the layers since the last one.
+    pub(super) fn end_stage(&mut self, head: Head, prompts: bool) -> StageId {
+        self.end_layer();
+        self.program.add_stage(Stage { layers: std::mem::take(&mut self.layers), head: Some(head), prompts })
+    }
+
+    /// Ends a model that has no MTP block.
+    pub(super) fn finish(&mut self, head: Head) -> Passes {
+        Passes { main: self.end_stage(head, true), draft: None }
+    }
+
+    /// A local buffer that nothing else uses until the sublayer ends.
+    pub(super) fn local(&mut self, width: usize) -> Buffer {
+        let free = self.locals.iter().position(|&(buffer, taken)| !taken && self.program[buffer].width == width);
+        let index = free.unwrap_or_else(|| {
+            self.locals.push((self.program.local(width), false));
+            self.locals.len() - 1
+        });
+        self.locals[index].1 = true;
+        self.locals[index].0
+    }
+
+    /// The stream that all layers use for `role`.
+    pub(super) fn stream(&mut self, role: &'static str, width: usize) -> Buffer {
+        *self.streams.entry((role, width)).or_insert_with(|| self.program.stream(width))
+    }
+
+    /// The stream for a sublayer's result, where that is not simply added.
+    pub(super) fn result(&mut self) -> Buffer {
+        self.stream("result", self.width)
+    }
+
+    /// A block's cache for `role`, which is the same in every stage.
+    pub(super) fn cache(&mut self, block: Block, role: &'static str, spec: CacheSpec) -> Cache {
+        *self.caches.entry((block.index, role)).or_insert_with(|| self.program.add_cache(spec))
+    }
+
+    /// A block's ring for `role`, which is the same in every stage.
+    pub(super) fn ring(&mut self, block: Block, role: &'static str, spec: RingSpec) -> Ring {
+        *self.rings.entry((block.index, role)).or_insert_with(|| self.program.add_ring(spec))
+    }
+
+    /// A norm with the model's epsilon.
+    pub(super) fn norm_with(&self, weight: Option<Tensor>) -> Norm {
+        Norm { weight, eps: self.eps }
+    }
+
+    pub(super) fn norm(&self, block: Block, name: &str, width: usize) -> Result<Norm> {
+        Ok(self.norm_with(Some(block.tensor(name, &[width])?)))
+    }
+
+    /// Norms each of the equal `parts` of `input`.
+    pub(super) fn normalize(&mut self, input: Buffer, norm: Norm, parts: usize, out: Buffer) -> Buffer {
+        let width = self.program[input].width / parts;
+        self.push(Op::Norm(Normalize { input, norm, out, parts, column: 0, width }));
+        out
+    }
+
+    /// As [`normalize`](Self::normalize), into a local buffer.
+    pub(super) fn normalized(&mut self, input: Buffer, norm: Norm, parts: usize) -> Buffer {
+        let out = self.local(self.program[input].width);
+        self.normalize(input, norm, parts, out)
+    }
+
+    /// `input` after the block's norm of this name.
+    pub(super) fn normed(&mut self, block: Block, name: &str, input: Buffer) -> Result<Buffer> {
+        Ok(self.normalized(input, self.norm(block, name, self.program[input].width)?, 1))
+    }
+
+    /// Multiplies `input` by each matrix, into local buffers.
+    pub(super) fn project<const N: usize>(&mut self, input: Buffer, matrices: [Matrix; N]) -> [Buffer; N] {
+        let outs = matrices.each_ref().map(|matrix| self.local(matrix.rows.len()));
+        self.push(Op::Project { input, parts: matrices.into_iter().zip(outs).collect() });
+        outs
+    }
+
+    /// As [`project`](Self::project), with the block's matrices of these names and rows.
+    pub(super) fn linear<const N: usize>(
+        &mut self,
+        block: Block,
+        input: Buffer,
+        parts: [(&str, usize); N],
+    ) -> Result<[Buffer; N]> {
+        let matrices = parts.into_iter().map(|(name, rows)| block.matrix(name, self.program[input].width, rows));
+        let matrices = matrices.collect::<Result<Vec<_>>>()?.try_into().expect("one matrix for each part");
+        Ok(self.project(input, matrices))
+    }
+
+    /// Takes each of the `groups` of `input` to `rows` values, with its own part of the named matrix.
+    pub(super) fn grouped(
+        &mut self,
+        block: Block,
+        name: &str,
+        input: Buffer,
+        groups: usize,
+        rows: usize,
+    ) -> Result<Buffer> {
+        if !rows.is_multiple_of(32) {
+            let name = block.weight(name);
+            return Err(block
+                .source
+                .error(format_args!("`{name}` has groups of {rows} rows; only multiples of 32 run")));
+        }
+        let matrix = block.grouped(name, [self.program[input].width / groups, rows, groups])?;
+        let out = self.local(groups * rows);
+        self.push(Op::ProjectGroups { input, matrix, groups, out });
+        Ok(out)
+    }
+
+    /// Ends a sublayer with the product of the named matrix and `input`.
+    pub(super) fn output(&mut self, block: Block, name: &str, input: Buffer, sink: Sink) -> Result<()> {
+        let matrix = block.matrix(name, self.program[input].width, self.width)?;
+        match sink {
+            Sink::Add(stream, scale) => self.push(Op::ProjectAdd { input, matrix, scale, stream }),
+            Sink::Set(stream) => self.push(Op::Project { input, parts: vec![(matrix, stream)] }),
+            Sink::Nowhere => {}
+        }
         Ok(())
     }
 
-    /// The model's head. Without a matrix of its own it uses the embedding.
-    pub(super) fn head(&self, source: &Source, input: Buffer, scale: f32) -> Result<Head> {
+    /// The model's head, after the named norm if it has one. Without a matrix of its own it uses the embedding.
+    pub(super) fn head(&self, source: &Source, norm: Option<&str>, input: Buffer) -> Result<Head> {
         let name = if source.has("output.weight") { "output.weight" } else { EMBEDDING };
-        let norm = Some(Norm { weight: Some(source.tensor("output_norm.weight", &[self.width])?), eps: self.eps });
-        Ok(Head { input, norm, matrix: source.matrix(name, self.width, self.embedding.rows())?, scale, cap: None })
+        let weight = norm.map(|norm| source.tensor(&format!("{norm}.weight"), &[self.width])).transpose()?;
+        let norm = weight.map(|weight| self.norm_with(Some(weight)));
+        let matrix = source.matrix(name, self.width, self.embedding.rows())?;
+        Ok(Head { input, norm, matrix, scale: 1.0, cap: None })
     }
 }

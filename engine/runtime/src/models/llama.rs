@@ -1,11 +1,13 @@
 //! `llama`, dense or with Mixtral's experts.
 
 use super::Passes;
-use super::builder::{Block, Builder};
-use super::shapes::{Attention, FeedForward};
+use super::builder::{Builder, Io};
+use super::parts::attention::Attention;
+use super::parts::feed_forward;
+use super::parts::residual::{Residual, Scheme};
 use super::source::Source;
 use crate::Result;
-use strata_ops::{Op, Pairing, Stage};
+use strata_ops::{Head, Pairing};
 
 /// The factors by which a relative of llama differs from it.
 pub(super) struct Scales {
@@ -21,21 +23,15 @@ pub(super) fn build(b: &mut Builder, source: &Source) -> Result<Passes> {
 }
 
 pub(super) fn build_scaled(b: &mut Builder, source: &Source, scales: Scales) -> Result<Passes> {
-    let mut attention = Attention::read(source, b.width, Pairing::Adjacent)?;
-    attention.scale = scales.attention.unwrap_or(attention.scale);
-    let feed_forward = FeedForward::read(source, false)?;
-    b.residual_scale = scales.residual;
-
-    let stream = b.program.stream(b.width);
-    b.push(Op::Embed { table: b.embedding.clone(), scale: scales.embedding, out: stream });
-    let mut layers = Vec::new();
-    for index in 0..source.size("block_count")? {
-        let block = Block { source, index, stream };
-        let cache = b.program.add_cache(attention.cache);
-        b.attention(block, &attention, cache)?;
-        b.feed_forward(block, "ffn_norm", &feed_forward)?;
-        layers.push(b.layer());
+    let residual = Residual::embed(b, Scheme::Plain { ffn_norm: "ffn_norm", scale: scales.residual }, scales.embedding);
+    for block in source.blocks(source.size("block_count")?) {
+        let mixer = |b: &mut Builder, io: Io| {
+            let plain = Attention::read(b, block, Pairing::Adjacent)?;
+            Attention { scale: scales.attention.unwrap_or(plain.scale), ..plain }.sublayer(b, block, io)
+        };
+        residual.block(b, block, mixer, |b, io| feed_forward::usual(b, block, io, false))?;
+        b.end_layer();
     }
-    let head = b.head(source, stream, scales.logits)?;
-    Ok(Passes { main: b.program.add_stage(Stage { layers, head: Some(head), prompts: true }), draft: None })
+    let head = b.head(source, Some("output_norm"), residual.stream)?;
+    Ok(b.finish(Head { scale: scales.logits, ..head }))
 }

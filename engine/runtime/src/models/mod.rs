@@ -1,19 +1,40 @@
 //! The architectures. Each turns a file into a [`Program`], and knows nothing of devices, tiers or formats.
 
+mod block;
 mod builder;
+mod deepseek4;
+mod gemma4;
+mod glm5_next;
 mod granite;
+mod lfm2moe;
 mod llama;
+mod parts;
 mod qwen35;
-mod shapes;
+mod qwen4exp;
 mod source;
 #[cfg(test)]
 mod tests;
 
 use self::builder::Builder;
-use self::source::{Source, block_of};
+pub(crate) use self::parts::ngrams::Ngrams;
+use self::source::Source;
 use crate::Result;
 use strata_gguf::Gguf;
 use strata_ops::{Program, StageId};
+
+type Build = fn(&mut Builder, &Source, WithMtp<&Source>) -> Result<Passes>;
+
+const ARCHITECTURES: [(&str, Build); 9] = [
+    ("qwen35moe", qwen35::build),
+    ("qwen35", qwen35::build),
+    ("qwen4exp", qwen4exp::build),
+    ("lfm2moe", |b, source, _| lfm2moe::build(b, source)),
+    ("gemma4", |b, source, _| gemma4::build(b, source)),
+    ("deepseek4", deepseek4::build),
+    ("glm5-next", glm5_next::build),
+    ("granitemoe", |b, source, _| granite::build(b, source)),
+    ("llama", |b, source, _| llama::build(b, source)),
+];
 
 /// Whether a model is built with an MTP block, and from which file.
 #[derive(Clone, Copy)]
@@ -38,6 +59,8 @@ pub(crate) struct Model {
     pub(crate) architecture: String,
     pub(crate) program: Program,
     pub(crate) passes: Passes,
+    /// The table that feeds the main pass.
+    pub(crate) ngrams: Option<Ngrams>,
     pub(crate) vocabulary: usize,
     /// The context that it was trained for.
     pub(crate) context: usize,
@@ -51,21 +74,17 @@ impl Model {
             WithMtp::No => WithMtp::No,
             WithMtp::Own => WithMtp::Own,
             WithMtp::From(file) => {
-                side = Source::new(file)?;
+                side = Source::side(file)?;
                 WithMtp::From(&side)
             }
         };
-        let build: fn(&mut Builder, &Source, WithMtp<&Source>) -> Result<Passes> = match source.architecture {
-            "qwen35moe" | "qwen35" => qwen35::build,
-            "granitemoe" => |b, source, _| granite::build(b, source),
-            "llama" => |b, source, _| llama::build(b, source),
-            other => {
-                let known = "qwen35moe, qwen35, granitemoe and llama";
-                return Err(source.error(format_args!("the architecture `{other}` is not supported; {known} are")));
-            }
+        let architecture = usual_name(&source);
+        let Some((_, build)) = ARCHITECTURES.iter().find(|(name, _)| *name == architecture) else {
+            let known = ARCHITECTURES.map(|(name, _)| name).join(", ");
+            return Err(source.error(format_args!("the architecture `{architecture}` is not supported; {known} are")));
         };
         if let WithMtp::From(side) = mtp
-            && side.architecture != source.architecture
+            && usual_name(side) != architecture
         {
             let (ours, theirs) = (source.architecture, side.architecture);
             return Err(side.error(format_args!("this is a {theirs} file, so it has no MTP block for a {ours} model")));
@@ -73,10 +92,7 @@ impl Model {
         let mut builder = Builder::new(&source)?;
         let passes = build(&mut builder, &source, mtp)?;
         source.finish()?;
-        if let (WithMtp::From(side), Some(draft)) = (mtp, passes.draft) {
-            // A side file repeats the model's embedding and head, or is a whole model.
-            let used: Vec<_> = builder.program[draft].ops().flat_map(|op| op.matrices()).collect();
-            side.skip(|name| block_of(name) != block_of(&used[0].tensor.name));
+        if let (WithMtp::From(side), Some(_)) = (mtp, passes.draft) {
             side.finish()?;
         }
         Ok(Self {
@@ -84,7 +100,17 @@ impl Model {
             vocabulary: builder.embedding.rows(),
             program: builder.program,
             passes,
+            ngrams: builder.ngrams,
             context: source.size("context_length")?,
         })
     }
+
+    /// Checks what headers alone cannot tell, and a backend must be able to trust.
+    pub(crate) fn check_contents(&self) -> Result<()> {
+        parts::feed_forward::check_chosen_experts(&self.program)
+    }
+}
+
+fn usual_name<'a>(source: &Source<'a>) -> &'a str {
+    if source.architecture == "glm5next" { "glm5-next" } else { source.architecture }
 }

@@ -1,29 +1,58 @@
 //! A model's file, read with every key and shape checked.
 
+use super::block::Block;
 use crate::{Error, Result};
 use std::cell::RefCell;
 use std::collections::HashSet;
 use std::fmt::Display;
-use strata_gguf::{Gguf, Metadata, Tensor, WeightType};
-use strata_ops::{Matrix, Stack, exact};
+use std::ops::RangeInclusive;
+use strata_gguf::{Gguf, Metadata, Tensor, Value, WeightType};
+use strata_ops::{Matrix, exact};
 
 /// No size in a real model comes near this, and products of two such sizes cannot overflow.
-const MAX_SIZE: usize = 1 << 28;
+pub(super) const MAX_SIZE: usize = 1 << 28;
 
 /// Hands out keys and tensors, and remembers which tensors were taken.
 pub(super) struct Source<'a> {
     file: &'a Gguf,
     pub(super) architecture: &'a str,
+    /// Goes before the names of the tensors that are handed out, as backends tell weights apart by name.
+    label: &'static str,
     taken: RefCell<HashSet<String>>,
 }
 
 impl<'a> Source<'a> {
     pub(super) fn new(file: &'a Gguf) -> Result<Self> {
-        Ok(Self { file, architecture: file.metadata().string("general.architecture")?, taken: RefCell::default() })
+        let architecture = file.metadata().string("general.architecture")?;
+        Ok(Self { file, architecture, label: "", taken: RefCell::default() })
+    }
+
+    /// A file beside the model's, whose tensors may have the same names and other values.
+    pub(super) fn side(file: &'a Gguf) -> Result<Self> {
+        Ok(Self { label: "mtp.", ..Self::new(file)? })
+    }
+
+    pub(super) fn block(&'a self, index: usize) -> Block<'a> {
+        Block { source: self, index }
+    }
+
+    /// The first `count` blocks.
+    pub(super) fn blocks(&'a self, count: usize) -> impl Iterator<Item = Block<'a>> {
+        (0..count).map(|index| self.block(index))
     }
 
     pub(super) fn error(&self, problem: impl Display) -> Error {
         Error::Model(format!("{}: {problem}", self.file.paths()[0].display()))
+    }
+
+    /// An error about one of the architecture's own keys. `problem` continues its name.
+    pub(super) fn key_error(&self, key: &str, problem: impl Display) -> Error {
+        self.file.metadata().error(&format!("{}.{key}", self.architecture), problem.to_string()).into()
+    }
+
+    /// One of the architecture's own keys, of whatever kind.
+    pub(super) fn value(&self, key: &str) -> Option<&'a Value> {
+        self.file.metadata().get(&format!("{}.{key}", self.architecture))
     }
 
     /// Reads one of the architecture's own keys with a getter of [`Metadata`].
@@ -33,22 +62,34 @@ impl<'a> Source<'a> {
 
     /// Refuses the value of `key` unless it is `sound`; `rule` continues "but must be".
     pub(super) fn require(&self, key: &str, value: impl Display, sound: bool, rule: impl Display) -> Result<()> {
-        if sound {
-            return Ok(());
-        }
-        let key = format!("{}.{key}", self.architecture);
-        Err(self.file.metadata().error(&key, format!("is {value}, but must be {rule}")).into())
+        if sound { Ok(()) } else { Err(self.key_error(key, format_args!("is {value}, but must be {rule}"))) }
+    }
+
+    pub(super) fn within(&self, key: &str, range: RangeInclusive<usize>) -> Result<usize> {
+        let (size, least, most) = (self.get(key, Metadata::usize)?, range.start(), range.end());
+        let rule = if least == most { least.to_string() } else { format!("from {least} to {most}") };
+        self.require(key, size, range.contains(&size), rule)?;
+        Ok(size)
+    }
+
+    /// Refuses any size but the one that is implemented, or that other keys imply.
+    pub(super) fn expect(&self, key: &str, size: usize) -> Result<()> {
+        self.within(key, size..=size).map(drop)
     }
 
     pub(super) fn size(&self, key: &str) -> Result<usize> {
-        let size = self.get(key, Metadata::usize)?;
-        self.require(key, size, (1..=MAX_SIZE).contains(&size), format_args!("from 1 to {MAX_SIZE}"))?;
-        Ok(size)
+        self.within(key, 1..=MAX_SIZE)
     }
 
     /// Converters write 0 for a size that does not apply.
     pub(super) fn optional_size(&self, key: &str) -> Result<Option<usize>> {
         self.get(key, Metadata::optional_usize)?.filter(|&size| size > 0).map(|_| self.size(key)).transpose()
+    }
+
+    /// Refuses a size that asks for `what`, which is not implemented.
+    pub(super) fn without(&self, key: &str, what: &str) -> Result<()> {
+        let size = self.optional_size(key)?.unwrap_or(0);
+        self.require(key, size, size == 0, format_args!("0: {what} are not implemented"))
     }
 
     pub(super) fn positive(&self, key: &str) -> Result<f32> {
@@ -70,76 +111,72 @@ impl<'a> Source<'a> {
         self.peek(name).is_some()
     }
 
-    pub(super) fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+    pub(super) fn has_block(&self, index: usize) -> bool {
+        self.file.tensors().iter().any(|tensor| block_of(&tensor.name) == Some(index))
+    }
+
+    /// Takes a tensor of any type that has one of `shapes`, and gives it the first. Axes of size 1 do not count.
+    fn take(&self, name: &str, shapes: &[&[usize]]) -> Result<Tensor> {
         let tensor = self.peek(name).ok_or_else(|| {
             self.error(format_args!("tensor `{name}` is missing; the file is no whole {} model", self.architecture))
         })?;
-        let size = |shape: &[usize], axis| shape.get(axis).copied().unwrap_or(1);
-        if (0..shape.len().max(tensor.shape.len())).any(|axis| size(shape, axis) != size(&tensor.shape, axis)) {
-            let found = &tensor.shape;
+        let long = |size: &&usize| **size != 1;
+        let (found, shape) = (&tensor.shape, shapes[0]);
+        let fits = shapes.iter().any(|shape| shape.iter().filter(long).eq(found.iter().filter(long)));
+        if !fits || !shape[0].is_multiple_of(tensor.ty.block_len()) {
             return Err(
                 self.error(format_args!("tensor `{name}` has the shape {found:?}, but the keys imply {shape:?}"))
             );
         }
-        if tensor.ty == WeightType::I32 {
-            return Err(self.error(format_args!("tensor `{name}` holds integers, where weights belong")));
-        }
         self.taken.borrow_mut().insert(tensor.name.clone());
         let mut tensor = tensor.clone();
-        tensor.shape = shape.to_vec();
+        (tensor.name, tensor.shape) = (format!("{}{name}", self.label), shape.to_vec());
         Ok(tensor)
     }
 
-    fn weights(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let tensor = self.tensor(name, shape)?;
-        if !shape[0].is_multiple_of(exact::GROUP) {
-            let (width, group) = (shape[0], exact::GROUP);
+    /// Weights that have one of `shapes`, in the first of them.
+    pub(super) fn reshaped(&self, name: &str, shapes: &[&[usize]]) -> Result<Tensor> {
+        let tensor = self.take(name, shapes)?;
+        if tensor.ty == WeightType::I32 {
+            return Err(self.error(format_args!("tensor `{name}` holds integers, where weights belong")));
+        }
+        Ok(tensor)
+    }
+
+    pub(super) fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        self.reshaped(name, &[shape])
+    }
+
+    /// A table of ids.
+    pub(super) fn ids(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        let tensor = self.take(name, &[shape])?;
+        if tensor.ty != WeightType::I32 {
+            return Err(self.error(format_args!("tensor `{name}` is {}, but a table of ids must be I32", tensor.ty)));
+        }
+        Ok(tensor)
+    }
+
+    /// The values of a tensor that are constants of operations. A file of headers alone gives zeros.
+    pub(super) fn scalars<const N: usize>(&self, name: &str) -> Result<[f32; N]> {
+        let values = self.tensor(name, &[N])?.to_f32();
+        if !values.iter().all(|value| value.is_finite()) {
+            return Err(self.error(format_args!("tensor `{name}` holds {values:?}, but must be finite")));
+        }
+        Ok(values.try_into().expect("the shape was checked"))
+    }
+
+    /// As [`reshaped`](Self::reshaped), for weights that products read.
+    pub(super) fn weights(&self, name: &str, shapes: &[&[usize]]) -> Result<Tensor> {
+        let tensor = self.reshaped(name, shapes)?;
+        if !tensor.columns().is_multiple_of(exact::GROUP) {
+            let (width, group) = (tensor.columns(), exact::GROUP);
             return Err(self.error(format_args!("tensor `{name}` is {width} wide; only multiples of {group} run")));
         }
         Ok(tensor)
     }
 
     pub(super) fn matrix(&self, name: &str, columns: usize, rows: usize) -> Result<Matrix> {
-        Ok(self.weights(name, &[columns, rows])?.into())
-    }
-
-    /// Matrices of one block that share their input: each from its own tensor, or in order from the `merged` one.
-    pub(super) fn matrices<const N: usize>(
-        &self,
-        block: usize,
-        merged: &str,
-        columns: usize,
-        parts: [(&str, usize); N],
-    ) -> Result<[Matrix; N]> {
-        Ok(self.cut(block, merged, &[columns], parts)?.map(|Stack { tensor, rows }| Matrix { tensor, rows }))
-    }
-
-    /// As [`matrices`](Self::matrices), for tensors whose shape is `around` with the rows put second.
-    pub(super) fn cut<const N: usize>(
-        &self,
-        block: usize,
-        merged: &str,
-        around: &[usize],
-        parts: [(&str, usize); N],
-    ) -> Result<[Stack; N]> {
-        let read = |name, rows| self.weights(&weight(block, name), &[&around[..1], &[rows], &around[1..]].concat());
-        let mut stacks = Vec::new();
-        if self.has(&weight(block, merged)) {
-            let tensor = read(merged, parts.iter().map(|part| part.1).sum())?;
-            for (_, rows) in parts {
-                let first = stacks.last().map_or(0, |before: &Stack| before.rows.end);
-                stacks.push(Stack { tensor: tensor.clone(), rows: first..first + rows });
-            }
-        } else {
-            for (name, rows) in parts {
-                stacks.push(Stack { tensor: read(name, rows)?, rows: 0..rows });
-            }
-        }
-        Ok(stacks.try_into().expect("one stack for each part"))
-    }
-
-    pub(super) fn stack(&self, name: &str, shape: [usize; 3]) -> Result<Stack> {
-        Ok(Stack { tensor: self.weights(name, &shape)?, rows: 0..shape[1] })
+        Ok(self.weights(name, &[&[columns, rows]])?.into())
     }
 
     /// Lets the tensors that `spare` names go unused.
@@ -162,11 +199,6 @@ impl<'a> Source<'a> {
             ))),
         }
     }
-}
-
-/// The name of a block's weight.
-pub(super) fn weight(block: usize, name: &str) -> String {
-    format!("blk.{block}.{name}.weight")
 }
 
 /// The block that a tensor belongs to.

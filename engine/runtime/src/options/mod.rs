@@ -2,7 +2,7 @@
 
 mod values;
 
-pub use self::values::{Auto, Count, Device, ExpertCache, Mtp, Percent};
+pub use self::values::{Auto, Count, Device, ExpertCache, Mtp, Percent, PleIo};
 use crate::error::refuse;
 use crate::{KvFormat, Result};
 use serde::{Deserialize, Serialize};
@@ -92,9 +92,9 @@ pub struct Options {
     /// The most that the folder of parked conversations may hold; by default 16384
     #[arg(long, value_name = "N")]
     pub park_disk_mib: Option<usize>,
-    /// Refused: no supported architecture has an n-gram table
-    #[arg(long, hide = true)]
-    pub ple_io: Option<String>,
+    /// How a model's n-gram table is read; by default direct, which keeps none of it in the process
+    #[arg(long, value_name = "direct|mmap|ram")]
+    pub ple_io: Option<PleIo>,
     /// Refused: experts are read from the GGUF itself
     #[arg(long, hide = true, num_args = 0..=1, default_missing_value = "")]
     pub pack: Option<String>,
@@ -110,9 +110,6 @@ impl Options {
     pub fn check(&self) -> Result<()> {
         if self.pack.is_some() {
             refuse!("--pack is not supported: experts are read from the GGUF itself, so give that file with -m");
-        }
-        if let Some(mode) = &self.ple_io {
-            refuse!("--ple-io {mode} is not supported: no supported architecture has an n-gram table; leave it out");
         }
         let most = u32::MAX as usize;
         let ranges = [

@@ -55,6 +55,18 @@ pub enum Mtp {
     File(PathBuf),
 }
 
+/// How a model's n-gram table is read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum PleIo {
+    /// Each row from the file, when it is needed.
+    #[default]
+    Direct,
+    /// Through a mapping of the file.
+    Mmap,
+    /// All of it into RAM, at load.
+    Ram,
+}
+
 impl<T> Auto<T> {
     /// The value, unless it is left to the engine.
     pub fn given(&self) -> Option<&T> {
@@ -137,6 +149,23 @@ impl FromStr for Mtp {
                 .map(Self::Drafts)
                 .map_err(|_| format!("`{text}` is not a setting of MTP; give 0 to 7 drafts, a .gguf file")),
         }
+    }
+}
+
+impl FromStr for PleIo {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let found = [Self::Direct, Self::Mmap, Self::Ram]
+            .into_iter()
+            .find(|mode| text.trim().eq_ignore_ascii_case(&mode.to_string()));
+        found.ok_or_else(|| format!("`{text}` is no way to read an n-gram table; the ways are direct, mmap and ram"))
+    }
+}
+
+impl Display for PleIo {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.pad(["direct", "mmap", "ram"][*self as usize])
     }
 }
 
@@ -232,7 +261,7 @@ macro_rules! stored_as_typed {
     )*};
 }
 
-stored_as_typed!(Device, Count, Auto<T> where T);
+stored_as_typed!(Device, Count, PleIo, Auto<T> where T);
 
 #[cfg(test)]
 mod tests {

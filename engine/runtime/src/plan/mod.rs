@@ -48,7 +48,7 @@ pub struct Plan {
     pub vram_mib: f64,
     /// RAM in all.
     pub ram_mib: f64,
-    /// The KV cache, wherever it lies.
+    /// The KV cache, wherever it lies, with its windows.
     pub kv_mib: f64,
     /// Routed experts in the model, over all layers that are loaded.
     pub experts: usize,
@@ -56,7 +56,7 @@ pub struct Plan {
     pub vram_expert_slots: usize,
     /// Those that RAM holds.
     pub ram_expert_slots: usize,
-    /// The KV cache of one token.
+    /// What the KV cache grows by for each token.
     pub kv_bytes_per_token: usize,
     /// The weights that decoding one token reads, without drafts.
     pub weight_bytes_per_token: usize,

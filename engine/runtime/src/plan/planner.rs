@@ -82,7 +82,7 @@ impl Layout {
             warnings: Vec::new(),
         };
         let gpu = planner.choose_gpu()?;
-        let budget = planner.ram_budget();
+        let budget = planner.ram_budget()?;
         let mut placement = match &gpu {
             Some(gpu) => planner.on_gpu(gpu, budget)?,
             None => planner.on_cpu(budget)?,
@@ -113,7 +113,7 @@ impl Layout {
             mtp: model.passes.draft.is_some(),
             vram_mib: mib(memory.iter().map(|part| part.vram_bytes).sum()),
             ram_mib: mib(memory.iter().map(|part| part.ram_bytes).sum()),
-            kv_mib: mib(limits.kv_pages * page),
+            kv_mib: mib(limits.kv_pages * page + sequences * planner.window_bytes()),
             experts: planner.experts.total(),
             vram_expert_slots: vram_slots,
             ram_expert_slots,

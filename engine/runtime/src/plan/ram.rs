@@ -3,10 +3,10 @@
 use super::planner::{Placement, Planner, Target, USEFUL_CONTEXT, largest_context};
 use super::{MIB, Part, mib};
 use crate::error::refuse;
-use crate::{Error, ExpertCache, KvFormat, Percent, Result};
+use crate::{Error, ExpertCache, KvFormat, Percent, PleIo, Result};
 use strata_experts::StoreOptions;
 use strata_ops::kv::PAGE_CELLS;
-use strata_ops::{DELTA_HEAD, DELTA_TAPS, Limits, MAX_WINDOW};
+use strata_ops::{Cells, DELTA_HEAD, DELTA_TAPS, Limits, MAX_WINDOW, RingSpec};
 
 const GB: f64 = 1e9;
 const CPU_CHUNK: usize = 512;
@@ -18,14 +18,14 @@ const AVAILABLE_SHARE: f64 = 0.88;
 /// What the process may take of RAM.
 #[derive(Clone, Copy)]
 pub(super) struct Budget {
-    /// What it should stay within, besides the program itself.
+    /// What it should stay within, besides the program itself and a loaded n-gram table.
     pub(super) bytes: usize,
-    /// What the machine can give at all.
+    /// What the machine can give at all, besides that table.
     ceiling: usize,
 }
 
 impl Planner<'_> {
-    pub(super) fn ram_budget(&mut self) -> Budget {
+    pub(super) fn ram_budget(&mut self) -> Result<Budget> {
         let (ceiling, limit) = match self.machine.cgroup_room {
             Some(room) if room < self.machine.available => (room, "that the container's limit leaves"),
             _ => (self.machine.available, "available"),
@@ -56,7 +56,25 @@ impl Planner<'_> {
                 bytes
             }
         };
-        Budget { bytes: bytes.saturating_sub(self.program_bytes()), ceiling }
+        let table = self.table_bytes();
+        if table > ceiling {
+            return Err(Error::DoesNotFit(format!(
+                "--ple-io ram does not fit: the n-gram table is {:.1} GB, and there are {:.1} GB {limit}; leave it out",
+                table as f64 / GB,
+                ceiling as f64 / GB
+            )));
+        }
+        if let (Some(ngrams), 0) = (&self.model.ngrams, table) {
+            let (size, mode) = (mib(ngrams.table.data().len()), self.options.ple_io.unwrap_or_default());
+            self.notes.push(format!("the n-gram table of {size:.0} MiB stays in the file, with --ple-io {mode}"));
+        }
+        Ok(Budget { bytes: bytes.saturating_sub(self.program_bytes() + table), ceiling: ceiling - table })
+    }
+
+    /// The n-gram table, if it was asked for in RAM.
+    fn table_bytes(&self) -> usize {
+        let loaded = self.model.ngrams.as_ref().filter(|_| self.options.ple_io == Some(PleIo::Ram));
+        loaded.map_or(0, |ngrams| ngrams.table.data().len())
     }
 
     /// Code, stacks, the header, the tokenizer, rows of logits, and a state on its way to a checkpoint.
@@ -64,13 +82,29 @@ impl Planner<'_> {
         24 * MIB + 160 * self.model.vocabulary + self.state_bytes()
     }
 
-    /// About the size of a saved state: with its convolution's rows and the log of a window.
+    /// About the size of a saved state: with its convolution's rows, the log of its drafts, and the windows of KV.
     pub(super) fn state_bytes(&self) -> usize {
         let program = &self.model.program;
         let states = program.states.iter().map(|state| {
             state.value_heads * DELTA_HEAD * DELTA_HEAD + (DELTA_TAPS + 2 * MAX_WINDOW) * state.channels()
         });
         size_of::<f32>() * states.chain(program.rings.iter().map(|ring| ring.rows() * ring.width)).sum::<usize>()
+            + self.window_bytes()
+    }
+
+    /// The KV of one sequence that is in no page.
+    pub(super) fn window_bytes(&self) -> usize {
+        let windows = self.model.program.caches.iter().map(|cache| match cache.cells {
+            Cells::Window(cells) => {
+                (cells + RingSpec::SPARE).div_ceil(PAGE_CELLS) * cache.page_bytes(self.options.kv).iter().sum::<usize>()
+            }
+            Cells::Every | Cells::Pooled(_) => 0,
+        });
+        windows.sum()
+    }
+
+    pub(super) fn state_name(&self) -> &'static str {
+        if self.window_bytes() > 0 { "KV windows and recurrent state" } else { "recurrent state" }
     }
 
     pub(super) fn weights_name(&self) -> &'static str {
@@ -82,7 +116,7 @@ impl Planner<'_> {
         let store = StoreOptions { threads: self.threads, ..StoreOptions::default() };
         vec![
             Part::new(self.weights_name(), 0, footprint.weights),
-            Part::new("recurrent state", 0, footprint.state),
+            Part::new(self.state_name(), 0, footprint.state),
             Part::new("scratch", 0, footprint.scratch + strata_experts::overhead_bytes(&self.experts, &store)),
             Part::new("KV cache", 0, limits.kv_pages * self.page_bytes(limits.kv)),
         ]
@@ -173,7 +207,8 @@ impl Planner<'_> {
         let conversation = placement.limits.kv_pages * self.page_bytes(placement.limits.kv) + 8 * self.state_bytes();
         let derived = room.saturating_sub(experts).min(DEFAULT_PARK).min(4 * conversation);
         let park = self.options.park_mib.map_or(derived, |mib| mib * MIB);
-        let [needs, has] = [fixed + experts + park, budget.bytes].map(|bytes| mib(bytes + self.program_bytes()));
+        let [needs, has] =
+            [fixed + experts + park, budget.bytes].map(|bytes| mib(bytes + self.program_bytes() + self.table_bytes()));
         if (given.is_some() && slots > layers || self.options.park_mib.is_some())
             && fixed + experts + park > budget.ceiling
         {
@@ -199,6 +234,7 @@ impl Planner<'_> {
         }
         placement.memory.extend([
             Part::new("expert slots", self.experts.bytes_of(placement.vram_slots), experts),
+            Part::new("n-gram table", 0, self.table_bytes()),
             Part::new("checkpoints and parked conversations", 0, park),
             Part::new("program and tokenizer", 0, self.program_bytes()),
         ]);

@@ -9,7 +9,7 @@ use super::{MIB, Part, mib};
 use crate::{Error, ExpertCache, KvFormat, Percent, Result};
 use strata_cuda::{Footprint, Gpu};
 use strata_ops::Limits;
-use strata_ops::kv::PAGE_CELLS;
+use strata_ops::kv::{PAGE_CELLS, PageLayout};
 
 const DEFAULT_RESERVE_MIB: usize = 512;
 const CHUNKS: [usize; 7] = [4096, 2048, 1024, 512, 256, 128, 64];
@@ -48,12 +48,14 @@ impl Card<'_> {
     fn sizes(&self, limits: Limits) -> Sizes {
         let resident = self.planner.options.kv_resident.map(|cells| cells.0.div_ceil(PAGE_CELLS));
         let kv_vram_pages = limits.kv_pages.min(resident.unwrap_or(usize::MAX));
-        let page = self.planner.page_bytes(limits.kv);
+        let page = PageLayout::new(&self.planner.model.program, limits.kv);
+        // Every step scores the whole of an index, so that stays in VRAM.
+        let kv_ram = (limits.kv_pages - kv_vram_pages) * (page.bytes - page.index_bytes);
         Sizes {
             footprint: strata_cuda::footprint(&self.planner.model.program, &limits, self.gpu),
             kv_vram_pages,
-            kv_vram: kv_vram_pages * page,
-            kv_ram: (limits.kv_pages - kv_vram_pages) * page,
+            kv_vram: limits.kv_pages * page.bytes - kv_ram,
+            kv_ram,
             limits,
         }
     }
@@ -168,7 +170,7 @@ impl Planner<'_> {
         let memory = vec![
             Part::new("CUDA context, host buffers", context, host),
             Part::new(self.weights_name(), weights, 0),
-            Part::new("recurrent state", state, 0),
+            Part::new(self.state_name(), state, 0),
             Part::new("scratch", scratch, 0),
             Part::new("graphs", graphs, 0),
             Part::new("KV cache", sizes.kv_vram, sizes.kv_ram),

@@ -31,13 +31,15 @@ impl Scheduler {
             }
         }
 
-        let segment = |(active, window): (&Active, &Window)| {
+        let segments = batch.iter().zip(&windows).map(|(active, window)| {
             let rows = window.len();
-            Segment { slot: active.slot, position: active.held, rows, tentative: rows - 1 }
-        };
-        let (segments, tokens): (Vec<_>, _) = (batch.iter().zip(&windows).map(segment).collect(), windows.concat());
-        let rows = Batch { kind: BatchKind::Decode, segments: &segments, tokens: &tokens, feed: None };
-        self.backend.run(self.model.passes.main, &rows)?;
+            (
+                Segment { slot: active.slot, position: active.held, rows, tentative: rows - 1 },
+                &*active.task.request.tokens,
+            )
+        });
+        let tokens = windows.concat();
+        self.run_main(BatchKind::Decode, &segments.collect::<Vec<_>>(), &tokens)?;
         let choices = self.backend.head(0..tokens.len())?;
 
         let ends = Ends { tokens: &self.end_tokens, context };

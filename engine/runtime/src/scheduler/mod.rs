@@ -12,14 +12,15 @@ use self::task::guarded;
 use crate::conversations::{Conversations, Disk, History, stops};
 use crate::drafts::Pacer;
 use crate::models::Model;
+use crate::ngram_table::NgramTable;
 use crate::plan::Layout;
 use crate::{Event, Result, Stats, Token};
 use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
-use strata_ops::Backend;
 use strata_ops::kv::PAGE_CELLS;
+use strata_ops::{Backend, Batch, BatchKind, Feed, Segment};
 
 const COUNTERS_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -59,6 +60,7 @@ impl Active {
 pub(crate) struct Scheduler {
     pub(crate) backend: Box<dyn Backend>,
     model: Model,
+    ngram_table: Option<NgramTable>,
     layout: Layout,
     end_tokens: Vec<Token>,
     conversations: Conversations,
@@ -74,6 +76,7 @@ impl Scheduler {
     pub(crate) fn new(
         backend: Box<dyn Backend>,
         model: Model,
+        ngram_table: Option<NgramTable>,
         layout: Layout,
         end_tokens: Vec<Token>,
         disk: Option<Disk>,
@@ -92,6 +95,7 @@ impl Scheduler {
             pacers: vec![Pacer::new(); plan.parallel],
             backend,
             model,
+            ngram_table,
             layout,
             end_tokens,
             queue: VecDeque::new(),
@@ -180,6 +184,20 @@ impl Scheduler {
             batch.iter_mut().for_each(|active| active.task.outcome = Some(Err(error.clone())));
         }
         self.active.append(&mut batch);
+    }
+
+    /// Runs the main pass over `tokens`. Each segment comes with the tokens of its sequence, up to it at least.
+    fn run_main(&mut self, kind: BatchKind, segments: &[(Segment, &[Token])], tokens: &[Token]) -> Result<()> {
+        let mut rest = tokens;
+        let contexts = segments.iter().map(|(segment, sequence)| {
+            [&sequence[..segment.position], rest.split_off(..segment.rows).expect("each row has a token")]
+        });
+        let rows = self.ngram_table.as_ref().map(|table| table.feed(contexts));
+        let (segments, feed) =
+            (segments.iter().map(|(segment, _)| *segment), rows.as_ref().map(|rows| rows as &dyn Feed));
+        Ok(self
+            .backend
+            .run(self.model.passes.main, &Batch { kind, segments: &segments.collect::<Vec<_>>(), tokens, feed })?)
     }
 
     /// Closes the requests that are `over`, active or queued. The statistics count each before its caller hears of it.

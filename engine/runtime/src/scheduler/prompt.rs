@@ -6,7 +6,7 @@ use crate::drafts::Pacer;
 use crate::{Event, Finish, Result, Token};
 use std::ops::{ControlFlow, Range};
 use strata_ops::kv::PAGE_CELLS;
-use strata_ops::{Batch, BatchKind, Segment};
+use strata_ops::{BatchKind, Segment};
 
 /// Where a batch of at most `rows` that starts at `start` ends: at `goal`, or at a multiple of 64 before it.
 fn batch_end(start: usize, goal: usize, rows: usize) -> usize {
@@ -53,10 +53,8 @@ impl Scheduler {
     }
 
     fn run_rows(&mut self, kind: BatchKind, slot: usize, tokens: &[Token], range: Range<usize>) -> Result<()> {
-        let segments = [Segment { slot, position: range.start, rows: range.len(), tentative: 0 }];
-        Ok(self
-            .backend
-            .run(self.model.passes.main, &Batch { kind, segments: &segments, tokens: &tokens[range], feed: None })?)
+        let segment = Segment { slot, position: range.start, rows: range.len(), tentative: 0 };
+        self.run_main(kind, &[(segment, tokens)], &tokens[range])
     }
 
     /// See [`Engine::logits`](crate::Engine::logits).

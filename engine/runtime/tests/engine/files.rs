@@ -138,7 +138,7 @@ fn shards_run_with_an_empty_first_one_and_a_layer_across_two() {
 #[test]
 fn keys_that_cannot_be_honoured_are_named() {
     let cases: [(&str, Value, &str); 14] = [
-        ("general.architecture", "gemma4".into(), "`gemma4` is not supported"),
+        ("general.architecture", "mamba".into(), "`mamba` is not supported; qwen35moe, qwen35, qwen4exp, lfm2moe"),
         ("qwen35moe.block_count", 4_000_000u32.into(), "is missing"),
         ("qwen35moe.embedding_length", 512u32.into(), "`token_embd.weight` has the shape [256, 1024]"),
         ("qwen35moe.context_length", 0u32.into(), "context_length` is 0"),

@@ -1,0 +1,104 @@
+//! The hashed n-gram embedding: a large table, of which the last few tokens choose some rows.
+
+use super::MAX_TAPS;
+use super::residual::norm_of_each;
+use crate::models::block::Block;
+use crate::models::builder::Builder;
+use crate::models::source::Source;
+use crate::{Result, Token};
+use strata_gguf::{Metadata, Tensor};
+use strata_ops::{Buffer, Convolve, Convolved, Op, Recall, RingSpec, STREAMS};
+
+const TABLE: &str = "per_layer_token_embd.weight";
+const MAX_LENGTH: usize = 8;
+const MAX_HEADS_FOR_A_LENGTH: usize = 64;
+
+/// The table, and the hash that finds a token's rows in it.
+#[derive(Clone, Debug)]
+pub(crate) struct Ngrams {
+    pub(crate) table: Tensor,
+    /// One for each token of the longest n-gram, the latest first.
+    multipliers: Vec<u64>,
+    /// Each head's first row and its number of rows. Those of the pairs come first, then those of the triples.
+    heads: Vec<(u64, u64)>,
+    /// Stands in for the tokens before the start, and for those behind itself.
+    end: Token,
+}
+
+impl Ngrams {
+    fn read(source: &Source) -> Result<Self> {
+        let length = source.within("ple.ngram_size", 2..=MAX_LENGTH)?;
+        let heads = (length - 1) * source.within("ple.heads_per_ngram", 1..=MAX_HEADS_FOR_A_LENGTH)?;
+        let list = |key, count: usize, least: i64| -> Result<Vec<u64>> {
+            let list = source.get(key, Metadata::ints)?;
+            let sound = list.get(..count).is_some_and(|list| list.iter().all(|&entry| entry >= least));
+            let rule = format_args!("a list of {count} numbers from {least} up");
+            source.require(key, source.value(key).expect("it was just read"), sound, rule)?;
+            Ok(list[..count].iter().map(|&entry| entry as u64).collect())
+        };
+        let (offsets, sizes) = (list("ple.head_offsets", heads, 0)?, list("ple.head_vocab_sizes", heads, 1)?);
+        let heads: Vec<_> = offsets.into_iter().zip(sizes).collect();
+        // Converters pad the table beyond the rows that the heads reach.
+        let reached = heads.iter().map(|(first, rows)| (first + rows) as usize).max();
+        let rows = reached.max(source.peek(TABLE).map(Tensor::rows)).expect("there is a head");
+        Ok(Self {
+            table: source.tensor(TABLE, &[source.size("embedding_length_per_layer_input")?, rows])?,
+            multipliers: list("ple.layer_multipliers", length, 0)?,
+            heads,
+            end: source.within("ple.eos_token_id", 0..=Token::MAX as usize)? as Token,
+        })
+    }
+
+    /// How many rows a token takes.
+    pub(crate) fn heads(&self) -> usize {
+        self.heads.len()
+    }
+
+    /// Appends the rows of each of `tokens`, which follow those `before` in their sequence.
+    pub(crate) fn find_rows(&self, before: &[Token], tokens: &[Token], rows: &mut Vec<usize>) {
+        let for_a_length = self.heads.len() / (self.multipliers.len() - 1);
+        for (place, &token) in tokens.iter().enumerate() {
+            let earlier = before.iter().chain(&tokens[..place]).rev().copied();
+            let earlier = earlier.take_while(|&token| token != self.end).chain(std::iter::repeat(self.end));
+            let mut hash = u64::from(token).wrapping_mul(self.multipliers[0]);
+            for ((token, multiplier), heads) in earlier.zip(&self.multipliers[1..]).zip(self.heads.chunks(for_a_length))
+            {
+                hash ^= u64::from(token).wrapping_mul(*multiplier);
+                rows.extend(heads.iter().map(|(first, count)| (first + hash % count) as usize));
+            }
+        }
+    }
+}
+
+/// The one of the trunk's `blocks` before which the n-grams join the streams, if the model has a table.
+pub(crate) fn place(source: &Source, blocks: usize) -> Result<Option<usize>> {
+    let listed = source.get("ple.layers", Metadata::optional_ints)?.unwrap_or_default();
+    let sound = listed.len() <= 1 && listed.iter().all(|block| (0..blocks as i64).contains(block));
+    source.require("ple.layers", format_args!("{listed:?}"), sound, format_args!("one of the {blocks} blocks"))?;
+    Ok(listed.first().map(|&block| block as usize))
+}
+
+/// The rows give a value, which each stream gains as far as it agrees with their key, and then its convolution.
+pub(crate) fn sublayer(b: &mut Builder, block: Block, streams: Buffer) -> Result<()> {
+    let (source, width) = (block.source, STREAMS * b.width);
+    let ngrams = Ngrams::read(source)?;
+    let (rows, dilation) = (b.local(ngrams.heads() * ngrams.table.columns()), ngrams.multipliers.len());
+    b.ngrams = Some(ngrams);
+    b.push(Op::Feed { out: rows });
+
+    let norm = |b: &Builder, name| norm_of_each(b, source, &block.weight(name));
+    let [key, value] = b.linear(block, rows, [("ple_key", width), ("ple_value", b.width)])?;
+    let keys = b.normalized(key, norm(b, "ple_norm_key")?, STREAMS);
+    let queries = b.normalized(streams, norm(b, "ple_norm_query")?, STREAMS);
+    // These buffers are wide, so two of them serve a second time.
+    b.push(Op::Recall(Recall { keys, queries, value, out: key, streams }));
+    let input = b.normalize(key, norm(b, "ple_norm_conv")?, STREAMS, keys);
+
+    let count = source.within("ple.conv_kernel", 2..=MAX_TAPS)?;
+    let taps = block.tensor("ple_conv1d", &[count, width])?;
+    let ring = b.ring(block, "n-grams", RingSpec { width, reach: (count - 1) * dilation });
+    let result = Convolved::Added { stream: streams };
+    b.push(Op::Convolve(Box::new(Convolve { input, times: None, taps, dilation, ring, result })));
+    b.end_sublayer();
+    Ok(())
+}

@@ -1,0 +1,80 @@
+//! Rotary positions, from a file's keys.
+
+use crate::Result;
+use crate::models::source::Source;
+use std::f64::consts::TAU;
+use strata_gguf::Metadata;
+use strata_ops::{Pairing, Rope};
+
+const SCALING: &str = "rope.scaling.type";
+
+/// Positions that turn nothing.
+pub(crate) const NONE: Rope = Rope { pairing: Pairing::Adjacent, offset: 0, frequencies: Vec::new() };
+
+/// How many pairs turn in a head, of whose values `key` counts those that do.
+pub(crate) fn pairs(source: &Source, key: &str, head: usize) -> Result<usize> {
+    let turned = source.optional_size(key)?.unwrap_or(head);
+    source.require(
+        key,
+        turned,
+        turned <= head && turned.is_multiple_of(2),
+        format_args!("even, and at most {head}"),
+    )?;
+    Ok(turned / 2)
+}
+
+pub(crate) fn base(source: &Source, key: &str) -> Result<f64> {
+    Ok(source.optional_positive(key)?.unwrap_or(1e4).into())
+}
+
+/// The frequencies with no scaling.
+pub(crate) fn plain(base: f64, pairs: usize) -> Vec<f64> {
+    (0..pairs).map(|pair| base.powf(-(pair as f64) / pairs as f64)).collect()
+}
+
+/// The model's usual positions: linearly scaled, and divided by `rope_freqs` if it has them.
+pub(crate) fn read(source: &Source, pairing: Pairing, head: usize) -> Result<Rope> {
+    let pairs = pairs(source, "rope.dimension_count", head)?;
+    // The first three sections turn by the same position for text. A fourth would not turn at all.
+    let sections = source.get("rope.dimension_sections", Metadata::optional_ints)?.unwrap_or_default();
+    let fourth = sections.get(3).is_some_and(|&pairs| pairs != 0);
+    source.require("rope.dimension_sections", format_args!("{sections:?}"), !fourth, "0 in its fourth place")?;
+    let (_, stretch) = scaling(source, &["none", "linear"])?;
+    let name = "rope_freqs.weight";
+    let divisors = if source.has(name) { source.tensor(name, &[pairs])?.to_f32() } else { vec![1.0; pairs] };
+    let plain = plain(base(source, "rope.freq_base")?, pairs);
+    let frequencies = plain.iter().zip(divisors).map(|(plain, divisor)| plain / stretch / f64::from(divisor)).collect();
+    Ok(Rope { pairing, offset: 0, frequencies })
+}
+
+/// The frequencies of a model that may be scaled by YaRN (Peng et al., 2023), and that leaves out its gain.
+///
+/// Pairs that turn often within the original context keep their frequency, and slow ones are stretched in full.
+pub(crate) fn with_yarn(source: &Source, base: f64, pairs: usize) -> Result<Vec<f64>> {
+    let (kind, stretch) = scaling(source, &["none", "linear", "yarn"])?;
+    let original = source.optional_size("rope.scaling.original_context_length")?;
+    let original = original.map_or_else(|| source.size("context_length"), Ok)? as f64;
+    let pair_with = |key, turns| -> Result<f64> {
+        let turns = f64::from(source.optional_positive(key)?.unwrap_or(turns));
+        Ok(pairs as f64 * (original / (turns * TAU)).ln() / base.ln())
+    };
+    let fast = pair_with("rope.scaling.yarn_beta_fast", 32.0)?.floor().max(0.0);
+    let slow = pair_with("rope.scaling.yarn_beta_slow", 1.0)?.ceil().min((2 * pairs - 1) as f64);
+    let stretched = |pair: usize| match kind {
+        "yarn" => ((pair as f64 - fast) / (slow - fast).max(0.001)).clamp(0.0, 1.0),
+        _ => 1.0,
+    };
+    let scaled = |(pair, plain): (usize, f64)| plain * (1.0 - stretched(pair) + stretched(pair) / stretch);
+    Ok(plain(base, pairs).into_iter().enumerate().map(scaled).collect())
+}
+
+/// Which of the `known` kinds of scaling the file has, and its factor.
+fn scaling<'a>(source: &Source<'a>, known: &[&str]) -> Result<(&'a str, f64)> {
+    let kind = source.get(SCALING, Metadata::optional_string)?.unwrap_or("linear");
+    let rule = format!("{}: no other scaling is implemented for this architecture", known.join(" or "));
+    source.require(SCALING, kind, known.contains(&kind), rule)?;
+    let gain = source.optional_positive("rope.scaling.attn_factor")?.unwrap_or(1.0);
+    source.require("rope.scaling.attn_factor", gain, gain == 1.0, "1: no other factor is implemented")?;
+    let factor = source.optional_positive("rope.scaling.factor")?.or(source.optional_positive("rope.scale_linear")?);
+    Ok((kind, factor.filter(|_| kind != "none").unwrap_or(1.0).into()))
+}
