@@ -1,72 +1,80 @@
-// Normalises and turns queries and keys, and stores keys and values in the cache. A block takes a row, and a warp a
-// head.
+// Normalises and turns queries and keys, and stores keys and values in the cache. BLOCKS blocks take a row, and a warp
+// a head.
 //
-// As attention.cuh; PAIRS; ADJACENT; THREADS.
+// As attention.cuh and heads.cuh; BARE_Q_NORM and BARE_K_NORM (norms without weights); V_NORM; THREADS; BLOCKS;
+// STAGED (whether `pages` is a prompt's copy of a window, whose own pages then get the last rows too).
 #include "attention.cuh"
+#include "heads.cuh"
 
-constexpr int N = HEAD / 32;
+constexpr int N = HEAD / 32, WARPS = THREADS / 32, VALUE_HEADS = HAS_VALUES ? KV_HEADS : 0;
 
 struct Args {
     Rows rows;
-    Pages pages;
+    Storage pages;
     const Local* q;
     const Local* k;
     const Local* v;
     f16* queries;        // null if only the cache is filled
     const float* q_norm; // may be null
     const float* k_norm;
-    const u64* turns; // for each pair, its turn for each position, in units of 2^-64
+    const u64* turns;
     float q_eps;
     float k_eps;
+    const float* v_norm;
+    float v_eps;
+    Storage window;
 };
 
 KERNEL(THREADS, 1) attention_store(const Args args) {
     __shared__ float2 angles[most(PAIRS, 1)];
-    __shared__ Packed<float, HEAD> exchange[THREADS / 32];
+    __shared__ Packed<float, HEAD> exchange[WARPS];
     release_next_kernel();
     const int row = blockIdx.x, column = N * lane_id();
     const Segment segment = args.rows.segment_of(row);
     const int position = segment.position + row - segment.first_row;
     u8* page = args.pages.page(segment.slot, position / PAGE_CELLS);
-    for (int pair = threadIdx.x; pair < PAIRS; pair += THREADS) {
-        // Whole turns overflow away, so the angle is as exact at the last position as at the first.
-        sin_cos_pi(float(int(args.turns[pair] * position >> 32)) * 0x1p-31f, angles[pair].y, angles[pair].x);
-    }
+#if STAGED
+    const bool lasts = segment.rows - row <= args.window.count * PAGE_CELLS;
+    u8* lasting = lasts ? args.window.page(segment.slot, position / PAGE_CELLS) : nullptr;
+#else
+    u8* lasting = nullptr;
+#endif
+    for (int pair = threadIdx.x; pair < PAIRS; pair += THREADS) angles[pair] = angle_at(args.turns[pair], position);
     __syncthreads();
     await_earlier_kernels();
 
-    for (int item = warp_id(); item < 2 * KV_HEADS + (args.queries ? HEADS : 0); item += THREADS / 32) {
+    const int first_item = (BLOCKS > 1 ? WARPS * blockIdx.y : 0) + warp_id();
+    for (int item = first_item; item < VALUE_HEADS + KV_HEADS + (args.queries ? HEADS : 0); item += WARPS * BLOCKS) {
         float x[N];
-        if (item < KV_HEADS) {
+        if (item < VALUE_HEADS) {
             load_values(x, args.v + (u64(row) * KV_HEADS + item) * HEAD + column);
+            if (V_NORM) normalize(x, args.v_norm, args.v_eps);
             if (Values::ROTATED) hadamard<64 / N>(x);
             Values::store(value_head(args.pages, page, item), position % PAGE_CELLS, x);
+            if (lasting) Values::store(value_head(args.pages, lasting, item), position % PAGE_CELLS, x);
             continue;
         }
-        const bool is_key = item < 2 * KV_HEADS;
-        const int head = item - (is_key ? 1 : 2) * KV_HEADS;
+        const bool is_key = item < VALUE_HEADS + KV_HEADS;
+        const int head = item - (is_key ? VALUE_HEADS : VALUE_HEADS + KV_HEADS);
         const Local* from = is_key ? args.k + (u64(row) * KV_HEADS + head) * HEAD
                                    : args.q + u64(row) * Q_STRIDE + head * (Q_STRIDE / HEADS);
         load_values(x, from + column);
-        if (const float* norm = is_key ? args.k_norm : args.q_norm) {
-            float weight[N];
-            load_values(weight, norm + column);
-            const float factor = 1 / sqrtf(warp_squares(x) / HEAD + (is_key ? args.k_eps : args.q_eps));
-    UNROLL for (int i = 0; i < N; i++) x[i] = x[i] * factor * weight[i];
-        }
+        const float* norm = is_key ? args.k_norm : args.q_norm;
+        if (norm || (is_key ? BARE_K_NORM : BARE_Q_NORM)) normalize(x, norm, is_key ? args.k_eps : args.q_eps);
         float* whole = exchange[warp_id()].items;
         sync_warp();
         store_values(whole + column, x);
         sync_warp();
-        UNROLL for (int i = 0; i < N; i++) {
-            const int at = column + i;
-            if (at >= 2 * PAIRS) break;
+    UNROLL for (int i = 0; i < N; i++) {
+            const int at = column + i - ROPE_OFFSET;
+            if (at >= 2 * PAIRS || (ROPE_OFFSET && at < 0)) break;
             const bool second = ADJACENT ? at % 2 : at >= PAIRS;
             const float2 angle = angles[ADJACENT ? at / 2 : at - second * PAIRS];
-            const float other = whole[ADJACENT ? at ^ 1 : second ? at - PAIRS : at + PAIRS];
+            const float other = whole[ROPE_OFFSET + (ADJACENT ? at ^ 1 : second ? at - PAIRS : at + PAIRS)];
             x[i] = fmaf(x[i], angle.x, (second ? other : -other) * angle.y);
         }
         if (Keys::ROTATED) hadamard<32>(x);
+        if (is_key && lasting) Keys::store(key_head(args.pages, lasting, head), position % PAGE_CELLS, x);
         if (is_key)
             Keys::store(key_head(args.pages, page, head), position % PAGE_CELLS, x);
         else

@@ -2,6 +2,7 @@
 //
 // `store` takes a head from a warp, WIDTH / 32 consecutive values a lane. `fetch` loads eight consecutive values of a
 // cell, and `unpack` turns them into f16 for the tensor cores: the values are the sum of PARTS such parts.
+// `cells` is how many a page has room for, which is fewer in a pooled cache.
 #pragma once
 #include "common.cuh"
 
@@ -16,6 +17,25 @@ struct Pages {
     DEVICE u8* page(int slot, int index) const { return table[slot * per_slot + index]; }
 };
 
+// The pages of a window, which go round. They are in the sequence's state, or in a prompt's scratch.
+struct PageRing {
+    u8* start; // slot 0's
+    u64 slot_bytes;
+    int count;
+    int page_bytes;
+    int offsets[2];
+
+    DEVICE u8* page(int slot, int index) const { return start + slot * slot_bytes + u64(index % count) * page_bytes; }
+};
+
+// Where the cells of a cache lie that has one for each N positions.
+template <int N> struct Pooled {
+    static constexpr int CELLS = ceil_div(PAGE_CELLS, N);
+
+    static DEVICE int page(u32 cell) { return (cell * N + N - 1) / PAGE_CELLS; }
+    static DEVICE int place(u32 cell) { return cell % CELLS; }
+};
+
 struct Eight {
     half2 pairs[4];
 };
@@ -24,20 +44,21 @@ template <int WIDTH, int BITS, int GROUP> struct Planes {
     static constexpr int CELL_BYTES = WIDTH * BITS / 8, SCALES = GROUP ? WIDTH / most(GROUP, 1) : 0;
     static constexpr int HEAD_BYTES = PAGE_CELLS * (CELL_BYTES + 2 * SCALES), PER_LANE = WIDTH / 32;
     static constexpr int PARTS = BITS == 32 ? 2 : 1;
-    static constexpr bool ROTATED = BITS == 4;
+    static constexpr bool ROTATED = BITS == 4, IS_F16 = BITS == 16;
 
-    static DEVICE int scale_at(int cell, u32 column) {
-        return PAGE_CELLS * CELL_BYTES + 2 * (cell * SCALES + column / GROUP);
+    static DEVICE int head_bytes(int cells) { return ceil_div(cells * (CELL_BYTES + 2 * SCALES), 16) * 16; }
+    static DEVICE int scale_at(int cell, u32 column, int cells) {
+        return cells * CELL_BYTES + 2 * (cell * SCALES + column / GROUP);
     }
 };
 
 template <int WIDTH> struct KvF32 : Planes<WIDTH, 32, 0> {
     using Fetched = Packed<float, 8>;
 
-    static DEVICE void store(u8* head, int cell, const float (&x)[WIDTH / 32]) {
+    static DEVICE void store(u8* head, int cell, const float (&x)[WIDTH / 32], int = 0) {
         store_values(reinterpret_cast<float*>(head) + cell * WIDTH + lane_id() * (WIDTH / 32), x);
     }
-    static DEVICE Fetched fetch(const u8* head, int cell, u32 column) {
+    static DEVICE Fetched fetch(const u8* head, int cell, u32 column, int = 0) {
         return *reinterpret_cast<const Fetched*>(head + 4 * (cell * WIDTH + column));
     }
     // The second part is what rounding took from the first.
@@ -55,10 +76,10 @@ template <int WIDTH> struct KvF32 : Planes<WIDTH, 32, 0> {
 template <int WIDTH> struct KvF16 : Planes<WIDTH, 16, 0> {
     using Fetched = uint4;
 
-    static DEVICE void store(u8* head, int cell, const float (&x)[WIDTH / 32]) {
+    static DEVICE void store(u8* head, int cell, const float (&x)[WIDTH / 32], int = 0) {
         store_values(reinterpret_cast<f16*>(head) + cell * WIDTH + lane_id() * (WIDTH / 32), x);
     }
-    static DEVICE Fetched fetch(const u8* head, int cell, u32 column) {
+    static DEVICE Fetched fetch(const u8* head, int cell, u32 column, int = 0) {
         return *reinterpret_cast<const uint4*>(head + 2 * (cell * WIDTH + column));
     }
     static DEVICE Eight unpack(const Fetched& x, u32, int) { return {{x.x, x.y, x.z, x.w}}; }
@@ -79,7 +100,7 @@ template <int WIDTH, int GROUP> struct KvBytes : Planes<WIDTH, 8, GROUP> {
     using Base = Planes<WIDTH, 8, GROUP>;
     using Fetched = CodesAndScale;
 
-    static DEVICE void store(u8* head, int cell, const float (&x)[WIDTH / 32]) {
+    static DEVICE void store(u8* head, int cell, const float (&x)[WIDTH / 32], int cells = PAGE_CELLS) {
         constexpr int N = Base::PER_LANE;
         float largest = 0;
         UNROLL for (int i = 0; i < N; i++) largest = fmaxf(largest, fabsf(x[i]));
@@ -88,11 +109,11 @@ template <int WIDTH, int GROUP> struct KvBytes : Planes<WIDTH, 8, GROUP> {
         UNROLL for (int i = 0; i < N; i++) codes.items[i] = int(roundf(x[i] * inverse));
         const int column = N * lane_id();
         *reinterpret_cast<Packed<signed char, N>*>(head + cell * WIDTH + column) = codes;
-        if (column % GROUP == 0) store_value(reinterpret_cast<f16*>(head + Base::scale_at(cell, column)), d);
+        if (column % GROUP == 0) store_value(reinterpret_cast<f16*>(head + Base::scale_at(cell, column, cells)), d);
     }
-    static DEVICE Fetched fetch(const u8* head, int cell, u32 column) {
+    static DEVICE Fetched fetch(const u8* head, int cell, u32 column, int cells = PAGE_CELLS) {
         return {*reinterpret_cast<const uint2*>(head + cell * WIDTH + column),
-                *reinterpret_cast<const u16*>(head + Base::scale_at(cell, column))};
+                *reinterpret_cast<const u16*>(head + Base::scale_at(cell, column, cells))};
     }
     static DEVICE Eight unpack(const Fetched& x, u32, int) {
         return scaled_bytes<128>(x.codes.x ^ 0x80808080, x.codes.y ^ 0x80808080, x.scale);
@@ -108,7 +129,7 @@ template <int WIDTH> struct KvQ4_0 : Planes<WIDTH, 4, 32> {
 
     static DEVICE int codes_at(int cell, u32 column) { return cell * (WIDTH / 2) + column / 32 * 16 + column % 16; }
 
-    static DEVICE void store(u8* head, int cell, const float (&x)[WIDTH / 32]) {
+    static DEVICE void store(u8* head, int cell, const float (&x)[WIDTH / 32], int cells = PAGE_CELLS) {
         constexpr int N = Base::PER_LANE;
         float extreme = x[0];
         UNROLL for (int i = 1; i < N; i++) extreme = fabsf(x[i]) > fabsf(extreme) ? x[i] : extreme;
@@ -124,11 +145,11 @@ template <int WIDTH> struct KvQ4_0 : Planes<WIDTH, 4, 32> {
         }
         const int column = N * lane_id();
         if (column % 32 < 16) *reinterpret_cast<Packed<u8, N>*>(head + codes_at(cell, column)) = bytes;
-        if (column % 32 == 0) store_value(reinterpret_cast<f16*>(head + Base::scale_at(cell, column)), d);
+        if (column % 32 == 0) store_value(reinterpret_cast<f16*>(head + Base::scale_at(cell, column, cells)), d);
     }
-    static DEVICE Fetched fetch(const u8* head, int cell, u32 column) {
+    static DEVICE Fetched fetch(const u8* head, int cell, u32 column, int cells = PAGE_CELLS) {
         return {*reinterpret_cast<const uint2*>(head + codes_at(cell, column)),
-                *reinterpret_cast<const u16*>(head + Base::scale_at(cell, column))};
+                *reinterpret_cast<const u16*>(head + Base::scale_at(cell, column, cells))};
     }
     static DEVICE Eight unpack(const Fetched& x, u32 column, int) {
         const int shift = column % 32 / 16 * 4;

@@ -7,6 +7,7 @@ use crate::Options;
 use crate::driver::{Address, DeviceMemory, PinnedMemory, Stream};
 use crate::layout::Layout;
 use std::collections::BTreeSet;
+use std::ops::Range;
 use strata_ops::kv::PAGE_CELLS;
 use strata_ops::{Error, Limits, Result};
 
@@ -20,7 +21,8 @@ pub struct Arena {
     memory: DeviceMemory,
     bytes: usize,
     page_bytes: usize,
-    /// Pages below this number are in VRAM, and the rest in `spilled`.
+    index_bytes: usize,
+    /// Pages below this number are in VRAM. The others are in `spilled`, but for their indexes, which every row reads.
     vram_pages: usize,
     total_pages: usize,
     whole: bool,
@@ -38,6 +40,7 @@ impl Arena {
             memory: DeviceMemory::new(options.arena_bytes)?,
             bytes: options.arena_bytes / 256 * 256,
             page_bytes: layout.page.bytes,
+            index_bytes: layout.page.index_bytes,
             vram_pages: options.kv_vram_pages.min(limits.kv_pages),
             total_pages: limits.kv_pages,
             whole: options.kv_whole,
@@ -55,40 +58,49 @@ impl Arena {
 
     /// The bytes that are left for slots when a prompt has borrowed some. What it borrowed starts there.
     pub fn room(&self, borrowed: usize) -> Result<usize> {
-        self.room_beside(if self.whole { self.vram_pages } else { self.reach.next_multiple_of(GROWTH) }, borrowed)
+        self.room_beside(if self.whole { self.total_pages } else { self.reach.next_multiple_of(GROWTH) }, borrowed)
     }
 
     /// The same when every page is in use.
     pub fn least_room(&self, borrowed: usize) -> Result<usize> {
-        self.room_beside(self.vram_pages, borrowed)
+        self.room_beside(self.total_pages, borrowed)
+    }
+
+    /// The VRAM of the first pages.
+    fn kv_bytes(&self, pages: usize) -> usize {
+        let resident = pages.min(self.vram_pages);
+        resident * self.page_bytes + (pages.min(self.total_pages) - resident) * self.index_bytes
     }
 
     fn room_beside(&self, pages: usize, borrowed: usize) -> Result<usize> {
-        let (bytes, kv) = (self.bytes, pages.min(self.vram_pages) * self.page_bytes);
+        let (bytes, kv) = (self.bytes, self.kv_bytes(pages));
         let short = || format!("an arena of {bytes} bytes cannot hold {kv} of KV and a workspace of {borrowed}");
         Ok(bytes.checked_sub(kv + borrowed).ok_or_else(|| Error::OutOfMemory(short()))? / 256 * 256)
     }
 
-    fn address(&self, page: usize) -> Address {
-        match page.checked_sub(self.vram_pages) {
-            None => self.base() + (self.bytes - (page + 1) * self.page_bytes),
-            Some(page) => self.spilled[page / GROWTH].address() + page % GROWTH * self.page_bytes,
-        }
+    /// The addresses from which the offsets of a page's indexes count, and those of its other caches.
+    fn addresses(&self, page: usize) -> [Address; 2] {
+        let in_vram = self.base() + (self.bytes - self.kv_bytes(page + 1));
+        let Some(page) = page.checked_sub(self.vram_pages) else { return [in_vram; 2] };
+        let rest = self.spilled[page / GROWTH].address() + page % GROWTH * (self.page_bytes - self.index_bytes);
+        [in_vram, Address(rest.0 - self.index_bytes as u64)]
     }
 
-    /// The addresses of some of a sequence's pages.
-    pub fn pages(&self, slot: usize, first: usize, count: usize) -> Result<Vec<Address>> {
+    /// Where some of a sequence's pages are: an address for each range of their bytes.
+    pub fn parts(&self, slot: usize, first: usize, count: usize) -> Result<Vec<(Address, Range<usize>)>> {
         let pages = self.owned.get(slot).and_then(|pages| pages.get(first..first + count));
         let missing = || Error::Refused(format!("slot {slot} does not have pages {first} to {}", first + count));
-        Ok(pages.ok_or_else(missing)?.iter().map(|&page| self.address(page)).collect())
+        let parts = pages.ok_or_else(missing)?.iter().enumerate().flat_map(|(index, &page)| {
+            let ([indexes, rest], start) = (self.addresses(page), index * self.page_bytes);
+            let split = start + self.index_bytes;
+            [(indexes, start..split), (rest + self.index_bytes, split..start + self.page_bytes)]
+        });
+        Ok(parts.filter(|(_, range)| !range.is_empty()).collect())
     }
 
     /// Gives each of some sequences pages for a number of cells, or gives none. Slots must then give way, before any
     /// new page is written.
     pub fn grow(&mut self, needs: &[(usize, usize)], layout: &Layout, stream: &Stream) -> Result<()> {
-        if self.page_bytes == 0 {
-            return Ok(());
-        }
         let lacking = |owned: &[usize], cells: usize| cells.div_ceil(PAGE_CELLS).saturating_sub(owned.len());
         let wanted: usize = needs.iter().map(|&(slot, cells)| lacking(&self.owned[slot], cells)).sum();
         let Some(last) = wanted.checked_sub(1) else { return Ok(()) };
@@ -96,15 +108,21 @@ impl Arena {
         let reach = 1 + *self.free.iter().nth(last).ok_or_else(|| Error::OutOfMemory(full()))?;
         while self.vram_pages + GROWTH * self.spilled.len() < reach {
             let left = self.total_pages - self.vram_pages - GROWTH * self.spilled.len();
-            self.spilled.push(PinnedMemory::new(left.min(GROWTH) * self.page_bytes)?);
+            self.spilled.push(PinnedMemory::new(left.min(GROWTH) * (self.page_bytes - self.index_bytes))?);
         }
         self.reach = self.reach.max(reach);
         for &(slot, cells) in needs {
             let (had, count) = (self.owned[slot].len(), lacking(&self.owned[slot], cells));
             self.owned[slot].extend(std::iter::from_fn(|| self.free.pop_first()).take(count));
-            if count > 0 {
-                let entries = layout.page_table + 8 * (slot * layout.pages_per_slot + had);
-                stream.upload(entries, &self.pages(slot, had, count)?)?;
+            if count == 0 {
+                continue;
+            }
+            let (indexes, rest): (Vec<_>, Vec<_>) =
+                self.owned[slot][had..].iter().map(|&page| self.addresses(page).into()).unzip();
+            let entry = 8 * (slot * layout.pages_per_slot + had);
+            stream.upload::<Address>(layout.page_table + entry, &rest)?;
+            if self.index_bytes > 0 {
+                stream.upload::<Address>(layout.index_table + entry, &indexes)?;
             }
         }
         Ok(())

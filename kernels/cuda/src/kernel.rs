@@ -31,6 +31,8 @@ macro_rules! sources {
 sources! {
     Activate = "activate",
     AttentionDecode = "attention_decode",
+    AttentionFinish = "attention_finish",
+    AttentionGather = "attention_gather",
     AttentionMerge = "attention_merge",
     AttentionPrompt = "attention_prompt",
     AttentionStore = "attention_store",
@@ -44,14 +46,19 @@ sources! {
     Fetch = "fetch",
     Matmul = "matmul",
     Norm = "rms_norm",
+    Pool = "pool",
     Project = "project",
     PromptJobs = "prompt_jobs",
     PromptRoute = "prompt_route",
     ReadAll = "read_all",
     Ring = "ring",
     Route = "route",
+    SelectBest = "select_best",
+    SelectQueries = "select_queries",
+    SelectScores = "select_scores",
     Stamp = "stamp",
     Upload = "upload",
+    WindowCopy = "window_copy",
 }
 
 macro_rules! headers {
@@ -64,12 +71,15 @@ pub static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "attention.cuh",
         "common.cuh",
         "delta.cuh",
+        "heads.cuh",
         "kv.cuh",
         "mailbox.cuh",
         "matvec.cuh",
         "ptx.cuh",
         "quantized.cuh",
         "routing.cuh",
+        "select.cuh",
+        "sight.cuh",
         "tile.cuh",
         "weight_types.cuh"
     );

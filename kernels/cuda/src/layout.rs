@@ -2,7 +2,7 @@
 
 use crate::Gpu;
 use crate::driver::Address;
-use crate::lower;
+use crate::lower::{self, PageRing};
 use crate::tiers::{self, Mailbox};
 use std::collections::HashMap;
 use std::ops::Range;
@@ -187,25 +187,30 @@ fn turns(rope: &Rope) -> Vec<u64> {
         .collect()
 }
 
-/// The recurrent states and rings of all sequences.
+/// The recurrent states, rings and windows of all sequences.
 pub struct Sequences {
     pub start: Address,
     pub slot_bytes: usize,
     /// Those of slot 0.
     pub states: Vec<Address>,
     pub rings: Vec<Address>,
+    /// For each cache, its pages if it keeps a window.
+    pub windows: Vec<Option<PageRing>>,
 }
 
 impl Sequences {
-    fn take(bump: &mut Bump, program: &Program, count: usize) -> Self {
+    fn take(bump: &mut Bump, program: &Program, limits: &Limits) -> Self {
         let start = bump.take(0);
         let mut slot = Bump::at(start);
         let states = program.states.iter().map(|spec| slot.take(lower::state_bytes(spec))).collect();
         let rings =
             program.rings.iter().map(|ring| View::take(&mut slot, ring.rows(), ring.width, Element::F32).address);
         let rings = rings.collect();
-        bump.take(count * slot.used);
-        Self { start, slot_bytes: slot.used, states, rings }
+        let mut windows: Vec<_> =
+            program.caches.iter().map(|cache| PageRing::for_sequence(&mut slot, cache, limits.kv)).collect();
+        windows.iter_mut().flatten().for_each(|window| window.slot_bytes = slot.used);
+        bump.take(limits.sequences * slot.used);
+        Self { start, slot_bytes: slot.used, states, rings, windows }
     }
 }
 
@@ -256,6 +261,8 @@ pub struct Layout {
     pub batch: Address,
     /// For each slot, the addresses of its pages.
     pub page_table: Address,
+    /// Those of their indexes, which stay in VRAM when the rest of a page is in RAM.
+    pub index_table: Address,
     pub pages_per_slot: usize,
     pub page: PageLayout,
     pub experts: ExpertTable,
@@ -278,18 +285,20 @@ impl Layout {
         let (experts, rows) = (ExpertTable::new(program), limits.decode_rows);
         let pages_per_slot = limits.context.div_ceil(PAGE_CELLS);
         let widest = |width: fn(&Matrix) -> usize| program.heads().map(|head| width(&head.matrix)).max().unwrap_or(0);
+        let (page, table_bytes) = (PageLayout::new(program, limits.kv), 8 * limits.sequences * pages_per_slot);
         let mut bump = Bump::at(device);
         Self {
             weights: Weights::take(&mut bump, program),
             weight_bytes: bump.used,
-            sequences: Sequences::take(&mut bump, program, limits.sequences),
+            sequences: Sequences::take(&mut bump, program, limits),
             decode: Frame::take(&mut bump, program, limits, BatchKind::Decode, rows),
             normed: View::local(&mut bump, rows, widest(|matrix| matrix.tensor.columns()), BatchKind::Decode),
             logits: View::take(&mut bump, rows, widest(|matrix| matrix.rows.len()), Element::F32).address,
             batch: bump.take(BATCH_BYTES),
-            page_table: bump.take(8 * limits.sequences * pages_per_slot),
+            page_table: bump.take(table_bytes),
+            index_table: bump.take(if page.index_bytes > 0 { table_bytes } else { 0 }),
             pages_per_slot,
-            page: PageLayout::new(program, limits.kv),
+            page,
             expert_slots: bump.take(8 * experts.total()),
             staged_slots: bump.take(8 * experts.total()),
             counts: bump.take(4 * experts.per_layer),
@@ -313,7 +322,7 @@ pub struct Footprint {
     pub context: usize,
     /// Weights other than routed experts. Embeddings stay in the file.
     pub weights: usize,
-    /// Recurrent states.
+    /// Recurrent states, rings and windows.
     pub state: usize,
     /// The activations and logits of a decode batch, and the tables.
     pub scratch: usize,

@@ -115,7 +115,7 @@ impl Cuda {
     /// How many whole pages some bytes are.
     fn page_count(&self, bytes: usize) -> Result<usize> {
         let page = self.setup.layout.page.bytes;
-        let whole = bytes.is_multiple_of(page).then(|| bytes.checked_div(page).unwrap_or(0));
+        let whole = bytes.is_multiple_of(page).then(|| bytes / page);
         whole.ok_or_else(|| Error::Refused(format!("{bytes} bytes are not whole pages of {page}")))
     }
 }
@@ -190,9 +190,8 @@ impl Backend for Cuda {
 
     fn save_pages(&mut self, slot: usize, first: usize, out: &mut [u8]) -> Result<()> {
         self.enter(slot)?;
-        let pages = self.arena.pages(slot, first, self.page_count(out.len())?)?;
-        let mut parts = out.chunks_mut(self.setup.layout.page.bytes.max(1)).zip(pages);
-        parts.try_for_each(|(part, page)| self.executor.stream.download(part, page))
+        let mut parts = self.arena.parts(slot, first, self.page_count(out.len())?)?.into_iter();
+        parts.try_for_each(|(address, range)| self.executor.stream.download(&mut out[range], address))
     }
 
     fn load_pages(&mut self, slot: usize, first: usize, pages: &[u8]) -> Result<()> {
@@ -205,8 +204,8 @@ impl Backend for Cuda {
         self.last = None;
         self.arena.grow(&[(slot, (first + count) * PAGE_CELLS)], layout, stream)?;
         self.tiers.fit(self.arena.room(0)?, stream)?;
-        let mut parts = pages.chunks(layout.page.bytes.max(1)).zip(self.arena.pages(slot, first, count)?);
-        parts.try_for_each(|(part, page)| stream.upload(page, part))
+        let mut parts = self.arena.parts(slot, first, count)?.into_iter();
+        parts.try_for_each(|(address, range)| stream.upload(address, &pages[range]))
     }
 
     fn counters(&mut self) -> ExpertCounters {

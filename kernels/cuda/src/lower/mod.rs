@@ -19,6 +19,7 @@ use strata_ops::{
     Scoring, Segment, Stage,
 };
 
+pub use attention::PageRing;
 pub use delta::state_bytes;
 pub use experts::fetch;
 
@@ -229,7 +230,6 @@ fn segment_args(words: [usize; 6]) -> Args {
 
 /// Refuses a program that the kernels cannot run.
 pub fn check(program: &Program) -> Result<()> {
-    attention::check(program)?;
     let runs = |op: &Op| match op {
         Op::Embed { table, out, .. } => table.columns() == program[*out].width,
         Op::Norm(op) => op.parts == 1 && op.norm.weight.is_some() && program[op.input].lifetime == Lifetime::Stream,
@@ -265,7 +265,6 @@ pub fn scratch_bytes(program: &Program, limits: &Limits, kind: BatchKind, rows: 
         let mut bump = Bump::default();
         match op {
             Op::Attend(op) => attention::scratch(&mut bump, op, program, limits, kind, rows),
-            Op::Pool(op) => pool::scratch(&mut bump, op, program, limits, kind, rows),
             Op::Select(op) => select::scratch(&mut bump, op, program, limits, kind, rows),
             Op::DeltaRule(op) if kind == BatchKind::Prompt => {
                 _ = delta::Scratch::take(&mut bump, &program[op.state], rows)
