@@ -7,6 +7,7 @@
 mod programs;
 
 use criterion::{Criterion, Throughput};
+use programs::sights::Layer;
 use std::time::Duration;
 use strata_gguf::WeightType;
 use strata_ops::experts::ExpertTable;
@@ -79,6 +80,12 @@ fn main() {
     }
     for kv in KvFormat::ALL {
         bench(&mut criterion, &format!("attention/{kv}"), "attention", 32_768, || programs::attention(kv));
+    }
+    for layer in Layer::ALL {
+        bench(&mut criterion, &format!("attention/{layer:?}"), "attention", 32_768, || layer.program(KvFormat::F16));
+    }
+    for layer in [Layer::DeepSeek, Layer::FlashNext] {
+        bench(&mut criterion, &format!("select/{layer:?}"), "select", 32_768, || layer.program(KvFormat::F16));
     }
     bench(&mut criterion, "delta_rule", "delta", 0, programs::every_operation);
     bench(&mut criterion, "experts", "expert", 0, programs::every_operation);

@@ -20,9 +20,11 @@ struct Args {
     const u64* turns;
     float q_eps;
     float k_eps;
+#if V_NORM || STAGED
     const float* v_norm;
     float v_eps;
     Storage window;
+#endif
 };
 
 KERNEL(THREADS, 1) attention_store(const Args args) {
@@ -48,7 +50,9 @@ KERNEL(THREADS, 1) attention_store(const Args args) {
         float x[N];
         if (item < VALUE_HEADS) {
             load_values(x, args.v + (u64(row) * KV_HEADS + item) * HEAD + column);
-            if (V_NORM) normalize(x, args.v_norm, args.v_eps);
+#if V_NORM
+            normalize(x, args.v_norm, args.v_eps);
+#endif
             if (Values::ROTATED) hadamard<64 / N>(x);
             Values::store(value_head(args.pages, page, item), position % PAGE_CELLS, x);
             if (lasting) Values::store(value_head(args.pages, lasting, item), position % PAGE_CELLS, x);

@@ -8,6 +8,7 @@
 
 mod programs;
 
+use programs::sights::Layer;
 use programs::{attention, every_operation, product};
 use strata_gguf::WeightType;
 use strata_ops::kv::KvFormat;
@@ -20,7 +21,9 @@ fn compile(arch: u32) {
     let turn = ARCHS.iter().position(|&known| known == arch).unwrap();
     let types = WeightType::ALL.iter().skip(turn).step_by(ARCHS.len()).map(|&ty| product(ty, 256));
     let formats = KvFormat::ALL.into_iter().skip(turn).step_by(ARCHS.len()).map(attention);
-    let programs: Vec<_> = std::iter::once(every_operation()).chain(types).chain(formats).collect();
+    // The first layer has all the sources that plain attention lacks.
+    let layers = [Layer::ALL[0], Layer::ALL[1 + turn]].map(|layer| layer.program(KvFormat::ALL[turn]));
+    let programs: Vec<_> = std::iter::once(every_operation()).chain(types).chain(formats).chain(layers).collect();
     for (index, kernel) in strata_cuda::compile_all(&programs, arch).unwrap().iter().enumerate() {
         let number = |unit| kernel.log.split_once(unit).and_then(|(before, _)| before.split_whitespace().last());
         let (registers, spilled) = (number(" registers").unwrap_or("?"), number(" bytes spill stores").unwrap_or("?"));

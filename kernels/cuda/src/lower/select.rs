@@ -60,7 +60,7 @@ impl Lowering<'_> {
                 let stride = stride(op, program, limits.context);
                 // Blocks take turns at a long context, so that few are idle at a short one.
                 let grid = [(stride / BLOCK_CELLS).min(4 * self.target.gpu.sm_count), 1, shape.segments];
-                let ranks = args![scratch.ranks, stride, 0];
+                let ranks = args![scratch.ranks, stride, 0usize];
                 self.keep_best(op, &self.rows_args(), shape.rows, scratch.queries, &ranks, grid);
             }
             Rows::Chunk { segment, .. } => {

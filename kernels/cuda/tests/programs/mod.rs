@@ -1,5 +1,7 @@
 //! Programs of a real model's shapes, for compiling and timing the kernels.
 
+pub mod sights;
+
 use strata_gguf::{Gguf, Metadata, Tensor, TensorInfo, WeightType, Writer, random_blocks};
 use strata_ops::kv::KvFormat;
 use strata_ops::*;

@@ -61,7 +61,7 @@ impl Lowering<'_> {
     /// Attends for a chunk's rows from `first_row`.
     pub(super) fn prompt_gathering(&mut self, reading: &Reading, segment: Segment, first_row: usize) {
         let rows = args![Address::default(), &segment_args(segment_words(&segment, first_row, 0))];
-        self.push(self.gather(reading, &rows, &args![Address::default(), 0, 0], [segment.rows, 1, 1]));
+        self.push(self.gather(reading, &rows, &args![Address::default(), 0usize, 0usize], [segment.rows, 1, 1]));
     }
 
     /// A launch for the most rows of a segment, the pieces and the segments.
@@ -89,7 +89,9 @@ impl Lowering<'_> {
             Some(_) => count * sharing.div_ceil(16 * tiles),
             None => (count * sharing).div_ceil(16 * tiles),
         };
-        let pooled = seen.pooled.map_or_else(|| args![Address::default(), 0, 0, 0], |(cache, _)| self.pages(cache));
+        let pooled = seen
+            .pooled
+            .map_or_else(|| args![Address::default(), 0usize, 0usize, 0usize], |(cache, _)| self.pages(cache));
         let selection = seen.selection.map(|(buffer, _)| self.view(buffer).address).unwrap_or_default();
         let inputs = args![rows, &reading.storage, &pooled, selection, reading.scratch.queries];
         let args = args![&inputs, partials, &self.results(reading), reading.scale()];
@@ -99,7 +101,7 @@ impl Lowering<'_> {
             kernel.launch([cache.heads * units, pieces, segments], 32 * tiles * split, args).with_shared(shared);
         match (seen.window, seen.block) {
             (None, None) => launch.named("attention").moving(self.whole_cache(op.cache)),
-            _ => launch.named("sparse_attention"),
+            _ => launch.named("attention_sparse"),
         }
     }
 

@@ -42,7 +42,8 @@ impl PageRing {
 
     pub(super) fn args(&self) -> Args {
         let [keys, values] = self.bytes;
-        args![self.start, self.slot_bytes as u64, self.count, keys + values, 0, if values == 0 { 0 } else { keys }]
+        let offsets = [0, if values == 0 { 0 } else { keys }];
+        args![self.start, self.slot_bytes as u64, self.count, keys + values, offsets[0], offsets[1]]
     }
 
     /// Copies the pages that a chunk's first row sees.
