@@ -5,7 +5,7 @@
 #include "common.cuh"
 
 // `weights` may be null.
-template <int N> DEVICE void normalize(float (&x)[N], const float* weights, float eps) {
+template <int N> DEVICE void normalize(float (&x)[N], const float* weights, const float& eps) {
     float weight[N];
     UNROLL for (int i = 0; i < N; i++) weight[i] = 1;
     if (weights) load_values(weight, weights + N * lane_id());
