@@ -111,7 +111,8 @@ impl Lowering<'_> {
                 let seeing_all = match op.sight {
                     _ if !is_plain(op, program) || program[op.cache].width > dense::WIDEST_IN_PROMPT => 0,
                     Sight::Blocks { selection, size } => program[selection].width * size,
-                    _ => limits.context,
+                    Sight::All => limits.context,
+                    Sight::WithPooled { .. } => 0,
                 };
                 let early = seeing_all.saturating_sub(segment.position).min(segment.rows);
                 if early > 0 {
