@@ -2,8 +2,8 @@
 //! values alike.
 
 use super::Role::{self, *};
-use super::layers::{BIAS, Clamped, Indexer, ROOT_SOFTPLUS, STREAMS, Sinkhorn};
-use super::layers::{draft, feed_forward, norm, output_norm, router_bias};
+use super::layers::{AFTER_CHOICE, BIAS, Clamped, Indexer, ROOT_SOFTPLUS, STREAMS, Sinkhorn};
+use super::layers::{draft, evenly_weighted_experts, norm, output_norm, router_bias};
 use super::{Experts, Family, Keys, Layout, Part, Shape, part, whole};
 
 /// Groups of this size overlap, and an indexer selects among them.
@@ -66,7 +66,11 @@ impl Layout for DeepSeek4 {
             part("attn_kv_a_norm.weight", [head], ScoreNorm),
             part("attn_sinks.weight", [shape.heads], Around { mean: 3.0, std: 1.0 }),
             part("attn_output_a.weight", [queries / self.output_groups, outputs], MixerIn),
-            part("attn_output_b.weight", [outputs, width], MixerOut),
+            part("attn_output_b.weight", [outputs, width], MixerOut).times(if ratio == SELECTED {
+                AFTER_CHOICE
+            } else {
+                0.6
+            }),
             norm("ffn_norm", width),
         ];
         if ratio > 0 {
@@ -76,7 +80,7 @@ impl Layout for DeepSeek4 {
             parts.extend(compressor("indexer", width, self.indexer.width, ratio, Index));
             parts.extend(self.indexer.weighted_queries(shape, self.query_rank));
         }
-        parts.extend(Sinkhorn::block(shape).into_iter().chain(feed_forward(shape)));
+        parts.extend(Sinkhorn::block(shape).into_iter().chain(evenly_weighted_experts(shape)));
         let ids = |experts: Experts| part("ffn_gate_tid2eid.weight", [experts.used, shape.vocabulary], ExpertIds);
         parts.extend(if block < self.hashed_blocks { shape.experts.map(ids) } else { router_bias(shape) });
         if block == shape.blocks {

@@ -72,8 +72,8 @@ impl Layout for Gemma4 {
             part("ffn_gate_up_exps.weight", [width, 2 * inner, count], FfnIn),
             part("ffn_down_exps.weight", [inner, width, count], FfnOut),
             part("ffn_down_exps.scale", [count], SCALE),
-            part("post_attention_norm.weight", [width], BranchNorm).times(0.5),
-            part("post_ffw_norm.weight", [width], BranchNorm),
+            part("post_attention_norm.weight", [width], BranchNorm).times(0.2),
+            part("post_ffw_norm.weight", [width], BranchNorm).times(0.5),
             part("layer_output_scale.weight", [1], SCALE),
         ]);
         parts

@@ -1,7 +1,9 @@
 //! GLM-5.3-Flash: four residual streams, a delta rule that decays by key channel, and sparse latent attention.
 
 use super::Role::*;
-use super::layers::{BIAS, Clamped, Indexer, SIGMOID, Sinkhorn, dense, draft, feed_forward, norm, router_bias};
+use super::layers::{
+    AFTER_CHOICE, BIAS, Clamped, Indexer, SIGMOID, Sinkhorn, dense, draft, evenly_weighted_experts, norm, router_bias,
+};
 use super::{Experts, Family, Keys, Layout, Part, Shape, part, whole};
 
 const DELTA_HEAD: usize = 128;
@@ -60,7 +62,7 @@ impl Layout for Glm5Next {
         if block < self.dense_blocks {
             parts.extend(dense(shape, self.dense_width));
         } else {
-            parts.extend(feed_forward(shape).into_iter().chain(router_bias(shape)));
+            parts.extend(evenly_weighted_experts(shape).into_iter().chain(router_bias(shape)));
         }
         parts.extend(if block == shape.blocks { draft(shape) } else { Sinkhorn::block(shape) });
         parts
@@ -84,7 +86,7 @@ impl Glm5Next {
             part("attn_kv_a_norm.weight", [latent], ScoreNorm),
             part("attn_k_b.weight", [self.key_width, latent, heads], MixerIn).times(key_gain),
             part("attn_v_b.weight", [latent, self.value_width, heads], MixerIn),
-            part("attn_output.weight", [heads * self.value_width, width], MixerOut),
+            part("attn_output.weight", [heads * self.value_width, width], MixerOut).times(AFTER_CHOICE),
         ];
         if !self.reusing_blocks.contains(&block) {
             parts.extend(self.indexer.weighted_queries(shape, self.query_rank));

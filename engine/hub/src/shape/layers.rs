@@ -6,6 +6,11 @@ use super::{Experts, Keys, Part, Shape, part, whole};
 /// The number of residual streams, in the families that have several.
 pub(super) const STREAMS: usize = 4;
 
+/// The gain of a seeded branch that follows a choice whose last pick counts as much as the others: the cells that an
+/// indexer selects, or experts without a softmax. Two correct engines now and then pick differently, and that must move
+/// the logits by less than an oracle's margin.
+pub(super) const AFTER_CHOICE: f32 = 0.3;
+
 pub(super) const BIAS: Role = Around { mean: 0.0, std: 1.0 };
 pub(super) const SCALE: Role = Around { mean: 1.0, std: 0.25 };
 
@@ -48,6 +53,13 @@ pub(super) fn feed_forward(shape: &Shape) -> Vec<Part> {
         parts.extend(network("_shexp", shape.width, inner, [SharedIn, SharedOut]));
     }
     parts
+}
+
+/// The same under a router without a softmax.
+pub(super) fn evenly_weighted_experts(shape: &Shape) -> Vec<Part> {
+    // `FfnOut` is four times as strong under a tied head.
+    let gain = if shape.tied { AFTER_CHOICE / 2.0 } else { AFTER_CHOICE };
+    feed_forward(shape).into_iter().map(|part| part.times_if(FfnOut, gain)).collect()
 }
 
 /// A dense network in a model that has experts too.

@@ -1,7 +1,7 @@
 //! LFM2: gated short convolutions, with attention in a few blocks.
 
 use super::Role::*;
-use super::layers::{SIGMOID, attention, dense, feed_forward, norm, router_bias, score_norms};
+use super::layers::{SIGMOID, attention, dense, evenly_weighted_experts, norm, router_bias, score_norms};
 use super::{Experts, Family, Keys, Layout, Part, Shape, part, whole};
 
 #[derive(Clone, Debug)]
@@ -41,13 +41,13 @@ impl Layout for Lfm2Moe {
             parts.extend([
                 part("shortconv.in_proj.weight", [width, 3 * width], MixerIn),
                 part("shortconv.conv.weight", [self.conv_taps, width], Conv),
-                part("shortconv.out_proj.weight", [width, width], MixerOut),
+                part("shortconv.out_proj.weight", [width, width], MixerOut).times(0.4),
             ]);
         }
         if block < self.dense_blocks {
             parts.extend(dense(shape, self.dense_width));
         } else {
-            parts.extend(feed_forward(shape).into_iter().chain(router_bias(shape)));
+            parts.extend(evenly_weighted_experts(shape).into_iter().chain(router_bias(shape)));
         }
         parts
     }

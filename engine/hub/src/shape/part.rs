@@ -63,7 +63,7 @@ pub(crate) struct Part {
     pub(crate) suffix: String,
     pub(crate) shape: Vec<usize>,
     pub(crate) role: Role,
-    /// How much larger a seeded matrix or norm is than others of its role, to make up for a factor in the forward pass.
+    /// The size of a seeded matrix or norm, against others of its role.
     pub(crate) gain: f32,
 }
 
@@ -74,6 +74,10 @@ pub(super) fn part(suffix: impl Into<String>, shape: impl Into<Vec<usize>>, role
 impl Part {
     pub(super) fn times(self, gain: f32) -> Self {
         Self { gain: self.gain * gain, ..self }
+    }
+
+    pub(super) fn times_if(self, role: Role, gain: f32) -> Self {
+        if self.role == role { self.times(gain) } else { self }
     }
 
     pub(crate) fn name(&self) -> String {

@@ -1,7 +1,7 @@
 //! Qwen3.8-Flash-Next: Qwen3.5's sublayers on four residual streams, with sparse attention and an n-gram embedding.
 
 use super::Role::{self, *};
-use super::layers::{Indexer, STREAMS, norm};
+use super::layers::{AFTER_CHOICE, Indexer, STREAMS, norm};
 use super::qwen35::{self, REAL_HYBRID, SMALL_HYBRID, gated_feed_forward};
 use super::{Experts, Family, Hybrid, Keys, Layout, Part, Shape, part, whole};
 
@@ -71,7 +71,9 @@ impl Layout for Qwen4Exp {
 
     fn block(&self, shape: &Shape, block: usize) -> Vec<Part> {
         let (width, wide, index) = (shape.width, STREAMS * shape.width, self.indexer);
-        let mut parts = [self.hybrid.mixer(shape, block), gated_feed_forward(shape)].concat();
+        let gain = if self.hybrid.attends(shape, block) { AFTER_CHOICE } else { 1.0 };
+        let mixer = self.hybrid.mixer(shape, block).into_iter().map(|part| part.times_if(MixerOut, gain));
+        let mut parts: Vec<_> = mixer.chain(gated_feed_forward(shape)).collect();
         for name in ["hc_attn", "hc_ffn"] {
             parts.extend(self.reader(shape, name, Norm));
             parts.push(part(format!("{name}_inject.weight"), [wide, STREAMS], StateGate).times(2.0));
@@ -114,9 +116,9 @@ impl Qwen4Exp {
     /// What merges the streams. Its gates halve the norm's result, and its first product is divided by four.
     fn reader(&self, shape: &Shape, name: &str, norm: Role) -> Vec<Part> {
         let wide = STREAMS * shape.width;
-        let down_gain = if norm == OutputNorm { 10.0 } else { 2.0 };
+        let (norm_gain, down_gain) = if norm == OutputNorm { (4.0, 10.0) } else { (2.0, 2.0) };
         vec![
-            part(format!("{name}_norm.weight"), [wide], norm).times(2.0),
+            part(format!("{name}_norm.weight"), [wide], norm).times(norm_gain),
             part(format!("{name}_down.weight"), [wide, self.rank], MixerIn).times(down_gain),
             part(format!("{name}_up.weight"), [self.rank, wide], MixerIn),
         ]
