@@ -1,10 +1,10 @@
-//! Embed, Norm, Project, ProjectAdd and Swiglu.
+//! Embed, Feed, the norms, the projections and Activate.
 
-use crate::bounds::{INT8, SINGLE, rounding};
-use crate::model::Sketch;
+use crate::bounds::{EXACT, INT8, SINGLE, rounding};
 use crate::pass::{awkward_counts, row_counts};
+use crate::sketch::Sketch;
 use crate::target::Target;
-use crate::weights::{Draft, TOKENS, coarse};
+use crate::weights::{TOKENS, WEIGHTLESS, coarse};
 use crate::{Outcome, Suite};
 use strata_gguf::WeightType::{self, *};
 use strata_ops::Lifetime::{Local, Stream};
@@ -18,7 +18,7 @@ const AWKWARD: usize = 576;
 
 pub fn add(suite: &mut Suite) {
     for &ty in WeightType::ALL {
-        suite.add(format!("embed::{ty}"), move |target| embed(target, ty));
+        suite.add(format!("embed::{ty}"), move |target| embed(target, ty, 512, 1));
         suite.both(format!("project::{ty}"), move |target, kind| project(target, kind, WIDE, &[(ty, 40)]));
     }
     for ty in [F32, F16, Q8_0, Q5_1] {
@@ -33,43 +33,84 @@ pub fn add(suite: &mut Suite) {
     suite.both("project_add::real", |target, kind| project_add(target, kind, Q6_K, [4096, 2048]));
     suite.both("norm::576", |target, kind| norm(target, kind, AWKWARD));
     suite.both("norm::real", |target, kind| norm(target, kind, 5120));
-    suite.both("swiglu", swiglu);
+    suite.both("norm::parts", |target, kind| norm_parts(target, kind, 96));
+    suite.heavy().both("norm::parts::real", |target, kind| norm_parts(target, kind, 4096));
+    suite.both("norm_add::576", |target, kind| norm_add(target, kind, AWKWARD));
+    suite.heavy().both("norm_add::real", |target, kind| norm_add(target, kind, 2816));
+    suite.add("embed::repeated", |target| embed(target, Q8_0, 96, STREAMS));
+    suite.add("embed::ids", |target| embed(target, I32, 6, 1));
+    for lifetime in [Local, Stream] {
+        suite.both(format!("feed::{lifetime:?}"), move |target, kind| feed(target, kind, lifetime));
+    }
+    let activations =
+        [("silu", Activation::Silu), ("clamped", Activation::ClampedSilu { limit: 1.5 }), ("gelu", Activation::Gelu)];
+    for (name, activation) in activations {
+        suite.both(format!("activate::{name}"), move |target, kind| activate(target, kind, activation, 1.0, true));
+    }
+    suite.both("activate::no_up", |target, kind| activate(target, kind, Activation::Silu, 0.25, false));
+
+    let own = Groups { ty: Q8_0, shape: [96, 32], count: 5, shared: false, lifetime: Local };
+    let shared = Groups { ty: Q4_K, shape: [512, 96], count: STREAMS, shared: true, lifetime: Stream };
+    for (name, groups) in
+        [("q8_0", own), ("f16", Groups { ty: F16, shape: [288, 160], count: 3, ..own }), ("shared", shared)]
+    {
+        suite.both(format!("project_groups::{name}"), move |target, kind| groups.check(target, kind));
+    }
+    let real = [
+        ("deepseek4", Groups { ty: Q4_K, shape: [4096, 1024], count: 8, ..own }),
+        ("glm5_queries", Groups { shape: [256, 512], count: 64, ..own }),
+        ("glm5_values", Groups { shape: [512, 256], count: 64, ..own }),
+        ("qwen4exp", Groups { shape: [5120, 2560], ..shared }),
+    ];
+    for (name, groups) in real {
+        suite.heavy().both(format!("project_groups::real::{name}"), move |target, kind| groups.check(target, kind));
+    }
+    let real = [(10240, (Q8_0, 320)), (320, (Q8_0, 10240)), (16384, (F32, 24)), (2112, (Q5_0, 2816))];
+    for (width, part) in real {
+        suite
+            .heavy()
+            .both(format!("project::real::{width}"), move |target, kind| project(target, kind, width, &[part]));
+    }
 }
 
-fn embed(target: Target, ty: WeightType) -> Outcome {
-    let mut draft = Draft::default();
-    draft.matrix("table", &[512, TOKENS], ty);
-    let mut sketch = Sketch::new(draft.write()?);
-    let out = sketch.embed("table", 12.3, Stream);
+fn embed(target: Target, ty: WeightType, width: usize, copies: usize) -> Outcome {
+    let mut sketch = Sketch::new();
+    let table = match ty {
+        I32 => sketch.weights.typed(&[width, TOKENS], ty, &mut |_, rng| rng.below(100_000) as f32),
+        _ => sketch.weights.random(&[width, TOKENS], ty),
+    };
+    let out = sketch.program.stream(copies * width);
+    sketch.push(Op::Embed { table, scale: 12.3, out });
     sketch.finish(&[out], None).check(target, &[BatchKind::Decode, BatchKind::Prompt].map(row_counts).concat(), SINGLE)
+}
+
+/// The feed is not in the first layer, which a backend may run over a whole prompt before it asks for a row.
+fn feed(target: Target, kind: BatchKind, lifetime: Lifetime) -> Outcome {
+    let mut sketch = Sketch::new();
+    let before = sketch.stream(32, 1.0);
+    sketch.next_layer();
+    let out = sketch.feed(160, lifetime, |rng, _| (0..160).map(|_| coarse(rng)).collect());
+    let passes = if lifetime == Local { awkward_counts(kind) } else { row_counts(kind) };
+    sketch.finish(&[out, before], None).check(target, &passes, EXACT)
 }
 
 /// Projects onto matrices given as `(type, rows)`.
 fn project(target: Target, kind: BatchKind, width: usize, matrices: &[(WeightType, usize)]) -> Outcome {
-    let mut draft = Draft::default();
-    draft.lattice("x", width);
-    matrices.iter().for_each(|&(ty, rows)| draft.matrix(ty.name(), &[width, rows], ty));
-    let mut sketch = Sketch::new(draft.write()?);
-    let input = sketch.input("x");
-    let outs: Vec<Buffer> = matrices.iter().map(|&(_, rows)| sketch.program.stream(rows)).collect();
-    let parts = matrices.iter().zip(&outs).map(|((ty, _), &out)| (sketch.weights.matrix(ty.name()), out)).collect();
-    sketch.push(Op::Project { input, parts });
+    let mut sketch = Sketch::new();
+    let input = sketch.input(sketch.weights.lattice(width));
+    let outs: Vec<Buffer> = matrices.iter().map(|&(ty, rows)| sketch.project(input, ty, rows, Stream)).collect();
     sketch.finish(&outs, None).check(target, &row_counts(kind), rounding(target, kind))
 }
 
 /// Parts of unlike types and heights, cut from their tensors off the edges of tiles.
 fn parts(target: Target, kind: BatchKind) -> Outcome {
-    let mut draft = Draft::default();
-    draft.lattice("x", AWKWARD);
-    draft.matrix("blocks", &[AWKWARD, 200], Q8_0);
-    draft.matrix("floats", &[AWKWARD, 40], F32);
-    let mut sketch = Sketch::new(draft.write()?);
-    let input = sketch.input("x");
-    let cuts =
-        [("blocks", 5..101, Local), ("floats", 3..9, Local), ("blocks", 101..138, Stream), ("floats", 0..40, Local)];
-    let parts = cuts.map(|(name, rows, lifetime)| {
-        let out = sketch.program.add_buffer(BufferSpec { width: rows.len(), lifetime });
-        (Matrix { tensor: sketch.weights.tensor(name), rows }, out)
+    let mut sketch = Sketch::new();
+    let input = sketch.input(sketch.weights.lattice(AWKWARD));
+    let (blocks, floats) = (sketch.weights.random(&[AWKWARD, 200], Q8_0), sketch.weights.random(&[AWKWARD, 40], F32));
+    let cuts = [(&blocks, 5..101, Local), (&floats, 3..9, Local), (&blocks, 101..138, Stream), (&floats, 0..40, Local)];
+    let parts = cuts.map(|(tensor, rows, lifetime)| {
+        let out = sketch.buffer(rows.len(), lifetime);
+        (Matrix { tensor: tensor.clone(), rows }, out)
     });
     let outs = parts.each_ref().map(|(_, out)| *out);
     sketch.push(Op::Project { input, parts: parts.into() });
@@ -78,53 +119,102 @@ fn parts(target: Target, kind: BatchKind) -> Outcome {
 
 /// Inputs that int8 does not hold, straight from a norm.
 fn rounded_inputs(target: Target, kind: BatchKind) -> Outcome {
-    let mut draft = Draft::default();
-    draft.inputs("x", WIDE);
-    draft.norm("norm", WIDE);
-    draft.matrix("matrix", &[WIDE, 40], Q4_K);
-    let mut sketch = Sketch::new(draft.write()?);
-    let input = sketch.embed("x", 1.0, Stream);
-    let (normed, out) = (sketch.program.local(WIDE), sketch.program.stream(40));
-    sketch.push(Op::Norm { input, norm: sketch.weights.norm("norm"), out: normed, column: 0 });
-    sketch.push(Op::Project { input: normed, parts: vec![(sketch.weights.matrix("matrix"), out)] });
+    let mut sketch = Sketch::new();
+    let input = sketch.stream(WIDE, 1.0);
+    let normed = sketch.normed(input, 1);
+    let out = sketch.project(normed, Q4_K, 40, Stream);
     sketch.finish(&[out], None).check(target, &row_counts(kind), INT8)
 }
 
 fn project_add(target: Target, kind: BatchKind, ty: WeightType, shape: [usize; 2]) -> Outcome {
-    let mut draft = Draft::default();
-    draft.lattice("x", shape[0]);
-    draft.inputs("stream", shape[1]);
-    draft.matrix("matrix", &shape, ty);
-    let mut sketch = Sketch::new(draft.write()?);
-    let (input, stream) = (sketch.input("x"), sketch.embed("stream", 0.1, Stream));
-    sketch.push(Op::ProjectAdd { input, matrix: sketch.weights.matrix("matrix"), scale: 0.22, stream });
+    let mut sketch = Sketch::new();
+    let (input, stream) = (sketch.input(sketch.weights.lattice(shape[0])), sketch.stream(shape[1], 0.1));
+    sketch.push(Op::ProjectAdd { input, matrix: sketch.weights.matrix(shape, ty), scale: 0.22, stream });
     sketch.finish(&[stream], None).check(target, &row_counts(kind), rounding(target, kind))
 }
 
-/// Two norms side by side in a local buffer, and one into a stream. Rows range from zeros to beyond f16.
+#[derive(Clone, Copy)]
+struct Groups {
+    ty: WeightType,
+    /// Of one group's matrix.
+    shape: [usize; 2],
+    count: usize,
+    /// Whether one matrix serves all.
+    shared: bool,
+    lifetime: Lifetime,
+}
+
+impl Groups {
+    fn check(self, target: Target, kind: BatchKind) -> Outcome {
+        let Self { ty, shape: [width, height], count: groups, shared, lifetime } = self;
+        let mut sketch = Sketch::new();
+        let (input, out) =
+            (sketch.input(sketch.weights.lattice(groups * width)), sketch.buffer(groups * height, lifetime));
+        let rows = 3..3 + height * if shared { 1 } else { groups };
+        let matrix = Matrix { tensor: sketch.weights.random(&[width, rows.end], ty), rows };
+        sketch.push(Op::ProjectGroups { input, matrix, groups, out });
+        let passes = if lifetime == Local { awkward_counts(kind) } else { row_counts(kind) };
+        sketch.finish(&[out], None).check(target, &passes, rounding(target, kind))
+    }
+}
+
+/// A stream whose runs of `width` values range from zeros to beyond f16.
+fn ranging(sketch: &mut Sketch, width: usize, runs: usize) -> Buffer {
+    let size = |run: usize| [1.0, 0.0, 0.05, 1e5][(run / runs + run % runs) % 4];
+    sketch.embed(
+        sketch.weights.values(&[runs * width, TOKENS], |index, rng| rng.normal() * size(index / width)),
+        1.0,
+        Stream,
+    )
+}
+
+/// Two norms side by side in a local buffer, and one into a stream.
 fn norm(target: Target, kind: BatchKind, width: usize) -> Outcome {
-    let mut draft = Draft::default();
-    draft.values("x", &[width, TOKENS], |index, rng| rng.normal() * [1.0, 0.0, 0.05, 1e5][index / width % 4]);
-    draft.inputs("y", 96);
-    draft.norm("x_norm", width);
-    draft.norm("y_norm", 96);
-    let mut sketch = Sketch::new(draft.write()?);
-    let (x, y) = (sketch.embed("x", 1.0, Stream), sketch.embed("y", 1.0, Stream));
+    let mut sketch = Sketch::new();
+    let (x, y) = (ranging(&mut sketch, width, 1), sketch.stream(96, 1.0));
     let (joined, alone) = (sketch.program.local(96 + width), sketch.program.stream(width));
-    for (input, name, out, column) in [(x, "x_norm", joined, 96), (y, "y_norm", joined, 0), (x, "x_norm", alone, 0)] {
-        sketch.push(Op::Norm { input, norm: sketch.weights.norm(name), out, column });
+    for (input, out, column) in [(x, joined, 96), (y, joined, 0), (x, alone, 0)] {
+        let width = sketch.program[input].width;
+        sketch.push(Op::Norm(Normalize { input, norm: sketch.weights.norm(width), out, parts: 1, column, width }));
     }
     sketch.finish(&[joined, alone], None).check(target, &awkward_counts(kind), rounding(target, kind))
 }
 
+/// Each part has an input of its own and then a shared one, and so for weights. Two more norms have no weight.
+fn norm_parts(target: Target, kind: BatchKind, width: usize) -> Outcome {
+    let mut sketch = Sketch::new();
+    let (all, parts) = (STREAMS * width, STREAMS);
+    let (each, one) = (ranging(&mut sketch, width, parts), sketch.operand(width));
+    let (local, joined) = (sketch.operand(all), sketch.program.local(2 * all));
+    let outs = [joined, sketch.program.local(all), sketch.program.stream(all), sketch.program.local(all)];
+    let norms = [
+        (each, sketch.weights.norm(width), joined, parts, width, width),
+        (one, sketch.weights.norm(all), joined, parts, 0, width),
+        (local, sketch.weights.norm(all), outs[1], parts, 0, width),
+        (each, WEIGHTLESS, outs[2], parts, 0, width),
+        (each, WEIGHTLESS, outs[3], 1, 0, all),
+    ];
+    for (input, norm, out, parts, column, width) in norms {
+        sketch.push(Op::Norm(Normalize { input, norm, out, parts, column, width }));
+    }
+    sketch.finish(&outs, None).check(target, &awkward_counts(kind), rounding(target, kind))
+}
+
+fn norm_add(target: Target, kind: BatchKind, width: usize) -> Outcome {
+    let mut sketch = Sketch::new();
+    let (input, stream) = (ranging(&mut sketch, width, 1), sketch.stream(width, 0.7));
+    sketch.push(Op::NormAdd { input, norm: sketch.weights.norm(width), stream, scale: 0.3 });
+    sketch.finish(&[stream], None).check(target, &row_counts(kind), SINGLE)
+}
+
 /// Some gates are so far from zero that their exponential overflows.
-fn swiglu(target: Target, kind: BatchKind) -> Outcome {
-    let mut draft = Draft::default();
+fn activate(target: Target, kind: BatchKind, activation: Activation, scale: f32, has_up: bool) -> Outcome {
+    let mut sketch = Sketch::new();
     let extreme = |index: usize| index % 97 == 5;
-    draft.values("gate", &[AWKWARD, TOKENS], |index, rng| coarse(rng) * if extreme(index) { 64.0 } else { 2.0 });
-    draft.values("up", &[AWKWARD, TOKENS], |index, rng| coarse(rng) / if extreme(index) { 32.0 } else { 1.0 });
-    let mut sketch = Sketch::new(draft.write()?);
-    let (gate, up, out) = (sketch.input("gate"), sketch.input("up"), sketch.program.local(AWKWARD));
-    sketch.push(Op::Swiglu { gate, up, out });
+    let gate = sketch.operand_of(AWKWARD, |index, rng| coarse(rng) * if extreme(index) { 64.0 } else { 2.0 });
+    let up =
+        has_up.then(|| sketch.operand_of(AWKWARD, |index, rng| coarse(rng) / if extreme(index) { 32.0 } else { 1.0 }));
+    let out = sketch.program.local(AWKWARD);
+    sketch.push(Op::Activate { activation, scale, gate, up, out });
     sketch.finish(&[out], None).check(target, &awkward_counts(kind), rounding(target, kind))
 }

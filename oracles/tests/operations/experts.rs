@@ -1,10 +1,11 @@
 //! Experts, in every tier.
 
 use crate::bounds::{HALF, SAME_INT8, times};
-use crate::model::{Model, Sketch};
+use crate::model::Model;
 use crate::pass::{Pass, awkward_counts, row_counts};
+use crate::sketch::Sketch;
 use crate::target::{Setup, Target};
-use crate::weights::Draft;
+use crate::weights::TOKENS;
 use crate::{Outcome, Suite, at, ensure};
 use strata_gguf::Rng;
 use strata_gguf::WeightType::{self, *};
@@ -16,6 +17,17 @@ pub enum Shared {
     Absent,
     Plain,
     Weighed,
+}
+
+/// What a router has besides its matrix.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Routing {
+    Plain,
+    Biased,
+    /// A table names each token's experts.
+    Chosen,
+    /// An input of its own, and a gain for each expert.
+    Apart,
 }
 
 #[derive(Clone, Copy)]
@@ -32,6 +44,12 @@ pub struct Shape {
     /// Whether gate and up share a tensor.
     pub fused: bool,
     pub shared: Shared,
+    pub scoring: Scoring,
+    pub routing: Routing,
+    /// The router's scale.
+    pub scale: f32,
+    pub activation: Activation,
+    pub overwrite: bool,
 }
 
 pub const SMALL: Shape = Shape {
@@ -44,24 +62,75 @@ pub const SMALL: Shape = Shape {
     period: 6,
     fused: false,
     shared: Shared::Absent,
+    scoring: Scoring::Softmax { sharpness: 1.0 },
+    routing: Routing::Plain,
+    scale: 1.0,
+    activation: Activation::Silu,
+    overwrite: false,
+};
+
+pub const SIGMOID: Shape = Shape { scoring: Scoring::Sigmoid, routing: Routing::Biased, ..SMALL };
+
+pub const GELU: Shape = Shape {
+    scoring: Scoring::Softmax { sharpness: 1.7 },
+    routing: Routing::Apart,
+    activation: Activation::Gelu,
+    fused: true,
+    overwrite: true,
+    ..SMALL
+};
+
+/// The limit is so low that many values reach it.
+pub const CLAMPED: Shape = Shape {
+    scoring: Scoring::RootSoftplus,
+    scale: 1.5,
+    activation: Activation::ClampedSilu { limit: 1.2 },
+    shared: Shared::Plain,
+    overwrite: true,
+    ..SIGMOID
 };
 
 pub fn add(suite: &mut Suite) {
     let types = [Q4_K, Q4_K, Q6_K];
     let real =
         Shape { width: 2048, hidden: 512, count: 12, period: 12, used: 8, types, shared: Shared::Weighed, ..SMALL };
-    suite.both("experts::real", move |target, kind| {
-        let passes =
-            if kind == BatchKind::Prompt { vec![Pass::prompt(0, 0, 19)] } else { row_counts(kind)[..2].into() };
-        check(target, kind, real, &passes)
-    });
-    let narrow = Shape { width: 64, hidden: 32, types: [Q8_0; 3], ..SMALL };
+    suite.both("experts::real", move |target, kind| briefly(target, kind, real));
+    // There are few of them, since the number of experts and their size do not meet in any kernel's work.
+    let sized = |width, hidden, used, types, shape| Shape {
+        width,
+        hidden,
+        count: used + 2,
+        period: used + 2,
+        used,
+        types,
+        ..shape
+    };
+    let families = [
+        ("qwen4exp", sized(2560, 640, 10, [Q4_K, Q4_K, Q5_0], Shape { overwrite: true, ..real })),
+        ("lfm2moe", sized(2048, 1792, 4, types, SIGMOID)),
+        ("gemma4", sized(2816, 704, 8, [Q4_K, Q4_K, Q5_1], GELU)),
+        ("deepseek4", sized(4096, 2048, 6, [MXFP4; 3], CLAMPED)),
+    ];
+    for (name, shape) in families {
+        suite.heavy().both(format!("experts::real::{name}"), move |target, kind| briefly(target, kind, shape));
+    }
+    let narrowed =
+        |count, used, shape| Shape { width: 64, hidden: 32, types: [Q8_0; 3], count, period: count, used, ..shape };
+    let narrow = narrowed(6, 2, SMALL);
     let awkward = [
         ("256_of_them", Shape { count: 256, period: 256, used: 8, shared: Shared::Weighed, ..narrow }),
         ("ties", Shape { count: 40, period: 13, used: 5, ..narrow }),
         ("all_used", Shape { used: 6, ..narrow }),
         ("576", Shape { width: 576, hidden: 96, used: 3, fused: true, shared: Shared::Plain, ..narrow }),
         ("mixed", Shape { types: [Q2_K, F16, Q5_K], router: Q8_0, used: 1, shared: Shared::Weighed, ..SMALL }),
+        ("512_of_them", Shape { overwrite: true, ..narrowed(512, 10, SMALL) }),
+        ("sigmoid", narrowed(288, 8, Shape { scoring: Scoring::Sigmoid, scale: 2.5, overwrite: false, ..CLAMPED })),
+        ("sigmoid_ties", Shape { period: 13, ..narrowed(40, 5, SIGMOID) }),
+        ("sigmoid_unbiased", Shape { routing: Routing::Plain, ..narrowed(40, 5, SIGMOID) }),
+        ("root_softplus", Shape { width: 576, ..narrowed(9, 3, CLAMPED) }),
+        ("chosen", Shape { routing: Routing::Chosen, ..narrowed(40, 6, CLAMPED) }),
+        ("gelu", Shape { width: 576, ..narrowed(9, 3, GELU) }),
+        ("gelu_f16", Shape { types: [F16; 3], router: Q8_0, shared: Shared::Weighed, ..narrowed(9, 3, GELU) }),
     ];
     for (name, shape) in awkward {
         suite.both(format!("experts::{name}"), move |target, kind| check(target, kind, shape, &awkward_counts(kind)));
@@ -80,58 +149,72 @@ pub fn add(suite: &mut Suite) {
 }
 
 impl Shape {
-    /// Adds the weights of the operation, under names that start with `layer`.
-    pub fn draft(&self, draft: &mut Draft, layer: &str) {
-        let Self { width, hidden, count, types: [gate, up, down], .. } = *self;
-        let name = |part: &str| format!("{layer}.{part}");
-        if self.router == F32 {
+    fn router(&self, sketch: &mut Sketch, input: Buffer) -> Router {
+        let Self { width, count, used, period, scoring, routing, scale, .. } = *self;
+        let weights = &sketch.weights;
+        let periodic = |index: usize, period: usize| Rng::new((index % period) as u64).normal();
+        let matrix = match self.router {
             // f16 holds these weights, so that no kernel's rounding can change a route.
-            let weight = |index: usize| (Rng::new((index % (width * self.period)) as u64).normal() * 64.0).round();
-            draft.values(&name("router"), &[width, count], |index, _| weight(index) / 2048.0);
-        } else {
-            draft.matrix(&name("router"), &[width, count], self.router);
-        }
-        draft.matrix(&name("gate"), &[width, hidden * (1 + usize::from(self.fused)), count], gate);
-        if !self.fused {
-            draft.matrix(&name("up"), &[width, hidden, count], up);
-        }
-        draft.matrix(&name("down"), &[hidden, width, count], down);
-        if self.shared != Shared::Absent {
-            // As in real files, the shared expert has a type and a size of its own.
-            draft.matrix(&name("shared_gate"), &[width, 160], Q8_0);
-            draft.matrix(&name("shared_up"), &[width, 160], Q8_0);
-            draft.matrix(&name("shared_down"), &[160, width], Q8_0);
-            draft.matrix(&name("shared_weight"), &[width], F32);
-        }
+            F32 => {
+                weights.values(&[width, count], |index, _| (periodic(index, width * period) * 64.0).round() / 2048.0)
+            }
+            ty => weights.random(&[width, count], ty),
+        };
+        let bias =
+            (routing == Routing::Biased).then(|| weights.values(&[count], |expert, _| 0.1 * periodic(expert, period)));
+        let gains = (routing == Routing::Apart).then(|| weights.gains(count));
+        let input = match (routing, sketch.source) {
+            (Routing::Apart, None) => sketch.input(sketch.weights.lattice(width)),
+            (Routing::Apart, Some(_)) => sketch.normed(input, 1),
+            _ => input,
+        };
+        let chosen = (routing == Routing::Chosen).then(|| {
+            let mut order: Vec<usize> = (0..count).collect();
+            let table = sketch.weights.typed(&[used, TOKENS + 1], I32, &mut |index, rng| {
+                let place = index % used;
+                order.swap(place, place + rng.below(count - place));
+                order[place] as f32
+            });
+            sketch.embed(table, 1.0, Lifetime::Stream)
+        });
+        Router { input, matrix: matrix.into(), scoring, used, bias, chosen, scale, gains }
     }
 
-    pub fn push(&self, sketch: &mut Sketch, layer: &str, input: Buffer, stream: Buffer) {
-        let matrix = |part: &str| sketch.weights.matrix(&format!("{layer}.{part}"));
-        let stack = |part: &str| sketch.weights.stack(&format!("{layer}.{part}"));
-        let gate = Stack { rows: 0..self.hidden, ..stack("gate") };
-        let up = if self.fused { Stack { rows: self.hidden..2 * self.hidden, ..stack("gate") } } else { stack("up") };
+    pub fn push(&self, sketch: &mut Sketch, input: Buffer, stream: Buffer) {
+        let Self { width, hidden, count, types, fused, activation, overwrite, .. } = *self;
+        let (router, weights) = (self.router(sketch, input), &sketch.weights);
+        let gate =
+            Stack { rows: 0..hidden, ..weights.stack([width, hidden * (1 + usize::from(fused)), count], types[0]) };
+        let up = if fused {
+            Stack { rows: hidden..2 * hidden, ..gate.clone() }
+        } else {
+            weights.stack([width, hidden, count], types[1])
+        };
+        let down = weights.stack([hidden, width, count], types[2]);
+        // As in real files, the shared expert has a type and a size of its own.
         let shared = (self.shared != Shared::Absent).then(|| SharedExpert {
-            gate: matrix("shared_gate"),
-            up: matrix("shared_up"),
-            down: matrix("shared_down"),
-            weight: (self.shared == Shared::Weighed).then(|| matrix("shared_weight")),
+            gate: weights.matrix([width, 160], Q8_0),
+            up: weights.matrix([width, 160], Q8_0),
+            down: weights.matrix([160, width], Q8_0),
+            weight: (self.shared == Shared::Weighed).then(|| weights.random(&[width], F32).into()),
         });
-        let (router, down) = (matrix("router"), stack("down"));
-        let op = Experts { input, stream, scale: 0.6, router, used: self.used, gate, up, down, shared };
+        let op = Experts { input, stream, overwrite, scale: 0.6, router, activation, gate, up, down, shared };
         sketch.push(Op::Experts(Box::new(op)));
     }
+}
+
+fn briefly(target: Target, kind: BatchKind, shape: Shape) -> Outcome {
+    let passes = if kind == BatchKind::Prompt { vec![Pass::prompt(0, 0, 19)] } else { row_counts(kind)[..2].into() };
+    check(target, kind, shape, &passes)
 }
 
 /// The result is near the interpreter's, and the same in every tier. But for the GPU's prompts, it is also that of
 /// the fastest CPU kernels, and so of every backend.
 fn check(target: Target, kind: BatchKind, shape: Shape, passes: &[Pass]) -> Outcome {
-    let mut draft = Draft::default();
-    draft.lattice("x", shape.width);
-    draft.inputs("stream", shape.width);
-    shape.draft(&mut draft, "experts");
-    let mut sketch = Sketch::new(draft.write()?);
-    let (input, stream) = (sketch.input("x"), sketch.embed("stream", 0.1, Lifetime::Stream));
-    shape.push(&mut sketch, "experts", input, stream);
+    let mut sketch = Sketch::new();
+    let input = sketch.input(sketch.weights.lattice(shape.width));
+    let stream = sketch.stream(shape.width, if shape.overwrite { f32::NAN } else { 0.1 });
+    shape.push(&mut sketch, input, stream);
     let model = sketch.finish(&[stream], None);
 
     let (bound, standard) = match (kind, target) {

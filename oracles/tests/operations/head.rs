@@ -1,10 +1,10 @@
 //! Head.
 
 use crate::bounds::{INT8, SINGLE, judge};
-use crate::model::{Model, Sketch};
+use crate::model::Model;
 use crate::pass::{Pass, row_counts};
+use crate::sketch::Sketch;
 use crate::target::{Setup, Target};
-use crate::weights::Draft;
 use crate::{Outcome, Suite, at, ensure};
 use std::ops::Range;
 use strata_gguf::WeightType::{self, *};
@@ -17,11 +17,13 @@ const VOCABULARY: usize = 1003;
 
 pub fn add(suite: &mut Suite) {
     suite.add("head::real", |target| {
-        check(target, &model(Q6_K, 248_320, |_| ())?, &[(Pass::decode(&[(0, 0, 3)]), 1..3)])
+        check(target, &model(Q6_K, 248_320, |_| ()), &[(Pass::decode(&[(0, 0, 3)]), 1..3)])
     });
     for ty in [F32, Q6_K] {
-        suite.add(format!("head::{ty}"), move |target| check(target, &model(ty, VOCABULARY, |_| ())?, &calls()));
+        suite.add(format!("head::{ty}"), move |target| check(target, &model(ty, VOCABULARY, |_| ()), &calls()));
+        suite.add(format!("head::no_norm::{ty}"), move |target| variant(target, ty, |head| head.norm = None));
     }
+    suite.add("head::capped", |target| variant(target, F32, |head| head.cap = Some(5.0)));
     suite.add("head::ties", ties);
     suite.add("head::nan", |target| not_finite(target, f32::NAN));
     suite.add("head::infinity", |target| not_finite(target, f32::INFINITY));
@@ -34,18 +36,20 @@ fn calls() -> Vec<(Pass, Range<usize>)> {
     decodes.chain([(prompt.clone(), 140..141), (prompt, 70..134)]).collect()
 }
 
-fn model(ty: WeightType, vocabulary: usize, edit: impl FnOnce(&mut [u8])) -> Outcome<Model> {
-    let mut draft = Draft::default();
-    draft.inputs("x", WIDTH);
-    draft.norm("norm", WIDTH);
-    draft.bytes("matrix", &[WIDTH, vocabulary], ty, |seed, bytes| {
+fn model(ty: WeightType, vocabulary: usize, edit: impl FnOnce(&mut [u8])) -> Model {
+    let mut sketch = Sketch::new();
+    let (input, norm) = (sketch.stream(WIDTH, 3.0), Some(sketch.weights.norm(WIDTH)));
+    let tensor = sketch.weights.bytes(&[WIDTH, vocabulary], ty, |seed, bytes| {
         random_blocks(ty, seed, 0.25, bytes);
         edit(bytes);
     });
-    let mut sketch = Sketch::new(draft.write()?);
-    let input = sketch.embed("x", 3.0, Lifetime::Stream);
-    let head = Head { input, norm: sketch.weights.norm("norm"), matrix: sketch.weights.matrix("matrix"), scale: 0.7 };
-    Ok(sketch.finish(&[input], Some(head)))
+    sketch.finish(&[input], Some(Head { input, norm, matrix: tensor.into(), scale: 0.7, cap: None }))
+}
+
+fn variant(target: Target, ty: WeightType, change: impl FnOnce(&mut Head)) -> Outcome {
+    let mut model = model(ty, VOCABULARY, |_| ());
+    change(model.program.stages[model.stage.index()].head.as_mut().expect("the stage has a head"));
+    check(target, &model, &calls())
 }
 
 /// Runs a pass, and gives each row's choice and logits.
@@ -86,7 +90,7 @@ fn check(target: Target, model: &Model, calls: &[(Pass, Range<usize>)]) -> Outco
 fn ties(target: Target) -> Outcome {
     const PERIOD: usize = 37;
     let period = F32.row_bytes(WIDTH) * PERIOD;
-    let model = model(F32, VOCABULARY, |bytes| (period..bytes.len()).for_each(|at| bytes[at] = bytes[at - period]))?;
+    let model = model(F32, VOCABULARY, |bytes| (period..bytes.len()).for_each(|at| bytes[at] = bytes[at - period]));
     let mut backend = target.open(&model.program, &Setup::default())?;
     for (choice, logits) in choose(&model, &mut *backend, &Pass::prompt(0, 0, 32), 0..32)? {
         ensure(logits[PERIOD..] == logits[..VOCABULARY - PERIOD], || "equal rows gave unequal logits".into())?;
@@ -99,7 +103,7 @@ fn ties(target: Target) -> Outcome {
 /// One weight is not finite. Where that makes a logit `−∞`, the row is still sound.
 fn not_finite(target: Target, weight: f32) -> Outcome {
     const TOKEN: usize = 700;
-    let model = model(F32, VOCABULARY, |bytes| bytes[4 * WIDTH * TOKEN..][..4].copy_from_slice(&weight.to_le_bytes()))?;
+    let model = model(F32, VOCABULARY, |bytes| bytes[4 * WIDTH * TOKEN..][..4].copy_from_slice(&weight.to_le_bytes()));
     let mut backend = target.open(&model.program, &Setup::default())?;
     for (choice, logits) in choose(&model, &mut *backend, &Pass::prompt(0, 0, 32), 0..32)? {
         let logit = logits[TOKEN];

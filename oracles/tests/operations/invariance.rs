@@ -1,30 +1,28 @@
-//! A small model with every operation in it, whose results must not depend on how they were reached.
+//! Whole programs, whose results must not depend on how they were reached.
 
 use crate::bounds::{HALF, INT8, SINGLE, times};
-use crate::experts::{self, Shared, in_every_tier};
-use crate::model::{Model, Sketch};
+use crate::experts::in_every_tier;
+use crate::model::Model;
 use crate::pass::Pass;
+use crate::programs::{self, Build, NAN_TOKEN, WIDTH};
 use crate::target::{Setup, Target};
-use crate::weights::Draft;
-use crate::{Outcome, Suite, at, attend, delta_rule};
-use strata_gguf::WeightType::{self, *};
+use crate::{Outcome, Suite, at};
+use strata_gguf::WeightType::*;
 use strata_ops::kv::{KvFormat, PAGE_CELLS, PageLayout};
 use strata_ops::*;
 use strata_oracles::identical;
-
-const WIDTH: usize = 256;
 
 /// The rows of the prompt that most tests start with: a window after it crosses into the next page.
 const PROMPT: usize = 59;
 
 pub fn add(suite: &mut Suite) {
-    suite.both("model", near_the_interpreter);
     type Test = fn(&Rig) -> Outcome;
     let mut tests: Vec<(&str, Test, &[KvFormat])> = vec![
         ("chunk", chunk, &[KvFormat::F16, KvFormat::K8V4]),
         ("window", window, &[KvFormat::F16, KvFormat::K8V4]),
-        ("restored", restored, &KvFormat::ALL),
+        ("restored", restored, &[KvFormat::F16, KvFormat::K8V4]),
         ("taken_back", taken_back, &[KvFormat::F16]),
+        ("afresh", afresh, &[KvFormat::F16]),
         ("mates", mates, &[KvFormat::F16]),
         ("threads", threads, &[KvFormat::F16]),
         ("released", released, &[KvFormat::F16]),
@@ -33,94 +31,24 @@ pub fn add(suite: &mut Suite) {
     if suite.target == Target::Cuda {
         tests.push(("kv_residence", kv_residence, &[KvFormat::F16, KvFormat::K8V4]));
     }
-    if suite.target == Target::PORTABLE {
+    if !suite.target.is_foremost() {
         // The other tests are of bookkeeping, which all instruction sets share.
         tests.retain(|(name, ..)| *name == "window");
     }
-    for (name, test, formats) in tests {
-        for &kv in formats {
-            suite.add(format!("invariance::{name}::{kv}"), move |target| test(&Rig::new(target, kv)?));
+    for (program, build) in programs::ALL {
+        suite.both(format!("model::{program}"), move |target, kind| near_the_interpreter(target, kind, build));
+        for &(name, test, formats) in &tests {
+            for &kv in formats {
+                suite.add(format!("invariance::{program}::{name}::{kv}"), move |target| {
+                    test(&Rig::new(target, build, kv))
+                });
+            }
         }
     }
 }
 
-/// A delta-rule layer and an attention layer, each with experts, and then a dense layer that reads the row before.
-fn model(types: [WeightType; 2], used: usize) -> Outcome<Model> {
-    let (delta, attention) = (delta_rule::SMALL, attend::SMALL);
-    let [ty, other] = types;
-    let shape = |types| experts::Shape { width: WIDTH, used, types, ..experts::SMALL };
-    let shared = if ty.is_float() { Shared::Absent } else { Shared::Weighed };
-    let mixtures = [experts::Shape { shared, ..shape([ty; 3]) }, shape([ty, ty, other])];
-    let ([q, k, v], heads) = (attention.widths(), delta.value_heads);
-
-    let mut draft = Draft::default();
-    draft.inputs("table", WIDTH);
-    draft.norm("norm", WIDTH);
-    delta_rule::draft(&mut draft, delta);
-    attention.draft(&mut draft);
-    mixtures[0].draft(&mut draft, "first");
-    mixtures[1].draft(&mut draft, "second");
-    let tall = [("qkv", delta.channels()), ("z", heads * DELTA_HEAD), ("q", q), ("k", k), ("v", v), ("head", 1003)];
-    for (name, rows) in tall.into_iter().chain([("alpha", heads), ("beta", heads), ("gate", 256), ("up", 256)]) {
-        draft.matrix(name, &[WIDTH, rows], ty);
-    }
-    for (name, columns) in [("delta_out", heads * DELTA_HEAD), ("out", q / 2), ("join", 2 * WIDTH), ("down", 256)] {
-        draft.matrix(name, &[columns, WIDTH], ty);
-    }
-
-    let mut sketch = Sketch::new(draft.write()?);
-    let (stream, normed) = (sketch.embed("table", 1.0, Lifetime::Stream), sketch.program.local(WIDTH));
-    let norm = sketch.weights.norm("norm");
-    let normalise = |input, out, column| Op::Norm { input, norm: norm.clone(), out, column };
-    let add = |sketch: &mut Sketch, input, name| {
-        sketch.push(Op::ProjectAdd { input, matrix: sketch.weights.matrix(name), scale: 0.8, stream });
-        sketch.push(normalise(stream, normed, 0));
-    };
-    sketch.push(normalise(stream, normed, 0));
-    let inputs = project(&mut sketch, normed, ["qkv", "z", "alpha", "beta"]);
-    let out = delta_rule::push(&mut sketch, delta, inputs);
-    add(&mut sketch, out, "delta_out");
-    mixtures[0].push(&mut sketch, "first", normed, stream);
-
-    sketch.next_layer();
-    sketch.push(normalise(stream, normed, 0));
-    let inputs = project(&mut sketch, normed, ["q", "k", "v"]);
-    let op = attention.op(&mut sketch, inputs);
-    let out = op.out.expect("the operation has a result");
-    sketch.push(Op::Attend(Box::new(op)));
-    add(&mut sketch, out, "out");
-    mixtures[1].push(&mut sketch, "second", normed, stream);
-
-    sketch.next_layer();
-    let program = &mut sketch.program;
-    let (ring, before, last) = (program.add_ring(WIDTH), program.stream(WIDTH), program.stream(WIDTH));
-    let (joined, hidden) = (program.local(2 * WIDTH), program.local(256));
-    sketch.push(Op::Previous { ring, batch: Some(stream), out: before });
-    sketch.push(Op::Keep { input: stream, ring, last_only: false });
-    sketch.push(normalise(stream, joined, 0));
-    sketch.push(normalise(before, joined, WIDTH));
-    sketch.push(Op::Project { input: joined, parts: vec![(sketch.weights.matrix("join"), last)] });
-    sketch.push(normalise(last, normed, 0));
-    let [gate, up] = project(&mut sketch, normed, ["gate", "up"]);
-    sketch.push(Op::Swiglu { gate, up, out: hidden });
-    sketch.push(Op::ProjectAdd { input: hidden, matrix: sketch.weights.matrix("down"), scale: 1.0, stream: last });
-    let head = Head { input: last, norm: norm.clone(), matrix: sketch.weights.matrix("head"), scale: 1.0 };
-    Ok(sketch.finish(&[last], Some(head)))
-}
-
-fn project<const N: usize>(sketch: &mut Sketch, input: Buffer, names: [&str; N]) -> [Buffer; N] {
-    let parts = names.map(|name| sketch.weights.matrix(name)).map(|matrix| {
-        let out = sketch.program.local(matrix.rows.len());
-        (matrix, out)
-    });
-    let outs = parts.each_ref().map(|(_, out)| *out);
-    sketch.push(Op::Project { input, parts: parts.into() });
-    outs
-}
-
-/// Operations that are right alone are right together, over several chunks. Every expert is used, since a route on an
-/// edge may go either way.
-fn near_the_interpreter(target: Target, kind: BatchKind) -> Outcome {
+/// Operations that are right alone are right together, over several chunks.
+fn near_the_interpreter(target: Target, kind: BatchKind, build: Build) -> Outcome {
     let passes = match kind {
         BatchKind::Prompt => vec![Pass::prompt(0, 0, 3), Pass::prompt(0, 3, 135), Pass::decode(&[(0, 138, 2)])],
         BatchKind::Decode => vec![Pass::decode(&[(0, 0, 1)]), Pass::decode(&[(1, 0, 3), (0, 1, 8)])],
@@ -128,7 +56,7 @@ fn near_the_interpreter(target: Target, kind: BatchKind) -> Outcome {
     // Even in f32, a cell that rounds to the other f16 moves the rows that attend to it.
     let floats = if target == Target::Cuda { times(4.0, HALF) } else { times(50.0, SINGLE) };
     for (types, bound) in [([F16, F32], floats), ([Q4_K, Q6_K], times(6.0, INT8))] {
-        at(types, model(types, experts::SMALL.count)?.check(target, &passes, bound))?;
+        at(types, build(programs::Options { types, choosy: false }).check(target, &passes, bound))?;
     }
     Ok(())
 }
@@ -140,8 +68,12 @@ pub struct Rig {
 }
 
 impl Rig {
-    pub fn new(target: Target, kv: KvFormat) -> Outcome<Self> {
-        Ok(Self { target, model: model([Q4_K, Q6_K], 2)?, setup: Setup::with_kv(kv) })
+    pub fn new(target: Target, build: Build, kv: KvFormat) -> Self {
+        Self {
+            target,
+            model: build(programs::Options { types: [Q4_K, Q6_K], choosy: true }),
+            setup: Setup::with_kv(kv),
+        }
     }
 
     pub fn open(&self, change: impl FnOnce(&mut Setup)) -> Outcome<Box<dyn Backend>> {
@@ -211,6 +143,20 @@ fn taken_back(rig: &Rig) -> Outcome {
     }
     rows.extend(rig.model.run(&mut *backend, &passes[1 + steps.len()..])?);
     same(&rows, &expected)
+}
+
+/// A slot that starts again keeps nothing, though NaNs fill its states, rings, windows and pages.
+fn afresh(rig: &Rig) -> Outcome {
+    let mut poison = [Pass::prompt(0, 0, 70), Pass::decode(&[(0, 70, 8)]).drafted()];
+    poison.iter_mut().for_each(|pass| pass.tokens.fill(NAN_TOKEN));
+    let decodes = vec![Pass::decode(&[(0, 0, 1)]), Pass::decode(&[(0, 1, 8)])];
+    let mut backend = rig.open(|_| ())?;
+    for passes in [decodes, windows(&[8])] {
+        let expected = rig.model.run(&mut *backend, &passes)?;
+        rig.model.run(&mut *backend, &poison)?;
+        same(&rig.model.run(&mut *backend, &passes)?, &expected)?;
+    }
+    Ok(())
 }
 
 fn mates(rig: &Rig) -> Outcome {

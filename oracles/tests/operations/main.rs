@@ -5,15 +5,22 @@
 
 mod attend;
 mod bounds;
+mod convolve;
 mod delta_rule;
 mod dense;
 mod experts;
 mod head;
 mod invariance;
 mod model;
+mod pair;
 mod pass;
+mod pool;
+mod programs;
 mod refusals;
 mod rings;
+mod select;
+mod sketch;
+mod streams;
 mod target;
 mod weights;
 
@@ -21,6 +28,7 @@ use libtest_mimic::{Arguments, Failed, Trial};
 use std::process::ExitCode;
 use std::sync::LazyLock;
 use strata_ops::BatchKind;
+use strata_ops::kv::KvFormat;
 use target::Target;
 
 type Outcome<T = ()> = Result<T, Failed>;
@@ -30,6 +38,7 @@ static ARGUMENTS: LazyLock<Arguments> = LazyLock::new(Arguments::from_args);
 /// Collects the tests of one backend.
 struct Suite<'a> {
     target: Target,
+    heavy: bool,
     trials: &'a mut Vec<Trial>,
 }
 
@@ -41,11 +50,25 @@ impl Suite<'_> {
         if target == Target::PORTABLE && name.contains("::real") {
             return;
         }
+        let on_request = self.heavy && target != Target::Cuda;
+        if on_request && !target.is_foremost() {
+            return;
+        }
         let trial = Trial::test(&name, {
             let name = name.clone();
             move || bounds::labelled(name, || test(target))
         });
-        self.trials.push(trial.with_ignored_flag(!target.is_available()));
+        self.trials.push(trial.with_ignored_flag(on_request || !target.is_available()));
+    }
+
+    /// Takes tests that run on the GPU, and with `--ignored` on the fastest CPU kernels.
+    fn heavy(&mut self) -> Suite<'_> {
+        Suite { target: self.target, heavy: true, trials: self.trials }
+    }
+
+    /// The KV formats for a variant of an operation. Other instruction sets take the one that has two encodings.
+    fn formats(&self) -> &'static [KvFormat] {
+        if self.target.is_foremost() { &KvFormat::ALL } else { &[KvFormat::K8V4] }
     }
 
     /// Adds a test for each kind of batch.
@@ -72,11 +95,23 @@ fn at<T, E: Into<Failed>>(place: impl std::fmt::Debug, result: Result<T, E>) -> 
 fn main() -> ExitCode {
     let mut trials = Vec::new();
     // The slowest come first, so that no core is left alone with one at the end.
-    for add in
-        [attend::add, invariance::add, experts::add, delta_rule::add, head::add, dense::add, rings::add, refusals::add]
-    {
+    let modules = [
+        attend::add,
+        select::add,
+        invariance::add,
+        experts::add,
+        delta_rule::add,
+        head::add,
+        dense::add,
+        pool::add,
+        convolve::add,
+        streams::add,
+        rings::add,
+        refusals::add,
+    ];
+    for add in modules {
         for target in Target::ALL {
-            add(&mut Suite { target, trials: &mut trials });
+            add(&mut Suite { target, heavy: false, trials: &mut trials });
         }
     }
     libtest_mimic::run(&ARGUMENTS, trials).exit_code()

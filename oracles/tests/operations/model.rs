@@ -4,51 +4,20 @@ use crate::pass::Pass;
 use crate::target::{Setup, Target};
 use crate::weights::Weights;
 use crate::{Outcome, at, bounds};
+use std::ops::Range;
 use strata_ops::*;
 use strata_oracles::{Bound, Errors, Interpreter};
 
-/// A program in the making, whose inputs are rows of tables.
-pub struct Sketch {
-    pub weights: Weights,
-    pub program: Program,
-    layers: Vec<Vec<Op>>,
-}
+/// Makes a row for a feed, from its token and its position.
+pub type Feeder = Box<dyn Fn(u32, usize) -> Vec<f32>>;
 
-impl Sketch {
-    pub fn new(weights: Weights) -> Self {
-        Self { weights, program: Program::default(), layers: vec![Vec::new()] }
-    }
+#[derive(Debug)]
+struct Fed(Vec<Vec<f32>>);
 
-    pub fn push(&mut self, op: Op) {
-        self.layers.last_mut().expect("there is always a layer").push(op);
-    }
-
-    pub fn next_layer(&mut self) {
-        self.layers.push(Vec::new());
-    }
-
-    /// A new buffer that holds each token's row of a table.
-    pub fn embed(&mut self, table: &str, scale: f32, lifetime: Lifetime) -> Buffer {
-        let table = self.weights.tensor(table);
-        let out = self.program.add_buffer(BufferSpec { width: table.columns(), lifetime });
-        self.push(Op::Embed { table, scale, out });
-        out
-    }
-
-    pub fn input(&mut self, table: &str) -> Buffer {
-        self.embed(table, 1.0, Lifetime::Local)
-    }
-
-    /// Ends a stage, and starts the next.
-    pub fn stage(&mut self, head: Option<Head>) -> StageId {
-        let layers = std::mem::replace(&mut self.layers, vec![Vec::new()]);
-        self.program.add_stage(Stage { layers, head, prompts: true })
-    }
-
-    /// Ends the stage that a [`Model`] runs, and names the buffers that hold its results.
-    pub fn finish(mut self, results: &[Buffer], head: Option<Head>) -> Model {
-        let stage = self.stage(head);
-        Model { program: self.program, stage, results: results.to_vec(), _weights: self.weights }
+impl Feed for Fed {
+    fn fill(&self, rows: Range<usize>, stride: usize, out: &mut [f32]) -> Result<()> {
+        self.0[rows].iter().zip(out.chunks_mut(stride)).for_each(|(row, out)| out[..row.len()].copy_from_slice(row));
+        Ok(())
     }
 }
 
@@ -56,7 +25,8 @@ pub struct Model {
     pub program: Program,
     pub stage: StageId,
     pub results: Vec<Buffer>,
-    _weights: Weights,
+    pub feeder: Option<Feeder>,
+    pub _weights: Weights,
 }
 
 impl Model {
@@ -69,11 +39,19 @@ impl Model {
         self.program[self.results[0]].width
     }
 
+    /// Gives `run` the batch of a pass, with its feed.
+    pub fn feeding<T>(&self, pass: &Pass, run: impl FnOnce(&Batch) -> T) -> T {
+        let rows =
+            |feeder: &Feeder| pass.tokens.iter().zip(pass.rows()).map(|(&token, (_, at))| feeder(token, at)).collect();
+        let fed = self.feeder.as_ref().map(rows).map(Fed);
+        run(&Batch { feed: fed.as_ref().map(|fed| fed as _), ..pass.batch() })
+    }
+
     /// Runs passes, and gives the first result's rows from all of them.
     pub fn run(&self, backend: &mut dyn Backend, passes: &[Pass]) -> Outcome<Vec<f32>> {
         let mut rows = Vec::new();
         for pass in passes {
-            at(pass, backend.run(self.stage, &pass.batch()))?;
+            at(pass, self.feeding(pass, |batch| backend.run(self.stage, batch)))?;
             rows.extend(at(pass, backend.read(self.results[0]))?);
         }
         Ok(rows)
@@ -100,7 +78,7 @@ impl Model {
         let (mut errors, mut rows) = (Errors::new(bound), Vec::new());
         for pass in passes {
             rows.extend(self.run(&mut *backend, std::slice::from_ref(pass))?);
-            interpreter.run(self.stage, &pass.batch());
+            self.feeding(pass, |batch| interpreter.run(self.stage, batch));
             at(pass, self.compare(&mut *backend, &interpreter, &mut errors))?;
         }
         bounds::judge(&errors).map(|()| rows)

@@ -2,7 +2,7 @@
 
 use crate::weights::TOKENS;
 use strata_gguf::Rng;
-use strata_ops::{Batch, BatchKind, Segment};
+use strata_ops::{Batch, BatchKind, RingSpec, Segment};
 
 /// A batch that owns its parts.
 #[derive(Clone)]
@@ -56,7 +56,12 @@ impl Pass {
     }
 
     pub fn batch(&self) -> Batch<'_> {
-        Batch { kind: self.kind, segments: &self.segments, tokens: &self.tokens }
+        Batch { kind: self.kind, segments: &self.segments, tokens: &self.tokens, feed: None }
+    }
+
+    /// The slot and the position of each row.
+    pub fn rows(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.segments.iter().flat_map(|s| (s.position..s.position + s.rows).map(|position| (s.slot, position)))
     }
 }
 
@@ -98,4 +103,26 @@ pub fn conversations(kind: BatchKind) -> Vec<Pass> {
     passes.push(Pass::decode(&[(0, 14, 2), (1, 11, 4), (2, 0, 3)]).drafted());
     passes.extend((15..70).step_by(8).map(|position| Pass::decode(&[(1, position, 8)])));
     passes
+}
+
+/// For operations with no recurrent state. After the [`conversations`], a sequence goes past the end of the largest
+/// group, takes back as many rows as it may, and ends that group again. Then it starts afresh with other tokens.
+pub fn wanderings(kind: BatchKind) -> Vec<Pass> {
+    let mut passes = conversations(kind);
+    if kind == BatchKind::Prompt {
+        passes.extend([Pass::prompt(2, 0, 128), Pass::prompt(2, 128, 128), Pass::prompt(2, 256, 10)]);
+        passes.extend([Pass::prompt(2, 266 - RingSpec::SPARE, 9).wrong_from(0), Pass::decode(&[(2, 259, 2)])]);
+        passes.push(Pass::prompt(2, 0, 9).wrong_from(0));
+        return passes;
+    }
+    passes.extend((0..9).map(|step| Pass::decode(&[(0, 16 + step, 1), (1, 71 + 8 * step, 8)])));
+    passes.extend([Pass::decode(&[(1, 143 - RingSpec::SPARE, 3)]).wrong_from(0), Pass::decode(&[(1, 130, 1)])]);
+    passes.extend([Pass::decode(&[(1, 0, 7)]).wrong_from(0), Pass::decode(&[(1, 7, 2)])]);
+    passes
+}
+
+/// [`wanderings`] and a prompt of three chunks, for operations whose results are not in local buffers.
+pub fn long_wanderings(kind: BatchKind) -> Vec<Pass> {
+    let long = [Pass::prompt(3, 0, 3), Pass::prompt(3, 3, 290), Pass::decode(&[(3, 293, 4)])];
+    wanderings(kind).into_iter().chain(long.into_iter().filter(|_| kind == BatchKind::Prompt)).collect()
 }

@@ -1,10 +1,10 @@
 //! Keep and Previous.
 
 use crate::bounds::{EXACT, judge};
-use crate::model::Sketch;
 use crate::pass::{Pass, conversations};
+use crate::sketch::Sketch;
 use crate::target::{Setup, Target};
-use crate::weights::{Draft, TOKENS};
+use crate::weights::TOKENS;
 use crate::{Outcome, Suite, at};
 use strata_ops::*;
 use strata_oracles::Errors;
@@ -17,16 +17,15 @@ pub fn add(suite: &mut Suite) {
 }
 
 /// A stream that f16 would not hold, and a ring for it.
-fn sketch() -> Outcome<(Sketch, Buffer, Ring)> {
-    let mut draft = Draft::default();
-    draft.values("x", &[WIDTH, TOKENS], |_, rng| rng.normal());
-    let mut sketch = Sketch::new(draft.write()?);
-    let (x, ring) = (sketch.embed("x", 1.0, Lifetime::Stream), sketch.program.add_ring(WIDTH));
-    Ok((sketch, x, ring))
+fn sketch() -> (Sketch, Buffer, Ring) {
+    let mut sketch = Sketch::new();
+    let x = sketch.embed(sketch.weights.normal(&[WIDTH, TOKENS], 1.0), 1.0, Lifetime::Stream);
+    let ring = sketch.program.add_ring(RingSpec { width: WIDTH, reach: 1 });
+    (sketch, x, ring)
 }
 
 fn within_a_batch(target: Target, kind: BatchKind) -> Outcome {
-    let (mut sketch, input, ring) = sketch()?;
+    let (mut sketch, input, ring) = sketch();
     let out = sketch.program.stream(WIDTH);
     sketch.next_layer();
     sketch.push(Op::Previous { ring, batch: Some(input), out });
@@ -40,10 +39,10 @@ fn within_a_batch(target: Target, kind: BatchKind) -> Outcome {
 
 /// One stage keeps its rows, and another reads them and adds rows of its own, as a chain of drafts does.
 fn between_stages(target: Target) -> Outcome {
-    let (mut sketch, input, ring) = sketch()?;
+    let (mut sketch, input, ring) = sketch();
     sketch.push(Op::Keep { input, ring, last_only: false });
     let keeper = sketch.stage(None);
-    let (input, out) = (sketch.embed("x", -2.0, Lifetime::Stream), sketch.program.stream(WIDTH));
+    let (input, out) = (sketch.stream(WIDTH, -2.0), sketch.program.stream(WIDTH));
     sketch.push(Op::Previous { ring, batch: None, out });
     sketch.push(Op::Keep { input, ring, last_only: true });
     let model = sketch.finish(&[out], None);

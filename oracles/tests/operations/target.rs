@@ -4,7 +4,7 @@ use crate::Outcome;
 use std::fmt;
 use strata_cpu::Isa;
 use strata_ops::experts::ExpertTable;
-use strata_ops::kv::{KvFormat, PageLayout};
+use strata_ops::kv::{KvFormat, PAGE_CELLS, PageLayout};
 use strata_ops::{Backend, Limits, MAX_DECODE_ROWS, Program};
 use strata_oracles::{Interpreter, Roundings};
 
@@ -49,6 +49,12 @@ impl Setup {
             kv_whole: false,
         }
     }
+
+    /// With room for one sequence of this length, and a page for another.
+    pub fn with_context(kv: KvFormat, positions: usize) -> Self {
+        let (setup, pages) = (Self::with_kv(kv), positions.div_ceil(PAGE_CELLS));
+        Self { limits: Limits { context: pages * PAGE_CELLS, kv_pages: pages + 1, ..setup.limits.clone() }, ..setup }
+    }
 }
 
 impl Default for Setup {
@@ -64,6 +70,11 @@ impl Target {
 
     pub fn fastest_cpu() -> Self {
         Isa::available().pop().map_or(Self::PORTABLE, Self::Cpu)
+    }
+
+    /// Whether it takes the tests of what all instruction sets share.
+    pub fn is_foremost(self) -> bool {
+        self == Self::Cuda || self == Self::fastest_cpu()
     }
 
     pub fn is_available(self) -> bool {

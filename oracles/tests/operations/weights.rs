@@ -1,6 +1,6 @@
-//! Seeded tensors, in a temporary file.
+//! Seeded tensors, in temporary files.
 
-use crate::Outcome;
+use std::cell::Cell;
 use strata_gguf::{Gguf, Metadata, Rng, Tensor, TensorInfo, WeightType, Writer, quantize, random_blocks};
 use strata_ops::{Matrix, Norm, Stack};
 use tempfile::TempDir;
@@ -13,91 +13,93 @@ pub fn coarse(rng: &mut Rng) -> f32 {
     (rng.normal() * 512.0).round() / 512.0
 }
 
-/// Tensors on their way to a file.
-#[derive(Default)]
-pub struct Draft {
-    infos: Vec<TensorInfo>,
-    data: Vec<Vec<u8>>,
+/// Makes tensors, each in a file that lasts as long as this value.
+pub struct Weights {
+    folder: TempDir,
+    count: Cell<u64>,
 }
 
-impl Draft {
-    /// Adds a tensor whose bytes `fill` writes, given a seed of its own.
-    pub fn bytes(&mut self, name: &str, shape: &[usize], ty: WeightType, fill: impl FnOnce(u64, &mut [u8])) {
-        let info = TensorInfo::new(name, shape, ty);
+impl Weights {
+    pub fn new() -> Self {
+        Self { folder: tempfile::tempdir().expect("a temporary folder"), count: Cell::new(0) }
+    }
+
+    /// A tensor whose bytes `fill` writes, given a seed of its own.
+    pub fn bytes(&self, shape: &[usize], ty: WeightType, fill: impl FnOnce(u64, &mut [u8])) -> Tensor {
+        let seed = self.count.replace(self.count.get() + 1);
+        let info = TensorInfo::new(format!("tensor{seed}"), shape, ty);
         let mut bytes = vec![0; info.bytes()];
-        fill(self.infos.len() as u64, &mut bytes);
-        self.infos.push(info);
-        self.data.push(bytes);
+        fill(seed, &mut bytes);
+        self.write(&info, &bytes).expect("a temporary file")
     }
 
-    /// Adds a matrix, or a stack of them, whose products are about as large as its inputs.
-    pub fn matrix(&mut self, name: &str, shape: &[usize], ty: WeightType) {
-        self.bytes(name, shape, ty, |seed, bytes| random_blocks(ty, seed, (shape[0] as f32).sqrt().recip(), bytes));
+    fn write(&self, info: &TensorInfo, bytes: &[u8]) -> crate::Outcome<Tensor> {
+        let path = self.folder.path().join(format!("{}.gguf", info.name));
+        let mut writer = Writer::create(path, &Metadata::new(), std::slice::from_ref(info))?;
+        writer.write(bytes)?;
+        Ok(Gguf::open(writer.finish()?)?.tensor(&info.name).ok_or("the tensor is missing")?.clone())
     }
 
-    /// Adds an F32 tensor, given a function of each value's index.
-    pub fn values(&mut self, name: &str, shape: &[usize], mut value: impl FnMut(usize, &mut Rng) -> f32) {
-        self.bytes(name, shape, WeightType::F32, |seed, bytes| {
+    /// A tensor whose products are about as large as its inputs.
+    pub fn random(&self, shape: &[usize], ty: WeightType) -> Tensor {
+        self.bytes(shape, ty, |seed, bytes| random_blocks(ty, seed, (shape[0] as f32).sqrt().recip(), bytes))
+    }
+
+    pub fn matrix(&self, shape: [usize; 2], ty: WeightType) -> Matrix {
+        self.random(&shape, ty).into()
+    }
+
+    pub fn stack(&self, shape: [usize; 3], ty: WeightType) -> Stack {
+        Stack { tensor: self.random(&shape, ty), rows: 0..shape[1] }
+    }
+
+    /// A tensor of any type, given a function of each value's index.
+    pub fn typed(&self, shape: &[usize], ty: WeightType, value: &mut dyn FnMut(usize, &mut Rng) -> f32) -> Tensor {
+        self.bytes(shape, ty, |seed, bytes| {
             let mut rng = Rng::new(seed);
             let values: Vec<f32> = (0..shape.iter().product()).map(|index| value(index, &mut rng)).collect();
-            quantize(WeightType::F32, &values, bytes);
-        });
+            quantize(ty, &values, bytes);
+        })
     }
 
-    /// Adds a table of inputs that f16 holds exactly.
-    pub fn inputs(&mut self, name: &str, width: usize) {
-        self.values(name, &[width, TOKENS], |_, rng| coarse(rng));
+    /// An F32 tensor, given a function of each value's index.
+    pub fn values(&self, shape: &[usize], mut value: impl FnMut(usize, &mut Rng) -> f32) -> Tensor {
+        self.typed(shape, WeightType::F32, &mut value)
     }
 
-    /// Adds a table of inputs that int8 holds exactly too, so that a product's bound needs no room for their rounding.
+    /// Values of this deviation.
+    pub fn normal(&self, shape: &[usize], deviation: f32) -> Tensor {
+        self.values(shape, |_, rng| deviation * rng.normal())
+    }
+
+    /// A table of inputs that f16 holds exactly.
+    pub fn inputs(&self, width: usize) -> Tensor {
+        self.values(&[width, TOKENS], |_, rng| coarse(rng))
+    }
+
+    /// A table of inputs that int8 holds exactly too, so that a product's bound needs no room for their rounding.
     /// Each group has a scale of its own and one code of ±127, and a few groups are all zeros.
-    pub fn lattice(&mut self, name: &str, width: usize) {
+    pub fn lattice(&self, width: usize) -> Tensor {
         let (mut step, mut peak) = (0.0, 0);
-        self.values(name, &[width, TOKENS], |index, rng| {
+        self.values(&[width, TOKENS], |index, rng| {
             if index % 32 == 0 {
                 let zeros = index % width != 0 && rng.below(24) == 0;
                 (step, peak) = (if zeros { 0.0 } else { 0.5f32.powi(4 + rng.below(4) as i32) }, rng.below(32));
             }
             let code = (rng.normal() * 36.0).round();
             step * if index % 32 == peak { 127f32.copysign(code) } else { code }
-        });
+        })
     }
 
-    /// Adds the weight of a norm.
-    pub fn norm(&mut self, name: &str, width: usize) {
-        self.values(name, &[width], |_, rng| 0.5 + rng.uniform());
+    /// Multipliers around 1.
+    pub fn gains(&self, width: usize) -> Tensor {
+        self.values(&[width], |_, rng| 0.5 + rng.uniform())
     }
 
-    pub fn write(self) -> Outcome<Weights> {
-        let folder = tempfile::tempdir()?;
-        let mut writer = Writer::create(folder.path().join("weights.gguf"), &Metadata::new(), &self.infos)?;
-        self.data.iter().try_for_each(|bytes| writer.write(bytes))?;
-        Ok(Weights { file: Gguf::open(writer.finish()?)?, _folder: folder })
+    pub fn norm(&self, width: usize) -> Norm {
+        Norm { weight: Some(self.gains(width)), ..WEIGHTLESS }
     }
 }
 
-/// A file that lasts as long as this value.
-pub struct Weights {
-    file: Gguf,
-    _folder: TempDir,
-}
-
-impl Weights {
-    pub fn tensor(&self, name: &str) -> Tensor {
-        self.file.tensor(name).unwrap_or_else(|| panic!("the test wrote no `{name}`")).clone()
-    }
-
-    pub fn matrix(&self, name: &str) -> Matrix {
-        self.tensor(name).into()
-    }
-
-    pub fn stack(&self, name: &str) -> Stack {
-        let tensor = self.tensor(name);
-        Stack { rows: 0..tensor.shape[1], tensor }
-    }
-
-    /// A norm whose `eps` is large enough to be missed.
-    pub fn norm(&self, name: &str) -> Norm {
-        Norm { weight: self.tensor(name), eps: 0.02 }
-    }
-}
+/// Its `eps` is large enough to be missed.
+pub const WEIGHTLESS: Norm = Norm { weight: None, eps: 0.02 };
