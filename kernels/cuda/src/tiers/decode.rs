@@ -19,6 +19,7 @@ impl Tiers {
         host: &mut PinnedMemory,
         runner: &mut ExpertRunner,
     ) -> Result<()> {
+        self.last_rows = rows;
         let mut outcome = Ok(());
         for &(layer, used, activation) in layers {
             let experts = mailbox.receive(host, layer, rows * used)?;

@@ -17,8 +17,9 @@ use strata_ops::{ExpertCounters, Limits, Result};
 pub use mailbox::{Mailbox, SETTLED_BYTES};
 pub use prompt::Staging;
 
-/// The most experts that are promoted at a time.
-const MAX_PROMOTIONS: usize = 64;
+/// The most experts that are promoted at a time, for each row of the last step. A step with drafts is longer and misses
+/// more, so a fixed number would let the cache go stale.
+const PROMOTIONS_FOR_A_ROW: usize = 64;
 
 /// Room in pinned RAM for the distinct experts of a layer of a decode batch.
 pub fn ring_slots(table: &ExpertTable, limits: &Limits) -> usize {
@@ -45,6 +46,7 @@ pub struct Tiers {
     promoting: bool,
     /// How many misses the CPU and the bus have taken since the last promotions began.
     misses: (usize, usize),
+    last_rows: usize,
     split: Split,
     cpu_time: Duration,
     /// For each half of the staging area: its experts have arrived, and they have been used.
@@ -86,6 +88,7 @@ impl Tiers {
             device_table: layout.expert_slots,
             promoting: false,
             misses: (0, 0),
+            last_rows: 0,
             split: options.cpu_share.map_or_else(Split::measured, |share| Split::fixed(share.into())),
             cpu_time: Duration::ZERO,
             staged: [Event::new()?, Event::new()?],
@@ -204,7 +207,8 @@ impl Tiers {
         self.end_promotions()?;
         // Where the bus takes a third of the misses or more, those keep the cache fresh, and more copies only delay them.
         let (on_cpu, on_bus) = std::mem::take(&mut self.misses);
-        let promotions = self.store.promotions(on_cpu.saturating_sub(2 * on_bus).min(MAX_PROMOTIONS));
+        let promotions =
+            self.store.promotions(on_cpu.saturating_sub(2 * on_bus).min(PROMOTIONS_FOR_A_ROW * self.last_rows));
         self.promoting = !promotions.is_empty();
         for promotion in &promotions {
             if let Promotion::Load { evicted: Some(evicted), .. } = *promotion {
