@@ -25,6 +25,7 @@ pub use backend::{Footprint, Options, footprint, open};
 pub use isa::Isa;
 pub use pool::Pool;
 pub use runner::{ExpertJob, ExpertRunner};
+pub use system::zeroed_bytes;
 
 /// What kernels run on.
 struct Cores {

@@ -4,10 +4,25 @@
 use std::ops::Range;
 use strata_gguf::Tensor;
 
+#[cfg(target_os = "linux")]
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Zeros that are about to be overwritten. They ask for huge pages, which spare the copy most of its page faults.
+pub fn zeroed_bytes(len: usize) -> Vec<u8> {
+    let bytes = vec![0; len];
+    #[cfg(target_os = "linux")]
+    if let Some(aligned) = bytes.get(bytes.as_ptr().align_offset(HUGE_PAGE)..) {
+        let whole = aligned.len() / HUGE_PAGE * HUGE_PAGE;
+        // SAFETY: the range lies within the vector, and this advice changes no byte.
+        unsafe { libc::madvise(aligned.as_ptr().cast_mut().cast(), whole, libc::MADV_HUGEPAGE) };
+    }
+    bytes
+}
+
 /// Asks for huge pages, without which streaming weights misses the TLB every 4 KiB. A refusal costs only speed.
 pub fn prefer_huge_pages(map: &memmap2::MmapMut) {
     #[cfg(target_os = "linux")]
-    if map.len() >= 2 << 20 {
+    if map.len() >= HUGE_PAGE {
         _ = map.advise(memmap2::Advice::HugePage);
     }
 }

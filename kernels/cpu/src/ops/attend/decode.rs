@@ -121,6 +121,9 @@ fn attend_split<S: Simd>(
         let seen: [_; MAX_WINDOW] = std::array::from_fn(|row| within_tile(&problem.view.slots(row), tile));
         let [keys, values, next] = problem.view.tile(0, kv_head, tile, slots.end, &mut scratch.staging);
         for strip in strips.clone() {
+            if (tile + 1) * PAGE_CELLS < slots.end {
+                problem.view.prefetch(0, kv_head, tile + 1, strip);
+            }
             placement.keys.expand(s, keys, strip, cells, width / WIDTH, values);
             for (query, scores) in scores.iter_mut().enumerate() {
                 score(s, lines(problem.query(kv_head, query)), cells, &mut scores[strip]);

@@ -68,13 +68,13 @@ fn attend_block<S: Simd>(s: S, problem: &Problem, kv_head: usize, block: Range<u
         }
     }
     let (mut softmax, mask) = ([Softmax::new(s); VECTORS], Mask::new(problem, block.clone()));
-    let (stride, slots) = (stride(width), problem.slots_of(block.clone()));
+    let (row, stride, slots) = (block.start / problem.group, stride(width), problem.slots_of(block.clone()));
     for tile in tiles(&slots) {
         let seen = within_tile(&slots, tile);
         let strips = seen.start / STRIP..seen.end.div_ceil(STRIP);
-        let [keys, values, next] =
-            problem.view.tile(block.start / problem.group, kv_head, tile, slots.end, &mut scratch.staging);
+        let [keys, values, next] = problem.view.tile(row, kv_head, tile, slots.end, &mut scratch.staging);
         for strip in strips.clone() {
+            problem.view.prefetch(row, kv_head, tile + 1, strip);
             placement.keys.expand(s, keys, strip, cells, stride, values);
             blocked!(S, vectors, score(s, queries, width, cells.as_flattened(), &mut scores[strip * STRIP..]));
         }
@@ -187,13 +187,24 @@ fn add_outer<S: Simd, const M: usize, const N: usize>(
 #[inline(always)]
 pub(super) fn dots<S: Simd, const M: usize, const N: usize>(
     s: S,
-    scalars: [&[f32]; M],
-    vectors: [&[Line]; N],
+    mut scalars: [&[f32]; M],
+    mut vectors: [&[Line]; N],
     len: usize,
 ) -> [[S::F; N]; M] {
+    // Cut here, the slices need no checks in the loop.
+    for scalars in &mut scalars {
+        *scalars = &scalars[..len];
+    }
+    for vectors in &mut vectors {
+        *vectors = &vectors[..len];
+    }
     let mut sums = [[s.splat(0.0); N]; M];
     for at in 0..len {
-        add_outer(s, &scalars.map(|scalars| scalars[at]), vectors.map(|vectors| &vectors[at]), &mut sums);
+        for i in 0..M {
+            for j in 0..N {
+                sums[i][j] = s.splat(scalars[i][at]).mul_add(s.load(&vectors[j][at]), sums[i][j]);
+            }
+        }
     }
     sums
 }

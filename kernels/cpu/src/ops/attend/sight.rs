@@ -4,7 +4,8 @@
 //! rows share their tiles. Otherwise its picks come first and then its run, and they are copied together into tiles.
 
 use super::cache::Reader;
-use crate::prefetch::prefetch;
+use super::cells::STRIP;
+use crate::prefetch::{CACHE_LINE, prefetch_far};
 use std::ops::Range;
 use strata_ops::kv::PAGE_CELLS;
 use strata_ops::{Attend, Cells, Program, Sight};
@@ -122,18 +123,9 @@ impl<'a> View<'a> {
             let next = if first + PAGE_CELLS < end { own.keys.head(self.own.page(index + 1), head) } else { &[] };
             return [own.keys.head(self.own.page(index), head), own.values.head(self.own.page(index), head), next];
         };
-        let stretches = || self.stretches(picks, row, first..end.min(first + PAGE_CELLS));
-        // The copies then wait for memory side by side.
-        for Stretch { cache, page, places } in stretches() {
-            for plane in cache.placement.planes() {
-                for part in plane.parts(places.clone()) {
-                    prefetch(plane.head(page, head)[part].as_ptr(), 1);
-                }
-            }
-        }
         let (keys, values) = staging.split_at_mut(own.keys.head_bytes());
         let mut slot = 0;
-        for Stretch { cache, page, places } in stretches() {
+        for Stretch { cache, page, places } in self.stretches(picks, row, first..end.min(first + PAGE_CELLS)) {
             let tiles = own.planes().zip([&mut *keys, &mut *values]);
             for (plane, (layout, tile)) in cache.placement.planes().zip(tiles) {
                 for (from, to) in plane.parts(places.clone()).into_iter().zip(layout.parts(slot..slot + places.len())) {
@@ -145,6 +137,20 @@ impl<'a> View<'a> {
         [keys, if own.holds_values() { &values[..own.values.head_bytes()] } else { keys }, &[]]
     }
 
+    /// Asks for one strip of a tile that is copied together.
+    pub fn prefetch(&self, row: usize, head: usize, tile: usize, strip: usize) {
+        let Some(picks) = self.reach.picks else { return };
+        let first = tile * PAGE_CELLS + strip * STRIP;
+        for Stretch { cache, page, places } in self.stretches(picks, row, first..self.slots(row).end.min(first + STRIP))
+        {
+            for plane in cache.placement.planes() {
+                for part in plane.parts(places.clone()) {
+                    prefetch_far(plane.head(page, head)[part.start..].as_ptr(), part.len().div_ceil(CACHE_LINE));
+                }
+            }
+        }
+    }
+
     fn stretches(&self, picks: Picks, row: usize, mut slots: Range<usize>) -> impl Iterator<Item = Stretch<'a>> {
         let position = self.position + row;
         let (picked, run) = (picks.count(position) * picks.cells, self.reach.run(position));
@@ -152,9 +158,9 @@ impl<'a> View<'a> {
         std::iter::from_fn(move || {
             let slot = slots.clone().next()?;
             let (cache, cell, len) = if slot < picked {
-                let pick = slot / picks.cells;
+                let (pick, within) = (slot / picks.cells, slot % picks.cells);
                 let number = self.selection.map_or(pick, |numbers| numbers[row * picks.most + pick] as usize);
-                (self.picked, number.min(whole - 1) * picks.cells, picks.cells)
+                (self.picked, number.min(whole - 1) * picks.cells + within, slots.len().min(picks.cells - within))
             } else {
                 let cell = run.start + slot - picked;
                 (self.own, cell, slots.len().min(PAGE_CELLS - cell % PAGE_CELLS))
