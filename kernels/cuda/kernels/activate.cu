@@ -1,7 +1,8 @@
-// out = silu(gate) · up if GATED, and otherwise out = gate, which only gives it its int8 form. Blocks along y take a
-// row each, and a thread four values.
+// out = activation(SCALE · gate, up), where up is 1 unless GATED. If SCALE is not defined, out = gate, which only gives
+// it its int8 form. Blocks along y take a row each, and a thread four values.
 //
-// WIDTH; GATED; Local (a type).
+// As activation.cuh; WIDTH; SCALE; GATED; Local (a type).
+#include "activation.cuh"
 #include "quantized.cuh"
 
 struct Args {
@@ -15,9 +16,12 @@ KERNEL(256, 1) activate(const Args args) {
     await_earlier_kernels();
     const int row = blockIdx.y, column = 4 * (blockIdx.x * 256 + threadIdx.x);
     const u64 at = u64(row) * stride_of(WIDTH) + column;
-    float x[4] = {}, up[4] = {};
+    float x[4] = {};
     if (column < WIDTH) load_values(x, args.gate + at);
+#ifdef SCALE
+    float up[4] = {};
     if (column < WIDTH && GATED) load_values(up, args.up + at);
-    UNROLL for (int i = 0; GATED && i < 4; i++) x[i] = exact_swiglu(x[i], up[i]);
+    UNROLL for (int i = 0; i < 4; i++) x[i] = activation<true>(scaled(x[i], SCALE), GATED ? up[i] : 1);
+#endif
     args.out.store(row, WIDTH, column, x, column < WIDTH);
 }

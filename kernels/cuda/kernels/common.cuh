@@ -9,6 +9,7 @@
 
 constexpr int MAX_WINDOW = 8;
 constexpr int MAX_DECODE_ROWS = 64;
+constexpr int STREAMS = 4;
 constexpr float LOG2_E = 1.44269504f;
 
 template <class T> __host__ __device__ constexpr T least(T a, T b) { return a < b ? a : b; }
@@ -26,6 +27,9 @@ DEVICE int quad_id() { return lane_id() / 4; }
 DEVICE int in_quad() { return threadIdx.x % 4; }
 
 DEVICE float negative_infinity() { return float_of(0xff800000); }
+
+// For a factor that is known when compiling, and costs nothing where it is 1.
+DEVICE float scaled(float x, float factor) { return factor == 1 ? x : x * factor; }
 
 // Consecutive positions of one sequence.
 struct Segment {
@@ -108,6 +112,16 @@ template <int LANES = 32> DEVICE float lanes_max(float value) {
     return value;
 }
 
+// The sum over a block of N warps. Nothing else may use `partial`.
+template <int N> DEVICE float block_sum(float value, float (&partial)[N]) {
+    value = lanes_sum(value);
+    if (lane_id() == 0) partial[warp_id()] = value;
+    __syncthreads();
+    float sum = 0;
+    UNROLL for (int i = 0; i < N; i++) sum += partial[i];
+    return sum;
+}
+
 // The sum of the squares of N values in each lane of a warp.
 template <int N> DEVICE float warp_squares(const float (&values)[N]) {
     float sum = 0;
@@ -152,7 +166,14 @@ DEVICE float exact_exp(float x) {
 }
 
 DEVICE float exact_sigmoid(float x) { return 1 / (1 + exact_exp(-x)); }
-DEVICE float exact_swiglu(float gate, float up) { return gate / (1 + exact_exp(-gate)) * up; }
+
+DEVICE float exact_softplus(float x) {
+    const float t = exact_exp(-fabsf(x)), s = t / (2 + t);
+    const float series[] = {1.f / 11, 1.f / 9, 1.f / 7, 0.2f, 1.f / 3, 1.f};
+    float sum = 1.f / 13;
+    UNROLL for (int i = 0; i < 6; i++) sum = fmaf(sum, s * s, series[i]);
+    return fmaf(s + s, sum, x > 0 ? x : 0);
+}
 
 // ---- Their quick forms, for what the CPU never has to match.
 

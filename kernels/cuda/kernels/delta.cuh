@@ -1,11 +1,13 @@
 // The shape, weights and state of one delta-rule operation.
 //
-// KEY_HEADS; VALUE_HEADS; Local (a type).
+// KEY_HEADS; VALUE_HEADS; Local (a type); INPUTS: 1, or 3 where queries, keys and values come apart; BY_KEY: each key
+// has a decay of its own; GATE (a function); FLOOR, if defined, bounds the logarithm of the decay.
 #pragma once
 #include "quantized.cuh"
 
 constexpr int HEAD = 128, TAPS = 4;
 constexpr int CHANNELS = (2 * KEY_HEADS + VALUE_HEADS) * HEAD;
+constexpr int DECAYS = BY_KEY ? HEAD : 1;     // of one head
 constexpr float QUERY_SCALE = 0.08838834764f; // 1 / sqrt(HEAD)
 
 // The convolution's inputs are kept by position, for a window and the taps before it. Taking rows back then costs
@@ -16,7 +18,7 @@ constexpr int HISTORY = MAX_WINDOW + TAPS - 1;
 struct alignas(16) Logged {
     float key[HEAD];
     float delta[HEAD];
-    float decay;
+    float decay[DECAYS];
 };
 
 // One sequence's state.
@@ -29,22 +31,44 @@ struct State {
 struct Delta {
     u8* states;
     u64 slot_bytes;
-    const Local* qkv;
+    const Local* qkv[INPUTS];
     const Local* z;
     const Local* alpha;
     const Local* beta;
     Output<Local> out;
-    const float* conv;
+    const float* conv[INPUTS];
     const float* a;
     const float* dt_bias;
     const float* norm;
     float eps;
+    float norm_eps;
 
     DEVICE State& state(int slot) const { return *reinterpret_cast<State*>(states + slot * slot_bytes); }
 
-    DEVICE float log_decay(int row, int head, float head_a, float head_bias) const {
-        const float x = load_value(alpha + row * stride_of(VALUE_HEADS) + head) + head_bias;
+    // The place of a channel in whichever input holds it. Each channel has `size` items there.
+    template <class T> static DEVICE const T* place_of(const T* const (&inputs)[INPUTS], int channel, int size) {
+        const T* place = inputs[0] + size * channel;
+        UNROLL for (int i = 1; i < INPUTS; i++) {
+            if (channel >= i * KEY_HEADS * HEAD) place = inputs[i] + size * (channel - i * KEY_HEADS * HEAD);
+        }
+        return place;
+    }
+
+    DEVICE const float* taps(int channel) const { return place_of(conv, channel, TAPS); }
+
+    template <class Row> DEVICE const Local* input(Row row, int channel) const {
+        if (INPUTS == 1) return qkv[0] + (row * CHANNELS + channel);
+        return place_of(qkv, channel, 1) + row * (channel < 2 * KEY_HEADS * HEAD ? KEY_HEADS : VALUE_HEADS) * HEAD;
+    }
+
+    // `index` counts the decays of all heads.
+    DEVICE float log_decay(int row, int index, float head_a, float bias) const {
+        const float x = load_value(alpha + row * stride_of(VALUE_HEADS * DECAYS) + index) + bias;
+#ifdef FLOOR
+        return FLOOR / (1 + expf(head_a * x));
+#else
         return head_a * (x > 20 ? x : log1pf(expf(x)));
+#endif
     }
 
     DEVICE float strength(int row, int head) const {
@@ -53,8 +77,8 @@ struct Delta {
 
     // A warp normalises and gates one head's result, which still lacks QUERY_SCALE. Each lane has four values.
     DEVICE void finish(int row, int head, float (&x)[4], const float (&gate)[4], const float (&weight)[4]) const {
-        const float factor = QUERY_SCALE / sqrtf(warp_squares(x) / (HEAD * HEAD) + eps);
-        UNROLL for (int i = 0; i < 4; i++) x[i] = x[i] * factor * weight[i] * silu(gate[i]);
+        const float factor = QUERY_SCALE / sqrtf(warp_squares(x) / (HEAD * HEAD) + norm_eps);
+        UNROLL for (int i = 0; i < 4; i++) x[i] = x[i] * factor * weight[i] * GATE(gate[i]);
         out.store(row, VALUE_HEADS * HEAD, head * HEAD + 4 * lane_id(), x);
     }
 };
@@ -80,12 +104,20 @@ struct alignas(16) KeyChunk {
     f16 k[CHUNK][HEAD];
 };
 
+#if BY_KEY
+// Decays by key have no such form, so the rows of a chunk are taken one after another.
+struct alignas(16) Mixing {
+    float decays[CHUNK][HEAD];
+    float strengths[CHUNK];
+};
+#else
 struct alignas(16) Mixing {
     f16 solve[CHUNK][CHUNK]; // (I + A)⁻¹ diag(β)
     f16 mix[CHUNK][CHUNK];   // M
     float from_start[CHUNK]; // exp(G)
     float to_end[CHUNK];     // exp(G_last − G)
 };
+#endif
 
 struct alignas(16) ValueChunk {
     f16 v[CHUNK][HEAD];

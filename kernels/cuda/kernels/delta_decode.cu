@@ -27,11 +27,23 @@ struct StateRow {
         return lanes_sum<4>((sums[0] + sums[1]) + (sums[2] + sums[3]));
     }
 
-    DEVICE void update(float decay, const float* key, float delta) {
+    // The same for the state as it will be once it has decayed.
+    DEVICE float decayed_dot(const float* decays, const float* vector) const {
+        StateRow decayed = *this;
         float x[4];
         UNROLL for (int i = 0; i < HEAD / 16; i++) {
+            load_values(x, decays + key_at(i));
+            UNROLL for (int j = 0; j < 4; j++) decayed.s[i][j] *= x[j];
+        }
+        return decayed.dot(vector);
+    }
+
+    DEVICE void update(const float* decays, const float* key, float delta) {
+        float x[4], decay[4] = {*decays, *decays, *decays, *decays};
+        UNROLL for (int i = 0; i < HEAD / 16; i++) {
             load_values(x, key + key_at(i));
-            UNROLL for (int j = 0; j < 4; j++) s[i][j] = fmaf(x[j], delta, s[i][j] * decay);
+            if (BY_KEY) load_values(decay, decays + key_at(i));
+            UNROLL for (int j = 0; j < 4; j++) s[i][j] = fmaf(x[j], delta, s[i][j] * decay[j]);
         }
     }
 
@@ -42,7 +54,8 @@ struct StateRow {
 
 KERNEL(THREADS, 1) delta_decode(const Args args) {
     __shared__ Packed<float, HEAD> inputs[MAX_WINDOW][3], results[MAX_WINDOW]; // inputs: q, k and v
-    __shared__ float decays[MAX_WINDOW], strengths[MAX_WINDOW];
+    __shared__ Packed<float, DECAYS> decays[MAX_WINDOW];
+    __shared__ float strengths[MAX_WINDOW];
     release_next_kernel();
     const Delta& op = args.delta;
     const Segment segment = args.rows.batch ? args.rows.batch->segments[blockIdx.y] : args.rows.chunk;
@@ -58,13 +71,15 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
     const int channel = (part * KEY_HEADS + (part == 2 ? head : head % KEY_HEADS)) * HEAD + column;
     float taps[TAPS], window[TAPS - 1], weight[4];
     if (part < 3) {
-        load_values(taps, op.conv + TAPS * channel);
+        load_values(taps, op.taps(channel));
         UNROLL for (int i = 0; i < TAPS - 1; i++) {
             const int position = segment.position - (TAPS - 1) + i;
             window[i] = position < 0 ? 0 : state.history[position % HISTORY][channel];
         }
     }
-    const float a = op.a[head], dt_bias = op.dt_bias[head];
+    const int decay_index = BY_KEY ? head * HEAD + column : head;
+    const float a = op.a[head], dt_bias = op.dt_bias[decay_index];
+    const auto decay_of = [&](int i) { return expf(op.log_decay(segment.first_row + i, decay_index, a, dt_bias)); };
     load_values(weight, op.norm + 4 * lane_id());
     NO_UNROLL for (int i = 0; i < segment.replay; i++) {
         const Logged& logged = state.log[head][i];
@@ -77,7 +92,7 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
     if (part < 3) {
         float x[MAX_WINDOW];
         UNROLL for (int i = 0; i < MAX_WINDOW; i++) {
-            if (i < segment.rows) x[i] = op.qkv[(segment.first_row + i) * CHANNELS + channel];
+            if (i < segment.rows) x[i] = *op.input(segment.first_row + i, channel);
         }
         UNROLL for (int i = 0; i < MAX_WINDOW; i++) {
             if (i >= segment.rows) break;
@@ -86,7 +101,12 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
         }
     } else if (column < segment.rows) {
         strengths[column] = op.strength(segment.first_row + column, head);
-        decays[column] = expf(op.log_decay(segment.first_row + column, head, a, dt_bias));
+        if (!BY_KEY) decays[column].items[0] = decay_of(column);
+    }
+    // Each quarter takes two rows, so that the loads of a window are on their way together.
+    UNROLL for (int turn = 0; BY_KEY && turn < MAX_WINDOW / 4; turn++) {
+        const int i = 4 * turn + 3 - part;
+        if (i < segment.rows) decays[i].items[column % DECAYS] = decay_of(i);
     }
     __syncthreads();
     if (warp_id() < 2 * segment.rows) {
@@ -102,8 +122,9 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
     if (segment.rows == 0) row.store(state.matrix[head][value]);
     NO_UNROLL for (int i = 0; i < segment.rows; i++) {
         const float* key = inputs[i][1].items;
-        const float delta = strengths[i] * fmaf(-decays[i], row.dot(key), inputs[i][2].items[value]);
-        row.update(decays[i], key, delta);
+        const float *decay = decays[i].items, &given = inputs[i][2].items[value];
+        const float delta = strengths[i] * (BY_KEY ? given - row.decayed_dot(decay, key) : fmaf(-*decay, row.dot(key), given));
+        row.update(decay, key, delta);
         const float result = row.dot(inputs[i][0].items);
         if (in_quad() == 0) results[i].items[value] = result;
         if (i == segment.firm - 1) row.store(state.matrix[head][value]);
@@ -111,7 +132,7 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
             Logged& logged = state.log[head][i - segment.firm];
             logged.key[value] = key[value];
             logged.delta[value] = delta;
-            if (value == 0) logged.decay = decays[i];
+            if (BY_KEY || value == 0) logged.decay[value % DECAYS] = decay[value % DECAYS];
         }
     }
     __syncthreads();

@@ -24,7 +24,7 @@ KERNEL(THREADS, 1) delta_finish(const Args args) {
     if (row < args.segment.rows - (TAPS - 1)) return;
     float* history = op.state(args.segment.slot).history[(args.segment.position + row) % HISTORY];
     for (int at = 4 * threadIdx.x; at < CHANNELS; at += 4 * THREADS) {
-        load_values(x, op.qkv + u64(row) * CHANNELS + at);
+        load_values(x, op.input(u64(row), at));
         store_values(history + at, x);
     }
 }

@@ -1,6 +1,6 @@
 // Prompts: all of the delta rule that does not depend on the state, for one chunk of one key head and its value heads.
-// A thread convolves two channels; then a warp for each value head solves the chunk. Rows outside the segment get
-// zeros, which leave the state as it is.
+// A thread convolves two channels; then, unless BY_KEY, a warp for each value head solves the chunk. Rows outside the
+// segment get zeros, which leave the state as it is.
 //
 // As delta.cuh.
 #include "delta.cuh"
@@ -17,6 +17,19 @@ struct Args {
 using Vectors = f16[CHUNK][HEAD + 8];
 using Square = float[CHUNK][CHUNK + 1];
 
+#if BY_KEY
+DEVICE void write_decays(const Args& args, int head, int first_row, Mixing& out) {
+    const Delta& op = args.delta;
+    const int key = threadIdx.x % HEAD, index = head * HEAD + key;
+    const float a = op.a[head], bias = op.dt_bias[index];
+    UNROLL for (int turn = 0; turn < CHUNK * HEAD / THREADS; turn++) {
+        const int i = (turn * THREADS + threadIdx.x) / HEAD, row = first_row + i;
+        const bool real = row >= 0 && row < args.segment.rows;
+        out.decays[i][key] = real ? expf(op.log_decay(row, index, a, bias)) : 1;
+        if (key == 0) out.strengths[i] = real ? op.strength(row, head) : 0;
+    }
+}
+#else
 // dots[i][j] = a_i · b_j, by one warp.
 DEVICE void dot_all(const Vectors& a, const Vectors& b, Square& dots) {
     const int lane = lane_id();
@@ -55,11 +68,14 @@ DEVICE void solve(const Args& args, int head, int first_row, const Square& qk, c
     }
     if (lane_id() < CHUNK) out.from_start[j] = fast_exp2(until), out.to_end[j] = fast_exp2(since);
 }
+#endif
 
 KERNEL(THREADS, 3) delta_prepare(const Args args) {
     __shared__ Packed<float, HEAD> raw[2][CHUNK];
+#if !BY_KEY
     __shared__ __align__(16) Vectors unit[2];
     __shared__ Square dots[2];
+#endif
     const Delta& op = args.delta;
     const Segment& segment = args.segment;
     const int key_head = blockIdx.x, chunk = blockIdx.y, first_row = first_row_of(segment, chunk);
@@ -72,10 +88,10 @@ KERNEL(THREADS, 3) delta_prepare(const Args args) {
         float x[TAPS - 1 + CHUNK][2] = {}, taps[2][TAPS], window[2][TAPS - 1] = {};
         UNROLL for (int i = 0; i < TAPS - 1 + CHUNK; i++) {
             const int row = first_row - (TAPS - 1) + i, position = segment.position + row;
-            if (row >= 0 && row < segment.rows) load_values(x[i], op.qkv + u64(row) * CHANNELS + channel);
+            if (row >= 0 && row < segment.rows) load_values(x[i], op.input(u64(row), channel));
             if (row < 0 && row > -TAPS && position >= 0) load_values(x[i], op.state(segment.slot).history[position % HISTORY] + channel);
         }
-        UNROLL for (int c = 0; c < 2; c++) load_values(taps[c], op.conv + TAPS * (channel + c));
+        UNROLL for (int c = 0; c < 2; c++) load_values(taps[c], op.taps(channel + c));
         UNROLL for (int i = 1 - TAPS; i < CHUNK; i++) {
             float y[2];
             UNROLL for (int c = 0; c < 2; c++) {
@@ -96,13 +112,19 @@ KERNEL(THREADS, 3) delta_prepare(const Args args) {
         load_values(x, raw[part][i].items + column);
         const float factor = 1 / sqrtf(warp_squares(x) + op.eps);
         UNROLL for (int c = 0; c < 4; c++) x[c] *= factor;
+#if !BY_KEY
         store_values(unit[part][i] + column, x);
+#endif
         store_values((part ? keys.k : keys.q)[i] + column, x);
     }
+#if BY_KEY
+    write_decays(args, key_head, first_row, values(0).mixing);
+#else
     __syncthreads();
     if (warp_id() < 2) dot_all(unit[warp_id()], unit[1], dots[warp_id()]);
     __syncthreads();
     for (int i = warp_id(); i < SHARING; i += THREADS / 32) {
         solve(args, i * KEY_HEADS + key_head, first_row, dots[0], dots[1], values(i).mixing);
     }
+#endif
 }

@@ -2,8 +2,9 @@
 // take the gate's rows, and eight those of the up matrix. Blocks along y take eight rows of the shared expert each, and
 // then a job each.
 //
-// WIDTH; HIDDEN; USED; GATE and UP (types); UP_OFFSET;
+// As activation.cuh; WIDTH; HIDDEN; USED; GATE and UP (types); UP_OFFSET;
 // with a shared expert, SHARED_GATE, SHARED_UP and SHARED_HIDDEN.
+#include "activation.cuh"
 #include "matvec.cuh"
 #include "routing.cuh"
 
@@ -45,7 +46,7 @@ DEVICE void run(const Args& args, const u8* gate_weights, const u8* up_weights, 
         }
         __syncthreads();
         if (warp_id() >= rows) continue;
-        const float hidden[1] = {exact_swiglu(gate.result(warp_id(), lane_id()), up.result(warp_id(), lane_id()))};
+        const float hidden[1] = {activation<true>(gate.result(warp_id(), lane_id()), up.result(warp_id(), lane_id()))};
         out.store(out_of(first + warp_id()), OUTPUTS, 32 * blockIdx.x + lane_id(), hidden);
     }
 }

@@ -107,14 +107,14 @@ template <class W, int GROUPS> struct TileSpan<W, GROUPS, true> {
 };
 
 // A matrix of OUTPUTS rows and COLUMNS columns, of which each warp takes DEPTH tiles. A warp may keep FLOAT_BYTES bytes
-// of each row of float weights in registers. The warps form teams unless WHOLE.
-template <class W, int COLUMNS, int OUTPUTS, int DEPTH, int FLOAT_BYTES = 256, bool WHOLE = false> struct Matvec {
+// of each row of float weights in registers. The warps form teams unless WHOLE. It may be a slice of wider tiles.
+template <class W, int COLUMNS, int OUTPUTS, int DEPTH, int FLOAT_BYTES = 256, bool WHOLE = false, int TILE_COLUMNS = COLUMNS> struct Matvec {
     using Work = TileSpan<W, least(most(FLOAT_BYTES / W::BYTES, 1), SPAN_GROUPS)>;
     using Input = typename Work::Input;
     static constexpr int SPANS = ceil_div(COLUMNS, SPAN), LANES = least(SPANS, 8), TEAMS = WHOLE ? 1 : 8 / LANES;
     static constexpr int TILES = ceil_div(OUTPUTS, TILE_ROWS), BLOCK_TILES = TEAMS * DEPTH;
     static constexpr int BLOCKS = ceil_div(TILES, BLOCK_TILES), BLOCK_OUTPUTS = BLOCK_TILES * TILE_ROWS;
-    static constexpr int TILE_BYTES = tile_bytes<W>(COLUMNS), SPAN_BYTES = tile_bytes<W>(SPAN);
+    static constexpr int TILE_BYTES = tile_bytes<W>(TILE_COLUMNS), SPAN_BYTES = tile_bytes<W>(SPAN);
     static constexpr int SHARED_BYTES_FOR_A_ROW = 8 * (sizeof(Input) + DEPTH * Work::SUMS * sizeof(float));
 
     u8* shared;

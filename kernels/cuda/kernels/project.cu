@@ -2,6 +2,8 @@
 // along y take eight rows each.
 //
 // WIDTH; PARTS; EACH_PART(X) calls X(index, type, outputs, depth); ADD: add to the outputs; RESIDENT: blocks for an SM.
+// CAP, if defined, bounds the results softly. As groups.cuh.
+#include "groups.cuh"
 #include "matvec.cuh"
 
 struct Args {
@@ -14,24 +16,33 @@ struct Args {
     } parts[PARTS];
 };
 
+DEVICE float capped(float x) {
+#ifdef CAP
+    x = CAP * tanhf(x / CAP);
+#endif
+    return x;
+}
+
 // Runs the part if `block` is one of its blocks, and otherwise takes those off.
 template <class W, int OUTPUTS, int DEPTH> DEVICE bool run_part(const Args& args, int index, int& block) {
-    using Product = Matvec<W, WIDTH, OUTPUTS, DEPTH, RESIDENT == 1 ? 1024 : 256>;
+    using Product = Matvec<W, WIDTH, OUTPUTS, DEPTH, RESIDENT == 1 ? 1024 : 256, false, PITCH>;
     if (block >= Product::BLOCKS) return block -= Product::BLOCKS, false;
     const int first_row = blockIdx.y * MAX_WINDOW;
     const Product product = {shared_memory(), least(args.rows - first_row, MAX_WINDOW)};
     const auto out = [&](int row, int column) -> float& {
-        return args.parts[index].out[(first_row + row) * stride_of(OUTPUTS) + column];
+        return args.parts[index].out[group_row(first_row + row) * stride_of(OUTPUTS) + column];
     };
     const auto output = [&](int row, int column, float sum) {
         if (ADD) {
             out(row, column) = fmaf(args.scale, sum, out(row, column));
         } else {
-            out(row, column) = args.scale * sum;
+            out(row, column) = capped(args.scale * sum);
         }
     };
-    const auto row_of = [&](int row) { return first_row + row; };
-    product.run(args.parts[index].weights, block, args.input, row_of, [] { await_earlier_kernels(); }, output);
+    const auto row_of = [&](int row) { return group_row(first_row + row); };
+    product.run(
+        args.parts[index].weights + group_offset<W>(), block, args.input, row_of, [] { await_earlier_kernels(); },
+        output);
     return true;
 }
 

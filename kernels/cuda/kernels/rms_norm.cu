@@ -1,24 +1,30 @@
-// What happens to a stream between two sublayers, a block to a row: the experts' results are added (if USED is
-// defined), and the row is normalised into another buffer (if Out is defined). A thread keeps its values in registers.
+// What happens to a row between two sublayers, a block to a row. A thread keeps its values in registers, through each
+// of these steps whose macro is defined:
 //
-// WIDTH; THREADS; Out (a type); USED, with Result (a type), SHARED (0 none, 1 plain, 2 weighed) and TIERED.
-#include "mailbox.cuh"
+// USED: the experts' results are added to the input, which with OVERWRITE counts as zeros. As expert_sum.cuh.
+// ADDED_WEIGHT (whether there is one): the row is normalised and added to a stream, which becomes the row.
+// Out (a type), with WEIGHTS (0 none, 1 one, or PARTS): the row is normalised into another buffer.
+//
+// WIDTH; THREADS; In (a type). Blocks along y take one of PARTS parts each, of an input that has 1 or PARTS: INPUTS.
 #include "quantized.cuh"
+#ifdef USED
+#include "expert_sum.cuh"
+#else
+constexpr bool OVERWRITE = false;
+#endif
 
 constexpr int ROUNDS = ceil_div(WIDTH, 4 * THREADS);
 
 struct Args {
-    float* stream;
+    In* input;
 #ifdef USED
-    const float* weights;
-    const Result* routed;
-    const Result* shared;
-    const float* shared_logits;
+    ExpertSum sum;
+#endif
+#ifdef ADDED_WEIGHT
+    const float* added_norm;
+    float* stream;
+    float added_eps;
     float scale;
-    u32 ticket;
-    Answer* answer;
-    Settled* settled;
-    const float* host_results;
 #endif
 #ifdef Out
     const float* norm;
@@ -29,71 +35,71 @@ struct Args {
 #endif
 };
 
+using Row = float[ROUNDS][4];
+
 DEVICE int column_of(int round) { return 4 * (round * THREADS + threadIdx.x); }
 
-#ifdef USED
-DEVICE void add_experts(const Args& args, int row, int column, bool on_cpu, float (&x)[4]) {
-    float results[USED + 1][4], weights[USED + 1];
-    UNROLL for (int i = 0; i < USED; i++) {
-        const int pair = row * USED + i;
-        weights[i] = args.weights[pair];
-        if (TIERED && on_cpu && args.settled->on_cpu[pair]) {
-            const float4 y = load_fresh<float4>(args.host_results + pair * WIDTH + column);
-            results[i][0] = y.x, results[i][1] = y.y, results[i][2] = y.z, results[i][3] = y.w;
-        } else {
-            load_values(results[i], args.routed + u64(pair) * WIDTH + column);
-        }
-    }
-    if (SHARED) load_values(results[USED], args.shared + row * WIDTH + column);
-    weights[USED] = SHARED == 2 ? exact_sigmoid(args.shared_logits[row * stride_of(1)]) : 1;
-    UNROLL for (int k = 0; k < 4; k++) {
-        float sum = 0;
-        UNROLL for (int i = 0; i < USED + (SHARED > 0); i++) sum = fmaf(weights[i], results[i][k], sum);
-        x[k] = fmaf(args.scale, sum, x[k]);
+template <class T> DEVICE void load_row(Row& x, const T* from) {
+    UNROLL for (int i = 0; i < ROUNDS; i++) {
+        if (column_of(i) < WIDTH) load_values(x[i], from + column_of(i));
     }
 }
-#endif
+
+// What a norm multiplies the row by.
+DEVICE float norm_factor(const Row& x, float eps, float (&partial)[THREADS / 32]) {
+    float squares = 0;
+    UNROLL for (int i = 0; i < 4 * ROUNDS; i++) squares = fmaf(x[i / 4][i % 4], x[i / 4][i % 4], squares);
+    return 1 / sqrtf(block_sum(squares, partial) / WIDTH + eps);
+}
+
+template <bool WEIGHED> DEVICE void normalize(float (&x)[4], float factor, const float (&weight)[4]) {
+    UNROLL for (int k = 0; k < 4; k++) x[k] = WEIGHED ? x[k] * factor * weight[k] : x[k] * factor;
+}
 
 KERNEL(THREADS, 1) rms_norm(const Args args) {
     release_next_kernel();
-    const int row = blockIdx.x;
-    float* stream = args.stream + u64(row) * WIDTH;
+    const int row = blockIdx.x, part = PARTS > 1 ? blockIdx.y : 0;
+    In* input = args.input + (u64(row) * INPUTS + (INPUTS > 1 ? part : 0)) * WIDTH;
+#ifdef ADDED_WEIGHT
+    Row added_weight = {}, before = {};
+    if (ADDED_WEIGHT) load_row(added_weight, args.added_norm);
+#endif
 #ifdef Out
-    float weight[ROUNDS][4] = {};
-    UNROLL for (int i = 0; i < ROUNDS; i++) {
-        if (column_of(i) < WIDTH) load_values(weight[i], args.norm + column_of(i));
-    }
+    Row weight = {};
+    if (WEIGHTS > 0) load_row(weight, args.norm + (WEIGHTS > 1 ? part : 0) * WIDTH);
 #endif
     await_earlier_kernels();
-    float x[ROUNDS][4] = {};
-    UNROLL for (int i = 0; i < ROUNDS; i++) {
-        if (column_of(i) < WIDTH) load_values(x[i], stream + column_of(i));
-    }
+    Row x = {};
+    if (!OVERWRITE) load_row(x, input);
+#ifdef ADDED_WEIGHT
+    float* stream = args.stream + u64(row) * WIDTH;
+    load_row(before, stream);
+#endif
 #ifdef USED
-    const bool on_cpu = TIERED && args.settled->cpu_experts;
-    if (on_cpu) {
-        if (threadIdx.x == 0) await_host(&args.answer->computed, args.ticket, args.settled, args.answer);
-        __syncthreads();
-    }
+    const bool on_cpu = args.sum.await_cpu();
     UNROLL for (int i = 0; i < ROUNDS; i++) {
         if (column_of(i) >= WIDTH) break;
-        add_experts(args, row, column_of(i), on_cpu, x[i]);
+        args.sum.add(row, column_of(i), on_cpu, x[i]);
+        store_values(input + column_of(i), x[i]);
+    }
+#endif
+#ifdef ADDED_WEIGHT
+    __shared__ float added_partial[THREADS / 32];
+    const float added_factor = norm_factor(x, args.added_eps, added_partial);
+    UNROLL for (int i = 0; i < ROUNDS; i++) {
+        if (column_of(i) >= WIDTH) break;
+        normalize<ADDED_WEIGHT>(x[i], added_factor, added_weight[i]);
+        UNROLL for (int k = 0; k < 4; k++) x[i][k] = args.scale * (before[i][k] + x[i][k]);
         store_values(stream + column_of(i), x[i]);
     }
 #endif
 #ifdef Out
     __shared__ float partial[THREADS / 32];
-    float squares = 0;
-    UNROLL for (int i = 0; i < 4 * ROUNDS; i++) squares = fmaf(x[i / 4][i % 4], x[i / 4][i % 4], squares);
-    squares = lanes_sum(squares);
-    if (lane_id() == 0) partial[warp_id()] = squares;
-    __syncthreads();
-    squares = 0;
-    UNROLL for (int i = 0; i < THREADS / 32; i++) squares += partial[i];
-    const float factor = 1 / sqrtf(squares / WIDTH + args.eps);
+    const float factor = norm_factor(x, args.eps, partial);
+    const int first = args.out_column + part * (args.out_width / PARTS);
     UNROLL for (int i = 0; i < ROUNDS; i++) {
-        UNROLL for (int k = 0; k < 4; k++) x[i][k] = x[i][k] * factor * weight[i][k];
-        args.out.store(row, args.out_width, args.out_column + column_of(i), x[i], column_of(i) < WIDTH);
+        normalize<(WEIGHTS > 0)>(x[i], factor, weight[i]);
+        args.out.store(row, args.out_width, first + column_of(i), x[i], column_of(i) < WIDTH);
     }
 #endif
 }

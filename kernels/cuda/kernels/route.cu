@@ -4,8 +4,9 @@
 // When TIERED, it also reports the routing to the host. If an expert is missing it sends the rows too, waits for the
 // orders, and brings the expert-to-slot table up to date.
 //
-// EXPERTS; USED; WIDTH; TIERED.
+// As router.cuh; WIDTH; TIERED.
 #include "mailbox.cuh"
+#include "router.cuh"
 #include "routing.cuh"
 
 constexpr int THREADS = 256;
@@ -23,6 +24,7 @@ struct Args {
     Report* report;
     Answer* answer;
     Settled* settled;
+    Router router;
 };
 
 // Leaves in `sources` where each expert can be read, or null if the CPU has it.
@@ -71,6 +73,7 @@ KERNEL(THREADS, 1) route(const Args args) {
     __shared__ int counts[EXPERTS], jobs;
     __shared__ u16 experts[PAIRS], ranks[PAIRS], job_of[EXPERTS][MAX_DECODE_ROWS / MAX_WINDOW];
     release_next_kernel();
+    args.router.prefetch(THREADS);
     if (threadIdx.x == 0) jobs = 0;
     NO_UNROLL for (int expert = threadIdx.x; expert < EXPERTS; expert += THREADS) {
         counts[expert] = 0;
@@ -81,7 +84,7 @@ KERNEL(THREADS, 1) route(const Args args) {
     NO_UNROLL for (int expert = threadIdx.x; TIERED && expert < EXPERTS; expert += THREADS) sources[expert] = args.table[expert];
 
     NO_UNROLL for (int row = warp_id(); row < args.rows; row += THREADS / 32) {
-        const Pick pick = pick_experts<EXPERTS, USED>(args.logits + row * stride_of(EXPERTS));
+        const Pick pick = args.router.pick(row, args.logits + row * stride_of(EXPERTS));
         if (lane_id() >= USED) continue;
         const int pair = row * USED + lane_id(), rank = atomic_add(&counts[pick.expert], 1);
         args.weights[pair] = pick.weight;

@@ -30,6 +30,7 @@ macro_rules! sources {
 
 sources! {
     Activate = "activate",
+    AddSlices = "add_slices",
     AttentionDecode = "attention_decode",
     AttentionFinish = "attention_finish",
     AttentionGather = "attention_gather",
@@ -37,20 +38,25 @@ sources! {
     AttentionPrompt = "attention_prompt",
     AttentionStore = "attention_store",
     Choose = "choose",
+    Convolution = "convolution",
     DeltaDecode = "delta_decode",
     DeltaFinish = "delta_finish",
     DeltaPrepare = "delta_prepare",
     DeltaScan = "delta_scan",
+    DeltaWalk = "delta_walk",
     ExpertDown = "expert_down",
     ExpertUp = "expert_up",
     Fetch = "fetch",
     Matmul = "matmul",
+    MatmulParts = "matmul_parts",
     Norm = "rms_norm",
     Pool = "pool",
     Project = "project",
     PromptJobs = "prompt_jobs",
     PromptRoute = "prompt_route",
     ReadAll = "read_all",
+    ReadStreams = "read_streams",
+    Recall = "recall",
     Ring = "ring",
     Route = "route",
     SelectBest = "select_best",
@@ -59,6 +65,7 @@ sources! {
     Stamp = "stamp",
     Upload = "upload",
     WindowCopy = "window_copy",
+    WriteStreams = "write_streams",
 }
 
 macro_rules! headers {
@@ -68,15 +75,20 @@ macro_rules! headers {
 /// Every header, by name.
 pub static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
     let files = headers!(
+        "activation.cuh",
         "attention.cuh",
         "common.cuh",
         "delta.cuh",
+        "expert_sum.cuh",
+        "groups.cuh",
         "heads.cuh",
         "kv.cuh",
         "mailbox.cuh",
+        "matmul.cuh",
         "matvec.cuh",
         "ptx.cuh",
         "quantized.cuh",
+        "router.cuh",
         "routing.cuh",
         "select.cuh",
         "sight.cuh",
@@ -121,6 +133,11 @@ impl Kernel {
     pub fn with(mut self, name: &str, value: impl Display) -> Self {
         writeln!(self.defines, "#define {name} {value}").expect("a string takes any text");
         self
+    }
+
+    /// For a number that all layers share. One that varies belongs in the arguments, or each would be compiled apart.
+    pub fn with_float(self, name: &str, value: f32) -> Self {
+        self.with(name, format_args!("float_of({:#x}u)", value.to_bits()))
     }
 
     /// The text to compile.

@@ -8,6 +8,7 @@
 
 mod programs;
 
+use programs::families::{decay_by_key, gated_streams, variants};
 use programs::sights::Layer;
 use programs::{attention, every_operation, product};
 use strata_gguf::WeightType;
@@ -23,7 +24,9 @@ fn compile(arch: u32) {
     let formats = KvFormat::ALL.into_iter().skip(turn).step_by(ARCHS.len()).map(attention);
     // The first layer has all the sources that plain attention lacks.
     let layers = [Layer::ALL[0], Layer::ALL[1 + turn]].map(|layer| layer.program(KvFormat::ALL[turn]));
-    let programs: Vec<_> = std::iter::once(every_operation()).chain(types).chain(formats).chain(layers).collect();
+    let operations =
+        [every_operation(), gated_streams(), decay_by_key()].into_iter().chain((arch == 90).then(variants));
+    let programs: Vec<_> = operations.chain(types).chain(formats).chain(layers).collect();
     for (index, kernel) in strata_cuda::compile_all(&programs, arch).unwrap().iter().enumerate() {
         let number = |unit| kernel.log.split_once(unit).and_then(|(before, _)| before.split_whitespace().last());
         let (registers, spilled) = (number(" registers").unwrap_or("?"), number(" bytes spill stores").unwrap_or("?"));

@@ -67,7 +67,6 @@ pub struct Cuda {
 
 impl Cuda {
     pub fn open(program: &Program, limits: &Limits, options: &Options) -> Result<Self> {
-        lower::check(program)?;
         let gpu = probe().map_err(|why| Error::Refused(why.to_string()))?;
         driver::bind()?;
         let sizes = Layout::unplaced(program, limits);

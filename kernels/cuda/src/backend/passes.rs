@@ -4,7 +4,7 @@ use super::{Cuda, Last, Setup};
 use crate::driver::Address;
 use crate::executor::Recording;
 use crate::layout::{BATCH_BYTES, Bump, Frame, SUMMARIES, SUMMARY_BYTES, max_graphs};
-use crate::lower::{DecodeShape, Step, segment_words};
+use crate::lower::{DecodeShape, HostRows, Step, segment_words};
 use crate::tiers::Staging;
 use std::ops::Range;
 use std::sync::Mutex;
@@ -18,7 +18,7 @@ pub struct DecodeGraph {
     /// The index of the stage, and the shape.
     key: (usize, DecodeShape),
     recording: Recording,
-    embeds: Vec<(Tensor, f32, Address)>,
+    fills: Vec<(HostRows, Address)>,
     /// Each layer of experts, how many of them a row uses, and their activation.
     routed: Vec<(usize, usize, Activation)>,
 }
@@ -38,6 +38,9 @@ impl Cuda {
         {
             return Err(Error::Refused(format!("token {token} is not in a vocabulary of {vocabulary}")));
         }
+        if ops.ops().any(|op| matches!(op, Op::Feed { .. })) && batch.feed.is_none() {
+            return Err(Error::Refused("this stage needs a batch with a feed".into()));
+        }
         let mut progress = self.progress.clone();
         let recurrent = ops.is_recurrent();
         let replay = |segment: &Segment| if recurrent { progress[segment.slot].advance(segment) } else { Ok(0) };
@@ -51,7 +54,9 @@ impl Cuda {
         let (rows, cells) = (batch.tokens.len(), needs.iter().map(|&(_, cells)| cells).sum());
         let frame = match batch.kind {
             BatchKind::Decode => self.decode(&setup, stage, batch, &replays, cells)?,
-            BatchKind::Prompt => self.prompt(&setup, stage, batch, replays[0])?,
+            BatchKind::Prompt => {
+                self.prompt(&setup, stage, batch, replays[0]).inspect_err(|_| self.tiers.abandon_prompt())?
+            }
         };
         self.last = Some(Last { stage, frame, rows, scored: 0..0 });
         Ok(())
@@ -80,7 +85,7 @@ impl Cuda {
             owners[first_row..][..segment.rows].fill(index as u8);
             first_row += segment.rows;
         }
-        graph.embeds.iter().for_each(|(table, scale, to)| self.embed(table, *scale, batch.tokens, *to));
+        graph.fills.iter().try_for_each(|(source, to)| self.fill(source, batch, 0..rows, *to))?;
         host.mailbox.clear(&self.host);
         self.executor.replay(&graph.recording, cells)?;
         let served = if setup.tiered {
@@ -117,15 +122,15 @@ impl Cuda {
         let stage = &setup.program.stages[key.0];
         let steps = setup.target().decode(stage, key.1);
         let recording = self.executor.record(&steps.iter().filter_map(Step::launch).collect::<Vec<_>>())?;
-        let embeds = steps.into_iter().filter_map(|step| match step {
-            Step::Embed { table, scale, to } => Some((table, scale, to)),
+        let fills = steps.into_iter().filter_map(|step| match step {
+            Step::Fill { rows, to } => Some((rows, to)),
             _ => None,
         });
         let routed = stage.ops().filter_map(|op| match op {
             Op::Experts(op) => Some((setup.layout.experts.layer_of(op), op.router.used, op.activation)),
             _ => None,
         });
-        Ok(DecodeGraph { key, recording, embeds: embeds.collect(), routed: routed.collect() })
+        Ok(DecodeGraph { key, recording, fills: fills.collect(), routed: routed.collect() })
     }
 
     /// Takes the batch through one layer at a time, so that a layer's missing experts cross the bus once.
@@ -154,9 +159,9 @@ impl Cuda {
                         (Step::Launch(launch), _) => {
                             self.executor.launch(&launch, BatchKind::Prompt, chunk.position + chunk.rows)?;
                         }
-                        (Step::Embed { table, scale, to }, _) => {
+                        (Step::Fill { rows, to }, _) => {
                             self.executor.finish()?;
-                            self.embed(&table, scale, &batch.tokens[first..][..chunk.rows], to);
+                            self.fill(&rows, batch, first..first + chunk.rows, to)?;
                         }
                         (Step::Routed { layer }, Some(staging)) => {
                             self.tiers.await_experts(staging, layout, layer, &mut self.host, &mut self.executor)?;
@@ -170,6 +175,18 @@ impl Cuda {
             }
         }
         Ok(frame)
+    }
+
+    /// Writes some of a batch's rows to pinned RAM.
+    fn fill(&mut self, source: &HostRows, batch: &Batch, rows: Range<usize>, to: Address) -> Result<()> {
+        match source {
+            HostRows::Embed { table, scale } => self.embed(table, *scale, &batch.tokens[rows], to),
+            HostRows::Feed { .. } => {
+                let out = self.host.slice(to, rows.len() * source.stride());
+                batch.feed.expect("the batch was checked").fill(rows, source.stride(), out)?;
+            }
+        }
+        Ok(())
     }
 
     fn embed(&mut self, table: &Tensor, scale: f32, tokens: &[u32], to: Address) {

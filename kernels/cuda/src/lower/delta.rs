@@ -4,14 +4,14 @@ use super::{Lowering, Rows, segment_args, segment_words};
 use crate::driver::Address;
 use crate::kernel::{Args, Kernel, Launch, Source, Traffic, args};
 use crate::layout::{Bump, Element};
-use strata_ops::{DELTA_HEAD, DELTA_TAPS, DeltaRule, MAX_WINDOW, Segment, StateSpec};
+use strata_ops::{DELTA_HEAD, DELTA_TAPS, Decay, DeltaRule, Gate, MAX_WINDOW, Segment, StateSpec};
 
 const CHUNK: usize = 16;
 const MATRIX_BYTES: usize = 4 * DELTA_HEAD * DELTA_HEAD;
 
 /// The size of one sequence's state.
 pub fn state_bytes(spec: &StateSpec) -> usize {
-    let log = (MAX_WINDOW - 1) * (2 * 4 * DELTA_HEAD + 16);
+    let log = (MAX_WINDOW - 1) * (2 * 4 * DELTA_HEAD + if spec.decays_by_key { 4 * DELTA_HEAD } else { 16 });
     spec.value_heads * (MATRIX_BYTES + log) + (MAX_WINDOW + DELTA_TAPS - 1) * 4 * spec.channels()
 }
 
@@ -24,7 +24,8 @@ impl Scratch {
     pub fn take(bump: &mut Bump, spec: &StateSpec, rows: usize) -> Self {
         // Rows that start within a chunk may reach into one more.
         let (chunks, vectors) = (rows.div_ceil(CHUNK) + 1, 2 * CHUNK * DELTA_HEAD);
-        let mixing = 2 * 2 * CHUNK * CHUNK + 2 * 4 * CHUNK;
+        let mixing =
+            if spec.decays_by_key { 4 * CHUNK * (DELTA_HEAD + 1) } else { 2 * 2 * CHUNK * CHUNK + 2 * 4 * CHUNK };
         Self {
             keys: bump.take(chunks * spec.key_heads * 2 * vectors),
             values: bump.take(chunks * spec.value_heads * (vectors + mixing)),
@@ -32,13 +33,24 @@ impl Scratch {
     }
 }
 
-fn kernel(source: Source, spec: &StateSpec, local: Element) -> Kernel {
-    source.kernel().with("KEY_HEADS", spec.key_heads).with("VALUE_HEADS", spec.value_heads).with("Local", local)
+fn kernel(source: Source, op: &DeltaRule, spec: &StateSpec, local: Element) -> Kernel {
+    let kernel = source
+        .kernel()
+        .with("KEY_HEADS", spec.key_heads)
+        .with("VALUE_HEADS", spec.value_heads)
+        .with("Local", local)
+        .with("INPUTS", op.qkv.len())
+        .with("BY_KEY", spec.decays_by_key)
+        .with("GATE", if op.gate == Gate::Silu { "silu" } else { "sigmoid" });
+    if let Decay::Bounded { floor } = op.decay { kernel.with_float("FLOOR", floor) } else { kernel }
 }
 
-fn decode(spec: &StateSpec, segments: usize, args: Args) -> Launch {
-    let launch =
-        kernel(Source::DeltaDecode, spec, Element::F32).launch([spec.value_heads, segments, 1], 4 * DELTA_HEAD, args);
+fn decode(op: &DeltaRule, spec: &StateSpec, segments: usize, args: Args) -> Launch {
+    let launch = kernel(Source::DeltaDecode, op, spec, Element::F32).launch(
+        [spec.value_heads, segments, 1],
+        4 * DELTA_HEAD,
+        args,
+    );
     launch.named("delta_rule").moving(Traffic::Fixed(2 * segments * spec.value_heads * MATRIX_BYTES))
 }
 
@@ -46,32 +58,32 @@ impl Lowering<'_> {
     pub(super) fn delta_rule(&mut self, op: &DeltaRule) {
         let (layout, spec) = (self.target.layout, &self.target.program[op.state]);
         let state = args![layout.sequences.states[op.state.index()], layout.sequences.slot_bytes as u64];
-        let buffers = [op.qkv[0], op.z, op.alpha, op.beta].map(|buffer| self.view(buffer).address);
-        let vectors = [&op.conv[0], &op.a, &op.dt_bias].map(|tensor| layout.weights.vector(tensor));
+        let buffers = op.qkv.iter().chain([&op.z, &op.alpha, &op.beta]).map(|&buffer| self.view(buffer).address);
+        let vectors = op.conv.iter().chain([&op.a, &op.dt_bias]).map(|tensor| layout.weights.vector(tensor));
+        let (buffers, vectors) = (buffers.fold(state, Args::and), vectors.fold(Args::default(), Args::and));
         let out = self.view(op.out);
         self.wrote(out, true);
-        let delta = vectors
-            .into_iter()
-            .fold(buffers.into_iter().fold(state, Args::and).and(out), Args::and)
-            .and(self.norm_weight(&op.norm))
-            .and(op.norm.eps)
-            .end();
+        let delta = args![&buffers, out, &vectors, self.norm_weight(&op.norm), op.eps, op.norm.eps];
         let (segment, replay) = match self.rows {
-            Rows::Decode(shape) => return self.push(decode(spec, shape.segments, args![&self.rows_args(), &delta])),
+            Rows::Decode(shape) => {
+                return self.push(decode(op, spec, shape.segments, args![&self.rows_args(), &delta]));
+            }
             Rows::Chunk { segment, replay, .. } => (segment, replay),
         };
         if replay > 0 {
             let no_rows = segment_args(segment_words(&Segment { rows: 0, ..segment }, 0, replay));
-            self.push(decode(spec, 1, args![Address::default(), &no_rows, &delta]));
+            self.push(decode(op, spec, 1, args![Address::default(), &no_rows, &delta]));
         }
         let Scratch { keys, values } = Scratch::take(&mut self.scratch(), spec, segment.rows);
         let chunks = (segment.position % CHUNK + segment.rows).div_ceil(CHUNK);
         let common = args![&segment_args(segment_words(&segment, 0, 0)), &delta];
-        let kernel = |source| kernel(source, spec, Element::F16);
+        let kernel = |source| kernel(source, op, spec, Element::F16);
         self.push(kernel(Source::DeltaPrepare).launch([spec.key_heads, chunks, 1], 256, args![&common, keys, values]));
-        let scan = kernel(Source::DeltaScan).launch(
-            [DELTA_HEAD / 32, spec.value_heads, 1],
-            64,
+        // Either has two threads for each value.
+        let (source, threads) = if spec.decays_by_key { (Source::DeltaWalk, 128) } else { (Source::DeltaScan, 64) };
+        let scan = kernel(source).launch(
+            [2 * DELTA_HEAD / threads, spec.value_heads, 1],
+            threads,
             args![&common, keys, values, chunks],
         );
         self.push(scan.moving(Traffic::Fixed(2 * spec.value_heads * MATRIX_BYTES)));

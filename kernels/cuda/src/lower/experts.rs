@@ -1,13 +1,15 @@
 //! Routed experts and the shared one.
 
-use super::products::{Jobs, Matmul, MatmulBlock, Matvec, Write};
-use super::rows::Sum;
+use super::groups::Groups;
+use super::matmul::{Jobs, Matmul, MatmulBlock};
+use super::pending::{Pending, Work};
+use super::products::{Matvec, Write};
 use super::{Lowering, Rows, Step};
 use crate::driver::Address;
-use crate::kernel::{Launch, Source, Traffic, args};
+use crate::kernel::{Args, Kernel, Launch, Source, Traffic, args};
 use crate::layout::{Bump, Element, Layout, View};
 use strata_ops::exact::GROUP;
-use strata_ops::{BatchKind, Experts, MAX_WINDOW, Matrix};
+use strata_ops::{BatchKind, Experts, MAX_WINDOW, Matrix, Router, Scoring};
 
 /// The blocks of `fetch.cu`: with 16 KiB of reads each, enough to fill the bus.
 const FETCH_BLOCKS: usize = 32;
@@ -69,8 +71,15 @@ impl Lowering<'_> {
         let layer = layout.experts.layer_of(op);
         let weight = op.shared.as_ref().and_then(|shared| shared.weight.as_ref());
         let mut parts = vec![(&op.router.matrix, scratch.logits)];
-        parts.extend(weight.map(|weight| (weight, scratch.shared_logits)));
-        self.project("router", self.view(op.router.input), &parts, Write::Set(1.0));
+        if let Some(part) = weight.map(|weight| (weight, scratch.shared_logits)) {
+            if op.router.input == op.input {
+                parts.push(part);
+            } else {
+                self.project("router", self.view(op.input), &[part], Write::PLAIN);
+            }
+        }
+        self.quantize(self.view(op.input));
+        self.project("router", self.view(op.router.input), &parts, Write::PLAIN);
         if decode {
             self.route(op, layer, &scratch);
             self.decode_experts(op, layer, &scratch);
@@ -83,21 +92,52 @@ impl Lowering<'_> {
             .kernel()
             .with("USED", op.router.used)
             .with("Result", self.local())
+            .with("OVERWRITE", op.overwrite)
             .with("SHARED", usize::from(op.shared.is_some()) + usize::from(weight.is_some()))
             .with("TIERED", decode && self.target.tiered);
         let results = args![scratch.routed.out.address, scratch.shared.out.address, scratch.shared_logits.address];
         let host = args![mailbox.answer, layout.settled, mailbox.results];
         let args = args![stream.address, scratch.weights, &results, op.scale, layer + 1, &host];
-        self.pending = Some(Sum { stream, kernel, args });
+        self.pending = Some(Pending { work: Work::ExpertSum, results: vec![stream], kernel, args });
+    }
+
+    /// A kernel with the macros of `router.cuh`, and its `Router`.
+    fn router(&self, source: Source, router: &Router) -> (Kernel, Args) {
+        let (scoring, sharpness) = match router.scoring {
+            Scoring::Softmax { sharpness } => ("SOFTMAX", sharpness),
+            Scoring::Sigmoid => ("SIGMOID", 1.0),
+            Scoring::RootSoftplus => ("ROOT_SOFTPLUS", 1.0),
+        };
+        let kernel = source
+            .kernel()
+            .with("EXPERTS", router.matrix.rows.len())
+            .with("USED", router.used)
+            .with("SCORING", scoring)
+            .with_float("SHARPNESS", sharpness)
+            .with_float("SCALE", router.scale)
+            .with("BIASED", router.bias.is_some())
+            .with("CHOSEN", router.chosen.is_some())
+            .with("GAINED", router.gains.is_some());
+        let chosen = router.chosen.map(|chosen| self.view(chosen).address).unwrap_or_default();
+        (kernel, args![self.vector(router.bias.as_ref()), chosen, self.vector(router.gains.as_ref())])
     }
 
     fn route(&mut self, op: &Experts, layer: usize, scratch: &Scratch) {
         let (layout, input) = (self.target.layout, self.view(op.input));
         let (mailbox, tiered) = (&layout.host.mailbox, self.target.tiered);
-        let kernel = Source::Route.kernel().with("EXPERTS", op.count()).with("USED", op.router.used);
+        let (kernel, router) = self.router(Source::Route, &op.router);
         let table = layout.expert_slots + 8 * layer * op.count();
         let host = args![input.address, mailbox.input, mailbox.report(layer), mailbox.answer, layout.settled];
-        let args = args![scratch.logits.address, table, scratch.weights, scratch.jobs, self.count(), layer + 1, &host];
+        let args = args![
+            scratch.logits.address,
+            table,
+            scratch.weights,
+            scratch.jobs,
+            self.count(),
+            layer + 1,
+            &host,
+            &router
+        ];
         self.push(kernel.with("WIDTH", input.width).with("TIERED", tiered).launch([1, 1, 1], 256, args));
         if tiered {
             self.push(fetch(layout, layer));
@@ -134,13 +174,13 @@ impl Lowering<'_> {
         let across = kinds.iter().map(|[gate, ..]| gate.rows.len() / GROUP).max();
         let bytes = |&[gate, up, _]: &[&Matrix; 3]| {
             let turn = if gate.tensor.ty.is_float() || up.tensor.ty.is_float() { MAX_WINDOW / 2 } else { MAX_WINDOW };
-            [gate, up].into_iter().map(|matrix| Matvec { matrix, depth: 2 }.shared_bytes(rows.min(turn))).sum()
+            [gate, up].into_iter().map(|matrix| Matvec::whole(matrix, 2).shared_bytes(rows.min(turn))).sum()
         };
-        let launch = up.launch(grid(across), 2 * Matvec::THREADS, args);
+        let launch = up.with_activation(op.activation).launch(grid(across), 2 * Matvec::THREADS, args);
         let shared_bytes = kinds.iter().map(bytes).max().unwrap_or(0);
         self.push(launch.with_shared(shared_bytes).moving(Traffic::Fixed(traffic(0) + traffic(1))));
 
-        let downs = || kinds.iter().map(|&[.., matrix]| Matvec { matrix, depth: 1 });
+        let downs = || kinds.iter().map(|&[.., matrix]| Matvec::whole(matrix, 1));
         let (out, shared_out) = (scratch.routed.out.address, scratch.shared.out.address);
         let args = args![scratch.jobs, hidden, out, shared_hidden, shared_out, weights[2], shared_rows];
         let down = kernel(Source::ExpertDown, &[("DOWN", 2)]).with("DOWN_OFFSET", offsets[2]);
@@ -151,8 +191,8 @@ impl Lowering<'_> {
 
     fn prompt_experts(&mut self, op: &Experts, layer: usize, scratch: &Scratch) {
         let (layout, input, rows) = (self.target.layout, self.view(op.input), self.count());
-        let kernel = Source::PromptRoute.kernel().with("EXPERTS", op.count()).with("USED", op.router.used);
-        let args = args![scratch.logits.address, scratch.weights, layout.counts, scratch.lists, rows];
+        let (kernel, router) = self.router(Source::PromptRoute, &op.router);
+        let args = args![scratch.logits.address, scratch.weights, layout.counts, scratch.lists, rows, &router];
         self.push(kernel.launch([rows.div_ceil(8), 1, 1], 256, args).named("route"));
         let block = MatmulBlock::routed(rows * op.router.used / op.count());
         let (host_counts, job_rows) = (layout.host.counts + 4 * layer * op.count(), block.tokens);
@@ -160,14 +200,21 @@ impl Lowering<'_> {
         let args = args![layout.counts, host_counts, scratch.jobs, op.count(), rows, job_rows, count];
         self.push(Source::PromptJobs.kernel().launch([1, 1, 1], 1024, args).named("route"));
 
-        let write = Write::Set(1.0);
+        let product = |input, matrix, up, out| Matmul {
+            input,
+            matrix,
+            up,
+            groups: Groups::whole(input),
+            out,
+            write: Write::PLAIN,
+        };
         let halves = |[gate, up, down]: [_; 3], hidden: &Hidden| {
-            let first = Matmul { input, matrix: gate, up: Some(up), out: hidden.hidden, write };
-            [first, Matmul { input: hidden.hidden, matrix: down, up: None, out: hidden.out, write }]
+            let first = product(input, gate, Some((up, op.activation)), hidden.hidden);
+            [first, product(hidden.hidden, down, None, hidden.out)]
         };
         if let Some(shared) = &op.shared {
             let products = halves([&shared.gate, &shared.up, &shared.down], &scratch.shared);
-            products.iter().for_each(|product| self.matmul("shared_expert", product));
+            products.into_iter().for_each(|product| self.matmuls("shared_expert", vec![product]));
         }
         self.steps.push(Step::Routed { layer });
         let table = if self.target.tiered { layout.staged_slots } else { layout.expert_slots };

@@ -3,10 +3,15 @@
 mod attention;
 mod delta;
 mod experts;
+mod groups;
+mod matmul;
+mod pending;
 mod pool;
 mod products;
+mod rings;
 mod rows;
 mod select;
+mod streams;
 
 use crate::Gpu;
 use crate::driver::Address;
@@ -14,23 +19,42 @@ use crate::kernel::{Args, Kernel, Launch, args};
 use crate::layout::{Bump, Element, Frame, Layout, View};
 use std::collections::BTreeSet;
 use strata_gguf::Tensor;
-use strata_ops::{
-    Activation, BatchKind, Buffer, Decay, Error, Gate, Lifetime, Limits, MAX_WINDOW, Norm, Op, Program, Result,
-    Scoring, Segment, Stage,
-};
+use strata_ops::{BatchKind, Buffer, Lifetime, Limits, MAX_WINDOW, Norm, Op, Program, Segment, Stage};
 
 pub use attention::PageRing;
 pub use delta::state_bytes;
 pub use experts::fetch;
 
+/// Rows that the host makes.
+#[derive(Clone, Debug)]
+pub enum HostRows {
+    /// `scale · table[token]`.
+    Embed { table: Tensor, scale: f32 },
+    /// Those of the batch's feed.
+    Feed { width: usize },
+}
+
+impl HostRows {
+    fn width(&self) -> usize {
+        match self {
+            Self::Embed { table, .. } => table.columns(),
+            Self::Feed { width } => *width,
+        }
+    }
+
+    /// Values from one row to the next.
+    pub fn stride(&self) -> usize {
+        self.width().next_multiple_of(16)
+    }
+}
+
 /// One thing to do for a batch.
 #[derive(Clone, Debug)]
 pub enum Step {
     Launch(Launch),
-    /// The host writes `scale · table[token]` for each row to pinned RAM, from where the next launch takes it.
-    Embed {
-        table: Tensor,
-        scale: f32,
+    /// The host writes rows to pinned RAM, from where the next launch takes them.
+    Fill {
+        rows: HostRows,
         to: Address,
     },
     /// Earlier launches have routed a chunk among a layer of experts, and those that follow need them.
@@ -92,8 +116,7 @@ struct Lowering<'a> {
     frame: &'a Frame,
     rows: Rows,
     steps: Vec<Step>,
-    /// Experts' results that are yet to be added to their stream, which a norm that follows does in passing.
-    pending: Option<rows::Sum>,
+    pending: Option<pending::Pending>,
     embeddings: Address,
     /// The buffers whose int8 form is up to date.
     quantized: Vec<Address>,
@@ -141,39 +164,50 @@ impl<'a> Target<'a> {
 
 impl Lowering<'_> {
     fn op(&mut self, op: &Op) {
-        if !matches!(op, Op::Norm(_)) {
-            self.add_pending();
+        if !matches!(op, Op::Norm(_) | Op::NormAdd { .. } | Op::Activate { .. } | Op::WriteStreams(_)) {
+            self.launch_pending();
         }
         match op {
-            Op::Embed { table, scale, out } => self.embed(table, *scale, self.view(*out)),
-            Op::Norm(op) => self.norm(self.view(op.input), &op.norm, self.view(op.out), op.column),
+            Op::Embed { table, scale, out } => {
+                self.fill(HostRows::Embed { table: table.clone(), scale: *scale }, self.view(*out))
+            }
+            Op::Feed { out } => self.fill(HostRows::Feed { width: self.view(*out).width }, self.view(*out)),
+            Op::Norm(op) => self.norm(self.view(op.input), &op.norm, self.view(op.out), op.parts, op.column, op.width),
+            Op::NormAdd { input, norm, stream, scale } => {
+                self.norm_add(self.view(*input), norm, self.view(*stream), *scale)
+            }
             Op::Project { input, parts } => {
                 let parts: Vec<_> = parts.iter().map(|(matrix, out)| (matrix, self.view(*out))).collect();
-                self.project("project", self.view(*input), &parts, products::Write::Set(1.0));
+                self.project_parts(self.view(*input), &parts);
             }
             Op::ProjectAdd { input, matrix, scale, stream } => {
                 let parts = [(matrix, self.view(*stream))];
                 self.project("project_add", self.view(*input), &parts, products::Write::Add(*scale));
             }
-            Op::Activate { gate, up, out, .. } => {
-                self.activate(self.view(*gate), up.map(|up| self.view(up)), self.view(*out))
+            Op::ProjectGroups { input, matrix, groups, out } => {
+                self.project_groups(self.view(*input), matrix, *groups, self.view(*out))
+            }
+            Op::Activate { activation, scale, gate, up, out } => {
+                self.activate(*activation, *scale, self.view(*gate), up.map(|up| self.view(up)), self.view(*out))
             }
             Op::Attend(op) => self.attend(op),
             Op::Pool(op) => self.pool(op),
             Op::Select(op) => self.select(op),
             Op::DeltaRule(op) => self.delta_rule(op),
+            Op::Convolve(op) => self.convolve(op),
             Op::Experts(op) => self.experts(op),
+            Op::ReadStreams(op) => self.read_streams(op),
+            Op::WriteStreams(op) => self.write_streams(op),
+            Op::Recall(op) => self.recall(op),
             Op::Keep { input, ring, last_only } => self.keep(self.view(*input), *ring, *last_only),
             Op::Previous { ring, batch, out } => {
                 self.previous(*ring, batch.map(|from| self.view(from)), self.view(*out))
             }
-            // `check` refuses the rest.
-            _ => {}
         }
     }
 
     fn finish(mut self) -> Vec<Step> {
-        self.add_pending();
+        self.launch_pending();
         self.steps
     }
 
@@ -206,9 +240,13 @@ impl Lowering<'_> {
         }
     }
 
-    /// A norm's weight, or null.
+    /// A small tensor, or null.
+    fn vector(&self, tensor: Option<&Tensor>) -> Address {
+        tensor.map(|tensor| self.target.layout.weights.vector(tensor)).unwrap_or_default()
+    }
+
     fn norm_weight(&self, norm: &Norm) -> Address {
-        norm.weight.as_ref().map(|weight| self.target.layout.weights.vector(weight)).unwrap_or_default()
+        self.vector(norm.weight.as_ref())
     }
 
     fn scratch(&self) -> Bump {
@@ -228,42 +266,16 @@ fn segment_args(words: [usize; 6]) -> Args {
     words.into_iter().fold(Args::default(), Args::and)
 }
 
-/// Refuses a program that the kernels cannot run.
-pub fn check(program: &Program) -> Result<()> {
-    let runs = |op: &Op| match op {
-        Op::Embed { table, out, .. } => table.columns() == program[*out].width,
-        Op::Norm(op) => op.parts == 1 && op.norm.weight.is_some() && program[op.input].lifetime == Lifetime::Stream,
-        Op::Activate { activation, scale, up, .. } => *activation == Activation::Silu && *scale == 1.0 && up.is_some(),
-        Op::DeltaRule(op) => {
-            let plain = op.decay == Decay::Softplus && op.gate == Gate::Silu && op.eps == op.norm.eps;
-            plain && op.qkv.len() == 1 && !program[op.state].decays_by_key
-        }
-        Op::Experts(op) => {
-            let router = &op.router;
-            let plain = router.scoring == Scoring::Softmax { sharpness: 1.0 } && router.scale == 1.0;
-            plain && router.gains.is_none() && !op.overwrite && op.activation == Activation::Silu
-        }
-        Op::Project { .. }
-        | Op::ProjectAdd { .. }
-        | Op::Keep { .. }
-        | Op::Previous { .. }
-        | Op::Attend(_)
-        | Op::Pool(_)
-        | Op::Select(_) => true,
-        _ => false,
-    };
-    if program.ops().all(runs) && program.heads().all(|head| head.norm.is_some() && head.cap.is_none()) {
-        return Ok(());
-    }
-    Err(Error::Refused("the CUDA backend lacks an operation of this model; try --device cpu".into()))
-}
-
 /// The most scratch that any operation takes for this many rows.
 pub fn scratch_bytes(program: &Program, limits: &Limits, kind: BatchKind, rows: usize) -> usize {
     let stages = program.stages.iter().filter(|stage| kind == BatchKind::Decode || stage.prompts);
     let bytes = stages.flat_map(Stage::ops).map(|op| {
         let mut bump = Bump::default();
         match op {
+            Op::Project { parts, .. } => {
+                _ = groups::slice_sums(&mut bump, parts.iter().map(|(matrix, _)| matrix), rows)
+            }
+            Op::ProjectGroups { matrix, groups, .. } => _ = groups::group_spans(&mut bump, matrix, kind, rows * groups),
             Op::Attend(op) => attention::scratch(&mut bump, op, program, limits, kind, rows),
             Op::Select(op) => select::scratch(&mut bump, op, program, limits, kind, rows),
             Op::DeltaRule(op) if kind == BatchKind::Prompt => {
@@ -288,10 +300,12 @@ pub fn kernels(program: &Program, limits: &Limits, gpu: &Gpu, tiered: bool) -> B
             steps.extend(target.decode(stage, DecodeShape { rows, segments: 1 }));
         }
         steps.extend(stage.head.iter().flat_map(|head| target.head(head, frame.buffers[head.input.index()], 1)));
-        for (layer, rows) in
-            stage.layers.iter().filter(|_| stage.prompts).flat_map(|layer| [(layer, 1), (layer, limits.chunk)])
-        {
-            steps.extend(target.chunk(&frame, layer, Segment { slot: 0, position: 0, rows, tentative: 0 }, 0, 1));
+        // Sparse attention takes other kernels once there are enough cells to choose from.
+        let chunks = [(0, 1), (0, limits.chunk), (limits.context.saturating_sub(limits.chunk), limits.chunk)];
+        for layer in stage.layers.iter().filter(|_| stage.prompts) {
+            for (position, rows) in chunks {
+                steps.extend(target.chunk(&frame, layer, Segment { slot: 0, position, rows, tentative: 0 }, 0, 1));
+            }
         }
     }
     steps.iter().filter_map(|step| Some(step.launch()?.kernel.clone())).collect()

@@ -53,6 +53,11 @@ impl Tiers {
         self.send_ahead(staging, layout, 0)
     }
 
+    /// After a prompt has failed, waits for the experts that are still on their way to what it borrowed.
+    pub fn abandon_prompt(&mut self) {
+        self.side.finish().ok();
+    }
+
     fn send_ahead(&mut self, staging: &Staging, layout: &Layout, turn: usize) -> Result<()> {
         let Some(&layer) = staging.ahead.get(turn) else { return Ok(()) };
         let (side, bytes) = (self.side.clone(), self.table.layers[layer].bytes);

@@ -1,5 +1,6 @@
 //! Programs of a real model's shapes, for compiling and timing the kernels.
 
+pub mod families;
 pub mod sights;
 
 use strata_gguf::{Gguf, Metadata, Tensor, TensorInfo, WeightType, Writer, random_blocks};

@@ -1,0 +1,48 @@
+// The addition of the experts' results to a stream, which the kernel that next reads the stream does in passing.
+//
+// WIDTH; USED; Result (a type); SHARED (0 none, 1 plain, 2 weighed); TIERED.
+#pragma once
+#include "mailbox.cuh"
+
+struct ExpertSum {
+    const float* weights;
+    const Result* routed;
+    const Result* shared;
+    const float* shared_logits;
+    float scale;
+    u32 ticket;
+    Answer* answer;
+    Settled* settled;
+    const float* host_results;
+
+    // The whole block waits for the results of the CPU, and learns whether there are any.
+    DEVICE bool await_cpu() const {
+        const bool on_cpu = TIERED && settled->cpu_experts;
+        if (on_cpu) {
+            if (threadIdx.x == 0) await_host(&answer->computed, ticket, settled, answer);
+            __syncthreads();
+        }
+        return on_cpu;
+    }
+
+    DEVICE void add(int row, int column, bool on_cpu, float (&x)[4]) const {
+        float results[USED + 1][4], weight[USED + 1];
+        UNROLL for (int i = 0; i < USED; i++) {
+            const int pair = row * USED + i;
+            weight[i] = weights[pair];
+            if (TIERED && on_cpu && settled->on_cpu[pair]) {
+                const float4 y = load_fresh<float4>(host_results + pair * WIDTH + column);
+                results[i][0] = y.x, results[i][1] = y.y, results[i][2] = y.z, results[i][3] = y.w;
+            } else {
+                load_values(results[i], routed + u64(pair) * WIDTH + column);
+            }
+        }
+        if (SHARED) load_values(results[USED], shared + row * WIDTH + column);
+        weight[USED] = SHARED == 2 ? exact_sigmoid(shared_logits[row * stride_of(1)]) : 1;
+        UNROLL for (int k = 0; k < 4; k++) {
+            float sum = 0;
+            UNROLL for (int i = 0; i < USED + (SHARED > 0); i++) sum = fmaf(weight[i], results[i][k], sum);
+            x[k] = fmaf(scale, sum, x[k]);
+        }
+    }
+};
