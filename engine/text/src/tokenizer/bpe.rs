@@ -1,11 +1,12 @@
-//! Byte-level BPE, which GGUF calls `gpt2`.
+//! BPE with ranked merges: over bytes, which GGUF calls `gpt2`, or over characters, which it calls `gemma4`.
 
 use std::collections::HashMap;
 
 use foldhash::fast::RandomState;
 
 use super::merge::Merger;
-use super::split::{self, Pre};
+use super::split::{self, Alphabet, Pre};
+use super::spm;
 use super::strings::Spellings;
 use crate::Token;
 
@@ -63,16 +64,30 @@ impl Bpe {
         let rank = |token, left: usize| self.ranks.get(&(token, left as u32)).copied();
         split::words(self.pre.rules, text, &mut |word| {
             spelled.clear();
-            spelled.extend(word.bytes().map(|byte| CHARS[usize::from(byte)]));
-            if self.pre.whole_words
+            let characters = self.pre.alphabet == Alphabet::Characters;
+            if characters {
+                spelled.push_str(&word.replace(' ', spm::SPACE));
+            } else {
+                spelled.extend(word.bytes().map(|byte| CHARS[usize::from(byte)]));
+            }
+            if (self.pre.whole_words || (characters && word.starts_with('\n')))
                 && let Some(token) = spellings.find(spelled.as_bytes())
             {
-                tokens.push(token);
-            } else {
-                // Some vocabularies lack a few control bytes. Their models were trained with those left out.
-                tokens.extend(merger.merge(&spelled, spellings, rank).filter_map(|(_, token)| token));
+                return tokens.push(token);
+            }
+            for (bytes, token) in merger.merge(&spelled, spellings, rank) {
+                match token {
+                    Some(token) => tokens.push(token),
+                    None if characters => tokens.extend(bytes.iter().filter_map(|&it| spm::byte_token(it, spellings))),
+                    // Some vocabularies lack a few control bytes. Their models were trained with those left out.
+                    None => {}
+                }
             }
         });
+    }
+
+    pub fn alphabet(&self) -> Alphabet {
+        self.pre.alphabet
     }
 }
 

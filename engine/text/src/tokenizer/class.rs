@@ -10,6 +10,7 @@ pub(super) enum Class {
     Mark,
     Number,
     Punctuation,
+    Symbol,
     Space,
     Other,
 }
@@ -17,9 +18,14 @@ pub(super) enum Class {
 static RANGES: LazyLock<Vec<(char, char, Class)>> = LazyLock::new(|| {
     use Class::*;
     let mut ranges = Vec::new();
-    for (pattern, class) in
-        [(r"\p{L}", Letter), (r"\p{M}", Mark), (r"\p{N}", Number), (r"\p{P}", Punctuation), (r"\s", Space)]
-    {
+    for (pattern, class) in [
+        (r"\p{L}", Letter),
+        (r"\p{M}", Mark),
+        (r"\p{N}", Number),
+        (r"\p{P}", Punctuation),
+        (r"\p{S}", Symbol),
+        (r"\s", Space),
+    ] {
         let Ok(HirKind::Class(hir::Class::Unicode(set))) = regex_syntax::parse(pattern).map(hir::Hir::into_kind) else {
             unreachable!("{pattern} is a Unicode class")
         };

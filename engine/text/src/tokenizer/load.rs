@@ -3,14 +3,17 @@
 use strata_gguf::Metadata;
 
 use super::bpe::{self, Bpe};
-use super::split::Pre;
+use super::split::{Alphabet, Pre};
 use super::spm::{self, Spm};
 use super::strings::{Spellings, Strings};
 use super::{Algorithm, Kind, Tokenizer};
 use crate::{TextError, Token};
 
+/// Gemma 4 ends its calls by opening their result.
+const GEMMA_RESULT: &str = "<|tool_response>";
+
 /// Files often name only one of their model's end tokens, so these end a generation wherever they exist.
-const END_SPELLINGS: [&str; 14] = [
+const END_SPELLINGS: [&str; 17] = [
     "<|im_end|>",
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -20,6 +23,9 @@ const END_SPELLINGS: [&str; 14] = [
     "</s>",
     "<eos>",
     "<end_of_turn>",
+    "<turn|>",
+    GEMMA_RESULT,
+    "<｜end▁of▁sentence｜>",
     "<EOT>",
     "<|fim_pad|>",
     "<fim_pad>",
@@ -52,8 +58,11 @@ impl Tokenizer {
         let (mut bos, mut eos) = (id("bos")?, id("eos")?);
 
         let (algorithm, usual_bos) = match metadata.string("tokenizer.ggml.model")? {
-            "gpt2" => {
-                let name = metadata.optional_string("tokenizer.ggml.pre")?.unwrap_or("default");
+            model @ ("gpt2" | "gemma4") => {
+                let name = match model {
+                    "gpt2" => metadata.optional_string("tokenizer.ggml.pre")?.unwrap_or("default"),
+                    _ => model,
+                };
                 let pre = Pre::named(name).ok_or_else(|| {
                     metadata.error("tokenizer.ggml.pre", format!("is {name:?}, a pre-tokenizer that is not supported"))
                 })?;
@@ -71,7 +80,7 @@ impl Tokenizer {
                 (Algorithm::Spm(spm), true)
             }
             other => {
-                let problem = format!("is {other:?}, but only \"gpt2\" and \"llama\" are supported");
+                let problem = format!("is {other:?}, but only \"gpt2\", \"gemma4\" and \"llama\" are supported");
                 return Err(metadata.error("tokenizer.ggml.model", problem).into());
             }
         };
@@ -80,7 +89,9 @@ impl Tokenizer {
             .into_iter()
             .map(Kind::from_gguf)
             .collect();
-        let mut ends: Vec<Token> = END_SPELLINGS.into_iter().filter_map(find).collect();
+        // In Gemma 4's vocabulary, `</s>` is the HTML tag.
+        let is_end = |spelling: &&str| *spelling != "</s>" || find(GEMMA_RESULT).is_none();
+        let mut ends: Vec<Token> = END_SPELLINGS.into_iter().filter(is_end).filter_map(find).collect();
         for token in ends.iter().copied().chain(CONTROL_SPELLINGS.into_iter().filter_map(find)) {
             kinds[token as usize] = Kind::Control;
         }
@@ -88,12 +99,13 @@ impl Tokenizer {
         ends.sort_unstable();
         ends.dedup();
 
+        let alphabet = if let Algorithm::Bpe(bpe) = &algorithm { Some(bpe.alphabet()) } else { None };
         let mut pieces = Strings::default();
         let mut special_lengths = vec![Vec::new(); 256];
         for (text, kind) in texts.iter().zip(&kinds) {
-            pieces.push(|bytes| match (kind, &algorithm) {
-                (Kind::Normal, Algorithm::Bpe(_)) => bpe::unspell(text, bytes),
-                (Kind::Normal, Algorithm::Spm(_)) => spm::unspell(text, bytes),
+            pieces.push(|bytes| match (kind, alphabet) {
+                (Kind::Normal, Some(Alphabet::Bytes)) => bpe::unspell(text, bytes),
+                (Kind::Normal, _) => spm::unspell(text, bytes),
                 (Kind::Byte, _) => bytes.extend(spm::byte(text)),
                 (Kind::Control | Kind::UserDefined, _) => bytes.extend_from_slice(text.as_bytes()),
                 (Kind::Unused, _) => {}
@@ -107,6 +119,8 @@ impl Tokenizer {
             lengths.dedup();
         }
         let add_bos = metadata.optional_bool("tokenizer.ggml.add_bos_token")?.unwrap_or(usual_bos);
+        // Some Gemma 4 files say that it needs none, and the model fails without it.
+        let add_bos = add_bos || alphabet == Some(Alphabet::Characters);
         Ok(Self { algorithm, spellings, pieces, kinds, special_lengths, bos, eos, ends, add_bos })
     }
 }

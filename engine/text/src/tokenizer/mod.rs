@@ -17,7 +17,7 @@ use crate::Token;
 /// passes unchanged through whatever a template does to a string.
 const QUOTE: char = '\u{fdd0}';
 
-/// A model's tokenizer: byte-level BPE or SentencePiece.
+/// A model's tokenizer: BPE or SentencePiece.
 pub struct Tokenizer {
     algorithm: Algorithm,
     spellings: Spellings,

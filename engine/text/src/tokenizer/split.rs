@@ -20,6 +20,12 @@ pub(super) enum Rule {
     Gpt2,
     /// `WORD|\p{N}{1,digits}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+`
     Gpt4 { word: Word, digits: usize },
+    /// A run of the common Han characters and kana.
+    HanAndKana,
+    /// `[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+`
+    DeepSeek,
+    /// `\n+`
+    LineBreaks,
 }
 
 /// What follows the optional `[^\r\n\p{L}\p{N}]` of a word in [`Rule::Gpt4`].
@@ -40,14 +46,23 @@ pub(super) struct Pre {
     pub whole_words: bool,
     /// Applies when the file does not say.
     pub add_bos: bool,
+    pub alphabet: Alphabet,
+}
+
+/// What merging starts from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Alphabet {
+    Bytes,
+    /// Spelled as in SentencePiece, with byte tokens for those that the vocabulary lacks.
+    Characters,
 }
 
 impl Pre {
     pub fn named(name: &str) -> Option<Self> {
         use Rule::*;
         const LLAMA3: &[Rule] = &[Gpt4 { word: Word::Letters, digits: 3 }];
-        let plain = |rules| Self { rules, whole_words: false, add_bos: false };
-        let whole = |rules| Self { rules, whole_words: true, add_bos: true };
+        let plain = |rules| Self { rules, whole_words: false, add_bos: false, alphabet: Alphabet::Bytes };
+        let whole = |rules| Self { whole_words: true, add_bos: true, ..plain(rules) };
         Some(match name {
             "default" => plain(&[Punctuation("$+<=>^~|"), Gpt2, Digits { max: usize::MAX }, ThreeDigits]),
             "falcon" => plain(&[Punctuation("$+<=>^~|`"), Gpt2, ThreeDigits]),
@@ -59,10 +74,13 @@ impl Pre {
                 plain(&[Gpt4 { word: Word::Letters, digits: 1 }])
             }
             "qwen35" => plain(&[Gpt4 { word: Word::LettersAndMarks, digits: 1 }]),
-            "dbrx" | "smaug-bpe" => plain(LLAMA3),
+            "dbrx" | "smaug-bpe" | "chatglm-bpe" => plain(LLAMA3),
+            "glm4" | "glm5" => Self { add_bos: false, ..whole(LLAMA3) },
             "llama-bpe" | "llama3" | "llama-v3" | "falcon3" | "lfm2" => whole(LLAMA3),
             "tekken" | "pixtral" => whole(&[Gpt4 { word: Word::Cased { contractions: false }, digits: 1 }]),
             "gpt-4o" | "llama4" => plain(&[Gpt4 { word: Word::Cased { contractions: true }, digits: 3 }]),
+            "deepseek-v3" | "joyai-llm" => plain(&[Digits { max: 3 }, HanAndKana, DeepSeek]),
+            "gemma4" => Self { alphabet: Alphabet::Characters, add_bos: true, ..plain(&[LineBreaks]) },
             _ => return None,
         })
     }
@@ -103,6 +121,9 @@ impl Rule {
             Self::Punctuation(symbols) => run(text, |c| class(c) == Class::Punctuation || symbols.contains(c)),
             Self::Gpt2 => gpt2(text),
             Self::Gpt4 { word, digits } => gpt4(text, word, digits),
+            Self::HanAndKana => run(text, |c| matches!(c, '\u{4e00}'..='\u{9fa5}' | '\u{3040}'..='\u{30ff}')),
+            Self::DeepSeek => deepseek(text),
+            Self::LineBreaks => run(text, |c| c == '\n'),
         }
     }
 }
@@ -112,7 +133,7 @@ fn gpt2(text: &str) -> usize {
         return length;
     }
     let group = |c| match class(c) {
-        Class::Mark | Class::Punctuation => Class::Other,
+        Class::Mark | Class::Punctuation | Class::Symbol => Class::Other,
         class => class,
     };
     let lead = usize::from(text.starts_with(' '));
@@ -140,7 +161,7 @@ fn gpt4(text: &str, word: Word, max_digits: usize) -> usize {
         }
     }
     let is_symbol = |c| match class(c) {
-        Class::Punctuation | Class::Other => true,
+        Class::Punctuation | Class::Symbol | Class::Other => true,
         Class::Mark => word != Word::LettersAndMarks,
         _ => false,
     };
@@ -148,7 +169,28 @@ fn gpt4(text: &str, word: Word, max_digits: usize) -> usize {
     if let length @ 1.. = run(&text[lead..], is_symbol) {
         return lead + length + run(&text[lead + length..], |c| is_newline(c) || (cased && c == '/'));
     }
-    text[..run(text, |c| class(c) == Class::Space)].rfind(is_newline).map_or_else(|| spaces(text), |last| last + 1)
+    lines_or_spaces(text)
+}
+
+fn deepseek(text: &str) -> usize {
+    let Some(first) = text.chars().next() else { return 0 };
+    let is_symbol = |c| matches!(class(c), Class::Punctuation | Class::Symbol);
+    if first.is_ascii_punctuation()
+        && let length @ 1.. = run(&text[1..], |c| c.is_ascii_alphabetic())
+    {
+        return 1 + length;
+    }
+    let leads = !is_newline(first) && !is_symbol(first) && class(first) != Class::Letter;
+    for lead in [if leads { first.len_utf8() } else { 0 }, 0] {
+        if let length @ 1.. = Word::LettersAndMarks.matched(&text[lead..]) {
+            return lead + length;
+        }
+    }
+    let lead = usize::from(first == ' ');
+    if let length @ 1.. = run(&text[lead..], is_symbol) {
+        return lead + length + run(&text[lead + length..], is_newline);
+    }
+    lines_or_spaces(text)
 }
 
 impl Word {
@@ -189,6 +231,11 @@ fn contraction(text: &str, same: fn(&[u8], &[u8]) -> bool) -> usize {
     ["s", "t", "re", "ve", "m", "ll", "d"].into_iter().find(follows).map_or(0, |ending| 1 + ending.len())
 }
 
+/// `\s*[\r\n]+|\s+(?!\S)|\s+`
+fn lines_or_spaces(text: &str) -> usize {
+    text[..run(text, |c| class(c) == Class::Space)].rfind(is_newline).map_or_else(|| spaces(text), |last| last + 1)
+}
+
 /// `\s+(?!\S)|\s+`: a run of spaces leaves its last one to the word that follows.
 fn spaces(text: &str) -> usize {
     let length = run(text, |c| class(c) == Class::Space);
@@ -216,11 +263,27 @@ mod tests {
             ("llama-bpe", "I|'LL| | pay| |123|45|€,| camelCase|'s| e|\u{301}a|?\n\n| | x"),
             ("qwen2", "I|'LL| | pay| |1|2|3|4|5|€,| camelCase|'s| e|\u{301}a|?\n\n| | x"),
             ("qwen35", "I|'LL| | pay| |1|2|3|4|5|€,| camelCase|'s| e\u{301}a|?\n\n| | x"),
+            ("glm5", "I|'LL| | pay| |123|45|€,| camelCase|'s| e|\u{301}a|?\n\n| | x"),
+            ("deepseek-v3", "I|'LL| | pay| |123|45|€,| camelCase|'s| e\u{301}a|?\n\n| | x"),
+            ("gemma4", "I'LL  pay 12345€, camelCase's e\u{301}a?|\n\n|  x"),
             ("gpt-4o", "I'LL| | pay| |123|45|€,| camel|Case's| e\u{301}a|?\n\n| | x"),
         ] {
-            let mut found = Vec::new();
-            words(Pre::named(pre).unwrap().rules, text, &mut |word| found.push(word.to_owned()));
-            assert_eq!(found.join("|"), expected, "{pre}");
+            assert_eq!(cut(pre, text), expected, "{pre}");
         }
+    }
+
+    #[test]
+    fn deepseek_sets_han_apart_and_joins_only_ascii_to_a_sign() {
+        assert_eq!(
+            cut("deepseek-v3", "a中文かなb .self.é ~x\u{1}\u{1}+"),
+            "a|中文かな|b| .|self|.|é| ~|x|\u{1}\u{1}|+"
+        );
+        assert_eq!(cut("deepseek-v3", "a.self~xé"), "a|.self|~x|é");
+    }
+
+    fn cut(pre: &str, text: &str) -> String {
+        let mut found = Vec::new();
+        words(Pre::named(pre).unwrap().rules, text, &mut |word| found.push(word.to_owned()));
+        found.join("|")
     }
 }

@@ -4,7 +4,7 @@ use super::merge::Merger;
 use super::strings::Spellings;
 use crate::Token;
 
-const SPACE: &str = "\u{2581}";
+pub(super) const SPACE: &str = "\u{2581}";
 
 pub(super) struct Spm {
     pub scores: Vec<f32>,
@@ -17,9 +17,7 @@ impl Spm {
     pub fn encode(&self, text: &str, spellings: &Spellings, tokens: &mut Vec<Token>) {
         let spelled = [if self.space_prefix { SPACE } else { "" }, &text.replace(' ', SPACE)].concat();
         let rank = |token: Token, _| Some(rank(self.scores[token as usize]));
-        let byte_token = |&byte: &u8| {
-            spellings.find(format!("<0x{byte:02X}>").as_bytes()).or_else(|| spellings.find(&[byte])).or(self.unknown)
-        };
+        let byte_token = |&byte: &u8| byte_token(byte, spellings).or_else(|| spellings.find(&[byte])).or(self.unknown);
         for (bytes, token) in Merger::default().merge(&spelled, spellings, rank) {
             match token {
                 Some(token) => tokens.push(token),
@@ -38,6 +36,11 @@ fn rank(score: f32) -> u32 {
 /// Appends the bytes that an ordinary token's spelling stands for.
 pub(super) fn unspell(spelling: &str, bytes: &mut Vec<u8>) {
     bytes.extend_from_slice(spelling.replace(SPACE, " ").as_bytes());
+}
+
+/// The token with a spelling such as `<0x0A>`.
+pub(super) fn byte_token(byte: u8, spellings: &Spellings) -> Option<Token> {
+    spellings.find(format!("<0x{byte:02X}>").as_bytes())
 }
 
 /// The byte that a spelling such as `<0x0A>` stands for.

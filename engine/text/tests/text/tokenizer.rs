@@ -48,6 +48,35 @@ fn sentencepiece_merges_by_score_and_falls_back_to_bytes() {
 }
 
 #[test]
+fn gemma_merges_characters_across_spaces_but_not_across_lines() {
+    let mut metadata = Metadata::new();
+    let tokens = "<bos> <turn|> <|tool_response> <0xC3> <0xA9> </s> ▁ a b \n ▁b a▁b \n\n\n b\n ab";
+    metadata
+        .set("tokenizer.ggml.model", "gemma4")
+        .set("tokenizer.ggml.tokens", strings(tokens.split(' ')))
+        .set("tokenizer.ggml.token_type", [&[3, 3, 4, 6, 6][..], &[1; 10]].concat())
+        .set("tokenizer.ggml.merges", strings(["b \n", "▁ b", "a ▁b"]))
+        .set("tokenizer.ggml.bos_token_id", 0u32)
+        .set("tokenizer.ggml.add_bos_token", false);
+    let tokenizer = Tokenizer::from_gguf(&metadata).unwrap();
+    let tokens = tokenizer.encode("a b\n\n\nab\né");
+    assert_eq!(tokens, [0, 11, 12, 7, 8, 9, 3, 4]);
+    assert_eq!(tokenizer.decode(&tokens), "<bos>a b\n\n\nab\né");
+    assert_eq!(spelled(&tokenizer, tokenizer.end_tokens()), "<turn|>¦<|tool_response>");
+    assert!(!tokenizer.is_control(5));
+}
+
+#[test]
+fn a_family_decides_on_bos_and_on_words_that_no_merge_makes() {
+    for (pre, expected) in [("lfm2", "<s>¦hello"), ("glm5", "hello"), ("deepseek-v3", "he¦l¦l¦o")] {
+        let mut metadata = metadata();
+        metadata.set("tokenizer.ggml.pre", pre).set("tokenizer.ggml.merges", strings(["h e"]));
+        let tokenizer = Tokenizer::from_gguf(&metadata).unwrap();
+        assert_eq!(spelled(&tokenizer, &tokenizer.encode("hello")), expected);
+    }
+}
+
+#[test]
 fn an_unusable_vocabulary_is_refused_by_name() {
     for (refused, expected) in [
         (with("pre", "klingon"), "\"klingon\""),
@@ -64,7 +93,7 @@ fn an_unusable_vocabulary_is_refused_by_name() {
 /// At this length, a quadratic pass would not end and a recursive one would overflow the stack.
 #[test]
 fn long_runs_survive() {
-    for pre in ["qwen35", "default", "tekken"] {
+    for pre in ["qwen35", "default", "tekken", "deepseek-v3"] {
         let tokenizer = with("pre", pre).unwrap();
         for unit in ["a", "A", " ", "1", "<", " \n"] {
             let text = unit.repeat(200_000);
@@ -76,7 +105,7 @@ fn long_runs_survive() {
 proptest! {
     #[test]
     fn decoding_undoes_encoding(
-        pre in prop::sample::select(&["qwen35", "qwen2", "smollm", "default", "llama-bpe", "gpt-4o"][..]),
+        pre in prop::sample::select(&["qwen35", "qwen2", "smollm", "default", "llama-bpe", "gpt-4o", "deepseek-v3"][..]),
         text in "(hello|<s>|<think>|'s|[aA12 \r\n\u{301}]|.)*",
     ) {
         let tokenizer = with("pre", pre).unwrap();
