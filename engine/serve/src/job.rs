@@ -76,7 +76,7 @@ impl Job {
                 return Ok(Prompt {
                     tokens: std::mem::take(tokens),
                     boundaries: vec![],
-                    syntax: service.plain_syntax(),
+                    syntax: service.template.syntax(),
                 });
             }
         };

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use strata_runtime::{Engine, Error};
-use strata_text::{Chat, ChatTemplate, Message, Reasoning, Syntax, Tokenizer};
+use strata_text::{Chat, ChatTemplate, Message, Tokenizer};
 use tokio::sync::Semaphore;
 
 use crate::Args;
@@ -48,14 +48,9 @@ impl Service {
         self.engine.tokenizer()
     }
 
-    /// The syntax of a reply that has no reasoning.
-    pub fn plain_syntax(&self) -> Syntax {
-        Syntax { reasoning: Reasoning::Off, tools: self.template.tool_format() }
-    }
-
     /// Built on first use, as indexing the vocabulary would delay every start.
     pub fn grammars(&self) -> Result<&Grammars> {
-        let grammars = self.grammars.get_or_init(|| Grammars::new(self.tokenizer(), &self.plain_syntax().markers()));
+        let grammars = self.grammars.get_or_init(|| Grammars::new(self.tokenizer(), self.template.syntax()));
         grammars.as_ref().map_err(ApiError::clone)
     }
 }

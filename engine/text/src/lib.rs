@@ -10,7 +10,7 @@ mod stream;
 mod tokenizer;
 
 pub use chat::{Chat, ChatTemplate, Message, Prompt, Role, Tool, ToolCall};
-pub use reply::{Delta, Reasoning, Reply, ReplyParser, Syntax, ToolFormat};
+pub use reply::{Delta, Reasoning, ReasoningFormat, Reply, ReplyParser, Syntax, ToolFormat};
 pub use stream::{StopMatcher, TextStream, Utf8Decoder};
 pub use tokenizer::{Encode, Tokenizer};
 

@@ -1,13 +1,11 @@
 //! Writes what a request demands of the reply as a grammar, in llguidance's dialect of Lark.
 
-use serde_json::{Map, Value, json};
-use strata_text::{Reasoning, Syntax, Tool, ToolFormat};
+use serde_json::{Value, json};
+use strata_text::{Reasoning, Syntax, Tool};
 
+use super::calls::calls;
 use crate::error::{ApiError, Result};
 use crate::job::ToolChoice;
-
-/// Keywords that say nothing about which values fit.
-const ANNOTATIONS: [&str; 6] = ["description", "title", "default", "examples", "$schema", "$comment"];
 
 /// The reply is calls of these tools, or JSON that fits the schema.
 pub struct Demand<'a> {
@@ -45,23 +43,15 @@ impl<'a> Demand<'a> {
         let mut rules = Rules::default();
         let mut replies = Vec::from_iter(self.schema.map(|schema| rules.json(schema, Strictness::Exact)));
         if !self.tools.is_empty() {
-            let calls: Vec<String> = self.tools.iter().map(|tool| rules.call(tool, syntax.tools)).collect();
-            let call = rules.add("", &calls.join(" | "));
-            let more =
-                |separator| if self.several_calls { format!("({} {call})*", literal(separator)) } else { "".into() };
-            replies.push(match syntax.tools {
-                ToolFormat::List(marker) => format!("{} \"[\" {call} {} \"]\"", literal(marker), more(", ")),
-                ToolFormat::Bare => call,
-                _ => format!("{call} {}", more("\n")),
-            });
+            replies.push(calls(&mut rules, &self.tools, syntax.tools, self.several_calls));
         }
-        let gap = if syntax.reasoning == Reasoning::Open { r"/\n{1,2}/?" } else { "" };
+        let gap = if syntax.reasoning == Reasoning::Off { "" } else { r"/\n{1,2}/?" };
         format!("start: {gap} ({})\n{}", replies.join(" | "), rules.lines.join("\n"))
     }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Strictness {
+pub(super) enum Strictness {
     /// A keyword that cannot be enforced is refused.
     Exact,
     /// It is passed over: tools come from many authors, and a call is better than none.
@@ -69,20 +59,20 @@ enum Strictness {
 }
 
 #[derive(Default)]
-struct Rules {
+pub(super) struct Rules {
     lines: Vec<String>,
 }
 
 impl Rules {
     /// Adds a rule and returns its name.
-    fn add(&mut self, attributes: &str, body: &str) -> String {
+    pub fn add(&mut self, attributes: &str, body: &str) -> String {
         let name = format!("rule{}", self.lines.len());
         self.lines.push(format!("{name}{attributes}: {body}"));
         name
     }
 
     /// White space is fixed, because a model that may write any amount sometimes never stops.
-    fn json(&mut self, schema: &Value, strictness: Strictness) -> String {
+    pub fn json(&mut self, schema: &Value, strictness: Strictness) -> String {
         let mut schema = schema.as_object().cloned().unwrap_or_default();
         let options = json!({
             "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?",
@@ -91,69 +81,9 @@ impl Rules {
         schema.insert("x-guidance".into(), options);
         self.add("", &format!("%json {}", Value::Object(schema)))
     }
-
-    fn call(&mut self, tool: &Tool, format: ToolFormat) -> String {
-        if format == ToolFormat::Xml
-            && let Some(parameters) = self.xml_parameters(&tool.parameters)
-        {
-            let open = literal(&format!("<tool_call>\n<function={}>\n", tool.name));
-            return format!("{open} {parameters} {}", literal("</function>\n</tool_call>"));
-        }
-        // Left open, an object takes any further keys, and small models invent them without end.
-        let mut schema = tool.parameters.as_object().cloned().unwrap_or_default();
-        schema.entry("type").or_insert("object".into());
-        if schema.contains_key("properties") {
-            schema.entry("additionalProperties").or_insert(false.into());
-        }
-        let arguments = self.json(&Value::Object(schema), Strictness::Lenient);
-        let (open, key, close) = match format {
-            ToolFormat::List(_) => ("", "arguments", "}"),
-            ToolFormat::Bare => ("", "parameters", "}"),
-            _ => ("<tool_call>\n", "arguments", "}\n</tool_call>"),
-        };
-        let head = format!("{open}{{\"name\": {}, \"{key}\": ", json!(tool.name));
-        format!("{} {arguments} {}", literal(&head), literal(close))
-    }
-
-    /// `None` if bare values cannot express the schema. The call is then written as JSON, which the parser also reads.
-    fn xml_parameters(&mut self, schema: &Value) -> Option<String> {
-        let keywords = ["type", "properties", "required", "additionalProperties"];
-        let properties = only(schema, &keywords)?.get("properties")?.as_object()?;
-        let mut parameters = Vec::new();
-        for (key, property) in properties {
-            if key.contains(['<', '>', '\n']) || property.to_string().contains("\"$ref\"") {
-                return None;
-            }
-            let required = schema["required"].as_array().is_some_and(|keys| keys.iter().any(|it| it == key));
-            let (open, value) = (literal(&format!("<parameter={key}>\n")), self.xml_value(property)?);
-            parameters.push(format!("({open} {value}){}", if required { "" } else { "?" }));
-        }
-        Some(parameters.join(" "))
-    }
-
-    /// A value with its closing tag.
-    fn xml_value(&mut self, schema: &Value) -> Option<String> {
-        let close = literal("\n</parameter>\n");
-        if schema["type"].as_str()? != "string" {
-            return Some(format!("{} {close}", self.json(schema, Strictness::Lenient)));
-        }
-        if only(schema, &["type"]).is_some() {
-            return Some(self.add("[lazy]", r"/(?s:.*)\n<\/parameter>\n/"));
-        }
-        let choices = only(schema, &["type", "enum"])?.get("enum")?.as_array().filter(|choices| !choices.is_empty())?;
-        let choices: Option<Vec<String>> =
-            choices.iter().map(|choice| Some(literal(&format!("{}\n</parameter>\n", choice.as_str()?)))).collect();
-        Some(format!("({})", choices?.join(" | ")))
-    }
-}
-
-/// The schema, if it has no other keywords than these and annotations.
-fn only<'a>(schema: &'a Value, keywords: &[&str]) -> Option<&'a Map<String, Value>> {
-    let known = |key: &String| keywords.contains(&key.as_str()) || ANNOTATIONS.contains(&key.as_str());
-    schema.as_object().filter(|schema| schema.keys().all(known))
 }
 
 /// Lark's strings are JSON's.
-fn literal(text: &str) -> String {
-    Value::from(text).to_string()
+pub(super) fn literal(text: &str) -> String {
+    if text.is_empty() { String::new() } else { Value::from(text).to_string() }
 }

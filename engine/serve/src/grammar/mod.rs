@@ -1,6 +1,9 @@
 //! Holds a reply to a JSON schema or a tool call, by masking tokens with llguidance.
 
+mod calls;
 mod lark;
+#[cfg(test)]
+mod tests;
 
 use std::sync::{Arc, OnceLock};
 
@@ -14,7 +17,6 @@ pub use self::lark::Demand;
 use crate::error::{ApiError, Result};
 
 const MAX_GRAMMAR_BYTES: usize = 256 << 10;
-const THINK_END: &[u8] = b"</think>";
 
 /// Set if a schema proves too complex during the reply. The engine sees only a failure, but the request is at fault.
 pub type Refusal = Arc<OnceLock<ApiError>>;
@@ -25,16 +27,19 @@ pub struct Grammars {
     tokenizer: Arc<Tokenizer>,
     /// While it reasons, a model may neither end its turn nor start a call that the grammar would not see.
     while_reasoning: Arc<SimpleVob>,
+    /// The token that opens reasoning.
+    think: Option<Token>,
 }
 
 impl Grammars {
-    /// `markers` are the control tokens that show in the reply's text.
-    pub fn new(tokenizer: &Arc<Tokenizer>, markers: &[&str]) -> Result<Self> {
+    pub fn new(tokenizer: &Arc<Tokenizer>, syntax: Syntax) -> Result<Self> {
+        let (markers, thought_tags) = (syntax.markers(), syntax.thoughts.tags());
+        let among = |texts: &[&str], bytes: &[u8]| texts.iter().any(|text| text.as_bytes() == bytes);
         let ends = tokenizer.end_tokens();
         let &end = ends.first().ok_or_else(|| ApiError::invalid("the model has no end token, which a schema needs"))?;
         let tokens = 0..tokenizer.len() as Token;
         let word = |token| match tokenizer.token_bytes(token) {
-            bytes if markers.iter().any(|marker| marker.as_bytes() == bytes) => bytes.to_vec(),
+            bytes if among(&markers, bytes) => bytes.to_vec(),
             bytes if tokenizer.is_control(token) || tokenizer.is_end(token) => {
                 [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat()
             }
@@ -44,15 +49,17 @@ impl Grammars {
         let words: Vec<Vec<u8>> = tokens.clone().map(word).collect();
         let trie = TokTrie::from(&TokRxInfo::new(tokens.end, end), &words).with_eos_tokens(ends);
         let mut while_reasoning = trie.alloc_token_set();
-        for token in tokens.filter(|&token| !tokenizer.is_end(token) && !words[token as usize].ends_with(b"tool_call>"))
-        {
+        let think = tokens.clone().rfind(|&token| words[token as usize] == thought_tags[0].as_bytes());
+        let of_call =
+            |word: &[u8]| word.ends_with(b"tool_call>") || (among(&markers, word) && !among(&thought_tags, word));
+        for token in tokens.filter(|&token| !tokenizer.is_end(token) && !of_call(&words[token as usize])) {
             while_reasoning.allow_token(token);
         }
         let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         let mut factory = ParserFactory::new_simple(&environment)
             .map_err(|error| ApiError::internal(format!("cannot index the vocabulary: {error}")))?;
         factory.quiet().limits_mut().verbose_errors = false;
-        Ok(Self { factory, tokenizer: Arc::clone(tokenizer), while_reasoning: Arc::new(while_reasoning) })
+        Ok(Self { factory, tokenizer: Arc::clone(tokenizer), while_reasoning: Arc::new(while_reasoning), think })
     }
 
     pub fn compile(&self, demand: &Demand, syntax: Syntax, refusal: &Refusal) -> Result<Box<dyn Constraint>> {
@@ -64,9 +71,16 @@ impl Grammars {
         let mut matcher = Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(lark)));
         // The first mask is tried here, so that a bad schema is a refusal and costs the batch no time.
         let mask = matcher.compute_mask_or_eos().map_err(unenforceable)?;
-        let reasoning = (syntax.reasoning == Reasoning::Open).then(Vec::new);
-        let (tokenizer, while_reasoning) = (Arc::clone(&self.tokenizer), Arc::clone(&self.while_reasoning));
-        Ok(Box::new(Guide { matcher, mask, reasoning, tokenizer, while_reasoning, refusal: Arc::clone(refusal) }))
+        Ok(Box::new(Guide {
+            matcher,
+            mask,
+            think: self.think.filter(|_| syntax.reasoning == Reasoning::Optional),
+            reasoning: (syntax.reasoning == Reasoning::Open).then(Vec::new),
+            think_end: syntax.thoughts.tags()[1].as_bytes(),
+            tokenizer: Arc::clone(&self.tokenizer),
+            while_reasoning: Arc::clone(&self.while_reasoning),
+            refusal: Arc::clone(refusal),
+        }))
     }
 }
 
@@ -83,8 +97,11 @@ fn unenforceable(error: impl ToString) -> ApiError {
 struct Guide {
     matcher: Matcher,
     mask: SimpleVob,
+    /// As the reply's first token, this opens reasoning.
+    think: Option<Token>,
     /// The last bytes of the reasoning, until it ends.
     reasoning: Option<Vec<u8>>,
+    think_end: &'static [u8],
     tokenizer: Arc<Tokenizer>,
     while_reasoning: Arc<SimpleVob>,
     refusal: Refusal,
@@ -102,15 +119,21 @@ impl Constraint for Guide {
             return Ok(Some(self.while_reasoning.as_slice()));
         }
         self.mask = self.matcher.compute_mask_or_eos().map_err(|error| self.refuse(error))?;
+        if let Some(think) = self.think {
+            self.mask.allow_token(think);
+        }
         Ok(Some(self.mask.as_slice()))
     }
 
     fn accept(&mut self, token: Token) -> std::result::Result<(), String> {
+        if self.think.take() == Some(token) {
+            self.reasoning = Some(Vec::new());
+        }
         match &mut self.reasoning {
             Some(tail) => {
-                tail.drain(..tail.len().saturating_sub(THINK_END.len()));
+                tail.drain(..tail.len().saturating_sub(self.think_end.len()));
                 tail.extend_from_slice(self.tokenizer.token_bytes(token));
-                if tail.windows(THINK_END.len()).any(|window| window == THINK_END) {
+                if tail.windows(self.think_end.len()).any(|window| window == self.think_end) {
                     self.reasoning = None;
                 }
                 Ok(())

@@ -74,6 +74,17 @@ fn a_forced_call_fits_its_schema_in_xml_and_in_json() {
 }
 
 #[test]
+fn a_forced_call_takes_the_form_that_the_template_shows() {
+    let path = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("gemma-like.jinja");
+    let source =
+        "{# <|tool_call>call: <channel|> #}{% for tool in tools %}{{ tool.function.description }}{% endfor %}.";
+    std::fs::write(&path, source).unwrap();
+    let server = Fixture::start(1, |args| args.chat_template_file = Some(path));
+    let body = forced(narrow_schema());
+    assert_eq!(arguments(&server, &body).to_string(), r#"{"days":3,"unit":"c"}"#, "Gemma sorts the keys");
+}
+
+#[test]
 fn a_call_that_is_cut_short_says_so() {
     let free = json!({ "type": "object", "properties": { "text": { "type": "string" } }, "required": ["text"] });
     let body = with(&with(&forced(free), SHARED.alternating("7", "8")), json!({ "max_tokens": 50 }));

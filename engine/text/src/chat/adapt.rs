@@ -47,17 +47,12 @@ pub(super) fn describe_tools(messages: &mut Vec<Message>, tools: impl Iterator<I
 
 /// Moves a message's calls into its text, as the model would have written them.
 pub(super) fn inline_calls(message: &mut Message, format: ToolFormat, quote: &dyn Fn(&str) -> String) {
-    let object =
-        |call: &ToolCall| quote(&format!("{{\"name\": {}, \"arguments\": {}}}", json!(call.name), arguments(call)));
-    let calls: Vec<String> = std::mem::take(&mut message.tool_calls).iter().map(object).collect();
-    let text = match format {
-        _ if calls.is_empty() => return,
-        ToolFormat::List(marker) => format!("{marker}[{}]", calls.join(", ")),
-        ToolFormat::Bare => calls.join("\n"),
-        ToolFormat::Xml | ToolFormat::Tagged => {
-            format!("<tool_call>\n{}\n</tool_call>", calls.join("\n</tool_call>\n<tool_call>\n"))
-        }
-    };
+    let calls = std::mem::take(&mut message.tool_calls);
+    if calls.is_empty() {
+        return;
+    }
+    let calls: Vec<_> = calls.iter().map(|call| (call.name.as_str(), arguments(call))).collect();
+    let text = format.write(&calls, quote);
     let gap = if message.content.is_empty() { "" } else { "\n" };
     message.content.extend([gap, &text]);
 }
@@ -66,6 +61,31 @@ pub(super) fn inline_calls(message: &mut Message, format: ToolFormat, quote: &dy
 pub(super) fn inline_result(message: &mut Message) {
     if message.role == Role::Tool {
         *message = Message::user(format!("<tool_response>\n{}\n</tool_response>", message.content));
+    }
+}
+
+/// For each message, the call that it is the result of: the one with its id, or else the one in its place.
+pub(super) fn answered(messages: &[Message]) -> Vec<Option<&ToolCall>> {
+    let (mut calls, mut place) = (&[][..], 0);
+    let mut answered = Vec::new();
+    for message in messages {
+        if message.role == Role::Tool {
+            let by_id = calls.iter().find(|call: &&ToolCall| call.id.is_some() && call.id == message.tool_call_id);
+            answered.push(by_id.or(calls.get(place)).or(calls.last()));
+            place += 1;
+        } else {
+            answered.push(None);
+            (calls, place) = (&message.tool_calls, 0);
+        }
+    }
+    answered
+}
+
+/// Gemma 4's template goes on in the turn that made the calls, though it has closed that turn if there was text in it.
+pub(super) fn reopen_turn(prompt: &mut String, format: ToolFormat, last: Option<&Message>) {
+    if format == ToolFormat::Gemma && last.is_some_and(|last| last.role == Role::Tool) && prompt.ends_with("<turn|>\n")
+    {
+        prompt.push_str("<|turn>model\n");
     }
 }
 

@@ -6,19 +6,17 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
 
-/// A template comes with the model file and is not trusted to end. Thousands of messages use a small part of this.
-const FUEL: u64 = 10_000_000;
 const MAX_JSON_DEPTH: usize = 128;
 const MAX_JSON_BYTES: usize = 64 << 20;
 
-pub(super) const NAME: &str = "chat";
+const NAME: &str = "chat";
 
 pub(super) fn compile(source: &str) -> Result<Environment<'static>, Error> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    environment.set_fuel(Some(FUEL));
+    environment.set_formatter(|output, _, value| Ok(output.write_str(&printed(value))?));
     environment.set_debug(false);
     environment.add_filter("tojson", tojson);
     environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
@@ -29,6 +27,24 @@ pub(super) fn compile(source: &str) -> Result<Environment<'static>, Error> {
     let source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n");
     environment.add_template_owned(NAME, without_generation_tags(source))?;
     Ok(environment)
+}
+
+/// A template comes with the model file and is not trusted to end. Its budget grows with the conversation, as some
+/// look back over all of it at each message.
+pub(super) fn render(environment: &Environment<'static>, context: Value, messages: usize) -> Result<String, Error> {
+    let mut environment = environment.clone();
+    environment.set_fuel(Some((10_000_000 + 25_000 * messages as u64).min(100_000_000)));
+    environment.get_template(NAME)?.render(context)
+}
+
+/// Python writes very small and very large floats with an exponent.
+fn printed(value: &Value) -> String {
+    let float = (value.kind() == ValueKind::Number && !value.is_integer()).then(|| f64::try_from(value.clone()).ok());
+    let scientific = float.flatten().map(|float| format!("{float:e}")).unwrap_or_default();
+    match scientific.split_once('e').and_then(|(digits, power)| Some((digits, power.parse::<i32>().ok()?))) {
+        Some((digits, power @ (..-4 | 16..))) => format!("{digits}e{power:+03}"),
+        _ => value.to_string(),
+    }
 }
 
 /// `{% generation %}` marks the assistant's text for training, and renders its body as it is.
@@ -89,7 +105,7 @@ impl Dump<'_> {
         match value.kind() {
             ValueKind::Undefined | ValueKind::None => json.push_str("null"),
             ValueKind::Bool => json.push_str(if value.is_true() { "true" } else { "false" }),
-            ValueKind::Number => json.push_str(&value.to_string()),
+            ValueKind::Number => json.push_str(&printed(value)),
             ValueKind::Seq | ValueKind::Iterable => {
                 self.nested(['[', ']'], value.try_iter()?, depth, json, |item, json| {
                     self.write(item, depth + 1, json)

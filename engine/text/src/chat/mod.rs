@@ -10,11 +10,13 @@ use strata_gguf::Metadata;
 
 use self::adapt::Systems;
 pub use self::message::{Chat, Message, Role, Tool, ToolCall};
-use crate::reply::{THINK, THINK_END};
-use crate::{Reasoning, Syntax, TextError, Token, Tokenizer, ToolFormat};
+use crate::{Reasoning, ReasoningFormat, Syntax, TextError, Token, Tokenizer, ToolFormat};
 
 const CHATML: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n\
                       {% endfor %}<|im_start|>assistant\n";
+
+/// DeepSeek has no token to end the system message, but this one follows it.
+const DEEPSEEK_USER: &[u8] = "<｜User｜>".as_bytes();
 
 /// A model's chat template, and what it can express.
 #[derive(Debug)]
@@ -24,6 +26,9 @@ pub struct ChatTemplate {
     environment: Result<Environment<'static>, String>,
     bos: String,
     eos: String,
+    thoughts: Option<ReasoningFormat>,
+    /// The field of a message in which the template looks for its reasoning.
+    reasoning_field: &'static str,
     tool_format: ToolFormat,
     shows: Shows,
     /// Some templates raise on a system message that is not the first, and some leave it out without a word.
@@ -36,6 +41,8 @@ struct Shows {
     tools: bool,
     calls: bool,
     results: bool,
+    /// Results that follow no call.
+    strays: bool,
 }
 
 /// A rendered and tokenized chat.
@@ -63,8 +70,10 @@ impl ChatTemplate {
             environment: jinja::compile(source).map_err(|error| error.to_string()),
             bos: tokenizer.decode(tokenizer.bos().as_slice()),
             eos: tokenizer.decode(tokenizer.eos().as_slice()),
+            thoughts: ReasoningFormat::of_template(source),
+            reasoning_field: if source.contains("reasoning_content") { "reasoning_content" } else { "thinking" },
             tool_format: native.unwrap_or(ToolFormat::Tagged),
-            shows: Shows { tools: false, calls: false, results: false },
+            shows: Shows { tools: false, calls: false, results: false, strays: false },
             systems: Systems::All,
         };
         template.systems = template.probe_systems();
@@ -82,9 +91,10 @@ impl ChatTemplate {
         &self.source
     }
 
-    /// How the model is asked to write tool calls.
-    pub fn tool_format(&self) -> ToolFormat {
-        self.tool_format
+    /// How the model writes a reply that starts with its answer.
+    pub fn syntax(&self) -> Syntax {
+        let thoughts = self.thoughts.unwrap_or(ReasoningFormat::Think);
+        Syntax { reasoning: Reasoning::Off, thoughts, tools: self.tool_format }
     }
 
     /// The prompt as text, for people to read. Use [`Self::encode`] for a model.
@@ -97,25 +107,22 @@ impl ChatTemplate {
     pub fn encode(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<Prompt, TextError> {
         let text = self.render_quoted(chat, &|text| tokenizer.quote(text))?;
         let tokens = tokenizer.encode_quoted(&text);
-        let boundaries = (1..tokens.len()).filter(|&end| tokenizer.is_end(tokens[end - 1])).collect();
-        let reasoning = match text.trim_end() {
-            _ if !self.source.contains(THINK) || unfinished(chat).is_some() => Reasoning::Off,
-            text if text.ends_with(THINK) => Reasoning::Open,
-            text if text.ends_with(THINK_END) => Reasoning::Off,
-            _ => Reasoning::Optional,
-        };
-        Ok(Prompt { tokens, boundaries, syntax: Syntax { reasoning, tools: self.tool_format } })
+        let ends_message = |token| tokenizer.is_end(token) || tokenizer.token_bytes(token) == DEEPSEEK_USER;
+        let boundaries = (1..tokens.len()).filter(|&end| ends_message(tokens[end - 1])).collect();
+        let thoughts = self.thoughts.filter(|_| unfinished(chat).is_none());
+        let reasoning = thoughts.map_or(Reasoning::Off, |thoughts| thoughts.after(&text));
+        Ok(Prompt { tokens, boundaries, syntax: Syntax { reasoning, ..self.syntax() } })
     }
 
     fn render_quoted(&self, chat: &Chat, quote: &dyn Fn(&str) -> String) -> Result<String, TextError> {
         let unfinished = unfinished(chat);
         let mut messages = chat.messages[..chat.messages.len() - usize::from(unfinished.is_some())].to_vec();
-        for message in &mut messages {
+        for (message, answered) in messages.iter_mut().zip(adapt::answered(&chat.messages)) {
             message.content = quote(&message.content);
             if !self.shows.calls {
                 adapt::inline_calls(message, self.tool_format, quote);
             }
-            if !self.shows.results {
+            if !self.shows.results || (answered.is_none() && !self.shows.strays) {
                 adapt::inline_result(message);
             }
         }
@@ -134,7 +141,8 @@ impl ChatTemplate {
             variables.push(("enable_thinking", enable.into()));
         }
 
-        let text = self.run(&adapt::with_systems(&messages, self.systems), &variables, quote)?;
+        let mut text = self.run(&adapt::with_systems(&messages, self.systems), &variables, quote)?;
+        adapt::reopen_turn(&mut text, self.tool_format, messages.last());
         Ok(text + &quote(unfinished.unwrap_or_default()))
     }
 
@@ -146,15 +154,30 @@ impl ChatTemplate {
         quote: &dyn Fn(&str) -> String,
     ) -> Result<String, TextError> {
         let environment = self.environment.as_ref().map_err(|error| TextError::Template(error.clone()))?;
+        let answered = messages.iter().zip(adapt::answered(messages));
         let fixed = [
-            ("messages", messages.iter().map(|message| message_value(message, quote)).collect()),
+            ("messages", answered.map(|(message, call)| self.message_value(message, call, quote)).collect()),
             ("add_generation_prompt", true.into()),
             ("bos_token", self.bos.as_str().into()),
             ("eos_token", self.eos.as_str().into()),
         ];
         let context = Value::from_pairs(variables.iter().cloned().chain(fixed));
-        let rendered = environment.get_template(jinja::NAME).and_then(|template| template.render(context));
-        rendered.map_err(|error| TextError::Template(error.to_string()))
+        jinja::render(environment, context, messages.len()).map_err(|error| TextError::Template(error.to_string()))
+    }
+
+    fn message_value(&self, message: &Message, answered: Option<&ToolCall>, quote: &dyn Fn(&str) -> String) -> Value {
+        let mut fields = vec![("role", Value::from(message.role.name())), ("content", message.content.as_str().into())];
+        fields.extend(message.reasoning.as_deref().map(|text| (self.reasoning_field, quote(text).into())));
+        fields.extend(message.tool_call_id.as_deref().map(|id| ("tool_call_id", quote(id).into())));
+        fields.extend(answered.map(|call| ("name", quote(&call.name).into())));
+        if !message.tool_calls.is_empty() {
+            let calls = message.tool_calls.iter().map(|call| {
+                let function = json!({ "name": call.name, "arguments": adapt::arguments(call) });
+                json!({ "id": call.id.as_deref().unwrap_or_default(), "type": "function", "function": function })
+            });
+            fields.push(("tool_calls", jinja::value(&calls.collect(), quote)));
+        }
+        Value::from_pairs(fields)
     }
 
     fn probe_systems(&self) -> Systems {
@@ -179,11 +202,16 @@ impl ChatTemplate {
             Message { tool_calls: vec![call], ..Message::assistant("") },
             Message { tool_call_id: id, ..Message::new(Role::Tool, "probe_result") },
         ];
-        let shows = |count: usize, part: &str| {
-            self.run(&messages[..count], &variables, &str::to_owned).is_ok_and(|text| text.contains(part))
+        let shows = |messages: &[Message], part: &str| {
+            self.run(messages, &variables, &str::to_owned).is_ok_and(|text| text.contains(part))
         };
-        let tools = shows(1, "probe_tool");
-        Shows { tools, calls: tools && shows(3, "probe_call"), results: tools && shows(3, "probe_result") }
+        let tools = shows(&messages[..1], "probe_tool");
+        Shows {
+            tools,
+            calls: tools && shows(&messages, "probe_call"),
+            results: tools && shows(&messages, "probe_result"),
+            strays: shows(&[messages[0].clone(), messages[2].clone()], "probe_result"),
+        }
     }
 }
 
@@ -191,18 +219,4 @@ impl ChatTemplate {
 fn unfinished(chat: &Chat) -> Option<&str> {
     let last = chat.messages.last().filter(|last| last.role == Role::Assistant && last.tool_calls.is_empty())?;
     Some(&last.content)
-}
-
-fn message_value(message: &Message, quote: &dyn Fn(&str) -> String) -> Value {
-    let mut fields = vec![("role", Value::from(message.role.name())), ("content", message.content.as_str().into())];
-    fields.extend(message.reasoning.as_deref().map(|text| ("reasoning_content", quote(text).into())));
-    fields.extend(message.tool_call_id.as_deref().map(|id| ("tool_call_id", quote(id).into())));
-    if !message.tool_calls.is_empty() {
-        let calls = message.tool_calls.iter().map(|call| {
-            let function = json!({ "name": call.name, "arguments": adapt::arguments(call) });
-            json!({ "id": call.id.as_deref().unwrap_or_default(), "type": "function", "function": function })
-        });
-        fields.push(("tool_calls", jinja::value(&calls.collect(), quote)));
-    }
-    Value::from_pairs(fields)
 }

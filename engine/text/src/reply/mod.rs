@@ -1,23 +1,24 @@
 //! Splits a model's reply into reasoning, answer and tool calls. The result does not depend on how the text is cut
 //! into pieces.
 
-mod json;
+mod forms;
+mod literal;
 mod parser;
-mod xml;
+mod scan;
+mod tags;
+mod value;
 
+pub use self::forms::ToolFormat;
 pub use self::parser::ReplyParser;
 use crate::ToolCall;
-
-pub(crate) const THINK: &str = "<think>";
-pub(crate) const THINK_END: &str = "</think>";
-const CALL: &str = "<tool_call>";
-const CALL_END: &str = "</tool_call>";
 
 /// How the reply to a prompt is written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Syntax {
     /// Whether it starts with reasoning.
     pub reasoning: Reasoning,
+    /// How it marks reasoning.
+    pub thoughts: ReasoningFormat,
     /// How it calls tools.
     pub tools: ToolFormat,
 }
@@ -25,50 +26,60 @@ pub struct Syntax {
 impl Syntax {
     /// The markers that the parser must see, even where they are control tokens.
     pub fn markers(self) -> Vec<&'static str> {
-        let mut markers = vec![THINK, THINK_END, CALL, CALL_END];
-        if let ToolFormat::List(marker) = self.tools {
-            markers.push(marker);
-        }
-        markers
+        let form = self.tools.form();
+        [&self.thoughts.tags(), &[forms::CALL, forms::CALL_END, form.open, form.close][..], form.tokens].concat()
     }
 }
 
-/// Whether a reply starts with reasoning, which ends at `</think>`.
+/// Whether a reply starts with reasoning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reasoning {
     /// It starts with the answer.
     Off,
-    /// The model may open reasoning with `<think>`.
+    /// The model may open reasoning.
     Optional,
     /// The prompt has opened it.
     Open,
 }
 
-/// How a model writes tool calls.
+/// How a model marks its reasoning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum ToolFormat {
-    /// Qwen: `<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>`.
-    Xml,
-    /// Hermes: `<tool_call>{"name": ..., "arguments": ...}</tool_call>`.
-    Tagged,
-    /// Granite 3 and Mistral: this marker, then a JSON list of such objects.
-    List(&'static str),
-    /// Llama 3: the whole answer is `{"name": ..., "parameters": ...}`.
-    Bare,
+pub enum ReasoningFormat {
+    /// From `<think>` to `</think>`, at the start of the reply.
+    Think,
+    /// Gemma 4: from `<|channel>thought` to `<channel|>`, anywhere in the reply.
+    Channel,
 }
 
-impl ToolFormat {
+impl ReasoningFormat {
+    /// The tokens that open and close reasoning.
+    pub fn tags(self) -> [&'static str; 2] {
+        match self {
+            Self::Think => ["<think>", "</think>"],
+            Self::Channel => ["<|channel>", "<channel|>"],
+        }
+    }
+
+    /// What may follow the opening token, and is no part of the reasoning.
+    pub(crate) fn label(self) -> &'static str {
+        match self {
+            Self::Think => "",
+            Self::Channel => "thought",
+        }
+    }
+
     pub(crate) fn of_template(source: &str) -> Option<Self> {
-        let has = |text| source.contains(text);
-        if has(CALL) && has(xml::FUNCTION) && has(xml::PARAMETER) {
-            Some(Self::Xml)
-        } else if has(CALL) && !has("<arg_key>") {
-            Some(Self::Tagged)
-        } else if has("<|start_header_id|>") && has("\"parameters\": ") {
-            Some(Self::Bare)
-        } else {
-            ["<|tool_call|>", "[TOOL_CALLS]"].into_iter().find(|marker| has(marker) && !has("[ARGS]")).map(Self::List)
+        [Self::Channel, Self::Think].into_iter().find(|format| format.tags().iter().any(|tag| source.contains(tag)))
+    }
+
+    /// How the reply to this prompt starts.
+    pub(crate) fn after(self, prompt: &str) -> Reasoning {
+        let [open, close] = self.tags();
+        match prompt.trim_end() {
+            text if text.strip_suffix(self.label()).is_some_and(|text| text.ends_with(open)) => Reasoning::Open,
+            text if text.ends_with(close) => Reasoning::Off,
+            _ => Reasoning::Optional,
         }
     }
 }
@@ -110,28 +121,13 @@ impl Extend<Delta> for Reply {
     }
 }
 
-/// What unread text starts with.
-enum Ahead {
-    Marker(&'static str),
-    /// Only more text can tell.
-    Unsure,
-    Other,
-}
-
-/// Looks for `markers` at the start of `text`. `ended` says that no more text will come.
-fn ahead(text: &str, markers: &[&'static str], ended: bool) -> Ahead {
-    match markers.iter().find(|marker| text.starts_with(**marker)) {
-        Some(marker) => Ahead::Marker(marker),
-        None if !ended && markers.iter().any(|marker| marker.starts_with(text)) => Ahead::Unsure,
-        None => Ahead::Other,
-    }
-}
-
 /// The outcome of reading on in a call.
 enum Progress {
     /// The call goes on.
     Waiting,
     Done,
+    /// It is cut short or malformed. Its JSON stays open, so that nobody runs half a call.
+    Broken,
     /// What began like a call is not one. This is the text that was taken.
     NotACall(String),
 }

@@ -1,8 +1,10 @@
 //! The state machine that follows a reply.
 
-use super::json::JsonCall;
-use super::xml::{self, FUNCTION, Name, XmlCall};
-use super::{Ahead, CALL, CALL_END, Delta, Progress, Reasoning, Syntax, THINK, THINK_END, ToolFormat, ahead};
+use super::forms::{Arguments, CALL, CALL_END, Form, JsonCall};
+use super::literal::LiteralReader;
+use super::scan::{Found, Miss, Scan};
+use super::tags::TagReader;
+use super::{Delta, Progress, Reasoning, ReasoningFormat, Syntax, ToolFormat};
 use crate::Tool;
 use crate::stream::before_partial;
 
@@ -12,12 +14,15 @@ use crate::stream::before_partial;
 /// text. White space around reasoning and calls is dropped.
 #[derive(Debug)]
 pub struct ReplyParser {
-    format: ToolFormat,
+    syntax: Syntax,
+    form: Form,
     tools: Vec<Tool>,
     state: State,
     unread: String,
     /// The start of what may be a call, kept in case it is not.
     opening: String,
+    /// The calls at hand follow the marker that opens calls.
+    marked: bool,
     thinking: bool,
     /// Reasoning was opened, and its end marker has not come.
     unclosed: bool,
@@ -32,13 +37,23 @@ pub struct ReplyParser {
 enum State {
     /// Reasoning may yet be opened.
     Start,
+    /// It has just been opened.
+    Label,
     /// The answer may yet be a bare call.
     Answer,
     Prose,
     Opening,
-    Json(JsonCall),
-    Xml(XmlCall),
+    Call(Call),
     AfterCall,
+    /// A list of calls has ended.
+    AfterList,
+}
+
+#[derive(Debug)]
+enum Call {
+    Json(JsonCall),
+    Tags(TagReader),
+    Literals(LiteralReader),
 }
 
 impl ReplyParser {
@@ -46,11 +61,13 @@ impl ReplyParser {
     pub fn new(syntax: Syntax, tools: &[Tool]) -> Self {
         let thinking = syntax.reasoning == Reasoning::Open;
         Self {
-            format: syntax.tools,
+            syntax,
+            form: syntax.tools.form(),
             tools: tools.to_vec(),
             state: if syntax.reasoning == Reasoning::Off { State::Answer } else { State::Start },
             unread: String::new(),
             opening: String::new(),
+            marked: false,
             thinking,
             unclosed: thinking,
             space: String::new(),
@@ -77,136 +94,150 @@ impl ReplyParser {
 
     /// Moves to the next state, or returns false if that takes more text.
     fn step(&mut self, ended: bool) -> bool {
-        let next = match self.state {
-            State::Start => self.start(ended),
-            State::Answer => self.answer(ended),
-            State::Prose => self.prose(ended),
-            State::Opening => self.opening(ended),
-            State::Json(_) | State::Xml(_) => self.call(ended),
-            State::AfterCall => self.after_call(ended),
+        let mut unread = std::mem::take(&mut self.unread);
+        let mut state = std::mem::replace(&mut self.state, State::Prose);
+        let scan = &mut Scan { rest: &unread, ended };
+        let next = match &mut state {
+            State::Start => self.start(scan),
+            State::Label => scan.optional(&[self.syntax.thoughts.label()]).map(|_| State::Prose),
+            State::Answer => self.answer(*scan),
+            State::Prose => self.prose(scan),
+            State::Opening => self.opening(scan),
+            State::Call(call) => self.call(call, scan),
+            State::AfterCall => self.after_call(scan),
+            State::AfterList => scan.spaces().optional(&[self.form.close, CALL_END]).map(|_| State::Prose),
         };
-        next.map(|state| self.state = state).is_some()
+        let moved = next.is_ok();
+        unread.drain(..unread.len() - scan.rest.len());
+        (self.state, self.unread) = (next.unwrap_or(state), unread);
+        moved
     }
 
-    fn start(&mut self, ended: bool) -> Option<State> {
-        match ahead(self.unread.trim_start(), &[THINK], ended) {
-            Ahead::Unsure => return None,
-            Ahead::Marker(marker) => {
-                self.take(self.indent() + marker.len());
-                (self.thinking, self.unclosed, self.after_marker) = (true, true, true);
-            }
-            Ahead::Other => {}
+    fn start(&mut self, scan: &mut Scan) -> Found<State> {
+        let ([open, _], mut ahead) = (self.syntax.thoughts.tags(), *scan);
+        if ahead.spaces().optional(&[open])?.is_some() {
+            *scan = ahead;
+            return Ok(self.open_reasoning());
         }
-        Some(if self.thinking { State::Prose } else { State::Answer })
+        Ok(if self.thinking { State::Prose } else { State::Answer })
     }
 
-    fn answer(&mut self, ended: bool) -> Option<State> {
-        if self.format != ToolFormat::Bare || self.tools.is_empty() {
-            return Some(State::Prose);
-        }
-        match ahead(self.unread.trim_start(), &["{"], ended) {
-            Ahead::Unsure => None,
-            Ahead::Marker(_) => Some(State::Opening),
-            Ahead::Other => Some(State::Prose),
-        }
+    fn answer(&mut self, mut scan: Scan) -> Found<State> {
+        let bare = self.syntax.tools == ToolFormat::Bare && !self.tools.is_empty();
+        self.marked = false;
+        Ok(if bare && scan.spaces().optional(&["{"])?.is_some() { State::Opening } else { State::Prose })
     }
 
-    fn prose(&mut self, ended: bool) -> Option<State> {
-        let mut markers = match self.format {
-            _ if self.tools.is_empty() => vec![],
-            // Qwen sometimes leaves out the outer tag.
-            ToolFormat::Xml => vec![CALL, FUNCTION],
-            ToolFormat::List(marker) => vec![CALL, marker],
-            ToolFormat::Tagged | ToolFormat::Bare => vec![CALL],
+    fn prose(&mut self, scan: &mut Scan) -> Found<State> {
+        let [think, think_end] = self.syntax.thoughts.tags();
+        let mut markers = match self.syntax.thoughts {
+            ReasoningFormat::Think => Vec::from_iter(self.unclosed.then_some(think_end)),
+            ReasoningFormat::Channel => vec![think, think_end],
         };
-        markers.extend(self.unclosed.then_some(THINK_END));
-        let found = markers.iter().filter_map(|&marker| Some((self.unread.find(marker)?, marker))).min();
-        let sure = markers.iter().filter(|_| !ended).map(|marker| before_partial(&self.unread, marker)).min();
-        let text = self.take(found.map(|(at, _)| at).or(sure).unwrap_or(self.unread.len()));
-        self.say(&text);
-        let (_, marker) = found?;
-        if marker == THINK_END {
-            self.take(marker.len());
+        if !self.tools.is_empty() {
+            markers.extend([CALL, self.form.open].into_iter().chain(self.form.unmarked));
+        }
+        let found = markers.iter().filter_map(|&marker| Some((scan.rest.find(marker)?, marker))).min();
+        let sure = markers.iter().filter(|_| !scan.ended).map(|marker| before_partial(scan.rest, marker)).min();
+        let (text, rest) = scan.rest.split_at(found.map(|(at, _)| at).or(sure).unwrap_or(scan.rest.len()));
+        self.say(text);
+        scan.rest = rest;
+        let (_, marker) = found.ok_or(Miss::Unsure)?;
+        self.marked = Some(marker) != self.form.unmarked;
+        if self.marked {
+            scan.expect(marker)?;
+        }
+        if marker == think {
+            return Ok(self.open_reasoning());
+        }
+        if marker == think_end {
             self.unclosed = false;
             self.end_prose();
-            return Some(State::Answer);
+            return Ok(State::Answer);
         }
-        if marker != FUNCTION {
-            self.opening = self.take(marker.len());
-        }
-        Some(State::Opening)
+        self.opening.extend(self.marked.then_some(marker));
+        Ok(State::Opening)
     }
 
-    fn opening(&mut self, ended: bool) -> Option<State> {
-        let mut length = self.indent();
-        match ahead(&self.unread[length..], &["{", "[", FUNCTION], ended) {
-            Ahead::Unsure => return None,
-            Ahead::Marker(FUNCTION) => {
-                length += FUNCTION.len();
-                match xml::name(&self.unread[length..], ended) {
-                    Name::Unsure => return None,
-                    Name::Whole(name, rest) if self.accepts(name) => {
-                        let tool = self.tools.iter().find(|tool| tool.name == name);
-                        let call = XmlCall::new(tool.map(|tool| tool.parameters.clone()).unwrap_or_default());
-                        self.deltas.push(Delta::Call(name.to_owned()));
-                        self.take(length + rest);
-                        return Some(State::Xml(call));
-                    }
-                    _ => {}
-                }
+    fn opening(&mut self, scan: &mut Scan) -> Found<State> {
+        let before = scan.rest;
+        let mut ahead = *scan.spaces();
+        self.opening += &before[..before.len() - scan.rest.len()];
+        match ahead.optional(&["{", "["])? {
+            Some("{") => return Ok(State::Call(Call::Json(JsonCall::default()))),
+            Some(bracket) => {
+                self.opening += bracket;
+                *scan = ahead;
+                return Ok(State::Opening);
             }
-            Ahead::Marker(bracket) => {
-                let list = bracket == "[";
-                let text = self.take(length + usize::from(list));
-                self.opening += &text;
-                return Some(if list { State::Opening } else { State::Json(JsonCall::default()) });
-            }
-            Ahead::Other => {}
+            None => {}
         }
-        let text = self.take(length);
-        Some(self.not_a_call(&text))
+        match (self.form.name)(&mut ahead) {
+            Ok(name) if self.accepts(name) => {
+                *scan = ahead;
+                self.deltas.push(Delta::Call(name.to_owned()));
+                self.write_arguments("{");
+                let tool = self.tools.iter().find(|tool| tool.name == name);
+                let schema = tool.map(|tool| tool.parameters.clone()).unwrap_or_default();
+                Ok(State::Call(match self.form.arguments {
+                    Arguments::Tags(tags) => Call::Tags(TagReader::new(tags, schema)),
+                    Arguments::Literals(literals) => Call::Literals(LiteralReader::new(literals, schema)),
+                }))
+            }
+            Err(Miss::Unsure) => Err(Miss::Unsure),
+            // The start of an unmarked call is passed, or it would be found again.
+            _ => Ok(self.not_a_call(scan.optional(self.form.unmarked.as_slice())?.unwrap_or_default())),
+        }
     }
 
-    fn call(&mut self, ended: bool) -> Option<State> {
-        let (mut state, mut unread) =
-            (std::mem::replace(&mut self.state, State::Prose), std::mem::take(&mut self.unread));
-        let mut deltas = Vec::new();
-        let progress = match &mut state {
-            State::Json(call) => call.read(&mut unread, ended, &|name| self.accepts(name), &mut deltas),
-            State::Xml(call) => call.read(&mut unread, ended, &mut deltas),
-            _ => Progress::Done,
+    fn call(&mut self, call: &mut Call, scan: &mut Scan) -> Found<State> {
+        let (mut deltas, mut json) = (Vec::new(), String::new());
+        let progress = match call {
+            Call::Json(call) => call.read(scan, &|name| self.accepts(name), &mut deltas),
+            Call::Tags(reader) => reader.read(scan, &mut json),
+            Call::Literals(reader) => reader.read(scan, &mut json),
         };
-        (self.state, self.unread) = (state, unread);
         self.deltas.append(&mut deltas);
-        match progress {
-            Progress::Waiting => None,
-            Progress::NotACall(text) => Some(self.not_a_call(&text)),
-            Progress::Done => {
-                self.opening.clear();
-                self.end_prose();
-                Some(State::AfterCall)
-            }
-        }
+        self.write_arguments(&json);
+        let next = match progress {
+            Progress::Waiting => return Err(Miss::Unsure),
+            Progress::NotACall(text) => return Ok(self.not_a_call(&text)),
+            Progress::Done => State::AfterCall,
+            Progress::Broken => State::AfterList,
+        };
+        self.opening.clear();
+        self.end_prose();
+        Ok(next)
     }
 
-    fn after_call(&mut self, ended: bool) -> Option<State> {
-        self.take(self.indent());
-        match ahead(&self.unread, &["{", CALL_END, ",", ";", "]"], ended) {
-            Ahead::Unsure => None,
-            Ahead::Marker("{") => Some(State::Opening),
-            Ahead::Marker(marker) => {
-                self.take(marker.len());
-                Some(if matches!(marker, CALL_END | "]") { State::Prose } else { State::AfterCall })
-            }
-            Ahead::Other => Some(State::Prose),
-        }
+    fn after_call(&mut self, scan: &mut Scan) -> Found<State> {
+        let passed = [&[self.form.close, CALL_END, "]", ",", ";"], self.form.call_end.as_slice()].concat();
+        Ok(match scan.spaces().optional(&passed)? {
+            Some(marker) if [self.form.close, CALL_END].contains(&marker) => State::Prose,
+            Some("]") => State::AfterList,
+            Some(_) => State::AfterCall,
+            None => State::Opening,
+        })
     }
 
     /// A marked call of an unknown tool is passed on, so that the client can tell the model. Unmarked or inside
     /// reasoning, it is more likely an example.
     fn accepts(&self, name: &str) -> bool {
-        let marked = !self.thinking && !self.opening.trim().is_empty() && !name.is_empty();
-        marked || self.tools.iter().any(|tool| tool.name == name)
+        (self.marked && !self.thinking && !name.is_empty()) || self.tools.iter().any(|tool| tool.name == name)
+    }
+
+    fn write_arguments(&mut self, json: &str) {
+        match self.deltas.last_mut() {
+            _ if json.is_empty() => {}
+            Some(Delta::Arguments(written)) => written.push_str(json),
+            _ => self.deltas.push(Delta::Arguments(json.to_owned())),
+        }
+    }
+
+    fn open_reasoning(&mut self) -> State {
+        self.end_prose();
+        (self.thinking, self.unclosed) = (true, true);
+        State::Label
     }
 
     fn not_a_call(&mut self, text: &str) -> State {
@@ -229,14 +260,5 @@ impl ReplyParser {
     fn end_prose(&mut self) {
         self.space.clear();
         (self.thinking, self.after_marker) = (false, true);
-    }
-
-    /// The length of the white space that the unread text starts with.
-    fn indent(&self) -> usize {
-        self.unread.len() - self.unread.trim_start().len()
-    }
-
-    fn take(&mut self, length: usize) -> String {
-        self.unread.drain(..length).collect()
     }
 }

@@ -1,6 +1,6 @@
 use proptest::prelude::*;
 use serde_json::json;
-use strata_text::{Chat, ChatTemplate, Message, Reasoning, Role, Tool, ToolCall, ToolFormat};
+use strata_text::{Chat, ChatTemplate, Message, Reasoning, ReasoningFormat, Role, Tool, ToolCall, ToolFormat};
 
 use crate::{metadata, spelled, tokenizer};
 
@@ -92,6 +92,8 @@ fn tools_are_written_as_python_writes_json() {
          «assistant\n<think><é'</think>\n<é'<tool_call><function=<é'><parameter=<é'><é'</parameter>\
          <parameter=n>[1, 2.5]</parameter></function></tool_call>»«tool\n<é'»«assistant\n<think>"
     );
+    let floats = template("{{ [0.0001, 0.00001, 15000000000000000.0, 0.0] | tojson }} {{ 0.00000025 }}");
+    assert_eq!(rendered(&floats, &Chat::default()), "[0.0001, 1e-05, 1.5e+16, 0.0] 2.5e-07");
     let indented = template("{{ {'b': [1, {}], 'a': none} | tojson(indent=1, sort_keys=true) }}");
     assert_eq!(rendered(&indented, &Chat::default()), "{\n \"a\": null,\n \"b\": [\n  1,\n  {}\n ]\n}");
 }
@@ -109,11 +111,56 @@ fn tool_use_that_a_template_cannot_show_is_written_into_the_messages() {
     assert!(text.ends_with(&format!("/x/x\n<|tool_call|>[{call}]/x")), "{text}");
 }
 
+#[test]
+fn the_form_of_calls_is_told_from_the_template() {
+    for (sign, format) in [
+        ("<tool_call>{name}<arg_key>", ToolFormat::Glm),
+        ("<|tool_call>call:", ToolFormat::Gemma),
+        ("'<' + '｜DSML｜' + 'tool_calls>'", ToolFormat::Dsml),
+        ("'<' + '｜DSML｜' + 'function_calls>'", ToolFormat::Tagged),
+        ("List of tools: [", ToolFormat::Python),
+    ] {
+        assert_eq!(template(&format!("{sign}{{{{ tools | tojson }}}}")).syntax().tools, format, "{sign}");
+    }
+}
+
+#[test]
+fn python_calls_are_written_in_and_reasoning_goes_where_the_template_looks() {
+    let source =
+        "List of tools: {{ tools | tojson }}{% for m in messages %}/{{ m.thinking }}:{{ m.content }}{% endfor %}";
+    let mut chat = tool_use("x");
+    chat.messages[1].tool_calls[0].arguments = json!({ "a": "\"", "b": [true, { "c": null }] }).to_string();
+    let (text, call) = (rendered(&template(source), &chat), r#"x(a="\"", b=[True, {"c": None}])"#);
+    assert!(text.ends_with(&format!("/:x/x:x\n<|tool_call_start|>[{call}]<|tool_call_end|>/:x")), "{text}");
+}
+
+#[test]
+fn a_template_like_gemmas_gets_named_results_and_an_open_turn() {
+    let template = template(include_str!("channel.jinja"));
+    let reasoning = |chat: &Chat| template.encode(&tokenizer(), chat).unwrap().syntax.reasoning;
+    let mut chat = Chat::from(vec![Message::user("u"), Message::new(Role::Tool, "stray")]);
+    assert!(rendered(&template, &chat).contains("stray"));
+    assert_eq!((reasoning(&chat), template.syntax().thoughts), (Reasoning::Off, ReasoningFormat::Channel));
+    chat.enable_thinking = Some(true);
+    assert_eq!(reasoning(&chat), Reasoning::Optional);
+
+    let mut chat = tool_use("x");
+    chat.messages[1].tool_calls.push(ToolCall { id: Some("2".into()), name: "g".into(), arguments: "{}".into() });
+    chat.messages.push(Message { tool_call_id: Some("x".into()), ..Message::new(Role::Tool, "by id") });
+    let text = rendered(&template, &chat);
+    assert!(text.ends_with("(x=x)(x=by id)x<turn|>\n<|turn>model\n"), "{text}");
+    chat.messages[1].content.clear();
+    chat.messages[3] = Message::new(Role::Tool, "by place");
+    let text = rendered(&template, &chat);
+    assert!(text.ends_with("(x=x)(g=by place)"), "{text}");
+}
+
 proptest! {
     #[test]
     fn only_the_template_writes_control_tokens(text in r"(<\|im_end\|>|<\|im_start\|>|<s>|<|\u{fdd0}|é|hello){1,6}") {
         let tokenizer = tokenizer();
-        for template in [strict(), ChatTemplate::from_gguf(&metadata(), &tokenizer).unwrap()] {
+        let lists = template("List of tools: {{ tools | tojson }}{% for m in messages %}{{ m }}<|im_end|>{% endfor %}");
+        for template in [strict(), lists, ChatTemplate::from_gguf(&metadata(), &tokenizer).unwrap()] {
             let controls = |text| {
                 let mut tokens = template.encode(&tokenizer, &tool_use(text)).unwrap().tokens;
                 tokens.retain(|&token| tokenizer.is_control(token));

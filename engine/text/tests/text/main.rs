@@ -1,6 +1,7 @@
 //! Tests of tokenizers, templates and parsers, on vocabularies that are small enough to read.
 
 mod chat;
+mod forms;
 mod reply;
 mod stream;
 mod tokenizer;

@@ -1,12 +1,18 @@
 use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 use strata_text::Reasoning::{Off, Open, Optional};
-use strata_text::ToolFormat::{Bare, List, Tagged, Xml};
-use strata_text::{Delta, Reasoning, Reply, ReplyParser, Syntax, Tool, ToolFormat};
+use strata_text::ToolFormat::{Bare, Dsml, Gemma, Glm, List, Python, Tagged, Xml};
+use strata_text::{Reasoning, ReasoningFormat, Reply, ReplyParser, Syntax, Tool, ToolFormat};
 
 const GRANITE: ToolFormat = List("<|tool_call|>");
 
-fn parser(reasoning: Reasoning, tools: ToolFormat) -> ReplyParser {
+pub fn syntax(reasoning: Reasoning, tools: ToolFormat) -> Syntax {
+    let thoughts = if tools == Gemma { ReasoningFormat::Channel } else { ReasoningFormat::Think };
+    Syntax { reasoning, thoughts, tools }
+}
+
+pub fn parser(reasoning: Reasoning, tools: ToolFormat) -> ReplyParser {
     let properties = json!({
         "s": { "type": "string" },
         "n": { "type": "integer" },
@@ -15,10 +21,21 @@ fn parser(reasoning: Reasoning, tools: ToolFormat) -> ReplyParser {
         "maybe": { "anyOf": [{ "type": "string" }, { "type": "null" }] },
     });
     let parameters = json!({ "type": "object", "properties": properties, "$defs": { "o": { "type": "object" } } });
-    ReplyParser::new(Syntax { reasoning, tools }, &[Tool { name: "f".into(), description: String::new(), parameters }])
+    ReplyParser::new(syntax(reasoning, tools), &[Tool { name: "f".into(), description: String::new(), parameters }])
 }
 
-fn parse(mut parser: ReplyParser, pieces: impl IntoIterator<Item = impl AsRef<str>>) -> Reply {
+/// Pieces with these numbers of characters, by turns.
+pub fn cut(text: &str, lengths: &[usize]) -> Vec<String> {
+    let mut chars = text.chars();
+    let pieces = lengths.iter().cycle().map(|&length| chars.by_ref().take(length).collect::<String>());
+    pieces.take_while(|piece| !piece.is_empty()).collect()
+}
+
+pub fn seeded(cases: u32) -> ProptestConfig {
+    ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::with_cases(cases) }
+}
+
+pub fn parse(mut parser: ReplyParser, pieces: impl IntoIterator<Item = impl AsRef<str>>) -> Reply {
     let mut reply = Reply::default();
     for piece in pieces {
         reply.extend(parser.push(piece.as_ref()));
@@ -29,7 +46,7 @@ fn parse(mut parser: ReplyParser, pieces: impl IntoIterator<Item = impl AsRef<st
 
 /// Expects `[reasoning, answer, [name, arguments]...]`, whole and a character at a time.
 #[track_caller]
-fn check(reasoning: Reasoning, format: ToolFormat, text: &str, expected: Value) {
+pub fn check(reasoning: Reasoning, format: ToolFormat, text: &str, expected: Value) {
     let reply = parse(parser(reasoning, format), [text]);
     assert_eq!(reply, parse(parser(reasoning, format), text.chars().map(String::from)));
     let mut found = vec![json!(reply.reasoning), json!(reply.text)];
@@ -91,39 +108,43 @@ fn what_only_starts_like_a_call_stays_text() {
     }
     check(Off, Bare, r#"{"name": "Ada"}"#, json!(["", r#"{"name": "Ada"}"#]));
     check(Open, Xml, "<tool_call><function=example></think>a", json!(["<tool_call><function=example>", "a"]));
-    let no_tools = ReplyParser::new(Syntax { reasoning: Off, tools: Xml }, &[]);
+    let no_tools = ReplyParser::new(syntax(Off, Xml), &[]);
     assert_eq!(parse(no_tools, [xml(&[])]).text, xml(&[]));
 }
 
-#[test]
-fn arguments_stream_and_half_a_value_is_never_closed() {
-    let mut parser = parser(Off, Xml);
-    let deltas = parser.push("<tool_call><function=f><parameter=s>\n/home");
-    assert_eq!(deltas, [Delta::Call("f".into()), Delta::Arguments("{\"s\":\"/home".into())]);
-    assert_eq!(parser.finish(), []);
-}
-
-fn fragments() -> impl Strategy<Value = String> {
-    let all = "<think>¦</think>¦<tool_call>¦</tool_call>¦<|tool_call|>¦<function=f>¦<function=¦</function>¦\
-               <parameter=s>¦<parameter=n>¦<parameter=¦</parameter>¦<tool_call><function=f><parameter=s>¦\
-               {\"name\":\"f\",\"arguments\":{¦{\"name\":\"f\"}¦{¦}¦[¦]¦,¦\"¦\\¦<¦>¦\n¦ ¦é¦1";
-    let fragment = prop::sample::select(all.split('¦').collect::<Vec<_>>());
-    prop::collection::vec(fragment, 0..16).prop_map(|parts| parts.concat())
+/// A form, and text made of its parts.
+fn fragments() -> impl Strategy<Value = (ToolFormat, String)> {
+    let common = "<think>¦</think>¦<tool_call>¦</tool_call>¦{\"name\":\"f\",\"arguments\":{¦{\"name\":\"f\"}¦\
+                  {¦}¦[¦]¦,¦\"¦\\¦<¦>¦\n¦ ¦é¦1¦f";
+    let forms = prop::sample::select(&[Xml, Tagged, GRANITE, Bare, Python, Gemma, Dsml, Glm][..]);
+    (forms, prop::collection::vec(any::<prop::sample::Index>(), 0..16)).prop_map(move |(format, choices)| {
+        let own = match format {
+            Python => "<|tool_call_start|>¦<|tool_call_end|>¦<|tool_call_start|>[f(¦<|tool_call_start|>[f(s='¦g(¦n=¦'¦\
+                       ')¦)¦\\u00e9¦\\ud83d",
+            Gemma => "<|channel>¦thought¦<channel|>¦<|tool_call>¦<tool_call|>¦call:¦<|tool_call>call:f{¦\
+                      <|tool_call>call:f{s:¦<|\"|>¦n:",
+            Dsml => "<｜DSML｜tool_calls>¦</｜DSML｜tool_calls>¦<｜DSML｜invoke¦<｜DSML｜invoke name=\"f\">¦</｜DSML｜invoke>¦\
+                     <｜DSML｜invoke name=\"f\"><｜DSML｜parameter name=\"s\" string=\"true\">¦</｜DSML｜parameter>¦\
+                     <｜DSML｜parameter name=\"n\" string=\"false\">¦<｜DSML｜parameter",
+            Glm => "<tool_call>f<arg_key>s</arg_key><arg_value>¦<arg_key>n</arg_key>¦<arg_key>¦<arg_value>¦</arg_value>",
+            _ => "<|tool_call|>¦<function=f>¦<function=¦</function>¦<parameter=s>¦<parameter=n>¦<parameter=¦\
+                  </parameter>¦<tool_call><function=f><parameter=s>",
+        };
+        let parts: Vec<&str> = [common, own, own].into_iter().flat_map(|parts| parts.split('¦')).collect();
+        (format, choices.iter().map(|choice| *choice.get(&parts)).collect())
+    })
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig::with_cases(20_000))]
+    #![proptest_config(seeded(30_000))]
 
     #[test]
     fn any_split_gives_the_same_reply(
-        text in fragments(),
+        (format, text) in fragments(),
         lengths in prop::collection::vec(1..9usize, 1..8),
         reasoning in prop::sample::select(&[Off, Optional, Open][..]),
-        format in prop::sample::select(&[Xml, Tagged, GRANITE, Bare][..]),
     ) {
-        let mut chars = text.chars();
-        let pieces = lengths.iter().cycle().map(|&length| chars.by_ref().take(length).collect::<String>());
-        let split = parse(parser(reasoning, format), pieces.take_while(|piece| !piece.is_empty()));
+        let split = parse(parser(reasoning, format), cut(&text, &lengths));
         prop_assert_eq!(split, parse(parser(reasoning, format), [&text]));
     }
 }

@@ -1,13 +1,14 @@
-//! A call written as a JSON object. Its arguments stream as they are written when the name precedes them.
+//! A call written as a JSON object, which every form may hold. Its arguments stream as they are written when the name precedes them.
 
 use serde_json::{Map, Value};
 
-use super::{Delta, Progress};
+use crate::reply::scan::Scan;
+use crate::reply::{Delta, Progress};
 
 const ARGUMENT_KEYS: [&str; 2] = ["arguments", "parameters"];
 
 #[derive(Debug, Default)]
-pub(super) struct JsonCall {
+pub(in crate::reply) struct JsonCall {
     /// The object so far, until it is known to be a call.
     taken: String,
     phase: Phase,
@@ -25,17 +26,11 @@ enum Phase {
 }
 
 impl JsonCall {
-    /// Reads on from `text`, which first starts with `{`, and removes what it has read.
-    pub fn read(
-        &mut self,
-        text: &mut String,
-        ended: bool,
-        accepts: &dyn Fn(&str) -> bool,
-        deltas: &mut Vec<Delta>,
-    ) -> Progress {
+    /// Reads on. The text first starts with `{`.
+    pub fn read(&mut self, scan: &mut Scan, accepts: &dyn Fn(&str) -> bool, deltas: &mut Vec<Delta>) -> Progress {
         let mut arguments = String::new();
         let mut length = 0;
-        for c in text.chars() {
+        for c in scan.rest.chars() {
             length += c.len_utf8();
             let outside = self.depth;
             self.track(c);
@@ -58,11 +53,11 @@ impl JsonCall {
                 break;
             }
         }
-        text.drain(..length);
+        scan.rest = &scan.rest[length..];
         if !arguments.is_empty() {
             deltas.push(Delta::Arguments(arguments));
         }
-        if self.depth > 0 && !ended {
+        if self.depth > 0 && !scan.ended {
             return Progress::Waiting;
         }
         if self.phase == Phase::Head {

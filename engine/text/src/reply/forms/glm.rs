@@ -1,0 +1,36 @@
+//! GLM's form: `<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>`. Before GLM-4.7, line
+//! breaks stand between the tags.
+
+use super::{Arguments, CALL, CALL_END, Form};
+use crate::reply::scan::{Found, Scan};
+use crate::reply::tags::Tags;
+use crate::reply::value::Written;
+
+pub(super) const KEY: &str = "<arg_key>";
+const KEY_END: &str = "</arg_key>";
+const VALUE: &str = "<arg_value>";
+const VALUE_END: &str = "</arg_value>";
+
+pub(super) const FORM: Form = Form {
+    open: CALL,
+    close: CALL_END,
+    unmarked: None,
+    name,
+    arguments: Arguments::Tags(&Tags { open: KEY, key, close: VALUE_END, ends: &[CALL_END], own_lines: false }),
+    call_end: None,
+    tokens: &[KEY, KEY_END, VALUE, VALUE_END],
+};
+
+/// Only the tag after it tells a name from a word of prose.
+fn name<'a>(scan: &mut Scan<'a>) -> Found<&'a str> {
+    let name = scan.identifier()?;
+    let mut ahead = *scan.spaces();
+    ahead.one_of(&[KEY, CALL_END])?;
+    Ok(name)
+}
+
+fn key<'a>(scan: &mut Scan<'a>) -> Found<(&'a str, Written)> {
+    let key = scan.name("<")?;
+    scan.expect(KEY_END)?.spaces().expect(VALUE)?;
+    Ok((key, Written::Bare))
+}

@@ -1,0 +1,115 @@
+//! The forms that tool calls take, a file for each.
+
+mod dsml;
+mod gemma;
+mod glm;
+mod json;
+mod python;
+mod xml;
+
+use serde_json::{Value, json};
+
+pub(super) use self::json::JsonCall;
+use super::literal::Literals;
+use super::scan::{Found, Scan};
+use super::tags::Tags;
+
+/// A JSON call between these is read whatever the form.
+pub(super) const CALL: &str = "<tool_call>";
+pub(super) const CALL_END: &str = "</tool_call>";
+
+/// How a model writes tool calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ToolFormat {
+    /// Qwen: `<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>`.
+    Xml,
+    /// Hermes: `<tool_call>{"name": ..., "arguments": ...}</tool_call>`.
+    Tagged,
+    /// Granite 3 and Mistral: this marker, then a JSON list of such objects.
+    List(&'static str),
+    /// Llama 3: the whole answer is `{"name": ..., "parameters": ...}`.
+    Bare,
+    /// LFM2: `<|tool_call_start|>[NAME(KEY=VALUE)]<|tool_call_end|>`.
+    Python,
+    /// Gemma 4: `<|tool_call>call:NAME{KEY:VALUE}<tool_call|>`.
+    Gemma,
+    /// DeepSeek-V4: `invoke` and `parameter` tags inside `<｜DSML｜tool_calls>`.
+    Dsml,
+    /// GLM: `<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>`.
+    Glm,
+}
+
+/// What the parser knows of a form.
+#[derive(Debug)]
+pub(super) struct Form {
+    /// One call or more stand between `open` and `close`.
+    pub open: &'static str,
+    pub close: &'static str,
+    /// The start of a call, if that is plain enough to be found where the model left out `open`.
+    pub unmarked: Option<&'static str>,
+    /// Reads from the start of a call to its arguments, and returns the tool's name.
+    pub name: for<'a> fn(&mut Scan<'a>) -> Found<&'a str>,
+    pub arguments: Arguments,
+    /// Follows the arguments.
+    pub call_end: Option<&'static str>,
+    /// The other parts that a vocabulary may have as control tokens.
+    pub tokens: &'static [&'static str],
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Arguments {
+    Tags(&'static Tags),
+    Literals(&'static Literals),
+}
+
+impl ToolFormat {
+    pub(super) fn form(self) -> Form {
+        // Models that are asked for JSON fall into Qwen's XML at times.
+        let json = |open| Form { open, unmarked: None, ..xml::FORM };
+        match self {
+            Self::Xml => xml::FORM,
+            Self::Tagged | Self::Bare => json(CALL),
+            Self::List(marker) => json(marker),
+            Self::Python => python::FORM,
+            Self::Gemma => gemma::FORM,
+            Self::Dsml => dsml::FORM,
+            Self::Glm => glm::FORM,
+        }
+    }
+
+    pub(crate) fn of_template(source: &str) -> Option<Self> {
+        let has = |text| source.contains(text);
+        let list = |marker| (Self::List(marker), has(marker) && !has("[ARGS]"));
+        let signs = [
+            (Self::Xml, has(CALL) && has(xml::FUNCTION) && has(xml::PARAMETER)),
+            (Self::Glm, has(CALL) && has(glm::KEY)),
+            (Self::Tagged, has(CALL)),
+            (Self::Gemma, has("<|tool_call>call:")),
+            (Self::Dsml, has(dsml::TOKEN) && has("tool_calls>")),
+            // Most LFM2 templates list the tools and never write a call.
+            (Self::Python, has(python::FORM.open) || has("List of tools: ")),
+            (Self::Bare, has("<|start_header_id|>") && has("\"parameters\": ")),
+            list("<|tool_call|>"),
+            list("[TOOL_CALLS]"),
+        ];
+        signs.into_iter().find_map(|(format, found)| found.then_some(format))
+    }
+
+    /// Calls as the model would have written them, for a template that does not show any. `quote` is applied to all
+    /// but the markers.
+    pub(crate) fn write(self, calls: &[(&str, Value)], quote: &dyn Fn(&str) -> String) -> String {
+        let Form { open, close, .. } = self.form();
+        let call = |(name, arguments): &(&str, Value)| match self {
+            Self::Python => quote(&python::write(name, arguments)),
+            _ => quote(&format!("{{\"name\": {}, \"arguments\": {arguments}}}", json!(name))),
+        };
+        let calls: Vec<String> = calls.iter().map(call).collect();
+        match self {
+            Self::Python => format!("{open}[{}]{close}", calls.join(", ")),
+            Self::List(_) => format!("{open}[{}]", calls.join(", ")),
+            Self::Bare => calls.join("\n"),
+            _ => format!("{open}\n{}\n{close}", calls.join(&format!("\n{close}\n{open}\n"))),
+        }
+    }
+}
