@@ -18,9 +18,9 @@ const PROMPT: usize = 59;
 pub fn add(suite: &mut Suite) {
     type Test = fn(&Rig) -> Outcome;
     let mut tests: Vec<(&str, Test, &[KvFormat])> = vec![
-        ("chunk", chunk, &[KvFormat::F16, KvFormat::K8V4]),
         ("window", window, &[KvFormat::F16, KvFormat::K8V4]),
-        ("restored", restored, &[KvFormat::F16, KvFormat::K8V4]),
+        ("chunk", chunk, &[KvFormat::F16, KvFormat::K8V4]),
+        ("restored", restored, &KvFormat::ALL),
         ("taken_back", taken_back, &[KvFormat::F16]),
         ("afresh", afresh, &[KvFormat::F16]),
         ("mates", mates, &[KvFormat::F16]),
@@ -31,13 +31,19 @@ pub fn add(suite: &mut Suite) {
     if suite.target == Target::Cuda {
         tests.push(("kv_residence", kv_residence, &[KvFormat::F16, KvFormat::K8V4]));
     }
-    if !suite.target.is_foremost() {
-        // The other tests are of bookkeeping, which all instruction sets share.
-        tests.retain(|(name, ..)| *name == "window");
-    }
     for (program, build) in programs::ALL {
-        suite.both(format!("model::{program}"), move |target, kind| near_the_interpreter(target, kind, build));
-        for &(name, test, formats) in &tests {
+        // Other instruction sets share the bookkeeping, and have tests of each operation. They cut rows into other tiles.
+        let (whole, tests) = match (suite.target, program) {
+            (target, _) if target.is_foremost() => (true, &tests[..]),
+            (Target::PORTABLE, "hybrid") => (true, &tests[..1]),
+            (Target::PORTABLE, _) => (false, &tests[..0]),
+            (_, "hybrid") => (true, &tests[..]),
+            _ => (false, &tests[..2]),
+        };
+        if whole {
+            suite.both(format!("model::{program}"), move |target, kind| near_the_interpreter(target, kind, build));
+        }
+        for &(name, test, formats) in tests {
             for &kv in formats {
                 suite.add(format!("invariance::{program}::{name}::{kv}"), move |target| {
                     test(&Rig::new(target, build, kv))
