@@ -20,7 +20,7 @@ pub fn add(suite: &mut Suite) {
     let mut tests: Vec<(&str, Test, &[KvFormat])> = vec![
         ("window", window, &[KvFormat::F16, KvFormat::K8V4]),
         ("chunk", chunk, &[KvFormat::F16, KvFormat::K8V4]),
-        ("restored", restored, &KvFormat::ALL),
+        ("restored", |rig| restored(rig, |_| ()), &KvFormat::ALL),
         ("taken_back", taken_back, &[KvFormat::F16]),
         ("afresh", afresh, &[KvFormat::F16]),
         ("mates", mates, &[KvFormat::F16]),
@@ -30,6 +30,7 @@ pub fn add(suite: &mut Suite) {
     ];
     if suite.target == Target::Cuda {
         tests.push(("kv_residence", kv_residence, &[KvFormat::F16, KvFormat::K8V4]));
+        tests.push(("restored_in_ram", |rig| restored(rig, |setup| setup.kv_vram_pages = Some(1)), &[KvFormat::F16]));
     }
     for (program, build) in programs::ALL {
         // Other instruction sets share the bookkeeping, and have tests of each operation. They cut rows into other tiles.
@@ -210,8 +211,8 @@ fn kv_residence(rig: &Rig) -> Outcome {
 }
 
 /// A sequence saved with drafts pending goes on in a used slot of another backend.
-fn restored(rig: &Rig) -> Outcome {
-    let mut first = rig.open(|_| ())?;
+fn restored(rig: &Rig, change: fn(&mut Setup)) -> Outcome {
+    let mut first = rig.open(change)?;
     let drafts = Pass::decode(&[(0, PROMPT, 8)]).drafted().wrong_from(6);
     rig.model.run(&mut *first, &[Pass::prompt(0, 0, PROMPT), drafts])?;
     let state = first.save_state(0)?;
@@ -222,7 +223,7 @@ fn restored(rig: &Rig) -> Outcome {
     let expected = rig.model.run(&mut *first, &rest)?;
     drop(first);
 
-    let mut second = rig.open(|_| ())?;
+    let mut second = rig.open(change)?;
     rig.model.run(&mut *second, &[Pass::decode(&[(1, 0, 2), (5, 0, 4)]).drafted()])?;
     second.load_state(5, &state)?;
     second.load_pages(5, 0, &pages[..page])?;

@@ -28,7 +28,6 @@ use libtest_mimic::{Arguments, Failed, Trial};
 use std::process::ExitCode;
 use std::sync::LazyLock;
 use strata_ops::BatchKind;
-use strata_ops::kv::KvFormat;
 use target::Target;
 
 type Outcome<T = ()> = Result<T, Failed>;
@@ -64,11 +63,6 @@ impl Suite<'_> {
     /// Takes tests that run on the GPU, and with `--ignored` on the fastest CPU kernels.
     fn heavy(&mut self) -> Suite<'_> {
         Suite { target: self.target, heavy: true, trials: self.trials }
-    }
-
-    /// The KV formats for a variant of an operation. Other instruction sets take the one that has two encodings.
-    fn formats(&self) -> &'static [KvFormat] {
-        if self.target.is_foremost() { &KvFormat::ALL } else { &[KvFormat::K8V4] }
     }
 
     /// Adds a test for each kind of batch.

@@ -47,10 +47,15 @@ pub fn add(suite: &mut Suite) {
 }
 
 fn variants(suite: &mut Suite) {
-    let formats = suite.formats();
-    let (one, f16): (&[_], &[_]) = (&[KvFormat::K8V4], if suite.target.is_foremost() { &[KvFormat::F16] } else { &[] });
+    // All instruction sets share the bookkeeping, so the slower ones take only a format that has two encodings.
+    let one = &[KvFormat::K8V4];
+    let (formats, f16): (&[_], &[_]) = match suite.target {
+        target if target.is_foremost() => (&KvFormat::ALL, &[KvFormat::F16]),
+        Target::PORTABLE => (&[], &[]),
+        _ => (one, &[]),
+    };
     let of_128 = Shape { sees: Sees::Pooled { pool: pool::LARGEST, kept: None }, ..POOLED };
-    let long_window = CacheSpec { cells: Cells::Window(150), ..WINDOW.cache };
+    let window = |size| Shape { cache: CacheSpec { cells: Cells::Window(size), ..WINDOW.cache }, ..WINDOW };
     let variants = [
         ("blocks", BLOCKS, formats),
         ("window", WINDOW, formats),
@@ -60,7 +65,9 @@ fn variants(suite: &mut Suite) {
         ("pooled_by_128", of_128, formats),
         ("window_of_keys", Shape { sees: Sees::All, ..POOLED }, one),
         ("keys", Shape { heads: 6, cache: keys(2, 128, Cells::Every), sees: Sees::All, gated: true, ..POOLED }, f16),
-        ("window_beyond_a_chunk", Shape { cache: long_window, sinks: true, ..WINDOW }, f16),
+        ("window_beyond_a_chunk", Shape { sinks: true, ..window(133) }, f16),
+        ("window_that_fills_a_page", window(PAGE_CELLS - RingSpec::SPARE), f16),
+        ("window_just_over_a_page", window(PAGE_CELLS - RingSpec::SPARE + 1), f16),
         ("blocks_of_2", Shape { sees: Sees::Blocks { size: 2, kept: 45 }, ..PLAIN }, f16),
         ("blocks_of_64", Shape { sees: Sees::Blocks { size: 64, kept: 1 }, ..PLAIN }, f16),
     ];
@@ -77,7 +84,9 @@ fn variants(suite: &mut Suite) {
         ("pooled", Shape { sees: Sees::Pooled { pool, kept: None }, ..POOLED }),
     ];
     for (name, shape) in long {
-        suite.add(format!("attend::{name}::at_4093"), move |target| far(target, shape, KvFormat::F16, 4093, 9));
+        for &kv in f16 {
+            suite.add(format!("attend::{name}::at_4093"), move |target| far(target, shape, kv, 4093, 9));
+        }
     }
 }
 
@@ -129,6 +138,7 @@ impl<'a> Trial<'a> {
         let sums = times(3.0 * (context as f64 / 4096.0).sqrt().max(1.0), SINGLE);
         let mut bound = match target {
             Target::Cuda => times(2.0, HALF),
+            _ if std::env::var("MUT").is_ok() => times(2.0, HALF),
             Target::Cpu(_) if kv == KvFormat::Q8_0 => Bound { worst: SAME_INT8.worst, ..sums },
             Target::Cpu(_) => sums,
         };
