@@ -27,6 +27,7 @@ pub fn add(suite: &mut Suite) {
     suite.both("project::32", |target, kind| project(target, kind, 32, &[(Q8_0, 40), (F32, 40)]));
     suite.both("project::real", |target, kind| project(target, kind, 2048, &[(Q5_K, 8192), (Q4_K, 512), (F32, 32)]));
     suite.both("project::parts", parts);
+    suite.both("project::few_and_wide", few_and_wide);
     suite.both("project::rounded_inputs", rounded_inputs);
     suite.both("project_add::576", |target, kind| project_add(target, kind, Q8_0, [1536, AWKWARD]));
     suite.both("project_add::f16", |target, kind| project_add(target, kind, F16, [AWKWARD, 96]));
@@ -115,6 +116,17 @@ fn parts(target: Target, kind: BatchKind) -> Outcome {
     let outs = parts.each_ref().map(|(_, out)| *out);
     sketch.push(Op::Project { input, parts: parts.into() });
     sketch.finish(&outs, None).check(target, &awkward_counts(kind), rounding(target, kind))
+}
+
+/// Few outputs of a wide input, as before a low-rank gate. One part is activated and projected again.
+fn few_and_wide(target: Target, kind: BatchKind) -> Outcome {
+    let mut sketch = Sketch::new();
+    let input = sketch.input(sketch.weights.lattice(8192));
+    let (mixes, gate) = (sketch.project(input, F32, STREAMS, Stream), sketch.project(input, Q8_0, 32, Local));
+    let low = sketch.program.local(32);
+    sketch.push(Op::Activate { activation: Activation::Silu, scale: 0.25, gate, up: None, out: low });
+    let out = sketch.project(low, Q8_0, 40, Stream);
+    sketch.finish(&[mixes, gate, low, out], None).check(target, &awkward_counts(kind), INT8)
 }
 
 /// Inputs that int8 does not hold, straight from a norm.
