@@ -95,6 +95,53 @@ fn an_explicit_size_is_kept_or_refused() {
 }
 
 #[test]
+fn a_million_tokens_of_sparse_attention_keep_only_their_index_in_vram() {
+    let (model, card) = (model("synth:qwen3.8-flash-cut", WithMtp::Own), machine(Some(16), 64));
+    let with =
+        |resident: Value| plan_of(&model, &card, json!({ "max_context": "1M", "kv_resident": resident })).unwrap();
+    // Each of three blocks has two KV heads of 256, and an index key of 128 for four tokens.
+    let (cell, index) = (3 * 2 * 2 * 256 * 2, 3 * 128 * 2 / 4);
+    let (whole, spilled) = (with(Value::Null), with(json!("32K")));
+    assert_eq!(vram_of(&whole, "KV"), (cell + index) << 20);
+    assert_eq!(vram_of(&spilled, "KV"), (cell << 15) + (index << 20));
+    assert_eq!((spilled.kv_mib, whole.kv_mib), ((cell + index) as f64, (cell + index) as f64));
+    assert!(spilled.vram_expert_slots > whole.vram_expert_slots && spilled.vram_mib <= 16384.0 - 512.0);
+}
+
+#[test]
+fn an_ngram_table_in_ram_comes_out_of_the_budget() {
+    let model = model("synth:qwen3.8-flash-cut", WithMtp::Own);
+    let bytes = model.ngrams.as_ref().unwrap().table.data().len();
+    let with = |machine: &Machine, mode: &str| {
+        plan_of(&model, machine, json!({ "ple_io": mode, "ram_gb": 8, "max_context": "4K" }))
+    };
+    let [direct, ram] = ["direct", "ram"].map(|mode| with(&machine(None, 64), mode).unwrap());
+    let table = |plan: &Plan| plan.memory.iter().find(|part| part.name == "n-gram table").map(|part| part.ram_bytes);
+    assert_eq!((table(&direct), table(&ram)), (None, Some(bytes)));
+    assert!(ram.ram_mib * MIB as f64 <= 8e9 && ram.ram_expert_slots < direct.ram_expert_slots, "{ram}");
+    let small = Machine { available: bytes - 1, ..machine(None, 0) };
+    assert!(with(&small, "ram").unwrap_err().to_string().contains("--ple-io ram does not fit"));
+}
+
+#[test]
+fn windows_stay_the_same_size_whatever_the_context() {
+    let model = model("synth:gemma4-26b", WithMtp::Own);
+    // 25 blocks keep 1024 cells of eight heads of 256, and five keep every cell of two heads of 512.
+    let (windows, cell) = (25 * 1024 * 8 * 256 * 4, 5 * 2 * 512 * 4);
+    for machine in [machine(None, 64), machine(Some(24), 64)] {
+        let [short, long] =
+            ["8K", "256K"].map(|context| plan_of(&model, &machine, json!({ "max_context": context })).unwrap());
+        let kept = |plan: &Plan| {
+            let part = plan.memory.iter().find(|part| part.name.starts_with("KV windows")).unwrap();
+            part.vram_bytes + part.ram_bytes
+        };
+        assert!(kept(&short) == kept(&long) && (windows..windows * 5 / 4).contains(&kept(&long)), "{long}");
+        assert_eq!(long.kv_mib - short.kv_mib, (cell * 248 / 1024) as f64);
+        assert!(short.kv_mib >= ((windows + cell * 8192) / MIB) as f64);
+    }
+}
+
+#[test]
 fn a_dense_model_has_no_expert_cache() {
     let plan = plan_of(&model("synth:qwen3.5-4b", WithMtp::Own), &machine(Some(16), 28), json!({})).unwrap();
     assert_eq!((plan.experts, plan.vram_expert_slots, plan.ram_expert_slots, vram_of(&plan, "expert")), (0, 0, 0, 0));

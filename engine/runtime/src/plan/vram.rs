@@ -84,7 +84,7 @@ impl Card<'_> {
         let experts = &self.planner.experts;
         let in_vram = experts.slots_in(self.bytes.saturating_sub(self.needs(sizes))).min(self.most_slots);
         let in_ram = self.planner.ram_slots(sizes.footprint.host + sizes.kv_ram, self.ram);
-        in_vram + in_ram >= experts.total() + 2 * experts.layers.len()
+        in_ram >= experts.total() || in_vram + in_ram >= experts.total() + 2 * experts.layers.len()
     }
 
     fn with_chunk(&self, context: usize, kv: KvFormat, chunk: usize) -> Sizes {

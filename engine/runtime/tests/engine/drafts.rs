@@ -10,12 +10,6 @@ fn run(model: &str, changes: Value, sampling: &Sampling) -> Completion {
     open(model, changes).generate(request).unwrap()
 }
 
-#[track_caller]
-fn assert_same_with_some_accepted(drafted: &Completion, plain: &Completion) {
-    assert_eq!(bits(drafted), bits(plain));
-    assert!((1..drafted.summary.drafted).contains(&drafted.summary.accepted), "{:?}", drafted.summary);
-}
-
 #[test]
 fn greedy_logits_are_the_same_for_any_number_of_drafts() {
     let model = two_tokens(MOE).write();
@@ -94,10 +88,7 @@ fn drafts_stop_at_the_end_of_the_context() {
 #[test]
 fn a_side_file_drafts_as_the_block_in_the_model_does() {
     let whole = two_tokens(MOE);
-    let (mut trunk, mut side) = (whole.clone(), whole.clone());
-    trunk.tensors.retain(|(info, _)| !info.name.starts_with("blk.4."));
-    trunk.metadata.set("qwen35moe.block_count", 4u32).remove("qwen35moe.nextn_predict_layers");
-    side.tensors.retain(|(info, _)| info.name.starts_with("blk.4.") || !info.name.starts_with("blk."));
+    let [trunk, side] = whole.split_off_mtp();
     let [whole, trunk, side] = [whole, trunk, side].map(|edit| edit.write());
 
     let expected = run(&whole.path, json!({ "spec": 3 }), &Sampling::default());

@@ -75,7 +75,7 @@ fn distance(models: [&str; 2]) -> f32 {
         open(model, json!({})).logits(&prompt(1, 24), 20, 0, |_, logits| all.extend(logits)).unwrap();
         all
     });
-    a.iter().zip(&b).map(|(a, b): (&f32, &f32)| (a - b).abs()).sum::<f32>() / a.len() as f32
+    mean_distance(&a, &b)
 }
 
 #[test]

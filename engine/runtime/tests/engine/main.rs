@@ -4,6 +4,8 @@
 //! nothing else, so it can be carried to another machine.
 
 mod drafts;
+mod families;
+mod family_files;
 mod files;
 mod invariance;
 mod requests;

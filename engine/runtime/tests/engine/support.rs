@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use std::ops::ControlFlow;
 use std::path::Path;
-use strata_gguf::{Gguf, Metadata, Rng, TensorInfo, WeightType, Writer};
+use strata_gguf::{Gguf, Metadata, Rng, Tensor, TensorInfo, WeightType, Writer};
 use strata_runtime::{Completion, Engine, Options, Request, Token};
 use tempfile::TempDir;
 
@@ -11,6 +11,11 @@ pub const MOE: &str = "synth:qwen35moe-small:q4_k";
 pub const DENSE: &str = "synth:qwen35-small:q8_0";
 pub const GRANITE: &str = "synth:granitemoe-small:q8_0";
 pub const LLAMA: &str = "synth:llama-small:q8_0";
+
+/// The quantized small preset of a family.
+pub fn small(family: &str) -> String {
+    format!("synth:{family}-small:q8_0")
+}
 
 /// The file of a preset, kept apart from the user's own cache.
 fn resolve(model: &str) -> String {
@@ -70,6 +75,10 @@ pub fn answer(model: &str, changes: Value) -> Bits {
     fresh(&open(model, changes), &prompt(1, 70), 8)
 }
 
+pub fn mean_distance(a: &[f32], b: &[f32]) -> f32 {
+    a.iter().zip(b).map(|(a, b)| (a - b).abs()).sum::<f32>() / a.len() as f32
+}
+
 /// A model in memory, to be changed and written.
 #[derive(Clone)]
 pub struct Edit {
@@ -110,6 +119,18 @@ impl Edit {
         self.put(name, &info.shape, ty, &values);
     }
 
+    /// The model without its MTP block, and a side file with that block.
+    pub fn split_off_mtp(&self) -> [Self; 2] {
+        let (mut trunk, mut side) = (self.clone(), self.clone());
+        let key = |key| format!("{}.{key}", self.metadata.string("general.architecture").unwrap());
+        let blocks = self.metadata.usize(&key("block_count")).unwrap() - 1;
+        let in_block = |name: &str| name.starts_with(&format!("blk.{blocks}."));
+        trunk.tensors.retain(|(info, _)| !in_block(&info.name));
+        trunk.metadata.set(key("block_count"), blocks as u32).remove(&key("nextn_predict_layers"));
+        side.tensors.retain(|(info, _)| in_block(&info.name) || !info.name.starts_with("blk."));
+        [trunk, side]
+    }
+
     pub fn write(&self) -> Written {
         self.write_with(|path, infos| Writer::create(path.with_extension("gguf"), &self.metadata, infos).unwrap())
     }
@@ -121,6 +142,16 @@ impl Edit {
         self.tensors.iter().for_each(|(_, bytes)| writer.write(bytes).unwrap());
         Written { path: writer.finish().unwrap().to_str().unwrap().into(), folder }
     }
+}
+
+/// A preset's headers after a change, in a file whose weights are a hole.
+pub fn headers_with(model: &str, change: impl FnOnce(&mut Metadata, &mut [TensorInfo])) -> Written {
+    let (file, folder) = (Gguf::open(resolve(model)).unwrap(), tempfile::tempdir().unwrap());
+    let (mut metadata, mut infos) =
+        (file.metadata().clone(), file.tensors().iter().map(Tensor::info).collect::<Vec<_>>());
+    change(&mut metadata, &mut infos);
+    let path = Writer::create(folder.path().join("model.gguf"), &metadata, &infos).unwrap().finish_sparse().unwrap();
+    Written { path: path.to_str().unwrap().into(), folder }
 }
 
 /// Random weights accept no draft. This head knows two tokens, so about half of all guesses are right, while its
@@ -160,6 +191,12 @@ pub fn together(engine: &Engine, requests: Vec<Request>) -> Vec<strata_runtime::
         drop(open);
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })
+}
+
+#[track_caller]
+pub fn assert_same_with_some_accepted(drafted: &Completion, plain: &Completion) {
+    assert_eq!(bits(drafted), bits(plain));
+    assert!((1..drafted.summary.drafted).contains(&drafted.summary.accepted), "{:?}", drafted.summary);
 }
 
 #[track_caller]

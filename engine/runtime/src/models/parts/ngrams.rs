@@ -102,3 +102,21 @@ pub(crate) fn sublayer(b: &mut Builder, block: Block, streams: Buffer) -> Result
     b.end_sublayer();
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_end_token_hides_what_lies_behind_it_but_not_from_itself() {
+        let table = strata_hub::headers("synth:qwen4exp-small").unwrap().tensor(TABLE).unwrap().clone();
+        let ngrams =
+            Ngrams { table, multipliers: vec![1, 16, 256], heads: vec![(0, 1 << 12), (1 << 12, 1 << 12)], end: 9 };
+        let mut rows = Vec::new();
+        ngrams.find_rows(&[], &[1, 2], &mut rows);
+        ngrams.find_rows(&[1, 2], &[9, 3, 4, 5], &mut rows);
+        // Each hexadecimal digit is a token, the latest last.
+        let expected = [[0x91, 0x1991], [0x12, 0x1912], [0x29, 0x1129], [0x93, 0x1993], [0x34, 0x1934], [0x45, 0x1345]];
+        assert_eq!(rows, expected.as_flattened());
+    }
+}
