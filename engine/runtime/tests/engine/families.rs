@@ -210,7 +210,8 @@ fn the_manual_shows_which_family_passes_which_feature() {
         });
         table += &format!("| `{name}` | {} |\n", cells.join(" | "));
     }
-    let shown = include_str!("../../../../docs/models.md").contains(&format!("\n\n{table}\n"));
+    let mut paragraphs = include_str!("../../../../docs/models.md").split("\n\n");
+    let shown = paragraphs.any(|paragraph| paragraph.trim() == table.trim());
     assert!(shown && !table.contains("FAILS"), "docs/models.md must have this table, with no failure:\n\n{table}");
 }
 
