@@ -53,6 +53,9 @@ template <class W, int AHEAD> struct Operand {
     }
 };
 
+// The steps of one tile that fit in a thin block's registers. Floats, and the scales of long blocks, take more of them.
+template <class W> constexpr int FITTING = W::FLOAT || W::BLOCK == 256 ? 3 : 4;
+
 // W0 and W1 are the types of a warp's tiles.
 //
 // A block of 32 rows is thin. It is for products too small to fill the card, whose time is that of one block's steps.
@@ -61,7 +64,7 @@ template <class W0, class W1, class Out, int OUTPUTS, int TOKENS> struct Matmul 
     static constexpr bool THIN = TOKENS == 32, TWO = GATED || !THIN;
     static constexpr int ROWS = TOKENS, TILES = ceil_div(OUTPUTS, TILE_ROWS), WARP_TILES = GATED || THIN ? 1 : 2;
     static constexpr int ACROSS = ceil_div(TILES, WARPS * WARP_TILES), STAGES = THIN ? 6 : 3;
-    static constexpr int AHEAD = THIN ? (W0::FLOAT || W1::FLOAT ? 3 : 4) / (1 + TWO) : 1;
+    static constexpr int AHEAD = THIN ? least(FITTING<W0>, FITTING<W1>) / (1 + TWO) : 1;
 
     const f16* input;
     void* out;

@@ -1,6 +1,6 @@
 //! Compiles kernels in parallel, and keeps the results on disk.
 
-use crate::Gpu;
+use crate::gpu::{Gpu, OLDEST_ARCH};
 use crate::kernel::{HEADERS, Kernel, Source};
 use crate::lower;
 use crate::nvrtc::nvrtc;
@@ -111,7 +111,7 @@ pub struct CompiledKernel {
 }
 
 /// Compiles for an architecture every kernel that some programs could launch. It needs NVRTC, but no GPU.
-/// It is an error if they leave a source file unused.
+/// Every source file must have a form for the oldest architecture, so there it is an error if they leave one unused.
 pub fn compile_all(programs: &[(Program, Limits)], arch: u32) -> Result<Vec<CompiledKernel>> {
     let gpu = Gpu { arch, own_arch: arch, ..Gpu::assumed(0) };
     let of_program = |(program, limits): &(Program, Limits)| {
@@ -119,7 +119,9 @@ pub fn compile_all(programs: &[(Program, Limits)], arch: u32) -> Result<Vec<Comp
     };
     let tools = [Source::Stamp, Source::ReadAll].map(Source::kernel);
     let kernels = Vec::from_iter(programs.iter().flat_map(of_program).chain(tools).collect::<BTreeSet<_>>());
-    if let Some(unused) = Source::ALL.iter().find(|&&source| kernels.iter().all(|k| k.source != source)) {
+    if arch == OLDEST_ARCH
+        && let Some(unused) = Source::ALL.iter().find(|&&source| kernels.iter().all(|k| k.source != source))
+    {
         return Err(Error::Refused(format!("no program launches {}", unused.name())));
     }
     let options = [options(&gpu), vec!["--ptxas-options=-v".into()]].concat();

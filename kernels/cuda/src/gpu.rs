@@ -4,7 +4,7 @@ use crate::driver;
 use crate::nvrtc::nvrtc;
 
 /// The oldest architecture that the kernels have forms for.
-const OLDEST_ARCH: u32 = 80;
+pub const OLDEST_ARCH: u32 = 80;
 
 /// A GPU that the backend can use.
 #[derive(Clone, Debug)]

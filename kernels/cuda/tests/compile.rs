@@ -16,17 +16,21 @@ use strata_ops::kv::KvFormat;
 
 const ARCHS: [u32; 4] = [80, 86, 90, 120];
 
-/// Each architecture gets every source file. The weight types and KV formats, which hold nothing that depends on the
-/// architecture, are shared out among them.
+/// Each architecture gets Qwen3.6's kernels, and the oldest gets every source file. The weight types, KV formats and
+/// variants, which hold nothing that depends on the architecture, are shared out among them.
 fn compile(arch: u32) {
     let turn = ARCHS.iter().position(|&known| known == arch).unwrap();
     let types = WeightType::ALL.iter().skip(turn).step_by(ARCHS.len()).map(|&ty| product(ty, 256));
     let formats = KvFormat::ALL.into_iter().skip(turn).step_by(ARCHS.len()).map(attention);
-    // The first layer has all the sources that plain attention lacks.
-    let layers = [Layer::ALL[0], Layer::ALL[1 + turn]].map(|layer| layer.program(KvFormat::ALL[turn]));
-    let operations =
-        [every_operation(), gated_streams(), decay_by_key()].into_iter().chain((arch == 90).then(variants));
-    let programs: Vec<_> = operations.chain(types).chain(formats).chain(layers).collect();
+    let layer = |layer: Layer| layer.program(KvFormat::ALL[turn]);
+    let [deepseek, gemma_window, gemma_global, flash_next, glm] = Layer::ALL;
+    let own = match arch {
+        80 => vec![gated_streams(), decay_by_key(), layer(deepseek)],
+        86 => vec![layer(gemma_global), layer(glm)],
+        90 => vec![variants(), layer(gemma_window)],
+        _ => vec![layer(flash_next)],
+    };
+    let programs: Vec<_> = std::iter::once(every_operation()).chain(types).chain(formats).chain(own).collect();
     for (index, kernel) in strata_cuda::compile_all(&programs, arch).unwrap().iter().enumerate() {
         let number = |unit| kernel.log.split_once(unit).and_then(|(before, _)| before.split_whitespace().last());
         let (registers, spilled) = (number(" registers").unwrap_or("?"), number(" bytes spill stores").unwrap_or("?"));

@@ -132,8 +132,9 @@ impl Lowering<'_> {
         products.sort_by_key(|product| !product.is_float());
         let rest = || products.iter().filter(|product| !fills_card(product));
         let Some(first) = rest().next() else { return };
-        // F32 weights need more registers than three blocks leave each other.
-        let resident = if products.iter().all(|product| product.matrix.tensor.ty == WeightType::F32) { 2 } else { 3 };
+        // These types need more registers than three blocks leave each other.
+        let largest = products.iter().max_by_key(|product| product.weight_bytes()).unwrap_or(first);
+        let resident = if matches!(largest.matrix.tensor.ty, WeightType::F32 | WeightType::Q5_K) { 2 } else { 3 };
         // Thin blocks read more in all, which pays as long as they are all resident at once.
         let block_of = |product: &Matmul| {
             let alike = rest().filter(|other| other.is_float() == product.is_float());
