@@ -124,5 +124,14 @@ struct alignas(16) ValueChunk {
     Mixing mixing;
 };
 
+// The arguments of the kernels that carry the state through the chunks.
+struct Prepared {
+    Segment segment;
+    Delta delta;
+    const KeyChunk* keys;
+    const ValueChunk* values;
+    int chunks;
+};
+
 // The row of the segment at which a chunk starts. The first chunk's may be negative.
 DEVICE int first_row_of(const Segment& segment, int chunk) { return CHUNK * chunk - segment.position % CHUNK; }

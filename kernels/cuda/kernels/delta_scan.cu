@@ -6,14 +6,6 @@
 
 constexpr int WARPS = 2, THREADS = 32 * WARPS, STAGES = 4;
 
-struct Args {
-    Segment segment;
-    Delta delta;
-    const KeyChunk* keys;
-    const ValueChunk* values;
-    int chunks;
-};
-
 struct alignas(16) Stage {
     f16 qk[2 * CHUNK][HEAD + 8];
     f16 v[CHUNK][16 * WARPS + 8];
@@ -35,7 +27,7 @@ DEVICE void times_transposed(float (&sums)[2][4], const half2 (&a)[4], const f16
     mma_f16(sums[1], a, b[2], b[3]);
 }
 
-KERNEL(THREADS, 1) delta_scan(const Args args) {
+KERNEL(THREADS, 1) delta_scan(const Prepared args) {
     __shared__ Stage stages[STAGES];
     const Segment& segment = args.segment;
     const int head = blockIdx.y, first_value = 16 * WARPS * blockIdx.x, lane = lane_id();

@@ -7,14 +7,6 @@
 
 constexpr int THREADS = 128, LANES = 8, RUNS = HEAD / (4 * LANES);
 
-struct Args {
-    Segment segment;
-    Delta delta;
-    const KeyChunk* keys;
-    const ValueChunk* values;
-    int chunks;
-};
-
 template <class T> DEVICE void copy_whole(T& to, const T& from) {
     for (u32 at = 16 * threadIdx.x; at < sizeof(T); at += 16 * THREADS) {
         copy_async(reinterpret_cast<u8*>(&to) + at, reinterpret_cast<const u8*>(&from) + at);
@@ -33,7 +25,7 @@ DEVICE float dot(const float (&a)[RUNS][4], const float (&b)[RUNS][4]) {
     return lanes_sum<LANES>(sums[0] + sums[1]);
 }
 
-KERNEL(THREADS, 1) delta_walk(const Args args) {
+KERNEL(THREADS, 1) delta_walk(const Prepared args) {
     __shared__ KeyChunk key_stages[2];
     __shared__ ValueChunk value_stages[2];
     const Segment& segment = args.segment;
