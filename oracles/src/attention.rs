@@ -80,30 +80,22 @@ impl Sequence {
         let pooled = if let Sight::WithPooled { cache, .. } = op.sight { Some(decode(cache)) } else { None };
         let attend = |position: usize| {
             let selected = |selection: Buffer, groups: usize| {
-                view.row(selection, position)
-                    .iter()
-                    .take(groups)
-                    .skip(usize::from(crate::m(38) && groups > 5))
-                    .map(|&group| group as usize)
+                view.row(selection, position).iter().take(groups).map(|&group| group as usize)
             };
             let mut seen = match (&own, spec.cells, op.sight) {
                 (Some(own), _, Sight::Blocks { selection, size }) => {
                     let whole = (position + 1) / size;
                     let blocks = selected(selection, whole).flat_map(|block| block * size..(block + 1) * size);
-                    own.counted(blocks.chain(
-                        whole * size + usize::from(crate::m(37) && position % size == 2 && whole > 0)..=position,
-                    ))
+                    own.counted(blocks.chain(whole * size..=position))
                 }
                 (Some(own), ..) => own.counted(0..=position),
-                (_, Cells::Window(size), _) => (0..=position)
-                    .rev()
-                    .take(size + usize::from(crate::m(36)))
-                    .map(|at| (&self.windows[&(op.cache, at)], 1.0))
-                    .collect(),
+                (_, Cells::Window(size), _) => {
+                    (0..=position).rev().take(size).map(|at| (&self.windows[&(op.cache, at)], 1.0)).collect()
+                }
                 _ => panic!("attention stores a cell for each position"),
             };
             if let (Some(pooled), Sight::WithPooled { cache, selection }) = (&pooled, op.sight) {
-                let whole = (position + usize::from(!crate::m(39))) / view.program[cache].group();
+                let whole = (position + 1) / view.program[cache].group();
                 seen.extend(match selection {
                     Some(selection) => pooled.counted(selected(selection, whole)),
                     None => pooled.counted(0..whole),
@@ -119,9 +111,7 @@ impl Sequence {
         let heads = |buffer| view.row(buffer, position).chunks(spec.width);
         let row = |side| -> Vec<f64> {
             match (side, spec.holds) {
-                (Side::Value, Holds::KeysAndValues) => {
-                    heads(op.v).flat_map(|v| maybe_rms(v, if crate::m(42) { &op.k_norm } else { &op.v_norm })).collect()
-                }
+                (Side::Value, Holds::KeysAndValues) => heads(op.v).flat_map(|v| maybe_rms(v, &op.v_norm)).collect(),
                 _ => heads(op.k).flat_map(|k| prepare(k, &op.k_norm, &op.rope, position)).collect(),
             }
         };
@@ -149,14 +139,13 @@ fn weigh(op: &Attend, view: &View, seen: &[(&Cell, f64)], position: usize, q8_0:
         let start = n / (op.heads / spec.heads) * spec.width;
         let products = seen.iter().map(|(cell, _)| dot(&query, &cell.key[start..][..spec.width]));
         let scores = products.zip(&gains).map(|(product, gain)| f64::from(op.scale) * product + gain);
-        let scores: Vec<f64> =
-            scores.chain(sinks.as_ref().map(|sinks| sinks[n] + if crate::m(40) { 0.1 } else { 0.0 })).collect();
+        let scores: Vec<f64> = scores.chain(sinks.as_ref().map(|sinks| sinks[n])).collect();
         let mut sum = vec![0.0; spec.width];
         for ((cell, _), weight) in seen.iter().zip(softmax(&scores)) {
             add_scaled(&mut sum, weight, &cell.value[start..][..spec.width]);
         }
         if spec.holds == Holds::Keys {
-            turn(&mut sum, &op.rope, -(position as f64) + if crate::m(41) { 0.1 } else { 0.0 });
+            turn(&mut sum, &op.rope, -(position as f64));
         }
         sum.iter_mut().zip(gate).for_each(|(value, &gate)| *value *= sigmoid(gate));
         out.extend(sum);

@@ -52,7 +52,7 @@ impl Memory {
         let mixed: Vec<f64> = (0..self.spec.channels()).map(convolve).map(silu).collect();
         let head = |index: usize| &mixed[index * DELTA_HEAD..][..DELTA_HEAD];
         let unit = |x: &[f64]| -> Vec<f64> {
-            let length = (dot(x, x) + f64::from(if crate::m(19) { op.norm.eps } else { op.eps })).sqrt();
+            let length = (dot(x, x) + f64::from(op.eps)).sqrt();
             x.iter().map(|x| x / length).collect()
         };
         let StateSpec { key_heads, decays_by_key, .. } = self.spec;
@@ -64,14 +64,12 @@ impl Memory {
                 let x = alpha[index] + dt_bias[index];
                 match op.decay {
                     Decay::Softplus => (a[n] * softplus(x)).exp(),
-                    Decay::Bounded { floor } => {
-                        ((if crate::m(18) { 0.9 } else { 1.0 }) * f64::from(floor) * sigmoid(-a[n] * x)).exp()
-                    }
+                    Decay::Bounded { floor } => (f64::from(floor) * sigmoid(-a[n] * x)).exp(),
                 }
             };
             let of_head = (!decays_by_key).then(|| decay(n));
             for (key, row) in state.chunks_mut(DELTA_HEAD).enumerate() {
-                let decay = of_head.unwrap_or_else(|| decay(n * DELTA_HEAD + if crate::m(17) { key ^ 1 } else { key }));
+                let decay = of_head.unwrap_or_else(|| decay(n * DELTA_HEAD + key));
                 row.iter_mut().for_each(|value| *value *= decay);
             }
             let delta: Vec<f64> =

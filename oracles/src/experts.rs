@@ -15,27 +15,16 @@ pub fn route(router: &Router, int8: bool, inputs: &Rows, chosen: Option<&Rows>) 
     let gains = router.gains.as_ref().map_or_else(|| vec![1.0; count], values);
     let route = |(row, logits): (usize, Vec<f64>)| {
         let p: Vec<f64> = match router.scoring {
-            Scoring::Softmax { sharpness } => softmax(&scaled(if crate::m(10) { 1.0 } else { sharpness }, &logits)),
+            Scoring::Softmax { sharpness } => softmax(&scaled(sharpness, &logits)),
             Scoring::Sigmoid => logits.into_iter().map(sigmoid).collect(),
-            Scoring::RootSoftplus => logits
-                .into_iter()
-                .map(|logit| if crate::m(11) { softplus(logit) } else { softplus(logit).sqrt() })
-                .collect(),
+            Scoring::RootSoftplus => logits.into_iter().map(|logit| softplus(logit).sqrt()).collect(),
         };
         let kept = match chosen {
             Some(chosen) => chosen[row].iter().map(|&expert| expert as usize).collect(),
-            None => best(
-                &p.iter().zip(&bias).map(|(p, bias)| if crate::m(12) { *p } else { p + bias }).collect::<Vec<_>>(),
-                router.used,
-            ),
+            None => best(&p.iter().zip(&bias).map(|(p, bias)| p + bias).collect::<Vec<_>>(), router.used),
         };
-        let p: Vec<f64> = if crate::m(13) { p.iter().zip(&bias).map(|(p, b)| p + b).collect() } else { p };
         let total: f64 = kept.iter().map(|&expert| p[expert]).sum();
-        kept.into_iter()
-            .map(|expert| {
-                (expert, p[expert] / total * f64::from(router.scale) * if crate::m(14) { 1.0 } else { gains[expert] })
-            })
-            .collect()
+        kept.into_iter().map(|expert| (expert, p[expert] / total * f64::from(router.scale) * gains[expert])).collect()
     };
     apply(&router.matrix, int8, inputs).into_iter().enumerate().map(route).collect()
 }

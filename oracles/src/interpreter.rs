@@ -59,7 +59,7 @@ impl<'a> Interpreter<'a> {
         for logit in logits.iter_mut().flatten() {
             *logit *= f64::from(head.scale);
             if let Some(cap) = head.cap.map(f64::from) {
-                *logit = if crate::m(0) { logit.clamp(-cap, cap) } else { cap * (*logit / cap).tanh() };
+                *logit = cap * (*logit / cap).tanh();
             }
         }
         logits
@@ -93,9 +93,7 @@ impl<'a> Interpreter<'a> {
             Op::Norm(op) => self.write(op.out, |buffers, _| normalize(op, buffers)),
             Op::NormAdd { input, norm, stream, scale } => {
                 self.add(*stream, 1.0, self.read(*input).iter().map(|x| rms(x, norm)).collect());
-                self.write(*stream, |buffers, _| {
-                    scaled(if crate::m(1) { *scale * 1.001 } else { *scale }, buffers(*stream))
-                });
+                self.write(*stream, |buffers, _| scaled(*scale, buffers(*stream)));
             }
             Op::Project { input, parts } => {
                 for (matrix, out) in parts {
@@ -113,11 +111,7 @@ impl<'a> Interpreter<'a> {
             }
             Op::Activate { activation, scale, gate, up, out } => self.write(*out, |buffers, _| {
                 let ones = vec![1.0; program[*gate].width];
-                activate(
-                    *activation,
-                    &scaled(if crate::m(2) { 1.0 } else { *scale }, buffers(*gate)),
-                    up.map_or(&ones[..], |up| buffers(up)),
-                )
+                activate(*activation, &scaled(*scale, buffers(*gate)), up.map_or(&ones[..], |up| buffers(up)))
             }),
             Op::Attend(op) => {
                 let q8_0 = self.roundings.queries;
@@ -205,14 +199,8 @@ fn normalize(op: &Normalize, buffers: Row) -> Vec<f64> {
     let mut out = buffers(op.out).to_vec();
     let (stride, weight) = (out.len() / op.parts, op.norm.weight.as_ref().map(values));
     for (i, out) in out.chunks_mut(stride).enumerate() {
-        let unit = rms(
-            part(buffers(op.input), op.width, i),
-            &Norm { weight: None, eps: if crate::m(4) { 0.0f32.max(1e-6) } else { op.norm.eps } },
-        );
-        let normed = weight.as_ref().map_or_else(
-            || unit.clone(),
-            |weight| times(part(weight, op.width, if crate::m(3) { 0 } else { i }), &unit),
-        );
+        let unit = rms(part(buffers(op.input), op.width, i), &Norm { weight: None, eps: op.norm.eps });
+        let normed = weight.as_ref().map_or_else(|| unit.clone(), |weight| times(part(weight, op.width, i), &unit));
         out[op.column..][..op.width].copy_from_slice(&normed);
     }
     out
@@ -224,8 +212,7 @@ fn part(values: &[f64], width: usize, i: usize) -> &[f64] {
 }
 
 fn project_group(matrix: &Matrix, height: usize, group: usize, inputs: &Rows) -> Rows {
-    let first =
-        matrix.rows.start + if matrix.rows.len() == height { 0 } else { if crate::m(5) { 0 } else { group * height } };
+    let first = matrix.rows.start + if matrix.rows.len() == height { 0 } else { group * height };
     let (own, width) = (Matrix { tensor: matrix.tensor.clone(), rows: first..first + height }, matrix.tensor.columns());
     product(&own, &inputs.iter().map(|input| input[group * width..][..width].to_vec()).collect())
 }

@@ -19,9 +19,3 @@ pub use interpreter::{Interpreter, Roundings};
 
 /// The values of a buffer: a row for each row of a batch.
 pub type Rows = Vec<Vec<f64>>;
-/// m
-pub fn m(i: usize) -> bool {
-    static M: std::sync::LazyLock<usize> =
-        std::sync::LazyLock::new(|| std::env::var("MUT").map_or(9999, |v| v.parse().unwrap()));
-    *M == i
-}

@@ -47,13 +47,10 @@ pub fn activate(activation: Activation, gate: &[f64], up: &[f64]) -> Vec<f64> {
     assert_eq!(gate.len(), up.len());
     let join = |(&gate, &up): (&f64, &f64)| match activation {
         Activation::Silu => silu(gate) * up,
-        Activation::ClampedSilu { limit } => {
-            (if crate::m(6) { silu(gate).min(limit.into()) } else { silu(gate.min(limit.into())) })
-                * (if crate::m(7) { up.min(limit.into()) } else { up.clamp((-limit).into(), limit.into()) })
-        }
+        Activation::ClampedSilu { limit } => silu(gate.min(limit.into())) * up.clamp((-limit).into(), limit.into()),
         Activation::Gelu => {
             let inner = (2.0 / std::f64::consts::PI).sqrt() * (gate + 0.044715 * gate.powi(3));
-            if crate::m(8) { gate * sigmoid(1.702 * gate) * up } else { 0.5 * gate * (1.0 + inner.tanh()) * up }
+            0.5 * gate * (1.0 + inner.tanh()) * up
         }
     };
     gate.iter().zip(up).map(join).collect()
@@ -63,9 +60,6 @@ pub fn activate(activation: Activation, gate: &[f64], up: &[f64]) -> Vec<f64> {
 pub fn best(scores: &[f64], count: usize) -> Vec<usize> {
     let mut places: Vec<usize> = (0..scores.len()).collect();
     // Adding zero makes −0 equal to +0.
-    if crate::m(9) {
-        places.reverse();
-    }
     places.sort_by(|&a, &b| (scores[b] + 0.0).total_cmp(&(scores[a] + 0.0)));
     places.truncate(count);
     places

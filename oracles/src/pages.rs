@@ -72,7 +72,7 @@ impl Codec {
         let spec = self.caches[cache.index()];
         let (encoding, rotation) = match (side, spec.encodings(self.format)) {
             (Side::Value, (_, Some(values))) => (values, 64),
-            (_, (keys, _)) => (keys, if crate::m(43) { 64 } else { spec.width }),
+            (_, (keys, _)) => (keys, spec.width),
         };
         Form { encoding, rotation: if encoding == Encoding::Q4_0 { rotation } else { 1 } }
     }

@@ -81,14 +81,7 @@ impl Sequence {
             self.rings.insert((op.ring, position), x);
             let mut sums = vec![0.0; input.len()];
             for j in 0..count {
-                let Some(earlier) =
-                    position.checked_sub((count - 1 - j) * if crate::m(15) { op.dilation - 1 } else { op.dilation })
-                else {
-                    continue;
-                };
-                if crate::m(16) && j == 0 && earlier < view.segment.position {
-                    continue;
-                }
+                let Some(earlier) = position.checked_sub((count - 1 - j) * op.dilation) else { continue };
                 for (channel, x) in self.rings[&(op.ring, earlier)].iter().enumerate() {
                     sums[channel] += taps[count * channel + j] * x;
                 }

@@ -16,12 +16,7 @@ impl Sequence {
             self.rings.insert((op.ring, position), [view.row(op.values, position), scores].concat());
             if (position + 1) % n == 0 {
                 let first = position + 1 - n;
-                let cell = prepare(
-                    &self.pooled(op, view, first),
-                    &op.norm,
-                    &op.rope,
-                    if crate::m(27) { position } else { first },
-                );
+                let cell = prepare(&self.pooled(op, view, first), &op.norm, &op.rope, first);
                 view.codec.write(self.page_mut(view.codec, position), op.cache, Side::Key, first / n, &cell);
             }
         }
@@ -35,16 +30,13 @@ impl Sequence {
         let overlap = wide == 2 * width;
         let (mut xs, mut scores) = (Vec::new(), Vec::new());
         for j in if overlap { first.saturating_sub(n) } else { first }..first + n {
-            if crate::m(30) && j + 1 + n * (1 + usize::from(overlap)) == first + n + 1 && j < view.segment.position {
-                continue;
-            }
-            let half = if overlap && ((j >= first) != crate::m(28)) { width..wide } else { 0..width };
+            let half = if overlap && j >= first { width..wide } else { 0..width };
             let (raw, raw_scores) = self.rings[&(op.ring, j)].split_at(wide);
             let x = op.value_norm.as_ref().map_or_else(|| raw.to_vec(), |norm| layer_norm(raw, norm));
             xs.push(x[half.clone()].to_vec());
             scores.push(match &op.scores {
                 Some(scores) => {
-                    let bias = row(&scores.bias, (j + usize::from(crate::m(29))) % n);
+                    let bias = row(&scores.bias, j % n);
                     half.map(|channel| raw_scores[channel] + bias[channel]).collect()
                 }
                 None => vec![0.0; width],
@@ -59,25 +51,13 @@ impl Sequence {
         let (spec, cells) = (view.program[op.cache], Decoded::new(view, self.readable(), op.cache));
         let score = |position: usize| {
             let heads = view.row(op.q, position).chunks(spec.width);
-            let queries: Rows =
-                heads.map(|head| prepare(head, &op.q_norm, &op.rope, position + usize::from(crate::m(33)))).collect();
+            let queries: Rows = heads.map(|head| prepare(head, &op.q_norm, &op.rope, position)).collect();
             let weight = |head: usize| op.weights.map_or(1.0, |weights| view.row(weights, position)[head]);
             let score = |key: &[f64]| -> f64 {
-                queries
-                    .iter()
-                    .enumerate()
-                    .map(|(head, query)| {
-                        (if crate::m(35) && head + 1 == queries.len() { 0.0 } else { 1.0 })
-                            * weight(head)
-                            * dot(query, key).max(if crate::m(32) { -1.0 } else { 0.0 })
-                    })
-                    .sum()
+                queries.iter().enumerate().map(|(head, query)| weight(head) * dot(query, key).max(0.0)).sum()
             };
             let distinct: Vec<f64> = cells.distinct.iter().map(|cell| score(&cell.key)).collect();
-            cells.places[..(position + usize::from(!crate::m(34))) / spec.group()]
-                .iter()
-                .map(|&place| distinct[place])
-                .collect()
+            cells.places[..(position + 1) / spec.group()].iter().map(|&place| distinct[place]).collect()
         };
         view.positions().map(score).collect()
     }
@@ -94,5 +74,5 @@ fn layer_norm(x: &[f64], norm: &LayerNorm) -> Vec<f64> {
     let mean = x.iter().sum::<f64>() / x.len() as f64;
     let variance = x.iter().map(|x| (x - mean).powi(2)).sum::<f64>() / x.len() as f64;
     let (weight, bias, root) = (values(&norm.weight), values(&norm.bias), (variance + f64::from(norm.eps)).sqrt());
-    (0..x.len()).map(|i| weight[i] * (x[i] - if crate::m(31) { 0.0 } else { mean }) / root + bias[i]).collect()
+    (0..x.len()).map(|i| weight[i] * (x[i] - mean) / root + bias[i]).collect()
 }

@@ -12,10 +12,7 @@ pub fn read(op: &ReadStreams, buffers: Row) -> Vec<f64> {
         Blend::Gated { gates } => buffers(*gates).iter().map(|&gate| sigmoid(gate) / STREAMS as f64).collect(),
         Blend::Weighted { mixes, scale, bias, eps } => {
             let bias = values(bias);
-            let weight = |s: usize| {
-                sigmoid(f64::from(*scale) * buffers(*mixes)[s] + bias[s])
-                    + if crate::m(20) { 0.0 } else { f64::from(*eps) }
-            };
+            let weight = |s: usize| sigmoid(f64::from(*scale) * buffers(*mixes)[s] + bias[s]) + f64::from(*eps);
             (0..STREAMS).flat_map(|s| vec![weight(s); width]).collect()
         }
     };
@@ -34,7 +31,7 @@ pub fn write(op: &WriteStreams, buffers: Row) -> Vec<f64> {
     let stream = |d: usize| {
         let mut sum = vec![0.0; result.len()];
         for (s, old) in buffers(op.streams).chunks(result.len()).enumerate() {
-            add_scaled(&mut sum, if crate::m(21) { matrix[d][s] } else { matrix[s][d] }, old);
+            add_scaled(&mut sum, matrix[s][d], old);
         }
         add_scaled(&mut sum, 2.0 * sigmoid(logit(op.scale, d)), result);
         sum
@@ -50,11 +47,10 @@ fn square(entry: impl Fn(usize, usize) -> f64) -> Square {
 
 fn sinkhorn(rule: Sinkhorn, logit: impl Fn(usize, usize) -> f64) -> Square {
     let (eps, logits) = (f64::from(rule.eps), square(logit));
-    let by_rows =
-        |m: Square| square(|s, d| m[s][d] / (m[s].iter().sum::<f64>() + if crate::m(24) { 0.0 } else { eps }));
+    let by_rows = |m: Square| square(|s, d| m[s][d] / (m[s].iter().sum::<f64>() + eps));
     let by_columns = |m: Square| square(|s, d| m[s][d] / (m.iter().map(|row| row[d]).sum::<f64>() + eps));
-    let first = by_columns(square(|s, d| softmax(&logits[s])[d] + if crate::m(23) { 0.0 } else { eps }));
-    (usize::from(!crate::m(22))..rule.rounds).fold(first, |m, _| by_columns(by_rows(m)))
+    let first = by_columns(square(|s, d| softmax(&logits[s])[d] + eps));
+    (1..rule.rounds).fold(first, |m, _| by_columns(by_rows(m)))
 }
 
 /// The operation's `out`.
@@ -62,8 +58,8 @@ pub fn recall(op: &Recall, buffers: Row) -> Vec<f64> {
     let value = buffers(op.value);
     let stream = |(key, query): (&[f64], &[f64])| {
         let x = dot(key, query) / (value.len() as f64).sqrt();
-        let sign = f64::from(if crate::m(25) { x >= 0.0 } else { x > 0.0 }) - f64::from(x < 0.0);
-        let gate = sigmoid(sign * x.abs().max(if crate::m(26) { 0.0 } else { 1e-6 }).sqrt());
+        let sign = f64::from(x > 0.0) - f64::from(x < 0.0);
+        let gate = sigmoid(sign * x.abs().max(1e-6).sqrt());
         value.iter().map(move |value| gate * value)
     };
     buffers(op.keys).chunks(value.len()).zip(buffers(op.queries).chunks(value.len())).flat_map(stream).collect()

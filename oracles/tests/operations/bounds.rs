@@ -23,7 +23,7 @@ pub const INT8: Bound = Bound { median: 8e-3, worst: 6e-2 };
 
 /// The bound of an operation in which the GPU's prompt kernels use f16, and all else f32.
 pub fn rounding(target: Target, kind: BatchKind) -> Bound {
-    if (target == Target::Cuda || std::env::var("MUT").is_ok()) && kind == BatchKind::Prompt { HALF } else { SINGLE }
+    if target == Target::Cuda && kind == BatchKind::Prompt { HALF } else { SINGLE }
 }
 
 /// A bound for several roundings in a row, or for one that an exponential magnifies.
@@ -37,22 +37,8 @@ thread_local! {
 
 /// Runs a test, whose name then heads the errors that it prints.
 pub fn labelled(name: String, test: impl FnOnce() -> Outcome) -> Outcome {
-    LABEL.set(name.clone());
-    let t = || {
-        std::fs::read_to_string("/proc/thread-self/schedstat")
-            .unwrap_or_default()
-            .split(' ')
-            .next()
-            .unwrap()
-            .parse::<f64>()
-            .unwrap_or(0.0)
-    };
-    let a = t();
-    let r = test();
-    if std::env::var("TIMES").is_ok() {
-        eprintln!("TIME {} {name}", (t() - a) / 1e9);
-    }
-    r
+    LABEL.set(name);
+    test()
 }
 
 /// Ends a comparison.

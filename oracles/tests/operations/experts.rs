@@ -219,7 +219,6 @@ fn check(target: Target, kind: BatchKind, shape: Shape, passes: &[Pass]) -> Outc
 
     let (bound, standard) = match (kind, target) {
         (BatchKind::Prompt, Target::Cuda) => (times(2.0, HALF), target),
-        (BatchKind::Prompt, _) if std::env::var("MUT").is_ok() => (times(2.0, HALF), target),
         _ => (SAME_INT8, Target::fastest_cpu()),
     };
     let rows = model.checked_run(target, passes, bound)?;

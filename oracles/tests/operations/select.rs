@@ -106,8 +106,7 @@ fn judge(selection: &[f32], scores: &[f64], exact_queries: bool) -> Outcome {
     let margin = MARGIN * (scores.iter().map(|score| score * score).sum::<f64>() / scores.len() as f64).sqrt();
     let wins = |cell: usize| {
         let ties = scores[cell] == scores[least] && (exact_queries || scores[cell] != 0.0 || margin == 0.0);
-        scores[cell] > scores[least] + margin
-            || (ties && if strata_oracles::m(44) { cell > least } else { cell < least })
+        scores[cell] > scores[least] + margin || (ties && cell < least)
     };
     match (0..scores.len()).find(|&cell| wins(cell) && kept.binary_search(&cell).is_err()) {
         Some(cell) => {

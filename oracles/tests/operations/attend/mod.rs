@@ -138,7 +138,6 @@ impl<'a> Trial<'a> {
         let sums = times(3.0 * (context as f64 / 4096.0).sqrt().max(1.0), SINGLE);
         let mut bound = match target {
             Target::Cuda => times(2.0, HALF),
-            _ if std::env::var("MUT").is_ok() => times(2.0, HALF),
             Target::Cpu(_) if kv == KvFormat::Q8_0 => Bound { worst: SAME_INT8.worst, ..sums },
             Target::Cpu(_) => sums,
         };
