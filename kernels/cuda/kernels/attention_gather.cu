@@ -220,7 +220,9 @@ KERNEL(THREADS, WARPS > 4 || COLUMNS * PARTS > 64 ? 1 : Keys::IS_F16 ? 4 : 3) at
     const int last_query = least(first_query + QUERIES, end_row * SHARING) - 1;
     const auto position_of = [&](int query) { return segment.position + least(query, last_query) / SHARING; };
     const int earliest = position_of(first_query), latest = position_of(last_query);
-    const auto seen_by_any = [&](bool pooled) { return Range{seen(pooled, earliest).first, seen(pooled, latest).last}; };
+    const auto seen_by_any = [&](bool pooled) {
+        return Range{seen(pooled, earliest).first, seen(pooled, latest).last};
+    };
     const float* selection = args.selection + u64(segment.first_row + end_row - 1) * stride_of(SELECTED);
     Walk walk = {args, segment.slot, kv_head, latest, selection, seen_by_any(false), seen_by_any(true)};
 
@@ -280,7 +282,8 @@ KERNEL(THREADS, WARPS > 4 || COLUMNS * PARTS > 64 ? 1 : Keys::IS_F16 ? 4 : 3) at
                 const Range range = seen(pooled, position_of(query_of(r)));
                 UNROLL for (int i = 0; i < 2 * RUNS; i++) {
                     const int entry = first + 8 * (i / 2) + 2 * in_quad() + i % 2;
-                    if (entry < range.first || entry > range.last) scores[i / 2].items[2 * r + i % 2] = negative_infinity();
+                    if (entry < range.first || entry > range.last)
+                        scores[i / 2].items[2 * r + i % 2] = negative_infinity();
                 }
             }
         }

@@ -80,7 +80,8 @@ KERNEL(THREADS, 1) select_best(const Args args) {
         }
         return bits;
     };
-    const int length = ceil_div(count, 128 * WARPS) * 128, start = warp_id() * length, end = least(start + length, count);
+    const int length = ceil_div(count, 128 * WARPS) * 128;
+    const int start = warp_id() * length, end = least(start + length, count);
     int better = 0, ties = 0;
     _Pragma("unroll 4") for (int first = start; first < end; first += 128) {
         const u32 bits = compare(first + 4 * lane_id());
@@ -98,7 +99,8 @@ KERNEL(THREADS, 1) select_best(const Args args) {
         int better_before = better + (through - own) % 0x10000, ties_before = ties + (through - own) / 0x10000;
         UNROLL for (int i = 0; i < 4; i++) {
             const bool is_better = bits >> i & 1, is_tie = bits >> (16 + i) & 1;
-            if (is_better || (is_tie && ties_before < wanted)) out[better_before + least(ties_before, wanted)] = cell + i;
+            if (is_better || (is_tie && ties_before < wanted))
+                out[better_before + least(ties_before, wanted)] = cell + i;
             better_before += is_better, ties_before += is_tie;
         }
         better = shuffle(better_before, 31), ties = shuffle(ties_before, 31);

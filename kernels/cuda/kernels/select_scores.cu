@@ -34,7 +34,9 @@ KERNEL(THREADS, 4 / Keys::PARTS) select_scores(const Args args) {
                 const auto fetched = Keys::fetch(head, Cells::place(cell), 32 * slice + 8 * in_quad());
                 UNROLL for (int part = 0; part < Keys::PARTS; part++) {
                     const Eight x = Keys::unpack(fetched, 0, part);
-                    UNROLL for (int k = 0; k < 4; k++) keys[i / 2][part][2 * slice + k / 2][k % 2 * 2 + i % 2] = x.pairs[k];
+                    UNROLL for (int k = 0; k < 4; k++) {
+                        keys[i / 2][part][2 * slice + k / 2][k % 2 * 2 + i % 2] = x.pairs[k];
+                    }
                 }
             }
         }
@@ -51,7 +53,9 @@ KERNEL(THREADS, 4 / Keys::PARTS) select_scores(const Args args) {
                         mma_f16(dots[i % 2], keys[i % 2][i / 2][2 * slice + 1], b.z, b.w);
                     }
                 }
-                UNROLL for (int i = 0; i < 8; i++) scores[i / 2] = fmaf(fmaxf(dots[i / 4][i % 4], 0), weights[i % 2], scores[i / 2]);
+                UNROLL for (int i = 0; i < 8; i++) {
+                    scores[i / 2] = fmaf(fmaxf(dots[i / 4][i % 4], 0), weights[i % 2], scores[i / 2]);
+                }
             }
             // Thread t of a quad gets the quad's sum for its cell t.
             const bool odd = in_quad() % 2, late = in_quad() / 2;
