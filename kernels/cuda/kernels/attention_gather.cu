@@ -66,9 +66,9 @@ struct Walk {
     }
 
     // Finding a cell takes two loads, of the selection and of the page's address. Each is begun a step before its use.
+    // The first is made even where it is not used, as a branch would wait for the second.
     DEVICE float pick(int step) const {
-        if (!SELECTED || step >= steps() || (POOL && !is_pooled(step))) return 0;
-        return selection[least(entry(step) / most(BLOCK, 1), SELECTED - 1)];
+        return SELECTED ? selection[least(entry(step) / most(BLOCK, 1), SELECTED - 1)] : 0;
     }
 
     DEVICE Place place(int step, float picked) const {
@@ -105,10 +105,11 @@ template <class Encoding> struct TileLoad {
     }
 
     DEVICE void start(u8* tile, Source from) {
-        u8* row = tile + row_at(threadIdx.x / LANES);
+        u8* to = tile + row_at(threadIdx.x / LANES) + 2 * column(0);
+        const u8* halves = from.head + (from.cell * Encoding::CELL_BYTES + 2 * column(0));
         UNROLL for (int i = 0; i < LOADS; i++) {
             if (Encoding::IS_F16)
-                copy_async(row + 2 * column(i), from.head + from.cell * Encoding::CELL_BYTES + 2 * column(i));
+                copy_async(to + 16 * LANES * i, halves + 16 * LANES * i);
             else
                 fetched[i] = Encoding::fetch(from.head, from.cell, column(i), from.cells);
         }
