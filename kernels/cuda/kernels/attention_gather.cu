@@ -266,7 +266,11 @@ KERNEL(THREADS, WARPS > 4 || COLUMNS * PARTS > 64 ? 1 : Keys::IS_F16 ? 4 : 3) at
         TileLoad<Keys> key_load;
         TileLoad<Values> value_load;
         if (HAS_VALUES) value_load.start(values, walk.value(step, place));
-        if (EARLY && more) key_load.start(key_tile(step + 1), walk.key(step + 1, next));
+        const auto look_ahead = [&] {
+            if (more) key_load.start(key_tile(step + 1), walk.key(step + 1, next));
+            place = next, next = walk.place(step + 2, picked), picked = walk.pick(step + 3);
+        };
+        if (EARLY) look_ahead();
         Packed<float, 4> scores[RUNS] = {};
         flash.score(scores, key_tile(step));
         if (HAS_VALUES) value_load.finish(values);
@@ -274,8 +278,7 @@ KERNEL(THREADS, WARPS > 4 || COLUMNS * PARTS > 64 ? 1 : Keys::IS_F16 ? 4 : 3) at
             exchange(scores);
         else if (HAS_VALUES)
             __syncthreads();
-        if (!EARLY && more) key_load.start(key_tile(step + 1), walk.key(step + 1, next));
-        place = next, next = walk.place(step + 2, picked), picked = walk.pick(step + 3);
+        if (!EARLY) look_ahead();
 
         const int first = walk.first_entry(step);
         if (first < seen(pooled, latest).first || first + KEYS - 1 > seen(pooled, earliest).last) {
