@@ -4,11 +4,18 @@ use crate::support::*;
 use serde_json::Value;
 use strata_gguf::{Gguf, Writer};
 
-const REFERENCE: &str = "synth-qwen35moe-small";
-
 /// The small model, with the metadata and the tensors that `edit` and `edit_tensor` leave.
 pub fn write_model(bench: &Bench, edit: impl Fn(&mut strata_gguf::Metadata), edit_tensor: impl Fn(&str, &mut [u8])) {
-    let file = Gguf::open(model_file(MODEL)).unwrap();
+    write_edited(bench, MODEL, edit, edit_tensor);
+}
+
+fn write_edited(
+    bench: &Bench,
+    preset: &str,
+    edit: impl Fn(&mut strata_gguf::Metadata),
+    edit_tensor: impl Fn(&str, &mut [u8]),
+) {
+    let file = Gguf::open(model_file(preset)).unwrap();
     let mut metadata = file.metadata().clone();
     edit(&mut metadata);
     let infos: Vec<_> = file.tensors().iter().map(|tensor| tensor.info()).collect();
@@ -25,8 +32,12 @@ pub fn change_rope_base(metadata: &mut strata_gguf::Metadata) {
     metadata.set("qwen35moe.rope.freq_base", 1e7f32);
 }
 
-/// Runs the two recorded oracles on `model`, with the shortest case of a reference relabelled as that model's.
 fn judged(bench: &Bench, model: &str, kv: &str, recorded_kv: &str) -> Value {
+    judged_by(bench, model, kv, &format!("synth-qwen35moe-small.{recorded_kv}.json"))
+}
+
+/// Runs the two recorded oracles on `model`, with the shortest cases of a reference relabelled as that model's.
+fn judged_by(bench: &Bench, model: &str, kv: &str, reference: &str) -> Value {
     bench.write(
         "m.toml",
         format!("repeats = 1\nreferences = 'refs'{TINY}[[oracle]]\nkind = 'reference'\n[[oracle]]\nkind = 'exact'"),
@@ -37,7 +48,7 @@ fn judged(bench: &Bench, model: &str, kv: &str, recorded_kv: &str) -> Value {
     let report = bench.report("run");
     let id = report["runs"][0]["provenance"]["models"].as_object().unwrap().values().next().unwrap();
 
-    let text = std::fs::read_to_string(references().join(format!("{REFERENCE}.{recorded_kv}.json"))).unwrap();
+    let text = std::fs::read_to_string(references().join(reference)).unwrap();
     let mut reference: Value = serde_json::from_str(&text).unwrap();
     reference["model_sha256"] = id["digest"].as_str().unwrap().strip_prefix("sha256:").into();
     reference["model_bytes"] = id["bytes"].clone();
@@ -68,6 +79,26 @@ fn the_recorded_oracles_fail_on_another_rope_base() {
     let report = judged(&bench, "edited.gguf", "f16", "f16");
     assert_eq!(outcomes(&report), ["fail", "fail"]);
     assert_has(&bench.read("run/report.md"), &["distance 0.", "diverges at token", "\" against \""]);
+}
+
+#[test]
+fn the_reference_oracle_fails_on_one_more_cell_or_group() {
+    for (family, key, step) in [
+        ("gemma4", "sliding_window", 1),
+        ("qwen4exp", "indexer.top_k", 4),
+        ("deepseek4", "indexer.top_k", 1),
+        ("glm5-next", "indexer.top_k", 8),
+    ] {
+        let (bench, key) = (Bench::with(""), format!("{family}.attention.{key}"));
+        let raise = |metadata: &mut strata_gguf::Metadata| {
+            metadata.set(&key, metadata.usize(&key).unwrap() as u32 + step);
+        };
+        write_edited(&bench, &format!("synth:{family}-small"), raise, |_, _| ());
+        let report = judged_by(&bench, "edited.gguf", "f16", &format!("synth-{family}-small.f16.json"));
+        let found = &report["runs"][0]["observations"][0]["finding"]["reference"];
+        assert!(found["decode"]["median_distance"].as_f64().unwrap() > found["bound"].as_f64().unwrap(), "{found}");
+        assert_eq!(outcomes(&report)[0], "fail", "{key}");
+    }
 }
 
 #[test]

@@ -21,6 +21,7 @@ pub(crate) struct DeepSeek4 {
     /// The RoPE base of blocks with groups, which YaRN stretches from its original context.
     pooled_rope_base: f32,
     original_context: usize,
+    stretch: f32,
     indexer: Indexer,
     streams: Sinkhorn,
     experts: Clamped,
@@ -43,7 +44,7 @@ impl Layout for DeepSeek4 {
             ("attention.compress_rope_freq_base", self.pooled_rope_base.into()),
             ("rope.dimension_count", whole(self.rope_width)),
             ("rope.scaling.type", "yarn".into()),
-            ("rope.scaling.factor", ((shape.context / self.original_context) as f32).into()),
+            ("rope.scaling.factor", self.stretch.into()),
             ("rope.scaling.original_context_length", whole(self.original_context)),
             ("hash_layer_count", whole(self.hashed_blocks)),
         ];
@@ -82,7 +83,7 @@ impl Layout for DeepSeek4 {
         }
         parts.extend(Sinkhorn::block(shape).into_iter().chain(evenly_weighted_experts(shape)));
         let ids = |experts: Experts| part("ffn_gate_tid2eid.weight", [experts.used, shape.vocabulary], ExpertIds);
-        parts.extend(if block < self.hashed_blocks { shape.experts.map(ids) } else { router_bias(shape) });
+        parts.extend(if block < self.hashed_blocks { shape.experts.map(ids) } else { router_bias(shape, 0.5) });
         if block == shape.blocks {
             parts.extend(draft(shape));
         }
@@ -111,6 +112,7 @@ pub(crate) const CUT: Shape = Shape {
         rope_width: 64,
         pooled_rope_base: 1.6e5,
         original_context: 65_536,
+        stretch: 16.0,
         indexer: Indexer { heads: 64, width: 128, top_k: 512 },
         streams: Sinkhorn { rounds: 20, epsilon: 1e-6 },
         experts: Clamped { scale: 1.5, limit: 10.0 },
@@ -141,6 +143,7 @@ pub(crate) const SMALL: Shape = Shape {
         rope_width: 64,
         pooled_rope_base: 2e4,
         original_context: 1024,
+        stretch: 6.0,
         indexer: Indexer { heads: 16, width: 128, top_k: 22 },
         streams: Sinkhorn { rounds: 3, epsilon: 0.01 },
         experts: Clamped { scale: 1.25, limit: 1.5 },

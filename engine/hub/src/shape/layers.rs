@@ -75,9 +75,9 @@ fn network(ending: &str, width: usize, inner: usize, [inward, outward]: [Role; 2
     ]
 }
 
-/// What a router adds to its scores when it chooses.
-pub(super) fn router_bias(shape: &Shape) -> Option<Part> {
-    shape.experts.map(|experts| part("exp_probs_b.bias", [experts.count], Around { mean: 0.0, std: 0.1 }))
+/// What a router adds to its scores when it chooses. `std` is large enough to change the choice for many tokens.
+pub(super) fn router_bias(shape: &Shape, std: f32) -> Option<Part> {
+    shape.experts.map(|experts| part("exp_probs_b.bias", [experts.count], Around { mean: 0.0, std }))
 }
 
 /// What a draft block has beyond the others.

@@ -47,7 +47,7 @@ impl Layout for Lfm2Moe {
         if block < self.dense_blocks {
             parts.extend(dense(shape, self.dense_width));
         } else {
-            parts.extend(evenly_weighted_experts(shape).into_iter().chain(router_bias(shape)));
+            parts.extend(evenly_weighted_experts(shape).into_iter().chain(router_bias(shape, 0.1)));
         }
         parts
     }

@@ -45,6 +45,36 @@ fn stand_ins_have_the_published_files_tensors() {
 }
 
 #[test]
+fn the_other_stand_ins_fit_in_24_gib_and_flash_next_not_in_15() {
+    let gib = |name| blueprint(name, None).tensors.iter().map(|(info, _)| info.bytes()).sum::<usize>() >> 30;
+    let names = ["qwen3.8-flash-cut", "lfm2-8b", "gemma4-26b", "deepseek4-flash-cut", "glm5.3-flash-cut"];
+    assert_eq!(names.map(gib), [20, 5, 16, 8, 14]);
+}
+
+#[test]
+fn hashed_routing_is_even_and_names_no_expert_twice() {
+    let mut uses = [0; 256];
+    for ids in rows(&blueprint("deepseek4-flash-cut", None), "blk.0.ffn_gate_tid2eid.weight", 0..12_800) {
+        assert!((1..ids.len()).all(|at| !ids[..at].contains(&ids[at])), "{ids:?}");
+        ids.iter().for_each(|&id| uses[id as usize] += 1);
+    }
+    assert!(uses.iter().all(|uses| (230..370).contains(uses)), "{uses:?}");
+}
+
+#[test]
+fn rows_that_a_block_does_not_divide_take_another_type() {
+    for name in presets().filter(|name| name.ends_with("-small")) {
+        for &ty in WeightType::ALL {
+            let model = blueprint(name, Some(ty));
+            assert!(count(&model, ty) > 0, "{name}:{ty}");
+            for (info, _) in &model.tensors {
+                assert!(info.shape[0].is_multiple_of(info.ty.block_len()), "{name}:{ty}: {}", info.name);
+            }
+        }
+    }
+}
+
+#[test]
 fn a_stand_in_counts_upward_and_most_drafts_are_right() {
     let model = blueprint("qwen3.6-35b-cut", None);
     let (embedding, head) = (rows(&model, "token_embd.weight", 0..256), rows(&model, "output.weight", 0..257));

@@ -15,6 +15,11 @@ fn small_presets_keep_their_bytes() {
         ("synth:qwen35-small", "091bee327cb3bb5fb4eb2b54262314d2185cf7ddfb4e2c3d5d01b48629e9e229"),
         ("synth:granitemoe-small", "67837f5f03480a92b5b7aa5f34b983e6bc578094e9e7634e2ddfb1eeb612fba0"),
         ("synth:llama-small", "de13206d16ae67504112b3da059f54c9bc96ac6e3340107ab08bb7a7012f30b2"),
+        ("synth:qwen4exp-small", "41176c048d8b6b7824b36d071c8cd5ff6b2da25b10414e5027bce2138953d25d"),
+        ("synth:lfm2moe-small", "104bb46a0db4fcf26610dcf84d593a0c8808b6d7d81403ed6015a1cecd374f52"),
+        ("synth:gemma4-small", "24367495ea8c36ea5137c131cdecb14d3908fb6429c718350a1d11f98edf8b66"),
+        ("synth:deepseek4-small", "ff30ae21ffdd2565c513fb7820b6d67c075dcf45c85420b3b15f0ed3083b9164"),
+        ("synth:glm5-next-small", "4e83cb2f07695f025e46d5c3b218696d641fdc5b3e489b8edd0a18b1a170f363"),
         ("synth:qwen35moe-small:q4_k", "dab6d86bf2c83f3969a8580be1feaebbe9217740a21b7a484cb85db8663215e9"),
         ("synth:qwen35moe-small:q2_0", "833e784d3492a64b68e3b1ce63d6a95ff26f486c7d842031ef0f147fea9e7cfc"),
     ] {
@@ -40,6 +45,17 @@ fn a_small_preset_takes_every_type() {
         let gain = values.iter().map(|value| value * value).sum::<f32>() / 256.0;
         assert!((0.9..1.1).contains(&gain), "{ty}: {gain}");
     }
+}
+
+#[test]
+fn converting_a_file_keeps_its_table_of_experts() {
+    let dir = tempdir().unwrap();
+    let (from, to) = (hub(dir.path()).resolve("synth:deepseek4-small").unwrap(), dir.path().join("q8_0.gguf"));
+    hub(dir.path()).import(text(&from), &to, Some(WeightType::Q8_0)).unwrap();
+    let [from, to] = [from, to].map(|path| Gguf::open(path).unwrap());
+    assert_eq!(to.tensor("blk.0.attn_kv.weight").unwrap().ty, WeightType::Q8_0);
+    let [from, to] = [&from, &to].map(|model| model.tensor("blk.0.ffn_gate_tid2eid.weight").unwrap());
+    assert!(to.ty == WeightType::I32 && to.data() == from.data());
 }
 
 #[test]
