@@ -65,7 +65,8 @@ fn both_spellings_of_glm_are_one_architecture() {
 #[test]
 fn integers_are_ids_of_experts_and_nothing_else() {
     let (name, sound) = ("blk.0.ffn_gate_tid2eid.weight", Edit::of(&small("deepseek4")));
-    let cases: [(&str, WeightType, fn(&mut [f32]), &str); 5] = [
+    type Change = fn(&mut [f32]);
+    let cases: [(&str, WeightType, Change, &str); 5] = [
         (name, WeightType::I32, |ids| *ids.last_mut().unwrap() = 1000.0, "token 1023"),
         (name, WeightType::I32, |ids| ids[0] = -1.0, "[-1, "),
         (name, WeightType::I32, |ids| ids[1] = ids[0], "must differ"),
