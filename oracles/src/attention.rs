@@ -8,22 +8,22 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use strata_ops::{Attend, Buffer, Cache, Cells, Holds, Norm, Pairing, Rope, Sight};
 
-fn turn(head: &mut [f64], rope: &Rope, position: f64) {
+fn turn(head: &mut [f64], rope: &Rope, positions: &[f64]) {
     let head = &mut head[rope.offset..];
     for (pair, frequency) in rope.frequencies.iter().enumerate() {
         let (i, j) = match rope.pairing {
             Pairing::Adjacent => (2 * pair, 2 * pair + 1),
             Pairing::Halves => (pair, pair + rope.frequencies.len()),
         };
-        let (sin, cos) = (position * frequency).sin_cos();
+        let (sin, cos) = (positions[pair] * frequency).sin_cos();
         (head[i], head[j]) = (head[i] * cos - head[j] * sin, head[i] * sin + head[j] * cos);
     }
 }
 
-/// A query or key head, normed and turned to its position.
-pub fn prepare(head: &[f64], norm: &Option<Norm>, rope: &Rope, position: usize) -> Vec<f64> {
+/// A query or key head, normed and turned to the position of each pair.
+pub fn prepare(head: &[f64], norm: &Option<Norm>, rope: &Rope, positions: &[f64]) -> Vec<f64> {
     let mut head = maybe_rms(head, norm);
-    turn(&mut head, rope, position as f64);
+    turn(&mut head, rope, positions);
     head
 }
 
@@ -112,7 +112,9 @@ impl Sequence {
         let row = |side| -> Vec<f64> {
             match (side, spec.holds) {
                 (Side::Value, Holds::KeysAndValues) => heads(op.v).flat_map(|v| maybe_rms(v, &op.v_norm)).collect(),
-                _ => heads(op.k).flat_map(|k| prepare(k, &op.k_norm, &op.rope, position)).collect(),
+                _ => heads(op.k)
+                    .flat_map(|k| prepare(k, &op.k_norm, &op.rope, &view.rotary(&op.rope, position, position)))
+                    .collect(),
             }
         };
         if let Cells::Window(_) = spec.cells {
@@ -134,7 +136,7 @@ fn weigh(op: &Attend, view: &View, seen: &[(&Cell, f64)], position: usize, q8_0:
     let mut out = Vec::new();
     for (n, head) in view.row(op.q, position).chunks(spec.width * (1 + usize::from(op.gated))).enumerate() {
         let (query, gate) = head.split_at(spec.width);
-        let query = prepare(query, &op.q_norm, &op.rope, position);
+        let query = prepare(query, &op.q_norm, &op.rope, &view.rotary(&op.rope, position, position));
         let query = if q8_0 { through_q8_0(&query) } else { query };
         let start = n / (op.heads / spec.heads) * spec.width;
         let products = seen.iter().map(|(cell, _)| dot(&query, &cell.key[start..][..spec.width]));
@@ -145,7 +147,7 @@ fn weigh(op: &Attend, view: &View, seen: &[(&Cell, f64)], position: usize, q8_0:
             add_scaled(&mut sum, weight, &cell.value[start..][..spec.width]);
         }
         if spec.holds == Holds::Keys {
-            turn(&mut sum, &op.rope, -(position as f64));
+            turn(&mut sum, &op.rope, &vec![-(position as f64); op.rope.frequencies.len()]);
         }
         sum.iter_mut().zip(gate).for_each(|(value, &gate)| *value *= sigmoid(gate));
         out.extend(sum);

@@ -3,7 +3,7 @@
 use crate::math::{activate, add_scaled, maybe_rms, product, rms, row, scaled, silu, times, values};
 use crate::pages::{Codec, Page};
 use crate::sequence::{Sequence, View};
-use crate::{Rows, experts, sparse, streams};
+use crate::{Rows, encoder, experts, sparse, streams};
 use std::collections::HashMap;
 use std::ops::Range;
 use strata_ops::kv::{KvFormat, PAGE_CELLS};
@@ -83,11 +83,13 @@ impl<'a> Interpreter<'a> {
         match op {
             Op::Embed { table, scale, out } => {
                 let copies = program[*out].width / table.columns();
-                self.write(*out, |_, at| scaled(*scale, &row(table, batch.tokens[at] as usize)).repeat(copies));
+                let own = |at| Some(batch.feed?.embedding(at)?.iter().copied().map(f64::from).collect());
+                let embedding = |at| own(at).unwrap_or_else(|| row(table, batch.tokens[at] as usize));
+                self.write(*out, |_, at| scaled(*scale, &embedding(at)).repeat(copies));
             }
             Op::Feed { out } => self.write(*out, |_, at| {
                 let (feed, mut row) = (batch.feed.expect("the batch has a feed"), vec![0.0; program[*out].width]);
-                feed.fill(at..at + 1, row.len(), &mut row).expect("the feed gives every row");
+                feed.fill(*out, at..at + 1, row.len(), &mut row).expect("the feed gives every row");
                 row.into_iter().map(f64::from).collect()
             }),
             Op::Norm(op) => self.write(op.out, |buffers, _| normalize(op, buffers)),
@@ -153,6 +155,19 @@ impl<'a> Interpreter<'a> {
                 self.write(op.out, |buffers, _| streams::recall(op, buffers));
                 self.add(op.streams, 1.0, self.read(op.out).clone());
             }
+            Op::Standardize(op) => {
+                self.set(op.stream, encoder::add_bias(self.read(op.stream), &op.shift, None));
+                self.write(op.out, |buffers, _| sparse::layer_norm(buffers(op.stream), &op.norm));
+            }
+            Op::AttendAll(op) => {
+                let rotary = |view: &View| view.positions().map(|at| view.rotary(&op.rope, at, at)).collect();
+                let positions = self.by_sequence(batch, |_, view| rotary(view));
+                self.set(op.out, encoder::attend_all(op, self.read(op.qkv), &positions));
+            }
+            Op::AddBias { buffer, bias, activation } => {
+                self.set(*buffer, encoder::add_bias(self.read(*buffer), bias, *activation));
+            }
+            Op::ProjectRuns { input, matrix, out } => self.set(*out, encoder::project_runs(matrix, self.read(*input))),
             Op::Keep { input, ring, last_only } => {
                 let count = if *last_only { 1 } else { MAX_WINDOW };
                 self.by_sequence(batch, |sequence, view| sequence.keep(*input, *ring, count, view));

@@ -6,6 +6,7 @@
 mod attention;
 mod compare;
 mod delta_rule;
+mod encoder;
 mod experts;
 mod interpreter;
 mod math;

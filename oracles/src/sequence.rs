@@ -26,6 +26,14 @@ impl View<'_> {
         self.segment.position..self.segment.position + self.segment.rows
     }
 
+    /// The position of each pair: what the row at `position` holds, if the rope has a stream, or else `cell`.
+    pub fn rotary(&self, rope: &Rope, position: usize, cell: usize) -> Vec<f64> {
+        match &rope.positions {
+            Some(fed) => fed.columns.iter().map(|&column| self.row(fed.stream, position)[column]).collect(),
+            None => vec![cell as f64; rope.frequencies.len()],
+        }
+    }
+
     /// A buffer's row for one of the segment's positions.
     pub fn row(&self, buffer: Buffer, position: usize) -> &[f64] {
         &self.buffers[buffer.index()][self.first_row + position - self.segment.position]

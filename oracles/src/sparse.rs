@@ -16,7 +16,8 @@ impl Sequence {
             self.rings.insert((op.ring, position), [view.row(op.values, position), scores].concat());
             if (position + 1) % n == 0 {
                 let first = position + 1 - n;
-                let cell = prepare(&self.pooled(op, view, first), &op.norm, &op.rope, first);
+                let cell =
+                    prepare(&self.pooled(op, view, first), &op.norm, &op.rope, &view.rotary(&op.rope, position, first));
                 view.codec.write(self.page_mut(view.codec, position), op.cache, Side::Key, first / n, &cell);
             }
         }
@@ -51,7 +52,9 @@ impl Sequence {
         let (spec, cells) = (view.program[op.cache], Decoded::new(view, self.readable(), op.cache));
         let score = |position: usize| {
             let heads = view.row(op.q, position).chunks(spec.width);
-            let queries: Rows = heads.map(|head| prepare(head, &op.q_norm, &op.rope, position)).collect();
+            let queries: Rows = heads
+                .map(|head| prepare(head, &op.q_norm, &op.rope, &view.rotary(&op.rope, position, position)))
+                .collect();
             let weight = |head: usize| op.weights.map_or(1.0, |weights| view.row(weights, position)[head]);
             let score = |key: &[f64]| -> f64 {
                 queries.iter().enumerate().map(|(head, query)| weight(head) * dot(query, key).max(0.0)).sum()
@@ -70,7 +73,7 @@ pub fn select(scores: &[f64], width: usize) -> Vec<f64> {
     kept.into_iter().map(|cell| cell as f64).chain(std::iter::repeat(f64::NAN)).take(width).collect()
 }
 
-fn layer_norm(x: &[f64], norm: &LayerNorm) -> Vec<f64> {
+pub fn layer_norm(x: &[f64], norm: &LayerNorm) -> Vec<f64> {
     let mean = x.iter().sum::<f64>() / x.len() as f64;
     let variance = x.iter().map(|x| (x - mean).powi(2)).sum::<f64>() / x.len() as f64;
     let (weight, bias, root) = (values(&norm.weight), values(&norm.bias), (variance + f64::from(norm.eps)).sqrt());

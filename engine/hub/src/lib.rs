@@ -34,6 +34,17 @@ pub fn headers(model: &str) -> Result<Gguf> {
     Hub::from_env().headers(model)
 }
 
+/// The MODEL for an encoder of pictures. In a repository, that is an mmproj file and not the model itself.
+pub fn mmproj(name: &str) -> String {
+    match Source::parse(name) {
+        Ok(Source::Hf { label, .. }) => {
+            let repository = label.map_or(name.trim(), |label| &name.trim()[..name.trim().len() - label.len() - 1]);
+            format!("{repository}:{}{}", hf::MMPROJ, label.unwrap_or_default())
+        }
+        _ => name.into(),
+    }
+}
+
 /// Writes `model` as the single GGUF file `out`, which must not exist yet. See [`Hub::import`].
 pub fn import(model: &str, out: impl AsRef<Path>, quant: Option<WeightType>) -> Result<()> {
     Hub::from_env().import(model, out, quant)

@@ -1,5 +1,7 @@
 //! Opening the backend that a plan names.
 
+use crate::models::Model;
+use crate::pictures::Encoder;
 use crate::plan::{Layout, Target};
 use crate::{Options, Result};
 use strata_cpu::Isa;
@@ -28,4 +30,31 @@ pub(crate) fn open(program: &Program, layout: &Layout, options: &Options) -> Res
             strata_cuda::open(program, &layout.limits, &options)?
         }
     })
+}
+
+/// The model's encoder of pictures, if it has one, on the same device.
+pub(crate) fn open_encoder(model: &Model, layout: &Layout) -> Result<Option<Encoder>> {
+    let Some((vision, encoder)) = model.vision.as_ref().zip(layout.encoder.as_ref()) else { return Ok(None) };
+    let (program, limits, threads, isa) = (&vision.program, &encoder.limits, layout.plan.threads, Isa::detect()?);
+    let backend = match layout.target {
+        Target::Cpu => {
+            let options = strata_cpu::Options { threads, isa, ram_slots: 0, kv_whole: false, expert_profile: None };
+            strata_cpu::open(program, limits, &options)?
+        }
+        Target::Cuda { .. } => {
+            let options = strata_cuda::Options {
+                arena_bytes: encoder.arena_bytes,
+                vram_slots: 0,
+                ram_slots: 0,
+                kv_vram_pages: limits.kv_pages,
+                kv_whole: false,
+                cpu_share: None,
+                threads,
+                isa,
+                expert_profile: None,
+            };
+            strata_cuda::open(program, limits, &options)?
+        }
+    };
+    Ok(Some(Encoder::new(vision.clone(), backend)))
 }

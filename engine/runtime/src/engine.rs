@@ -4,9 +4,12 @@ use crate::conversations::Disk;
 use crate::error::refuse;
 use crate::files::Files;
 use crate::ngram_table::NgramTable;
+use crate::pictures::{Pictures, Placer};
 use crate::plan::{Layout, MIB, Machine};
 use crate::scheduler::{Job, Scheduler, SharedStats, Task};
-use crate::{Completion, Error, Event, OpTime, Options, Plan, Request, Result, Sampling, Stats, Token, backend};
+use crate::{
+    Completion, Error, Event, OpTime, Options, Picture, Plan, Request, Result, Sampling, Stats, Token, backend,
+};
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::Arc;
@@ -30,6 +33,7 @@ pub struct Engine {
     vocabulary: usize,
     tokenizer: Arc<Tokenizer>,
     chat_template: Arc<ChatTemplate>,
+    placer: Option<Placer>,
     stats: SharedStats,
     // The sender is dropped first, which ends the thread that the next field waits for.
     jobs: Sender<Job>,
@@ -93,13 +97,17 @@ impl Engine {
 
         let table = model.ngrams.as_ref().map(|ngrams| NgramTable::open(ngrams, options.ple_io.unwrap_or_default()));
         let table = table.transpose()?;
+        let filler = model.ngrams.as_ref().map(|ngrams| ngrams.picture);
+        let placer = model.vision.clone().map(|vision| Placer::new(vision, &tokenizer, filler));
 
         let ((jobs, inbox), (report, loaded)) = (mpsc::channel(), mpsc::channel());
         let stats = SharedStats::default();
         let (options, shared, ends) = (options.clone(), stats.clone(), tokenizer.end_tokens().to_vec());
-        let work = move || match backend::open(&model.program, &layout, &options) {
-            Ok(backend) => {
-                let scheduler = Scheduler::new(backend, model, table, layout, ends, disk, shared);
+        let work = move || match backend::open(&model.program, &layout, &options)
+            .and_then(|backend| Ok((backend, backend::open_encoder(&model, &layout)?)))
+        {
+            Ok(backends) => {
+                let scheduler = Scheduler::new(backends, model, table, layout, ends, disk, shared);
                 let _ = report.send(Ok(()));
                 scheduler.run(&inbox);
             }
@@ -111,7 +119,7 @@ impl Engine {
         loaded.recv().map_err(stopped)??;
         let (name, file) = (files.name(), files.model);
         let (tokenizer, chat_template) = (Arc::new(tokenizer), Arc::new(chat_template));
-        Ok(Self { plan, file, name, vocabulary, tokenizer, chat_template, stats, jobs, _worker })
+        Ok(Self { plan, file, name, vocabulary, tokenizer, chat_template, placer, stats, jobs, _worker })
     }
 
     /// The plan that it was loaded with.
@@ -154,17 +162,31 @@ impl Engine {
         self.stats.lock().clone()
     }
 
+    /// The length of a prompt with its pictures. It checks their sizes, and decodes none.
+    pub fn count_tokens(&self, tokens: &[Token], pictures: &[Picture]) -> Result<usize> {
+        pictures.iter().try_fold(tokens.len(), |sum, picture| Ok(sum + self.placer()?.tokens(&picture.file)?))
+    }
+
+    fn placer(&self) -> Result<&Placer> {
+        let none = || Error::Refused("the prompt has a picture, but the model was loaded without --mmproj".into());
+        self.placer.as_ref().ok_or_else(none)
+    }
+
     /// Checks a request and queues it. `sink` gets its events on the engine's thread, so it must not block or wait for
     /// the engine. `Break` cancels the request, and `Done` still follows.
     pub fn submit(
         &self,
-        request: Request,
+        mut request: Request,
         sink: impl FnMut(Event) -> ControlFlow<()> + Send + 'static,
     ) -> Result<Ticket> {
+        let pictures = match request.pictures.is_empty() {
+            true => Pictures::default(),
+            false => self.placer()?.place(&mut request, self.plan.max_context)?,
+        };
         self.check_tokens(&request.tokens)?;
         request.sampling.check(self.vocabulary)?;
         let cancelled = Arc::new(AtomicBool::new(false));
-        let task = Task::new(request, Box::new(sink), cancelled.clone());
+        let task = Task::new(request, pictures, Box::new(sink), cancelled.clone());
         self.stats.lock().queued += 1;
         self.jobs.send(Job::Request(Box::new(task))).map_err(stopped)?;
         Ok(Ticket(cancelled))
@@ -214,7 +236,7 @@ impl Engine {
 
     /// Turns the timing of kernels on or off, and returns what was timed since the last call. Timing slows a step.
     pub fn profile(&self, on: bool) -> Result<Vec<OpTime>> {
-        self.call(move |scheduler| Ok(scheduler.backend.profile(on)?))?.recv().map_err(stopped)?
+        self.call(move |scheduler| scheduler.profile(on))?.recv().map_err(stopped)?
     }
 
     /// Measures how many bytes a second the device reads from its own memory.

@@ -7,10 +7,11 @@ use crate::{Auto, Error, Mtp, Options, Result};
 use strata_gguf::Gguf;
 use strata_text::{ChatTemplate, TextError, Tokenizer};
 
-/// The model, and the side file with its MTP block.
+/// The model, the side file with its MTP block, and its encoder of pictures.
 pub(crate) struct Files {
     pub(crate) model: Gguf,
     side: Option<Gguf>,
+    mmproj: Option<Gguf>,
 }
 
 impl Files {
@@ -29,14 +30,18 @@ impl Files {
             refuse!("no model is given; name one with -m, such as a GGUF file or synth:qwen35moe-small");
         }
         let side = if let Auto::Is(Mtp::File(path)) = &options.mtp { Some(Gguf::open(path)?) } else { None };
-        Ok(Self { model: open(&options.model)?, side })
+        let mmproj = options.mmproj.as_deref().map(|mmproj| open(&strata_hub::mmproj(mmproj))).transpose()?;
+        Ok(Self { model: open(&options.model)?, side, mmproj })
     }
 
     /// The model, with its MTP block only if it will draft.
     pub(crate) fn model(&self, options: &Options) -> Result<Model> {
         let off = options.no_draft || options.mtp_drafts() == Some(0) || options.spec == Some(1);
         let mtp = if off { WithMtp::No } else { self.side.as_ref().map_or(WithMtp::Own, WithMtp::From) };
-        let model = Model::build(&self.model, mtp)?;
+        let mut model = Model::build(&self.model, mtp)?;
+        if let Some(mmproj) = &self.mmproj {
+            model.add_vision(&self.model, mmproj, options.image_max_tokens)?;
+        }
         if !off && self.side.is_some() && model.passes.draft.is_none() {
             refuse!("--mtp {} cannot be used: the {} architecture has no MTP block", options.mtp, model.architecture);
         }
@@ -78,7 +83,7 @@ impl Files {
     /// Changes when the files do. It reads only their headers, sizes and dates.
     pub(crate) fn identity(&self) -> u64 {
         let mut hasher = Hasher::default();
-        for file in std::iter::once(&self.model).chain(&self.side) {
+        for file in std::iter::once(&self.model).chain(&self.side).chain(&self.mmproj) {
             for path in file.paths() {
                 let stamp = path.metadata().map(|file| (file.len(), file.modified().ok()));
                 hasher.write(format!("{:?} {:?}", path.file_name(), stamp.ok()).as_bytes());

@@ -5,12 +5,11 @@ use crate::{Error, PleIo, Result, Token};
 use memmap2::{Mmap, MmapOptions};
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
-use std::fmt::{self, Debug, Formatter};
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::time::{Duration, Instant};
-use strata_ops::Feed;
+use strata_ops::{Buffer, Feed};
 
 /// They mostly wait, so their number is the depth of the disk's queue and does not follow the cores.
 const THREADS: usize = 16;
@@ -87,14 +86,8 @@ pub(crate) struct Rows<'a> {
     rows: Vec<usize>,
 }
 
-impl Debug for Rows<'_> {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        write!(f, "{} rows of n-grams", self.rows.len())
-    }
-}
-
 impl Feed for Rows<'_> {
-    fn fill(&self, tokens: Range<usize>, stride: usize, out: &mut [f32]) -> strata_ops::Result<()> {
+    fn fill(&self, _: Buffer, tokens: Range<usize>, stride: usize, out: &mut [f32]) -> strata_ops::Result<()> {
         let table = self.table;
         let (heads, width) = (table.ngrams.heads(), table.ngrams.table.columns());
         let rows = &self.rows[tokens.start * heads..tokens.end * heads];

@@ -1,13 +1,15 @@
 //! A request, and what comes back.
 
-use crate::{Error, Sampling, Token};
+use crate::{Error, Picture, Sampling, Token};
 use serde::{Deserialize, Serialize};
 
 /// A prompt to continue. It is always the whole conversation: the engine finds what it has read before.
 #[non_exhaustive]
 pub struct Request {
-    /// The prompt: at least one token.
+    /// The prompt: at least one token, unless there is a picture.
     pub tokens: Vec<Token>,
+    /// Pictures, in order, each at an offset in `tokens`. The engine adds the tokens that they take.
+    pub pictures: Vec<Picture>,
     /// The most tokens to generate. With 0, the prompt is only read.
     pub max_tokens: usize,
     /// How tokens are chosen.
@@ -31,6 +33,7 @@ impl Request {
     pub fn new(tokens: impl Into<Vec<Token>>, max_tokens: usize) -> Self {
         Self {
             tokens: tokens.into(),
+            pictures: Vec::new(),
             max_tokens,
             sampling: Sampling::default(),
             ignore_eos: false,

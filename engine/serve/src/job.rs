@@ -76,6 +76,7 @@ impl Job {
                 return Ok(Prompt {
                     tokens: std::mem::take(tokens),
                     boundaries: vec![],
+                    pictures: vec![],
                     syntax: service.template.syntax(),
                 });
             }
@@ -92,7 +93,7 @@ impl Job {
 
     /// Tokenizes, compiles the grammar and queues the work. It can take a while, so it runs off the server's thread.
     pub fn submit(mut self, service: &Service) -> Result<Running> {
-        let Prompt { tokens, boundaries, syntax } = self.prompt(service)?;
+        let Prompt { tokens, boundaries, pictures, syntax } = self.prompt(service)?;
         let chat = if let Input::Chat(chat) = &self.input { Some(chat) } else { None };
         let tools = chat.map_or(&[][..], |chat| &chat.tools);
         let demand = Demand::new(self.schema.as_ref(), tools, &self.tool_choice, self.parallel_calls)?;
@@ -102,11 +103,11 @@ impl Job {
             ));
         }
 
-        let prompt_tokens = tokens.len();
+        let prompt_tokens = service.engine.count_tokens(&tokens, &pictures)?;
         let mut request = Request::new(tokens, self.max_tokens.min(service.engine.plan().max_context));
         let refusal = Refusal::default();
         request.constraint = demand.map(|demand| service.grammars()?.compile(&demand, syntax, &refusal)).transpose()?;
-        request.boundaries = boundaries;
+        (request.boundaries, request.pictures) = (boundaries, pictures);
         request.sampling = self.sampling;
         request.cache_prompt = self.cache_prompt;
         request.logprobs = self.logprobs;

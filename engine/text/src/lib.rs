@@ -9,7 +9,7 @@ mod reply;
 mod stream;
 mod tokenizer;
 
-pub use chat::{Chat, ChatTemplate, Message, Prompt, Role, Tool, ToolCall};
+pub use chat::{Chat, ChatTemplate, Message, Picture, Prompt, Role, Tool, ToolCall};
 pub use reply::{Delta, Reasoning, ReasoningFormat, Reply, ReplyParser, Syntax, ToolFormat};
 pub use stream::{StopMatcher, TextStream, Utf8Decoder};
 pub use tokenizer::{Encode, Tokenizer};

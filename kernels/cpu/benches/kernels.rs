@@ -109,7 +109,7 @@ impl Draft {
 
 fn rope() -> Rope {
     let frequencies = (0..32).map(|pair| 1e7f64.powf(f64::from(pair) / -32.0)).collect();
-    Rope { pairing: Pairing::Halves, offset: 0, frequencies }
+    Rope { pairing: Pairing::Halves, offset: 0, frequencies, positions: None }
 }
 
 struct Loaded {

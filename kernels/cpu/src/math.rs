@@ -98,6 +98,21 @@ pub fn rms_factor<S: Simd>(s: S, row: &[f32], eps: f32) -> f32 {
     1.0 / (dot(s, row, row) / row.len() as f32 + eps).sqrt()
 }
 
+/// A row's mean, and `1 / sqrt(variance + eps)`.
+#[inline(always)]
+pub fn moments<S: Simd>(s: S, row: &[f32], eps: f32) -> (f32, f32) {
+    let (mut sum, mut squares) = (s.splat(0.0), s.splat(0.0));
+    for line in lines(row) {
+        sum = sum + s.load(line);
+    }
+    let mean = sum.sum() / row.len() as f32;
+    for line in lines(row) {
+        let deviation = s.load(line) - s.splat(mean);
+        squares = deviation.mul_add(deviation, squares);
+    }
+    (mean, 1.0 / (squares.sum() / row.len() as f32 + eps).sqrt())
+}
+
 /// A line of a row that may be absent, and then has the same value throughout.
 #[inline(always)]
 pub fn line_or<S: Simd>(s: S, row: Option<&[f32]>, at: usize, absent: f32) -> S::F {

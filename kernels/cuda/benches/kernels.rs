@@ -59,8 +59,19 @@ impl Subject {
 }
 
 fn bench(criterion: &mut Criterion, group: &str, name: &str, position: usize, program: impl Fn() -> (Program, Limits)) {
+    bench_shapes(criterion, group, name, position, &SHAPES, program);
+}
+
+fn bench_shapes(
+    criterion: &mut Criterion,
+    group: &str,
+    name: &str,
+    position: usize,
+    shapes: &[(BatchKind, usize)],
+    program: impl Fn() -> (Program, Limits),
+) {
     let (mut group, mut subject) = (criterion.benchmark_group(group), None);
-    for shape @ (kind, rows) in SHAPES {
+    for shape @ (kind, rows) in shapes.iter().copied() {
         group.throughput(Throughput::Elements(rows as u64)).bench_function(format!("{kind:?}/{rows}"), |bencher| {
             let subject = subject.get_or_insert_with(|| Subject::open(program(), position));
             bencher.iter_custom(|runs| subject.time(name, shape, position, runs));
@@ -87,6 +98,8 @@ fn main() {
     for layer in [Layer::DeepSeek, Layer::FlashNext] {
         bench(&mut criterion, &format!("select/{layer:?}"), "select", 32_768, || layer.program(KvFormat::F16));
     }
+    let patches = [(BatchKind::Prompt, 4096)];
+    bench_shapes(&mut criterion, "attention/all", "attend_all", 0, &patches, programs::encoder::encoder);
     bench(&mut criterion, "delta_rule", "delta", 0, programs::every_operation);
     bench(&mut criterion, "experts", "expert", 0, programs::every_operation);
     bench(&mut criterion, "experts/narrow", "expert", 0, programs::families::variants);

@@ -20,10 +20,11 @@ struct Args {
     const u64* turns;
     float q_eps;
     float k_eps;
-#if V_NORM || STAGED
+#if V_NORM || STAGED || POSITIONS
     const float* v_norm;
     float v_eps;
     Storage window;
+    const float* positions;
 #endif
 };
 
@@ -41,9 +42,15 @@ KERNEL(THREADS, 1) attention_store(const Args args) {
 #else
     u8* lasting = nullptr;
 #endif
-    for (int pair = threadIdx.x; pair < PAIRS; pair += THREADS) angles[pair] = angle_at(args.turns[pair], position);
-    __syncthreads();
+#if POSITIONS
     await_earlier_kernels();
+    const Turns turns = {args.turns, args.positions};
+#else
+    const Turns turns = {args.turns};
+#endif
+    for (int pair = threadIdx.x; pair < PAIRS; pair += THREADS) angles[pair] = turns.angle(pair, row, position);
+    __syncthreads();
+    if (!POSITIONS) await_earlier_kernels();
 
     const int first_item = (BLOCKS > 1 ? WARPS * blockIdx.y : 0) + warp_id();
     for (int item = first_item; item < VALUE_HEADS + KV_HEADS + (args.queries ? HEADS : 0); item += WARPS * BLOCKS) {

@@ -17,6 +17,9 @@ constexpr int PREFETCH_STEPS = 8;
 
 DEVICE bool has_group(int group) { return COLUMNS % STEP == 0 || 32 * group < COLUMNS; }
 
+// Float weights may end in half a group. The weights behind it are loaded, but never multiplied.
+DEVICE bool has_fragment(int fragment) { return COLUMNS % 32 == 0 || 16 * fragment < COLUMNS; }
+
 // One tile's weights for the next AHEAD steps. Step i is at place i mod AHEAD.
 template <class W, int AHEAD> struct Operand {
     const u8* tile;
@@ -116,7 +119,7 @@ template <class W0, class W1, class Out, int OUTPUTS, int TOKENS> struct Matmul 
         const auto copy_step = [&](int step) {
             u8* to = shared_memory() + step % STAGES * TOKENS * ROW_BYTES + threadIdx.x / 8 * ROW_BYTES + threadIdx.x % 8 * 16;
             UNROLL for (int i = 0; i < COPIES; i++) {
-                if (step < STEPS && i * THREADS / 8 < count && has_group(2 * step + threadIdx.x % 8 / 4)) {
+                if (step < STEPS && i * THREADS / 8 < count && has_group(2 * step + threadIdx.x % 8 / 4) && has_fragment(4 * step + threadIdx.x % 8 / 2)) {
                     copy_async(to + i * THREADS / 8 * ROW_BYTES, input + sources[i] + step * STEP);
                 }
             }
@@ -162,7 +165,7 @@ template <class W0, class W1, class Out, int OUTPUTS, int TOKENS> struct Matmul 
         UNROLL for (int run = 0; run < TOKENS / 32; run++) {
             if (32 * run >= busy) break;
             UNROLL for (int k = 0; k < 4; k++) {
-                if (k >= 2 && !has_group(2 * step + 1)) break;
+                if ((k >= 2 && !has_group(2 * step + 1)) || !has_fragment(4 * step + k)) break;
                 UNROLL for (int n = 4 * run; n < 4 * run + 4; n++) {
                     const uint2 b = *reinterpret_cast<const uint2*>(rows + 8 * n * ROW_BYTES + 32 * k);
                     mma_f16(sums[n][0], a[0][k], b.x, b.y);

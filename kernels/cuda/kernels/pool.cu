@@ -95,7 +95,7 @@ KERNEL(HEAD, 1) pool(const Args args) {
 
     float x[N];
     load_values(x, pooled.items + N * lane_id());
-    args.key.apply(x, pooled.items, start);
+    args.key.apply(x, pooled.items, row, start);
     if (Cell::ROTATED) hadamard<32>(x);
     u8* head = args.pages.page(segment.slot, position / PAGE_CELLS) + args.pages.offsets[0];
     Cell::store(head, Cells::place(position / POOL), x, Cells::CELLS);

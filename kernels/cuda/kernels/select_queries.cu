@@ -25,7 +25,7 @@ KERNEL(256, 1) select_queries(const Args args) {
     if (head < HEADS) {
         load_values(x, args.q + (u64(row) * HEADS + head) * HEAD + column);
         weight = args.weights ? load_value(args.weights + u64(row) * stride_of(HEADS) + head) : 1;
-        args.query.apply(x, room[warp_id()].items, segment.position + row - segment.first_row);
+        args.query.apply(x, room[warp_id()].items, row, segment.position + row - segment.first_row);
     }
     Queries& queries = args.queries[row];
     store_values(queries.fragments[blockIdx.y][column / 32][4 * warp_id() + column % 32 / 8].items + column % 8, x);

@@ -73,7 +73,7 @@ struct Results {
             store_values(whole.sums + N * lane_id(), x);
             sync_warp();
         }
-        if (!HAS_VALUES) turn_head(whole.sums, turns, -position);
+        if (!HAS_VALUES) turn_head(whole.sums, {turns}, 0, -position);
         UNROLL for (int first = 0; first < HEAD; first += 32 * RUN) {
             const int column = first + RUN * lane_id();
             float x[RUN], gate[RUN];

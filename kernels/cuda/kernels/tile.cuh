@@ -6,7 +6,7 @@
 constexpr int TILE_ROWS = 16;
 
 template <class W> __host__ __device__ constexpr int tile_bytes(int columns) {
-    return columns / W::BLOCK * W::BYTES * TILE_ROWS;
+    return (W::FLOAT ? columns * (W::BYTES / W::BLOCK) : columns / W::BLOCK * W::BYTES) * TILE_ROWS;
 }
 
 // One group of two rows, loaded but not yet unpacked, so that a kernel can start its loads long before it needs them.

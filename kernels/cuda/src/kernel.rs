@@ -30,7 +30,10 @@ macro_rules! sources {
 
 sources! {
     Activate = "activate",
+    AddBias = "add_bias",
     AddSlices = "add_slices",
+    AttendAll = "attend_all",
+    AttendAllPrepare = "attend_all_prepare",
     AttentionDecode = "attention_decode",
     AttentionFinish = "attention_finish",
     AttentionGather = "attention_gather",
@@ -63,6 +66,7 @@ sources! {
     SelectQueries = "select_queries",
     SelectScores = "select_scores",
     Stamp = "stamp",
+    Standardize = "standardize",
     Upload = "upload",
     WindowCopy = "window_copy",
     WriteStreams = "write_streams",

@@ -144,7 +144,7 @@ impl Frame {
 pub struct Weights {
     matrices: HashMap<(String, Range<usize>), Address>,
     vectors: HashMap<String, Address>,
-    /// The turns of each kind of rotary positions, as `attention_store.cu` takes them.
+    /// The turns of each kind of rotary positions, as `Turns` in `heads.cuh` takes them.
     pub ropes: Vec<(Vec<u64>, Address)>,
 }
 
@@ -181,10 +181,9 @@ impl Weights {
 }
 
 fn turns(rope: &Rope) -> Vec<u64> {
-    rope.frequencies
-        .iter()
-        .map(|radians| ((radians / std::f64::consts::TAU).rem_euclid(1.0) * 2f64.powi(64)) as u64)
-        .collect()
+    let turn = |radians: &f64| ((radians / std::f64::consts::TAU).rem_euclid(1.0) * 2f64.powi(64)) as u64;
+    let columns = rope.positions.iter().flat_map(|positions| &positions.columns);
+    rope.frequencies.iter().map(turn).chain(columns.map(|&column| column as u64)).collect()
 }
 
 /// The recurrent states, rings and windows of all sequences.

@@ -8,6 +8,7 @@
 
 mod programs;
 
+use programs::encoder::encoder;
 use programs::families::{decay_by_key, gated_streams, variants};
 use programs::sights::Layer;
 use programs::{attention, every_operation, product};
@@ -25,7 +26,7 @@ fn compile(arch: u32) {
     let layer = |layer: Layer| layer.program(KvFormat::ALL[turn]);
     let [deepseek, gemma_window, gemma_global, flash_next, glm] = Layer::ALL;
     let own = match arch {
-        80 => vec![gated_streams(), decay_by_key(), layer(deepseek)],
+        80 => vec![gated_streams(), decay_by_key(), layer(deepseek), encoder()],
         86 => vec![layer(gemma_global), layer(glm)],
         90 => vec![variants(), layer(gemma_window)],
         _ => vec![layer(flash_next)],

@@ -51,7 +51,8 @@ pub struct Limits {
     pub chunk: usize,
     /// Rows in a prompt batch: a multiple of `chunk`.
     pub span: usize,
-    /// Rows in a decode batch, and in one call of [`Backend::head`]: at most [`MAX_DECODE_ROWS`].
+    /// Rows in a decode batch, and in one call of [`Backend::head`]: at most [`MAX_DECODE_ROWS`]. With 0, the backend
+    /// takes only prompts.
     pub decode_rows: usize,
 }
 
@@ -81,7 +82,7 @@ pub struct Segment {
 }
 
 /// The rows of one pass.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Batch<'a> {
     /// Which kernels it takes.
     pub kind: BatchKind,
@@ -89,14 +90,19 @@ pub struct Batch<'a> {
     pub segments: &'a [Segment],
     /// One token for each row.
     pub tokens: &'a [u32],
-    /// The source of the stage's [`Op::Feed`](crate::Op::Feed), if it has one.
+    /// The source of each [`Op::Feed`](crate::Op::Feed), if the stage has any.
     pub feed: Option<&'a dyn Feed>,
 }
 
 /// Rows that the caller makes, and that a backend asks for a chunk at a time.
-pub trait Feed: Sync + std::fmt::Debug {
-    /// Writes some of the batch's rows, each `stride` values after the one before.
-    fn fill(&self, rows: Range<usize>, stride: usize, out: &mut [f32]) -> Result<()>;
+pub trait Feed: Sync {
+    /// Writes some of the batch's rows of a buffer, each `stride` values after the one before.
+    fn fill(&self, buffer: Buffer, rows: Range<usize>, stride: usize, out: &mut [f32]) -> Result<()>;
+
+    /// A row's own embedding, if it has one: as wide as the table of any [`Op::Embed`](crate::Op::Embed).
+    fn embedding(&self, _row: usize) -> Option<&[f32]> {
+        None
+    }
 }
 
 /// The best token of a row of logits.

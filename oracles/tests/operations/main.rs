@@ -8,6 +8,7 @@ mod bounds;
 mod convolve;
 mod delta_rule;
 mod dense;
+mod encoder;
 mod experts;
 mod head;
 mod invariance;
@@ -97,6 +98,7 @@ fn main() -> ExitCode {
         delta_rule::add,
         head::add,
         dense::add,
+        encoder::add,
         pool::add,
         convolve::add,
         streams::add,

@@ -11,11 +11,10 @@ use strata_oracles::{Bound, Errors, Interpreter};
 /// Makes a row for a feed, from its token and its position.
 pub type Feeder = Box<dyn Fn(u32, usize) -> Vec<f32>>;
 
-#[derive(Debug)]
 struct Fed(Vec<Vec<f32>>);
 
 impl Feed for Fed {
-    fn fill(&self, rows: Range<usize>, stride: usize, out: &mut [f32]) -> Result<()> {
+    fn fill(&self, _: Buffer, rows: Range<usize>, stride: usize, out: &mut [f32]) -> Result<()> {
         self.0[rows].iter().zip(out.chunks_mut(stride)).for_each(|(row, out)| out[..row.len()].copy_from_slice(row));
         Ok(())
     }

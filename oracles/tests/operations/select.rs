@@ -131,7 +131,7 @@ fn run(pair: &mut Pair, pass: &Pass) -> Outcome {
     })
 }
 
-fn short(target: Target, kind: BatchKind, model: &Model, kv: KvFormat) -> Outcome {
+pub fn short(target: Target, kind: BatchKind, model: &Model, kv: KvFormat) -> Outcome {
     let mut pair = Pair::poisoned(target, model, kv)?;
     long_wanderings(kind).iter().try_for_each(|pass| run(&mut pair, pass))?;
     pair.finish()

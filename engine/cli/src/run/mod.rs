@@ -6,13 +6,15 @@ mod report;
 pub(crate) use self::args::Args;
 use self::report::{Profile, Report};
 use anyhow::Result;
-use std::io::{self, BufRead, IsTerminal, Write};
+use std::fs::File;
+use std::io::{self, BufRead, IsTerminal, Read, Write};
 use std::ops::ControlFlow;
+use std::path::Path;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use strata_gguf::Rng;
 use strata_runtime::text::{Chat, Message, Reply, ReplyParser, TextStream};
-use strata_runtime::{Count, Engine, Error, Event, Request, Summary, Token};
+use strata_runtime::{Count, Engine, Error, Event, MAX_PICTURE_BYTES, Picture, Request, Summary, Token};
 
 const DEFAULT_TOKENS_AFTER_IDS: usize = 128;
 
@@ -20,7 +22,7 @@ const DEFAULT_TOKENS_AFTER_IDS: usize = 128;
 const PRINT_INTERVAL: Duration = Duration::from_millis(30);
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let unreadable = |path: &std::path::Path, cause| Error::Refused(format!("cannot read {}: {cause}", path.display()));
+    let pictures = args.image.iter().map(|path| picture(path)).collect::<Result<Vec<_>, _>>()?;
     let file = args.file.as_ref().map(|path| std::fs::read_to_string(path).map_err(|cause| unreadable(path, cause)));
     // Editors on Windows start a file with a byte order mark.
     let text = file.transpose()?.map(|text| text.trim_start_matches('\u{feff}').into()).or(args.prompt.clone());
@@ -29,12 +31,13 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let load_seconds = started.elapsed().as_secs_f64();
     tracing::info!("loaded in {load_seconds:.2} s");
     if args.is_chat() {
-        return chat(args, &engine);
+        return chat(args, &engine, pictures);
     }
 
     for round in 0..u64::from(args.repeat) + u64::from(args.profile) {
-        let mut request = request(args, &engine, prompt(args, &engine, text.as_deref(), round)?);
-        request.cache_prompt = false;
+        let (tokens, pictures) = prompt(args, &engine, text.as_deref(), pictures.clone(), round)?;
+        let mut request = request(args, &engine, tokens);
+        (request.pictures, request.cache_prompt) = (pictures, false);
         let profiled = round == u64::from(args.repeat);
         if profiled {
             engine.profile(true)?;
@@ -58,19 +61,42 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-fn prompt(args: &Args, engine: &Engine, text: Option<&str>, round: u64) -> Result<Vec<Token>> {
+fn unreadable(path: &Path, cause: io::Error) -> Error {
+    Error::Refused(format!("cannot read {}: {cause}", path.display()))
+}
+
+fn picture(path: &Path) -> Result<Picture, Error> {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(MAX_PICTURE_BYTES as u64 + 1).read_to_end(&mut bytes));
+    if read.map_err(|cause| unreadable(path, cause))? > MAX_PICTURE_BYTES {
+        return Err(Error::Refused(format!(
+            "{} has more than {MAX_PICTURE_BYTES} bytes; make it smaller",
+            path.display()
+        )));
+    }
+    Ok(Picture::new(0, bytes))
+}
+
+fn prompt(
+    args: &Args,
+    engine: &Engine,
+    text: Option<&str>,
+    pictures: Vec<Picture>,
+    round: u64,
+) -> Result<(Vec<Token>, Vec<Picture>)> {
     if let Some(Count(length)) = args.synthetic {
         let (context, mut rng) = (engine.plan().max_context, Rng::new(round));
         anyhow::ensure!(length <= context, Error::ContextOverflow { prompt: length, context });
-        return Ok((0..length).map(|_| rng.below(engine.vocabulary()) as Token).collect());
+        return Ok(((0..length).map(|_| rng.below(engine.vocabulary()) as Token).collect(), pictures));
     }
     Ok(match text {
-        None => args.tokens.clone().unwrap_or_default(),
-        Some(text) if args.raw => engine.tokenizer().encode(text),
+        None => (args.tokens.clone().unwrap_or_default(), pictures),
+        Some(text) if args.raw => (engine.tokenizer().encode(text), pictures),
         Some(text) => {
             let mut chat = new_chat(args);
-            chat.messages.push(Message::user(text));
-            engine.chat_template().encode(engine.tokenizer(), &chat)?.tokens
+            chat.messages.push(Message { pictures, ..Message::user(text) });
+            let prompt = engine.chat_template().encode(engine.tokenizer(), &chat)?;
+            (prompt.tokens, prompt.pictures)
         }
     })
 }
@@ -116,11 +142,13 @@ fn stream(engine: &Engine, request: Request) -> Result<(Vec<Token>, Summary)> {
 }
 
 /// Answers each line of standard input as the next message of one conversation.
-fn chat(args: &Args, engine: &Engine) -> Result<()> {
+fn chat(args: &Args, engine: &Engine, mut pictures: Vec<Picture>) -> Result<()> {
     let mut chat = new_chat(args);
     let interactive = io::stdin().is_terminal();
     if interactive {
-        eprintln!("Type a message. /clear starts afresh, and /quit or Ctrl-D ends.");
+        eprintln!(
+            "Type a message. /image FILE adds a picture to the next, /clear starts afresh, and /quit or Ctrl-D ends."
+        );
     }
     let mut lines = io::stdin().lock().split(b'\n');
     loop {
@@ -131,9 +159,18 @@ fn chat(args: &Args, engine: &Engine) -> Result<()> {
         match String::from_utf8_lossy(&line).trim() {
             "" => {}
             "/quit" | "/exit" => return Ok(()),
-            "/clear" => chat = new_chat(args),
+            "/clear" => (chat, pictures) = (new_chat(args), Vec::new()),
+            line if line.starts_with("/image ") => {
+                let read = picture(line["/image ".len()..].trim().as_ref());
+                match read.and_then(|picture| engine.count_tokens(&[], std::slice::from_ref(&picture)).map(|_| picture))
+                {
+                    Ok(picture) => pictures.push(picture),
+                    Err(error) if interactive => tracing::error!("{error}"),
+                    Err(error) => return Err(error.into()),
+                }
+            }
             line => {
-                chat.messages.push(Message::user(line));
+                chat.messages.push(Message { pictures: std::mem::take(&mut pictures), ..Message::user(line) });
                 match turn(args, engine, &chat) {
                     Ok(answer) => chat.messages.push(answer),
                     Err(error)
@@ -152,7 +189,7 @@ fn chat(args: &Args, engine: &Engine) -> Result<()> {
 fn turn(args: &Args, engine: &Engine, chat: &Chat) -> Result<Message> {
     let prompt = engine.chat_template().encode(engine.tokenizer(), chat)?;
     let mut request = request(args, engine, prompt.tokens);
-    request.boundaries = prompt.boundaries;
+    (request.boundaries, request.pictures) = (prompt.boundaries, prompt.pictures);
     let before = engine.stats();
     let (tokens, summary) = stream(engine, request)?;
 

@@ -43,6 +43,19 @@ pub(super) fn by_label<'a>(models: &[&'a str], label: Option<&str>) -> Option<&'
     ending_in(models, &label).or_else(|| ending_in(models, &format!("{label}_m")))
 }
 
+/// The encoder of pictures whose name ends in `label`. Without one, the only encoder or that of 16 bits.
+pub(super) fn mmproj<'a>(paths: impl Iterator<Item = &'a str>, label: &str) -> Result<&'a str, String> {
+    let files: Vec<_> =
+        paths.filter(|path| path.to_lowercase().contains("mmproj") && path.ends_with(".gguf")).collect();
+    let found = match (label, &files[..]) {
+        (_, []) => return Err("this holds no mmproj file".into()),
+        ("", [only]) => Some(*only),
+        ("", _) => ending_in(&files, "f16").or_else(|| ending_in(&files, "bf16")),
+        _ => ending_in(&files, &stem(label)),
+    };
+    found.ok_or_else(|| format!("add `:` and the end of one of these names: {}", files.join(", ")))
+}
+
 fn stem(path: &str) -> String {
     split_shard(path).map_or(path, |(prefix, ..)| prefix).to_lowercase().trim_end_matches(".gguf").into()
 }
@@ -87,6 +100,11 @@ mod tests {
         ] {
             assert_eq!(by_label(&models, label), expected.map(|index| files[index]), "{label:?}");
         }
+        let encoders = || files.into_iter().chain(["mmproj-BF16.gguf"]);
+        assert_eq!(mmproj(encoders(), ""), Ok("mmproj-F16.gguf"));
+        assert_eq!(mmproj(encoders(), "BF16"), Ok("mmproj-BF16.gguf"));
+        assert!(mmproj(encoders(), "q8_0").is_err());
+        assert_eq!(crate::mmproj("hf:a/b@c:bf16"), "hf:a/b@c:mmproj:bf16");
         assert_eq!(shards(files[0]), files[..2]);
     }
 }

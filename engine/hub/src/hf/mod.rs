@@ -14,6 +14,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use strata_gguf::Gguf;
 
+/// Starts a label that picks among the encoders of pictures.
+pub(crate) const MMPROJ: &str = "mmproj:";
+
 /// `owner/repo[@revision]`.
 #[derive(Clone, Copy)]
 pub(crate) struct Address<'a> {
@@ -104,6 +107,10 @@ impl<'a> Repository<'a> {
 
     /// Picks the GGUF file that `label` names, or else the safetensors.
     pub(crate) fn choose(&self, label: Option<&str>) -> Result<Choice> {
+        if let Some(label) = label.and_then(|label| label.strip_prefix(MMPROJ)) {
+            let found = choose::mmproj(self.files.keys().map(String::as_str), label);
+            return found.map(|file| Choice::Gguf(vec![file.into()])).map_err(|problem| self.error(problem));
+        }
         let models = model_files(self.files.keys().map(String::as_str));
         let has_safetensors =
             ["model.safetensors", import::INDEX_FILE].iter().any(|name| self.files.contains_key(*name));

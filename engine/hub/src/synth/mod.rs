@@ -5,6 +5,7 @@ mod planted;
 mod presets;
 mod tokenizer;
 mod unplanted;
+mod vision;
 
 use crate::blueprint::{Blueprint, Fill, fitting_type, set_file_type};
 use crate::shape::{Part, Role, Shape};
@@ -12,38 +13,55 @@ use crate::{Error, Result};
 use mix::Mix;
 use presets::{PRESETS, Preset, Weights};
 use strata_gguf::{Rng, TensorInfo, WeightType, quantize, random_blocks};
+use vision::{ENCODERS, Encoder};
 
 /// Part of every cached file's name. Raise it whenever the bytes of any preset change.
 const VERSION: u32 = 1;
 
 /// A preset, with the weight type that was asked for.
 pub(crate) struct Synth {
-    preset: &'static Preset,
+    name: &'static str,
+    kind: Kind,
     quant: Option<WeightType>,
 }
 
-/// The names that `synth:` accepts.
+enum Kind {
+    Model(&'static Preset),
+    Encoder(&'static Encoder),
+}
+
+/// The models that `synth:` accepts. It also accepts encoders of pictures, whose names end in `-mmproj`.
 pub fn presets() -> impl Iterator<Item = &'static str> {
     PRESETS.iter().map(|preset| preset.name)
 }
 
 impl Synth {
     pub(crate) fn new(name: &str, quant: Option<WeightType>) -> Result<Self> {
-        let Some(preset) = PRESETS.iter().find(|preset| preset.name.eq_ignore_ascii_case(name)) else {
-            let known = presets().collect::<Vec<_>>().join(", ");
-            return Err(Error::input(format!("synth:{name}"), format!("no such preset; the presets are {known}")));
-        };
-        let is_default = preset.mix == Mix::Uniform && quant == Some(WeightType::F32);
-        Ok(Self { preset, quant: quant.filter(|_| !is_default) })
+        let models = PRESETS.iter().map(|preset| {
+            let is_default = preset.mix == Mix::Uniform && quant == Some(WeightType::F32);
+            Self { name: preset.name, kind: Kind::Model(preset), quant: quant.filter(|_| !is_default) }
+        });
+        let all = models.chain(ENCODERS.iter().map(|it| Self { name: it.name, kind: Kind::Encoder(it), quant }));
+        all.clone().find(|synth| synth.name.eq_ignore_ascii_case(name)).ok_or_else(|| {
+            let known = all.map(|synth| synth.name).collect::<Vec<_>>().join(", ");
+            Error::input(format!("synth:{name}"), format!("no such preset; the presets are {known}"))
+        })
     }
 
     pub(crate) fn cache_name(&self) -> String {
         let quant = self.quant.map_or(String::new(), |ty| format!("-{}", ty.name().to_lowercase()));
-        format!("synth-{}{quant}-v{VERSION}", self.preset.name)
+        format!("synth-{}{quant}-v{VERSION}", self.name)
     }
 
     pub(crate) fn blueprint(&self) -> Blueprint<'static> {
-        let Preset { name, title, shape, mix, weights } = self.preset;
+        match self.kind {
+            Kind::Model(preset) => self.model(preset),
+            Kind::Encoder(encoder) => encoder.blueprint(self.quant.unwrap_or(encoder.ty)),
+        }
+    }
+
+    fn model(&self, preset: &'static Preset) -> Blueprint<'static> {
+        let Preset { name, title, shape, mix, weights } = preset;
         let mut metadata = shape.metadata(title);
         set_file_type(&mut metadata, self.quant.unwrap_or(mix.main_type()));
         tokenizer::describe(shape, &mut metadata);
@@ -51,7 +69,7 @@ impl Synth {
             if *mix == Mix::Gsq && part.role == Role::SharedGate {
                 part.shape.push(1);
             }
-            let ty = self.weight_type(&part);
+            let ty = self.weight_type(preset, &part);
             let rng = stream(name, &part.name());
             let fill = match (part.role, weights) {
                 (Role::ExpertIds, _) => expert_ids(shape, &part, rng),
@@ -64,8 +82,8 @@ impl Synth {
         Blueprint { metadata, tensors: tensors.collect() }
     }
 
-    fn weight_type(&self, part: &Part) -> WeightType {
-        let Preset { shape, mix, .. } = self.preset;
+    fn weight_type(&self, preset: &Preset, part: &Part) -> WeightType {
+        let Preset { shape, mix, .. } = preset;
         let chosen = match mix {
             Mix::Uniform => part.role.is_matrix(),
             _ => matches!(part.role, Role::FfnIn | Role::FfnOut),
@@ -80,8 +98,11 @@ fn stream(model: &str, tensor: &str) -> Rng {
 }
 
 /// Makes each row's values with `row_values`, and quantizes them.
-fn from_values(part: &Part, ty: WeightType, row_values: impl Fn(usize, &mut [f32]) + Sync + 'static) -> Fill<'static> {
-    let columns = part.shape[0];
+fn from_values(
+    columns: usize,
+    ty: WeightType,
+    row_values: impl Fn(usize, &mut [f32]) + Sync + 'static,
+) -> Fill<'static> {
     Box::new(move |rows, bytes| {
         let mut values = vec![0.0; columns];
         for (row, bytes) in rows.zip(bytes.chunks_exact_mut(ty.row_bytes(columns))) {
@@ -111,7 +132,7 @@ fn from_blocks(
 /// Different experts for each token, all equally likely.
 fn expert_ids(shape: &Shape, part: &Part, rng: Rng) -> Fill<'static> {
     let count = shape.experts.map_or(0, |experts| experts.count);
-    from_values(part, WeightType::I32, move |token, ids| {
+    from_values(part.shape[0], WeightType::I32, move |token, ids| {
         let (mut rng, mut left) = (rng.fork(token as u64), Vec::from_iter(0..count));
         ids.fill_with(|| left.swap_remove(rng.below(left.len())) as f32);
     })
@@ -119,7 +140,7 @@ fn expert_ids(shape: &Shape, part: &Part, rng: Rng) -> Fill<'static> {
 
 /// As in Gemma 4, the first quarter of the pairs turn and the others stand still.
 fn rope_divisors(part: &Part) -> Fill<'static> {
-    from_values(part, WeightType::F32, |_, divisors| {
+    from_values(part.shape[0], WeightType::F32, |_, divisors| {
         let (turning, still) = divisors.split_at_mut(divisors.len() / 4);
         turning.fill(1.0);
         still.fill(1e30);

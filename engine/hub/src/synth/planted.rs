@@ -37,12 +37,12 @@ fn drafted_width(width: usize) -> usize {
 }
 
 pub(super) fn fill(part: &Part, ty: WeightType) -> Fill<'static> {
-    let constant = |value| from_values(part, ty, move |_, values| values.fill(value));
+    let constant = |value| from_values(part.shape[0], ty, move |_, values| values.fill(value));
     let random = |std| from_blocks(part, ty, numbers(&part.name()), move |_| std);
     match part.role {
         Role::Embedding => embedding(part.shape[0], ty),
         Role::Head => head(part, ty),
-        Role::DraftIn => from_values(part, ty, |row, values| {
+        Role::DraftIn => from_values(part.shape[0], ty, |row, values| {
             values.fill(0.0);
             values[row] = f32::from(row < drafted_width(values.len() / 2));
         }),
@@ -81,7 +81,7 @@ fn embedding(width: usize, ty: WeightType) -> Fill<'static> {
 
 fn head(part: &Part, ty: WeightType) -> Fill<'static> {
     let (noise, drafts) = (numbers("noise"), numbers("drafts"));
-    from_values(part, ty, move |token, values| {
+    from_values(part.shape[0], ty, move |token, values| {
         let Some(previous) = (token as u64).checked_sub(1) else { return values.fill(0.0) };
         let mut noise = noise.fork(previous);
         values.fill_with(|| HEAD_GAIN * noise.normal());

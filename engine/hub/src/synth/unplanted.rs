@@ -50,7 +50,7 @@ pub(super) fn fill(shape: &'static Shape, part: &Part, ty: WeightType, rng: Rng)
     if !ty.can_quantize() || ty == WeightType::Q2_0 || part.shape.iter().product::<usize>() > MAX_QUANTIZED {
         return from_blocks(part, ty, rng, row_std);
     }
-    from_values(part, ty, move |row, values| {
+    from_values(part.shape[0], ty, move |row, values| {
         let (mut rng, std) = (rng.fork(row as u64), row_std(row));
         values.fill_with(|| rng.normal() * std);
     })
@@ -69,14 +69,14 @@ fn token_size(token: usize, vocabulary: usize, sizes: &Rng) -> f32 {
 }
 
 fn around(part: &Part, rng: Rng, mean: f32, std: f32) -> Fill<'static> {
-    from_values(part, WeightType::F32, move |row, values| {
+    from_values(part.shape[0], WeightType::F32, move |row, values| {
         let mut rng = rng.fork(row as u64);
         values.fill_with(|| mean + std * rng.normal());
     })
 }
 
 fn norm(part: &Part, rng: Rng, gain: f32) -> Fill<'static> {
-    from_values(part, WeightType::F32, move |_, values| {
+    from_values(part.shape[0], WeightType::F32, move |_, values| {
         let mut rng = rng.clone();
         for run in values.chunks_mut(OUTLIER_PERIOD) {
             run.fill_with(|| gain * (0.9 + 0.2 * rng.normal()));
@@ -88,7 +88,7 @@ fn norm(part: &Part, rng: Rng, gain: f32) -> Fill<'static> {
 /// Alternating signs keep a tied head from echoing the token that it was given. It has no outliers, since the rounding
 /// of the head's input goes straight into the logits.
 fn output_norm(part: &Part, rng: Rng, gain: f32) -> Fill<'static> {
-    from_values(part, WeightType::F32, move |_, values| {
+    from_values(part.shape[0], WeightType::F32, move |_, values| {
         let mut rng = rng.clone();
         for (value, sign) in values.iter_mut().zip([1.0, -1.0].iter().cycle()) {
             *value = sign * gain * (1.0 + 0.1 * rng.normal());
@@ -98,7 +98,7 @@ fn output_norm(part: &Part, rng: Rng, gain: f32) -> Fill<'static> {
 
 /// Rates from a memory of hundreds of tokens in the first head to one of a single token in the last.
 fn decays(part: &Part, rng: Rng) -> Fill<'static> {
-    from_values(part, WeightType::F32, move |_, values| {
+    from_values(part.shape[0], WeightType::F32, move |_, values| {
         let (mut rng, last) = (rng.clone(), values.len() - 1);
         for (head, value) in values.iter_mut().enumerate() {
             *value = -(1.0 + rng.uniform()) * (1 << (9 * head / last)) as f32 / 512.0;

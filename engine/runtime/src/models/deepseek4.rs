@@ -91,7 +91,7 @@ fn positions(source: &Source, ratio: usize, head: usize) -> Result<Rope> {
         0 => rope::plain(rope::base(source, "rope.freq_base")?, turned / 2),
         _ => rope::with_yarn(source, source.positive("attention.compress_rope_freq_base")?.into(), turned / 2)?,
     };
-    Ok(Rope { pairing: Pairing::Adjacent, offset: head - turned, frequencies })
+    Ok(Rope { pairing: Pairing::Adjacent, offset: head - turned, frequencies, positions: None })
 }
 
 /// Pools `input` into a cache, with the compressor of attention or of its indexer.

@@ -84,7 +84,8 @@ fn windowed(b: &Builder, block: Block) -> Result<Attention> {
     let own = "rope.dimension_count_swa";
     let pairs = rope::pairs(source, if source.value(own).is_some() { own } else { "rope.dimension_count" }, head)?;
     let frequencies = rope::plain(rope::base(source, "rope.freq_base_swa")?, pairs);
-    let mut attention = Attention::new(block, head, Rope { pairing: Pairing::Halves, offset: 0, frequencies })?;
+    let mut attention =
+        Attention::new(block, head, Rope { pairing: Pairing::Halves, offset: 0, frequencies, positions: None })?;
     attention.cache.cells = Cells::Window(source.size("attention.sliding_window")?);
     Ok(attention)
 }

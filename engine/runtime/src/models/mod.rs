@@ -14,13 +14,17 @@ mod qwen4exp;
 mod source;
 #[cfg(test)]
 mod tests;
+pub(crate) mod vision;
 
 use self::builder::Builder;
 pub(crate) use self::parts::ngrams::Ngrams;
 use self::source::Source;
+use self::vision::Vision;
 use crate::Result;
+use crate::error::refuse;
+use std::sync::Arc;
 use strata_gguf::Gguf;
-use strata_ops::{Program, StageId};
+use strata_ops::{Buffer, Program, StageId};
 
 type Build = fn(&mut Builder, &Source, WithMtp<&Source>) -> Result<Passes>;
 
@@ -61,6 +65,10 @@ pub(crate) struct Model {
     pub(crate) passes: Passes,
     /// The table that feeds the main pass.
     pub(crate) ngrams: Option<Ngrams>,
+    /// The encoder of its pictures, if it takes any.
+    pub(crate) vision: Option<Arc<Vision>>,
+    /// With pictures, the stream in which each batch feeds its rotary positions.
+    pub(crate) positions: Option<Buffer>,
     pub(crate) vocabulary: usize,
     /// The context that it was trained for.
     pub(crate) context: usize,
@@ -101,8 +109,22 @@ impl Model {
             program: builder.program,
             passes,
             ngrams: builder.ngrams,
+            vision: None,
+            positions: None,
             context: source.size("context_length")?,
         })
+    }
+
+    /// Makes the model in `file` take pictures.
+    pub(crate) fn add_vision(&mut self, file: &Gguf, mmproj: &Gguf, max_tokens: Option<usize>) -> Result<()> {
+        let source = Source::new(file)?;
+        if !vision::READERS.contains(&source.architecture) {
+            let (ours, readers) = (source.architecture, vision::READERS.join(", "));
+            refuse!("--mmproj cannot be used: the {ours} architecture takes no pictures here; {readers} do");
+        }
+        self.vision = Some(Vision::build(mmproj, source.size("embedding_length")?, max_tokens)?.into());
+        self.positions = Some(vision::feed_positions(&mut self.program, &source)?);
+        Ok(())
     }
 
     /// Checks what headers alone cannot tell, and a backend must be able to trust.

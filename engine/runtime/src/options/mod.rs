@@ -4,6 +4,7 @@ mod values;
 
 pub use self::values::{Auto, Count, Device, ExpertCache, Mtp, Percent, PleIo};
 use crate::error::refuse;
+use crate::models::vision::MOST_TOKENS;
 use crate::{KvFormat, Result};
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
@@ -23,6 +24,12 @@ pub struct Options {
     #[arg(short, long, alias = "native", required = false, required_unless_present = "pack", default_value = "")]
     #[arg(hide_default_value = true)]
     pub model: String,
+    /// The model's encoder of pictures: a GGUF file, `hf:owner/repo[:quant]` or `synth:preset`
+    #[arg(long, value_name = "MMPROJ")]
+    pub mmproj: Option<String>,
+    /// Scale pictures down to at most this many tokens; by default 4096
+    #[arg(long, value_name = "N")]
+    pub image_max_tokens: Option<usize>,
     /// Where the model runs
     #[arg(long, value_name = "auto|cpu|cuda", default_value_t)]
     pub device: Device,
@@ -117,6 +124,7 @@ impl Options {
             ("max-context", self.max_context.given().map(|count| count.0), 1..=most),
             ("vram-budget-mib", self.vram_budget_mib, 1..=most),
             ("vram-reserve-mib", self.vram_reserve_mib, 0..=most),
+            ("image-max-tokens", self.image_max_tokens, 1..=MOST_TOKENS),
             ("mtp", self.mtp_drafts(), 0..=MAX_WINDOW - 1),
             ("spec", self.spec, 1..=MAX_WINDOW),
             ("parallel", self.parallel, 1..=MAX_DECODE_ROWS),
@@ -142,6 +150,9 @@ impl Options {
         }
         if self.park_disk_mib.is_some() && self.park_dir.is_none() {
             refuse!("--park-disk-mib needs --park-dir, the folder that it limits");
+        }
+        if self.image_max_tokens.is_some() && self.mmproj.is_none() {
+            refuse!("--image-max-tokens needs --mmproj, the encoder of pictures");
         }
         self.check_conflicts()
     }

@@ -1,6 +1,7 @@
 //! The plan: every size, settled before anything is allocated.
 
 mod drafts;
+mod encoder;
 mod machine;
 mod planner;
 mod ram;
@@ -44,6 +45,8 @@ pub struct Plan {
     pub max_drafts: usize,
     /// Whether the MTP block is loaded.
     pub mtp: bool,
+    /// The most tokens that a picture takes, if the model takes pictures.
+    pub image_max_tokens: Option<usize>,
     /// VRAM in all, with a GPU.
     pub vram_mib: f64,
     /// RAM in all.

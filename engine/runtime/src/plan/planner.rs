@@ -1,5 +1,6 @@
 //! The plan as a function of the model, the options and the machine.
 
+use super::encoder::EncoderLayout;
 use super::{Drafting, Machine, Part, Plan, mib};
 use crate::error::refuse;
 use crate::models::Model;
@@ -23,6 +24,7 @@ pub(crate) struct Layout {
     pub(crate) plan: Plan,
     pub(crate) limits: Limits,
     pub(crate) target: Target,
+    pub(crate) encoder: Option<EncoderLayout>,
     pub(crate) drafting: Drafting,
     pub(crate) park_bytes: usize,
     /// Whether some experts come over the bus or from disk.
@@ -46,6 +48,8 @@ pub(super) struct Planner<'a> {
     pub(super) sequences: usize,
     pub(super) threads: usize,
     drafting: Drafting,
+    /// What the encoder of pictures takes.
+    pub(super) encoder: Part,
     pub(super) notes: Vec<String>,
     pub(super) warnings: Vec<String>,
 }
@@ -78,10 +82,15 @@ impl Layout {
             sequences,
             threads: options.threads.map_or(machine.cores, |count| count.0),
             drafting: Drafting::new(model, options, sequences)?,
+            encoder: Part::new("picture encoder, with its workspace", 0, 0),
             notes: Vec::new(),
             warnings: Vec::new(),
         };
         let gpu = planner.choose_gpu()?;
+        let encoder = model.vision.as_ref().map(|it| EncoderLayout::new(it, gpu.as_ref(), planner.threads, sequences));
+        if let Some(encoder) = &encoder {
+            (planner.encoder.vram_bytes, planner.encoder.ram_bytes) = (encoder.vram_bytes, encoder.ram_bytes);
+        }
         let budget = planner.ram_budget()?;
         let mut placement = match &gpu {
             Some(gpu) => planner.on_gpu(gpu, budget)?,
@@ -111,6 +120,7 @@ impl Layout {
             prefill_span: limits.span,
             max_drafts: planner.drafting.most,
             mtp: model.passes.draft.is_some(),
+            image_max_tokens: model.vision.as_ref().map(|vision| *vision.tokens.end()),
             vram_mib: mib(memory.iter().map(|part| part.vram_bytes).sum()),
             ram_mib: mib(memory.iter().map(|part| part.ram_bytes).sum()),
             kv_mib: mib(limits.kv_pages * page + sequences * planner.window_bytes()),
@@ -123,7 +133,7 @@ impl Layout {
             notes: planner.notes,
             warnings: planner.warnings,
         };
-        Ok(Self { plan, limits, target, drafting: planner.drafting, park_bytes, streams, checkpoint_spacing })
+        Ok(Self { plan, limits, target, encoder, drafting: planner.drafting, park_bytes, streams, checkpoint_spacing })
     }
 }
 

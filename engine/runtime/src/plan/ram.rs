@@ -119,6 +119,7 @@ impl Planner<'_> {
             Part::new(self.state_name(), 0, footprint.state),
             Part::new("scratch", 0, footprint.scratch + strata_experts::overhead_bytes(&self.experts, &store)),
             Part::new("KV cache", 0, limits.kv_pages * self.page_bytes(limits.kv)),
+            self.encoder.clone(),
         ]
     }
 

@@ -23,6 +23,7 @@ const BRISK_SPAN: usize = 16384;
 struct Sizes {
     limits: Limits,
     footprint: Footprint,
+    encoder: Part,
     kv_vram_pages: usize,
     kv_vram: usize,
     kv_ram: usize,
@@ -31,7 +32,11 @@ struct Sizes {
 impl Sizes {
     fn fixed(&self) -> usize {
         let Footprint { context, weights, state, scratch, graphs, .. } = self.footprint;
-        context + weights + state + scratch + graphs
+        context + weights + state + scratch + graphs + self.encoder.vram_bytes
+    }
+
+    fn ram(&self) -> usize {
+        self.footprint.host + self.kv_ram + self.encoder.ram_bytes
     }
 }
 
@@ -53,6 +58,7 @@ impl Card<'_> {
         let kv_ram = (limits.kv_pages - kv_vram_pages) * (page.bytes - page.index_bytes);
         Sizes {
             footprint: strata_cuda::footprint(&self.planner.model.program, &limits, self.gpu),
+            encoder: self.planner.encoder.clone(),
             kv_vram_pages,
             kv_vram: limits.kv_pages * page.bytes - kv_ram,
             kv_ram,
@@ -76,14 +82,14 @@ impl Card<'_> {
     }
 
     fn fits(&self, sizes: &Sizes) -> bool {
-        self.needs(sizes) <= self.bytes && (sizes.kv_ram == 0 || sizes.kv_ram + sizes.footprint.host <= self.ram.bytes)
+        self.needs(sizes) <= self.bytes && (sizes.kv_ram == 0 || sizes.ram() <= self.ram.bytes)
     }
 
     /// Whether RAM has room for all that VRAM lacks while a prompt runs, however full the context is.
     fn spares_disk(&self, sizes: &Sizes) -> bool {
         let experts = &self.planner.experts;
         let in_vram = experts.slots_in(self.bytes.saturating_sub(self.needs(sizes))).min(self.most_slots);
-        let in_ram = self.planner.ram_slots(sizes.footprint.host + sizes.kv_ram, self.ram);
+        let in_ram = self.planner.ram_slots(sizes.ram(), self.ram);
         in_ram >= experts.total() || in_vram + in_ram >= experts.total() + 2 * experts.layers.len()
     }
 
@@ -160,7 +166,7 @@ impl Planner<'_> {
         }
 
         let least = self.experts.slots_in(arena_bytes - sizes.kv_vram - borrowed).min(most_slots);
-        let in_ram = self.ram_slots(sizes.footprint.host + sizes.kv_ram, ram);
+        let in_ram = self.ram_slots(sizes.ram(), ram);
         if !all_in_vram && (least + in_ram + 1..=vram_slots + in_ram).contains(&self.experts.total()) {
             self.notes.push("a long prompt borrows slots whose experts must then come from disk".into());
         }
@@ -173,6 +179,7 @@ impl Planner<'_> {
             Part::new(self.state_name(), state, 0),
             Part::new("scratch", scratch, 0),
             Part::new("graphs", graphs, 0),
+            sizes.encoder,
             Part::new("KV cache", sizes.kv_vram, sizes.kv_ram),
             Part::new("prompt workspace, beyond what it borrows", arena_bytes - sizes.kv_vram - slots, 0),
         ];

@@ -1,14 +1,23 @@
 //! One decode step: draft, verify, and keep the drafts that were right.
 
+use super::feed::Piece;
 use super::task::Ends;
 use super::{Active, Scheduler};
 use crate::drafts::Step;
 use crate::{ExpertCounters, Result, Token};
 use std::time::Instant;
-use strata_ops::{Batch, BatchKind, Segment, StageId};
+use strata_ops::{BatchKind, Segment, StageId};
 
 /// A sequence's known token, and its drafts.
 type Window = Vec<Token>;
+
+impl Active {
+    /// Rows that start `ahead` of what the slot holds. All but the first may be taken back.
+    fn piece(&self, ahead: usize, rows: usize) -> Piece<'_> {
+        let segment = Segment { slot: self.slot, position: self.held + ahead, rows, tentative: rows - 1 };
+        Piece { segment, tokens: &self.task.request.tokens, pictures: &self.task.pictures }
+    }
+}
 
 impl Scheduler {
     pub(super) fn decode_a_step(&mut self) {
@@ -31,15 +40,9 @@ impl Scheduler {
             }
         }
 
-        let segments = batch.iter().zip(&windows).map(|(active, window)| {
-            let rows = window.len();
-            (
-                Segment { slot: active.slot, position: active.held, rows, tentative: rows - 1 },
-                &*active.task.request.tokens,
-            )
-        });
+        let pieces = batch.iter().zip(&windows).map(|(active, window)| active.piece(0, window.len()));
         let tokens = windows.concat();
-        self.run_main(BatchKind::Decode, &segments.collect::<Vec<_>>(), &tokens)?;
+        self.run_pass(self.model.passes.main, BatchKind::Decode, &pieces.collect::<Vec<_>>(), &tokens)?;
         let choices = self.backend.head(0..tokens.len())?;
 
         let ends = Ends { tokens: &self.end_tokens, context };
@@ -97,12 +100,9 @@ impl Scheduler {
             if going.is_empty() {
                 break;
             }
-            let segment =
-                |&i: &usize| Segment { slot: batch[i].slot, position: batch[i].held + depth, rows: 1, tentative: 0 };
-            let segments: Vec<_> = going.iter().map(segment).collect();
+            let pieces: Vec<_> = going.iter().map(|&i| batch[i].piece(depth, 1)).collect();
             let tokens: Vec<_> = going.iter().map(|&i| windows[i][depth]).collect();
-            self.backend
-                .run(stage, &Batch { kind: BatchKind::Decode, segments: &segments, tokens: &tokens, feed: None })?;
+            self.run_pass(stage, BatchKind::Decode, &pieces, &tokens)?;
             for (&i, choice) in going.iter().zip(self.backend.head(0..going.len())?) {
                 if choice.probability.is_finite() && choice.probability >= self.layout.drafting.min_probability {
                     windows[i].push(choice.token);

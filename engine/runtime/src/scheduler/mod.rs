@@ -4,6 +4,7 @@
 //! past its prompt.
 
 mod decode;
+mod feed;
 mod prompt;
 mod task;
 
@@ -13,14 +14,15 @@ use crate::conversations::{Conversations, Disk, History, stops};
 use crate::drafts::Pacer;
 use crate::models::Model;
 use crate::ngram_table::NgramTable;
+use crate::pictures::Encoder;
 use crate::plan::Layout;
-use crate::{Event, Result, Stats, Token};
+use crate::{Event, OpTime, Result, Stats, Token};
 use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
+use strata_ops::Backend;
 use strata_ops::kv::PAGE_CELLS;
-use strata_ops::{Backend, Batch, BatchKind, Feed, Segment};
 
 const COUNTERS_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -59,6 +61,7 @@ impl Active {
 
 pub(crate) struct Scheduler {
     pub(crate) backend: Box<dyn Backend>,
+    encoder: Option<Encoder>,
     model: Model,
     ngram_table: Option<NgramTable>,
     layout: Layout,
@@ -74,7 +77,7 @@ pub(crate) struct Scheduler {
 
 impl Scheduler {
     pub(crate) fn new(
-        backend: Box<dyn Backend>,
+        (backend, encoder): (Box<dyn Backend>, Option<Encoder>),
         model: Model,
         ngram_table: Option<NgramTable>,
         layout: Layout,
@@ -94,6 +97,7 @@ impl Scheduler {
             ),
             pacers: vec![Pacer::new(); plan.parallel],
             backend,
+            encoder,
             model,
             ngram_table,
             layout,
@@ -124,6 +128,15 @@ impl Scheduler {
         }
     }
 
+    /// See [`Engine::profile`](crate::Engine::profile).
+    pub(crate) fn profile(&mut self, on: bool) -> Result<Vec<OpTime>> {
+        let mut times = self.backend.profile(on)?;
+        if let Some(encoder) = &mut self.encoder {
+            times.extend(encoder.profile(on)?);
+        }
+        Ok(times)
+    }
+
     fn turn(&mut self) {
         self.admit();
         self.read_a_prompt();
@@ -149,8 +162,8 @@ impl Scheduler {
             return task.close();
         }
         let request = &task.request;
-        let prompt = request.cache_prompt.then_some(&*request.tokens);
-        let start = match guarded("the engine", || self.conversations.begin(&mut *self.backend, prompt)) {
+        let prompt = request.cache_prompt.then(|| task.pictures.marked(&request.tokens));
+        let start = match guarded("the engine", || self.conversations.begin(&mut *self.backend, prompt.as_deref())) {
             Ok(start) => start,
             Err(error) => {
                 task.outcome = Some(Err(error));
@@ -186,27 +199,13 @@ impl Scheduler {
         self.active.append(&mut batch);
     }
 
-    /// Runs the main pass over `tokens`. Each segment comes with the tokens of its sequence, up to it at least.
-    fn run_main(&mut self, kind: BatchKind, segments: &[(Segment, &[Token])], tokens: &[Token]) -> Result<()> {
-        let mut rest = tokens;
-        let contexts = segments.iter().map(|(segment, sequence)| {
-            [&sequence[..segment.position], rest.split_off(..segment.rows).expect("each row has a token")]
-        });
-        let rows = self.ngram_table.as_ref().map(|table| table.feed(contexts));
-        let (segments, feed) =
-            (segments.iter().map(|(segment, _)| *segment), rows.as_ref().map(|rows| rows as &dyn Feed));
-        Ok(self
-            .backend
-            .run(self.model.passes.main, &Batch { kind, segments: &segments.collect::<Vec<_>>(), tokens, feed })?)
-    }
-
     /// Closes the requests that are `over`, active or queued. The statistics count each before its caller hears of it.
     fn retire(&mut self, over: impl Fn(&Task) -> bool) {
         let mut closed = Vec::new();
         for Active { task, slot, held, .. } in self.active.extract_if(.., |active| over(&active.task)) {
             let keep = task.request.cache_prompt && !matches!(task.outcome, Some(Err(_)));
             let prompt = held.min(task.summary.prompt_tokens);
-            let history = keep.then(|| History { tokens: task.request.tokens[..held].to_vec(), prompt });
+            let history = keep.then(|| History { tokens: task.pictures.marked(&task.request.tokens[..held]), prompt });
             if let Err(error) = self.conversations.end(&mut *self.backend, slot, history) {
                 tracing::warn!("cannot free a sequence: {error}");
             }

@@ -1,8 +1,10 @@
 //! Reading prompts, and the logits of given tokens.
 
+use super::feed::Piece;
 use super::task::{Ends, check_finite, guarded};
 use super::{Active, Scheduler};
 use crate::drafts::Pacer;
+use crate::pictures::Pictures;
 use crate::{Event, Finish, Result, Token};
 use std::ops::{ControlFlow, Range};
 use strata_ops::kv::PAGE_CELLS;
@@ -28,9 +30,14 @@ impl Scheduler {
         let (task, limits) = (&mut active.task, &self.layout.limits);
         // A whole span would hold up the answers of the others for seconds.
         let rows = if self.active.iter().all(Active::is_reading) { limits.span } else { limits.chunk };
+        let rows = self.encoder.as_ref().map_or(rows, |encoder| rows.min(task.pictures.reach(active.held, encoder)));
         let length = task.summary.prompt_tokens;
         let range = active.held..batch_end(active.held, active.stops.front().copied().unwrap_or(length), rows);
-        self.run_rows(BatchKind::Prompt, active.slot, &task.request.tokens, range.clone())?;
+        if let Some(encoder) = &mut self.encoder {
+            task.pictures.prepare(&range, encoder)?;
+        }
+        self.run_rows(BatchKind::Prompt, active.slot, &task.request.tokens, &task.pictures, range.clone())?;
+        task.pictures.release(range.end);
         active.held = range.end;
         self.stats.lock().prompt_tokens += range.len() as u64;
 
@@ -52,9 +59,16 @@ impl Scheduler {
         Ok(())
     }
 
-    fn run_rows(&mut self, kind: BatchKind, slot: usize, tokens: &[Token], range: Range<usize>) -> Result<()> {
+    fn run_rows(
+        &mut self,
+        kind: BatchKind,
+        slot: usize,
+        tokens: &[Token],
+        pictures: &Pictures,
+        range: Range<usize>,
+    ) -> Result<()> {
         let segment = Segment { slot, position: range.start, rows: range.len(), tentative: 0 };
-        self.run_main(kind, &[(segment, tokens)], &tokens[range])
+        self.run_pass(self.model.passes.main, kind, &[Piece { segment, tokens, pictures }], &tokens[range])
     }
 
     /// See [`Engine::logits`](crate::Engine::logits).
@@ -75,7 +89,7 @@ impl Scheduler {
                 } else {
                     (BatchKind::Decode, start + 1)
                 };
-                self.run_rows(kind, slot, tokens, start..end)?;
+                self.run_rows(kind, slot, tokens, &Pictures::default(), start..end)?;
                 for from in (first.max(start)..end).step_by(head_rows) {
                     let choices = self.backend.head(from - start..end.min(from + head_rows) - start)?;
                     for (position, choice) in (from..).zip(choices) {

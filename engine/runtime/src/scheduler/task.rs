@@ -1,6 +1,7 @@
 //! One request on its way through the engine.
 
 use crate::drafts::Lookup;
+use crate::pictures::Pictures;
 use crate::sampling::{Sampler, log_probabilities};
 use crate::{Error, Event, Finish, Generated, Request, Result, Summary, Token, hash};
 use std::ops::ControlFlow;
@@ -15,6 +16,7 @@ pub(crate) type Sink = Box<dyn FnMut(Event) -> ControlFlow<()> + Send>;
 pub(crate) struct Task {
     /// Its tokens grow with the answer.
     pub(super) request: Request,
+    pub(super) pictures: Pictures,
     pub(super) summary: Summary,
     pub(super) lookup: Lookup,
     /// How it ended, once it has.
@@ -44,7 +46,7 @@ pub(super) fn guarded<T>(what: &str, run: impl FnOnce() -> Result<T>) -> Result<
 }
 
 impl Task {
-    pub(crate) fn new(request: Request, sink: Sink, cancelled: Arc<AtomicBool>) -> Self {
+    pub(crate) fn new(request: Request, pictures: Pictures, sink: Sink, cancelled: Arc<AtomicBool>) -> Self {
         let summary = Summary {
             finish: Finish::Cancelled,
             prompt_tokens: request.tokens.len(),
@@ -57,7 +59,17 @@ impl Task {
             decode_seconds: 0.0,
         };
         let (sampler, submitted) = (Sampler::new(request.sampling.clone()), Instant::now());
-        Self { request, summary, lookup: Lookup::default(), outcome: None, sampler, sink, cancelled, submitted }
+        Self {
+            request,
+            pictures,
+            summary,
+            lookup: Lookup::default(),
+            outcome: None,
+            sampler,
+            sink,
+            cancelled,
+            submitted,
+        }
     }
 
     /// Seconds since it was submitted.

@@ -1,10 +1,11 @@
 //! Every feature on every family. The outcome is the table in `docs/models.md`.
 
+use crate::pictures::{mmproj, png};
 use crate::support::*;
 use serde_json::{Value, json};
 use std::collections::HashSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use strata_runtime::{Completion, Engine, KvFormat, Plan, Request, Sampling, Token};
+use strata_runtime::{Completion, Engine, KvFormat, Picture, Plan, Request, Sampling, Token};
 
 const FAMILIES: [&str; 9] =
     ["qwen35moe", "qwen35", "qwen4exp", "lfm2moe", "gemma4", "deepseek4", "glm5-next", "granitemoe", "llama"];
@@ -12,7 +13,7 @@ const FAMILIES: [&str; 9] =
 /// Checks a feature, and says whether the family has a use for it.
 type Check = fn(&Family) -> bool;
 
-const FEATURES: [(&str, Check); 10] = [
+const FEATURES: [(&str, Check); 11] = [
     ("Any chunk and threads", chunks_and_threads),
     ("Six KV formats", kv_formats),
     ("Experts from disk", experts_from_disk),
@@ -23,6 +24,7 @@ const FEATURES: [(&str, Check); 10] = [
     ("MTP drafts", mtp_drafts),
     ("MTP side file", mtp_side_file),
     ("`--ple-io`", ngram_table),
+    ("Pictures", pictures),
 ];
 
 /// A prompt of this length crosses every seeded model's window, selection and largest pooled group.
@@ -189,6 +191,23 @@ fn ngram_table(family: &Family) -> bool {
         return false;
     }
     ["mmap", "ram"].into_iter().for_each(|mode| family.assert_same_with(json!({ "ple_io": mode })));
+    true
+}
+
+fn pictures(family: &Family) -> bool {
+    // The small models that take pictures are all as wide.
+    let mmproj = mmproj("qwen35");
+    if let Err(refusal) = family.plan(json!({ "mmproj": mmproj })) {
+        assert_says(&refusal.to_string(), &["--mmproj", "takes no pictures", "qwen35moe, qwen35, qwen4exp"]);
+        return false;
+    }
+    let answers = [64, 512].map(|chunk| {
+        let engine = open(&family.model, json!({ "mmproj": mmproj, "image_max_tokens": 16, "prefill": chunk }));
+        let mut request = request(&prompt(1, 50), 6);
+        request.pictures = vec![Picture::new(41, png([160, 96], 0))];
+        bits(&engine.generate(request).unwrap())
+    });
+    assert_eq!(answers[0], answers[1]);
     true
 }
 

@@ -8,6 +8,7 @@ mod families;
 mod family_files;
 mod files;
 mod invariance;
+mod pictures;
 mod requests;
 mod reuse;
 mod support;

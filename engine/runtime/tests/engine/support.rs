@@ -18,7 +18,7 @@ pub fn small(family: &str) -> String {
 }
 
 /// The file of a preset, kept apart from the user's own cache.
-fn resolve(model: &str) -> String {
+pub fn resolve(model: &str) -> String {
     let mut hub = strata_hub::Hub::from_env();
     hub.cache = std::env::temp_dir().join("strata-test-models");
     hub.resolve(model).unwrap().to_str().unwrap().into()

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 use strata_text::{Message, Role, ToolCall};
 
-use super::fields;
 use super::shapes::merged;
+use super::{content, fields};
 use crate::ReasoningDefault;
 use crate::answer::{Answer, Change, Ending, Kind, Outcome, Step, new_id};
 use crate::error::{ApiError, Dialect, Result};
@@ -21,7 +21,8 @@ pub fn read(body: &Field, service: &Service) -> Result<(Job, Box<dyn Writer>)> {
 }
 
 pub fn count_tokens(body: &Field, service: &Service) -> Result<String> {
-    Ok(json!({ "input_tokens": job(body, service)?.prompt(service)?.tokens.len() }).to_string())
+    let prompt = job(body, service)?.prompt(service)?;
+    Ok(json!({ "input_tokens": service.engine.count_tokens(&prompt.tokens, &prompt.pictures)? }).to_string())
 }
 
 fn job(body: &Field, service: &Service) -> Result<Job> {
@@ -47,7 +48,7 @@ fn job(body: &Field, service: &Service) -> Result<Job> {
 fn system(field: &Field) -> Result<Option<String>> {
     let mut parts = match field.value.as_str() {
         Some(text) => vec![text],
-        None => field.items()?.map(|block| fields::part(&block)).collect::<Result<_>>()?,
+        None => field.items()?.map(|block| content::text(&block)).collect::<Result<_>>()?,
     };
     parts.retain(|text| !text.is_empty() && (text.trim_end().contains('\n') || !text.starts_with(BILLING_BLOCK)));
     Ok((!parts.is_empty()).then(|| parts.join("\n")))
@@ -61,7 +62,7 @@ fn push_turn(turn: &Field, messages: &mut Vec<Message>) -> Result<()> {
         messages.push(message);
         return Ok(());
     }
-    let (mut texts, before) = (Vec::new(), messages.len());
+    let (mut parts, before) = (Vec::new(), messages.len());
     for block in content.items()? {
         match block.get("type").required_text()? {
             "thinking" => *message.reasoning.get_or_insert_default() += block.get("thinking").required_text()?,
@@ -73,15 +74,18 @@ fn push_turn(turn: &Field, messages: &mut Vec<Message>) -> Result<()> {
             }),
             "tool_result" => {
                 let failed = if block.get("is_error").is_true()? { "Error: " } else { "" };
-                let result = Message::new(Role::Tool, format!("{failed}{}", fields::content(&block.get("content"))?));
+                let mut result = content::message(Role::Tool, &block.get("content"))?;
+                result.content.insert_str(0, failed);
+                result.pictures.iter_mut().for_each(|picture| picture.at += failed.len());
                 let tool_call_id = Some(block.get("tool_use_id").required_text()?.to_owned());
                 messages.push(Message { tool_call_id, ..result });
             }
-            _ => texts.push(fields::part(&block)?),
+            _ => parts.push(block),
         }
     }
-    if !texts.is_empty() || messages.len() == before {
-        messages.push(Message { content: texts.join("\n"), ..message });
+    if !parts.is_empty() || messages.len() == before {
+        let Message { content, pictures, .. } = content::of_parts(message.role, parts)?;
+        messages.push(Message { content, pictures, ..message });
     }
     Ok(())
 }

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 use strata_runtime::Generated;
 use strata_text::{Chat, Message, ToolCall};
 
+use super::content;
 use super::fields::{self, MAX_LOGPROBS};
 use super::shapes::{Envelope, Logprobs, added};
 use crate::answer::{Answer, Change, Kind, Outcome, Step};
@@ -47,12 +48,12 @@ fn message(field: &Field) -> Result<Message> {
             },
         })
     };
+    let content = content::message(fields::role(&field.get("role"))?, &field.get("content"))?;
     Ok(Message {
-        role: fields::role(&field.get("role"))?,
-        content: fields::content(&field.get("content"))?,
         reasoning: field.get("reasoning_content").or(field.get("reasoning")).text()?.map(str::to_owned),
         tool_calls: field.get("tool_calls").items()?.map(call).collect::<Result<_>>()?,
         tool_call_id: field.get("tool_call_id").text()?.map(str::to_owned),
+        ..content
     })
 }
 

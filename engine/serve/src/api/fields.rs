@@ -175,23 +175,6 @@ pub fn role(field: &Field) -> Result<Role> {
         .ok_or_else(|| field.must_be("system, developer, user, assistant or tool"))
 }
 
-/// Text, or a list of parts that are all text.
-pub fn content(field: &Field) -> Result<String> {
-    match field.value {
-        Value::String(text) => Ok(text.clone()),
-        Value::Null | Value::Array(_) => Ok(field.items()?.map(|it| part(&it)).collect::<Result<Vec<_>>>()?.join("\n")),
-        _ => Err(field.must_be("a string or a list of parts")),
-    }
-}
-
-pub fn part<'a>(part: &Field<'a>) -> Result<&'a str> {
-    match part.get("type").required_text()? {
-        "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => part.get("text").required_text(),
-        "refusal" => part.get("refusal").required_text(),
-        _ => Err(part.get("type").must_be("text: the model reads no images, sound or files")),
-    }
-}
-
 /// The functions on offer. A vendor's hosted tools, which agents list unasked, have nothing here to run them.
 fn tools(field: &Field) -> Result<Vec<Tool>> {
     let mut tools = Vec::new();

@@ -75,7 +75,7 @@ pub fn props(service: &Service) -> Value {
         "total_slots": engine.plan().parallel,
         "model_alias": service.name,
         "model_path": engine.file().paths().first().map(|path| path.to_string_lossy()),
-        "modalities": { "vision": false, "video": false, "audio": false },
+        "modalities": { "vision": service.engine.plan().image_max_tokens.is_some(), "video": false, "audio": false },
         "endpoint_metrics": true,
         "chat_template": service.template.source(),
         "bos_token": tokenizer.decode(tokenizer.bos().as_slice()),

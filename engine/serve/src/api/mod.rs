@@ -3,6 +3,7 @@
 pub mod anthropic;
 pub mod chat;
 pub mod completions;
+mod content;
 mod fields;
 pub mod llama;
 pub mod models;

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 use strata_text::{Message, Role, ToolCall};
 
+use super::content;
 use super::fields::{self, MAX_LOGPROBS};
 use super::shapes::{Logprobs, merged, now};
 use crate::answer::{Answer, Block, Change, Ending, Kind, Outcome, Step, new_id};
@@ -60,12 +61,12 @@ fn messages(body: &Field) -> Result<Vec<Message>> {
 fn push_item(item: &Field, messages: &mut Vec<Message>) -> Result<()> {
     let call_id = || item.get("call_id").required_text().map(|id| Some(id.to_owned()));
     match item.get("type").text()?.unwrap_or("message") {
-        "message" => match (fields::role(&item.get("role"))?, fields::content(&item.get("content"))?) {
-            (Role::Assistant, text) => assistant(messages).content += &text,
-            (role, text) => messages.push(Message::new(role, text)),
+        "message" => match content::message(fields::role(&item.get("role"))?, &item.get("content"))? {
+            message if message.role == Role::Assistant => assistant(messages).content += &message.content,
+            message => messages.push(message),
         },
         "reasoning" => {
-            let text = fields::content(&item.get("content").or(item.get("summary")))?;
+            let text = content::message(Role::Assistant, &item.get("content").or(item.get("summary")))?.content;
             *assistant(messages).reasoning.get_or_insert_default() += &text;
         }
         "function_call" => {
@@ -77,7 +78,7 @@ fn push_item(item: &Field, messages: &mut Vec<Message>) -> Result<()> {
             });
         }
         "function_call_output" => {
-            let result = Message::new(Role::Tool, fields::content(&item.get("output"))?);
+            let result = content::message(Role::Tool, &item.get("output"))?;
             messages.push(Message { tool_call_id: call_id()?, ..result });
         }
         _ => return Err(item.get("type").must_be("message, reasoning, function_call or function_call_output")),

@@ -17,9 +17,10 @@ pub const CONTEXT: usize = 8192;
 /// Only a hang takes this long.
 const PATIENCE: Duration = Duration::from_secs(300);
 
-static MODEL: LazyLock<PathBuf> = LazyLock::new(|| {
+/// The model, and its encoder of pictures.
+static FILES: LazyLock<[PathBuf; 2]> = LazyLock::new(|| {
     let hub = strata_hub::Hub::from_vars(|name| (name == "STRATA_CACHE").then(|| env!("CARGO_TARGET_TMPDIR").into()));
-    hub.resolve("synth:qwen35moe-small:q8_0").unwrap()
+    ["synth:qwen35moe-small:q8_0", "synth:qwen35moe-small-mmproj"].map(|name| hub.resolve(name).unwrap())
 });
 
 /// For the tests that do not care who else is asking.
@@ -44,8 +45,10 @@ impl Fixture {
         args.port = 0;
         args.chat_template_file = Some(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/serve/reasoning.jinja"));
         configure(&mut args);
-        let options =
-            json!({ "model": *MODEL, "device": "cpu", "threads": 1, "max_context": CONTEXT, "parallel": parallel });
+        let options = json!({
+            "model": FILES[0], "mmproj": FILES[1], "image_max_tokens": 16,
+            "device": "cpu", "threads": 1, "max_context": CONTEXT, "parallel": parallel,
+        });
         let engine = Engine::open(&serde_json::from_value::<Options>(options).unwrap()).unwrap();
         let server = Server::bind(&args).unwrap();
         let (address, (stop, stopped)) = (server.address(), oneshot::channel());

@@ -12,11 +12,11 @@ fn endless() -> Value {
 
 #[test]
 fn a_bad_field_is_named() {
-    let image = json!([{ "role": "user", "content": [{ "type": "image_url" }] }]);
+    let sound = json!([{ "role": "user", "content": [{ "type": "input_audio" }] }]);
     for (fields, param) in [
         (json!({ "messages": [] }), "messages"),
         (json!({ "messages": [{ "role": "narrator" }] }), "messages[0].role"),
-        (json!({ "messages": image }), "messages[0].content[0].type"),
+        (json!({ "messages": sound }), "messages[0].content[0].type"),
         (json!({ "temperature": "hot" }), "temperature"),
         (json!({ "max_tokens": -2 }), "max_tokens"),
         (json!({ "n": 2 }), "n"),

@@ -7,4 +7,5 @@ mod fixture;
 mod limits;
 mod llama;
 mod openai;
+mod pictures;
 mod reuse;

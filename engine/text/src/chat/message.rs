@@ -1,5 +1,7 @@
 //! A conversation, in no protocol's shape.
 
+use std::sync::Arc;
+
 use serde_json::{Map, Value};
 
 /// Who wrote a message.
@@ -45,6 +47,8 @@ pub struct Message {
     pub role: Role,
     /// Its text.
     pub content: String,
+    /// Its pictures, in order, each at an offset in the text's bytes.
+    pub pictures: Vec<Picture>,
     /// What the assistant thought before it answered.
     pub reasoning: Option<String>,
     /// The calls that the assistant made.
@@ -56,7 +60,8 @@ pub struct Message {
 impl Message {
     /// A message of text alone.
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), reasoning: None, tool_calls: Vec::new(), tool_call_id: None }
+        let (content, pictures) = (content.into(), Vec::new());
+        Self { role, content, pictures, reasoning: None, tool_calls: Vec::new(), tool_call_id: None }
     }
 
     /// Instructions.
@@ -72,6 +77,28 @@ impl Message {
     /// An answer.
     pub fn assistant(content: impl Into<String>) -> Self {
         Self::new(Role::Assistant, content)
+    }
+}
+
+/// A picture, and its place among the bytes of a text or the tokens of a prompt.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Picture {
+    /// How many bytes or tokens come before it.
+    pub at: usize,
+    /// The bytes of a PNG or JPEG file.
+    pub file: Arc<[u8]>,
+}
+
+impl Picture {
+    /// A picture at a place.
+    pub fn new(at: usize, file: impl Into<Arc<[u8]>>) -> Self {
+        Self { at, file: file.into() }
+    }
+}
+
+impl std::fmt::Debug for Picture {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "a picture of {} bytes at {}", self.file.len(), self.at)
     }
 }
 

@@ -9,7 +9,8 @@ use serde_json::json;
 use strata_gguf::Metadata;
 
 use self::adapt::Systems;
-pub use self::message::{Chat, Message, Role, Tool, ToolCall};
+pub use self::message::{Chat, Message, Picture, Role, Tool, ToolCall};
+use crate::tokenizer::PICTURE;
 use crate::{Reasoning, ReasoningFormat, Syntax, TextError, Token, Tokenizer, ToolFormat};
 
 const CHATML: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n\
@@ -52,6 +53,8 @@ pub struct Prompt {
     pub tokens: Vec<Token>,
     /// The offset after each message's end token, ascending. A later turn is likely to share the tokens up to one.
     pub boundaries: Vec<usize>,
+    /// The messages' pictures, each at an offset in the tokens. The engine adds the tokens that they take.
+    pub pictures: Vec<Picture>,
     /// How to read the reply.
     pub syntax: Syntax,
 }
@@ -99,26 +102,31 @@ impl ChatTemplate {
 
     /// The prompt as text, for people to read. Use [`Self::encode`] for a model.
     pub fn render(&self, chat: &Chat) -> Result<String, TextError> {
-        self.render_quoted(chat, &str::to_owned)
+        Ok(self.render_quoted(chat, &str::to_owned)?.replace(PICTURE, "[picture]"))
     }
 
     /// The prompt that asks for the assistant's next message. Only the template can put control tokens in it: where
     /// the chat's own text spells one, that stays text.
     pub fn encode(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<Prompt, TextError> {
         let text = self.render_quoted(chat, &|text| tokenizer.quote(text))?;
-        let tokens = tokenizer.encode_quoted(&text);
+        let (tokens, places) = tokenizer.encode_quoted(&text);
+        let pictures: Vec<_> = chat.messages.iter().flat_map(|message| &message.pictures).collect();
+        if pictures.len() != places.len() {
+            return Err(TextError::Template(format!("it shows {} of {} pictures", places.len(), pictures.len())));
+        }
+        let pictures = places.into_iter().zip(pictures).map(|(at, picture)| Picture { at, ..picture.clone() });
         let ends_message = |token| tokenizer.is_end(token) || tokenizer.token_bytes(token) == DEEPSEEK_USER;
         let boundaries = (1..tokens.len()).filter(|&end| ends_message(tokens[end - 1])).collect();
         let thoughts = self.thoughts.filter(|_| unfinished(chat).is_none());
         let reasoning = thoughts.map_or(Reasoning::Off, |thoughts| thoughts.after(&text));
-        Ok(Prompt { tokens, boundaries, syntax: Syntax { reasoning, ..self.syntax() } })
+        Ok(Prompt { tokens, boundaries, pictures: pictures.collect(), syntax: Syntax { reasoning, ..self.syntax() } })
     }
 
     fn render_quoted(&self, chat: &Chat, quote: &dyn Fn(&str) -> String) -> Result<String, TextError> {
         let unfinished = unfinished(chat);
         let mut messages = chat.messages[..chat.messages.len() - usize::from(unfinished.is_some())].to_vec();
         for (message, answered) in messages.iter_mut().zip(adapt::answered(&chat.messages)) {
-            message.content = quote(&message.content);
+            message.content = quoted_content(message, quote)?;
             if !self.shows.calls {
                 adapt::inline_calls(message, self.tool_format, quote);
             }
@@ -213,6 +221,15 @@ impl ChatTemplate {
             strays: shows(&[messages[0].clone(), messages[2].clone()], "probe_result"),
         }
     }
+}
+
+/// A message's text, with a mark for each picture.
+fn quoted_content(message: &Message, quote: &dyn Fn(&str) -> String) -> Result<String, TextError> {
+    let (text, places) = (&message.content, message.pictures.iter().map(|picture| picture.at));
+    let ranges = [0].into_iter().chain(places.clone()).zip(places.chain([text.len()]));
+    let pieces: Option<Vec<_>> = ranges.map(|(start, end)| text.get(start..end).map(quote)).collect();
+    let misplaced = || TextError::Template("a message's pictures must lie between its characters, in order".into());
+    Ok(pieces.ok_or_else(misplaced)?.join(PICTURE))
 }
 
 /// The text that the model is to continue.

@@ -17,6 +17,9 @@ use crate::Token;
 /// passes unchanged through whatever a template does to a string.
 const QUOTE: char = '\u{fdd0}';
 
+/// In quoted text, stands for a picture. No text is quoted to this.
+pub(crate) const PICTURE: &str = "\u{fdd0}\u{fffc}";
+
 /// A model's tokenizer: BPE or SentencePiece.
 pub struct Tokenizer {
     algorithm: Algorithm,
@@ -70,7 +73,7 @@ impl Tokenizer {
 
     /// Tokenizes `text`.
     pub fn encode_with(&self, text: &str, how: Encode) -> Vec<Token> {
-        self.tokenize(text, how, false)
+        self.tokenize(text, how, false).0
     }
 
     /// The text of `tokens`, control tokens included. Bytes that are not UTF-8 become U+FFFD.
@@ -127,13 +130,13 @@ impl Tokenizer {
         quoted
     }
 
-    /// Tokenizes a prompt, parts of which went through [`Self::quote`].
-    pub(crate) fn encode_quoted(&self, text: &str) -> Vec<Token> {
+    /// Tokenizes a prompt, parts of which went through [`Self::quote`]. Also gives the offset of each [`PICTURE`].
+    pub(crate) fn encode_quoted(&self, text: &str) -> (Vec<Token>, Vec<usize>) {
         self.tokenize(text, Encode::PROMPT, true)
     }
 
-    fn tokenize(&self, text: &str, how: Encode, quoted: bool) -> Vec<Token> {
-        let mut tokens = Vec::new();
+    fn tokenize(&self, text: &str, how: Encode, quoted: bool) -> (Vec<Token>, Vec<usize>) {
+        let (mut tokens, mut pictures) = (Vec::new(), Vec::new());
         let ordinary = |text: &str, tokens: &mut Vec<Token>| {
             let text = if quoted { unquote(text) } else { text.into() };
             match &self.algorithm {
@@ -147,6 +150,11 @@ impl Tokenizer {
         while let Some((at, c)) = chars.next() {
             if quoted && c == QUOTE {
                 chars.next();
+                if at >= done && text[at..].starts_with(PICTURE) {
+                    ordinary(&text[done..at], &mut tokens);
+                    pictures.push(tokens.len());
+                    done = at + PICTURE.len();
+                }
             } else if at >= done
                 && let Some((token, length)) = self.special_at(&text[at..], how.parse_control)
             {
@@ -158,8 +166,9 @@ impl Tokenizer {
         ordinary(&text[done..], &mut tokens);
         if let Some(bos) = self.bos.filter(|bos| how.add_bos && self.add_bos && tokens.first() != Some(bos)) {
             tokens.insert(0, bos);
+            pictures.iter_mut().for_each(|at| *at += 1);
         }
-        tokens
+        (tokens, pictures)
     }
 
     /// The longest special token that `text` starts with, and its length.

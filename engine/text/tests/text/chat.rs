@@ -1,6 +1,6 @@
 use proptest::prelude::*;
 use serde_json::json;
-use strata_text::{Chat, ChatTemplate, Message, Reasoning, ReasoningFormat, Role, Tool, ToolCall, ToolFormat};
+use strata_text::{Chat, ChatTemplate, Message, Picture, Reasoning, ReasoningFormat, Role, Tool, ToolCall, ToolFormat};
 
 use crate::{metadata, spelled, tokenizer};
 
@@ -171,4 +171,16 @@ proptest! {
             prop_assert_eq!(tokenizer.decode(&tokens), template.render(&tool_use(&text)).unwrap());
         }
     }
+}
+
+#[test]
+fn pictures_keep_their_places_and_no_text_passes_for_one() {
+    let (tokenizer, text) = (tokenizer(), "a\u{fdd0}\u{fffc}b");
+    let showing = |at| Message { pictures: vec![Picture::new(0, [1]), Picture::new(at, [2])], ..Message::user(text) };
+    let prompt = strict().encode(&tokenizer, &vec![showing(7)].into()).unwrap();
+    let before: Vec<_> =
+        prompt.pictures.iter().map(|it| (tokenizer.decode(&prompt.tokens[..it.at]), it.file[0])).collect();
+    assert_eq!(before, [("<|im_start|>user\n".into(), 1), (format!("<|im_start|>user\n{}", &text[..7]), 2)]);
+    assert!(strict().encode(&tokenizer, &vec![showing(2)].into()).is_err(), "it is inside a character");
+    assert!(template("nothing").encode(&tokenizer, &vec![showing(7)].into()).is_err(), "the template drops them");
 }

@@ -25,7 +25,9 @@ impl Embedder {
     pub fn run(&mut self, pass: &Pass, table: &Tensor, scale: f32, out: Buffer) -> usize {
         let (width, columns) = (pass.buffers.width(out), table.columns());
         let row_bytes = table.ty.row_bytes(columns);
-        for (tokens, out) in pass.tokens.chunks(RESIDENT_ROWS).zip(pass.write(out).chunks_mut(RESIDENT_ROWS * width)) {
+        let (feed, firsts) = (pass.feed, pass.rows.clone().step_by(RESIDENT_ROWS));
+        let runs = pass.tokens.chunks(RESIDENT_ROWS).zip(firsts);
+        for ((tokens, first_row), out) in runs.zip(pass.write(out).chunks_mut(RESIDENT_ROWS * width)) {
             self.rows_read += tokens.len();
             if self.rows_read > RESIDENT_ROWS {
                 drop_pages(table, 0..table.data().len());
@@ -33,7 +35,10 @@ impl Embedder {
             }
             pass.cores.for_rows(out, width, |row, out| {
                 let (first, copies) = out.split_at_mut(columns);
-                dequantize(table.ty, &table.data()[tokens[row] as usize * row_bytes..][..row_bytes], first);
+                match feed.and_then(|feed| feed.embedding(first_row + row)) {
+                    Some(own) => first.copy_from_slice(own),
+                    None => dequantize(table.ty, &table.data()[tokens[row] as usize * row_bytes..][..row_bytes], first),
+                }
                 first.iter_mut().for_each(|value| *value *= scale);
                 copies.chunks_mut(columns).for_each(|copy| copy.copy_from_slice(first));
             });

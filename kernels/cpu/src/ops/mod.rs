@@ -4,6 +4,7 @@ pub mod attend;
 mod convolve;
 pub mod delta;
 mod embed;
+mod encoder;
 mod experts;
 mod head;
 mod project;
@@ -201,6 +202,24 @@ impl Kernels {
             Op::Recall(op) => {
                 streams::recall(pass, op);
                 ("recall", 0)
+            }
+            Op::Standardize(op) => {
+                encoder::standardize(pass, op);
+                ("standardize", 0)
+            }
+            Op::AttendAll(op) => {
+                attend::all::run(pass, op);
+                ("attend all", 0)
+            }
+            Op::AddBias { buffer, bias, activation } => {
+                encoder::add_bias(pass, *buffer, bias, *activation);
+                ("add bias", 0)
+            }
+            // Rows lie one after another, and a product takes them by the matrix's width.
+            Op::ProjectRuns { input, matrix, out } => {
+                let mut out = pass.write(*out);
+                let target = Target::new(pass.weights.matrix(matrix), &mut out, Write::Store(1.0));
+                ("project runs", self.projector.run(pass.cores, &pass.read(*input), &[target]))
             }
             Op::Keep { input, ring, last_only } => ("keep", rows::keep(pass, *input, *ring, *last_only, sequences)),
             Op::Previous { ring, batch, out } => ("previous", rows::previous(pass, *ring, *batch, *out, sequences)),

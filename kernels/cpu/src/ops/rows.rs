@@ -8,7 +8,7 @@ use strata_ops::{Activation, Buffer, MAX_WINDOW, Norm, Normalize, Result, Ring};
 
 pub fn feed(pass: &Pass, out: Buffer) -> Result<usize> {
     let feed = pass.feed.expect("the batch was admitted");
-    feed.fill(pass.rows.clone(), pass.buffers.width(out), &mut pass.write(out))?;
+    feed.fill(out, pass.rows.clone(), pass.buffers.width(out), &mut pass.write(out))?;
     Ok(0)
 }
 

@@ -2,6 +2,7 @@
 
 mod attention;
 mod delta;
+mod encoder;
 mod experts;
 mod groups;
 mod matmul;
@@ -30,15 +31,15 @@ pub use experts::fetch;
 pub enum HostRows {
     /// `scale · table[token]`.
     Embed { table: Tensor, scale: f32 },
-    /// Those of the batch's feed.
-    Feed { width: usize },
+    /// Those that the batch's feed has for a buffer.
+    Feed { buffer: Buffer, width: usize },
 }
 
 impl HostRows {
     fn width(&self) -> usize {
         match self {
             Self::Embed { table, .. } => table.columns(),
-            Self::Feed { width } => *width,
+            Self::Feed { width, .. } => *width,
         }
     }
 
@@ -171,7 +172,9 @@ impl Lowering<'_> {
             Op::Embed { table, scale, out } => {
                 self.fill(HostRows::Embed { table: table.clone(), scale: *scale }, self.view(*out))
             }
-            Op::Feed { out } => self.fill(HostRows::Feed { width: self.view(*out).width }, self.view(*out)),
+            Op::Feed { out } => {
+                self.fill(HostRows::Feed { buffer: *out, width: self.view(*out).width }, self.view(*out))
+            }
             Op::Norm(op) => self.norm(self.view(op.input), &op.norm, self.view(op.out), op.parts, op.column, op.width),
             Op::NormAdd { input, norm, stream, scale } => {
                 self.norm_add(self.view(*input), norm, self.view(*stream), *scale)
@@ -199,6 +202,10 @@ impl Lowering<'_> {
             Op::ReadStreams(op) => self.read_streams(op),
             Op::WriteStreams(op) => self.write_streams(op),
             Op::Recall(op) => self.recall(op),
+            Op::Standardize(op) => self.standardize(op),
+            Op::AttendAll(op) => self.attend_all(op),
+            Op::AddBias { buffer, bias, activation } => self.add_bias(self.view(*buffer), bias, *activation),
+            Op::ProjectRuns { input, matrix, out } => self.project_runs(self.view(*input), matrix, self.view(*out)),
             Op::Keep { input, ring, last_only } => self.keep(self.view(*input), *ring, *last_only),
             Op::Previous { ring, batch, out } => {
                 self.previous(*ring, batch.map(|from| self.view(from)), self.view(*out))
@@ -296,7 +303,7 @@ pub fn kernels(program: &Program, limits: &Limits, gpu: &Gpu, tiered: bool) -> B
     let frame = Frame::take(&mut Bump::default(), program, limits, BatchKind::Prompt, limits.chunk);
     let mut steps = Vec::new();
     for stage in &program.stages {
-        for rows in [1, limits.decode_rows.min(MAX_WINDOW)] {
+        for rows in [1, limits.decode_rows.min(MAX_WINDOW)].into_iter().filter(|_| limits.decode_rows > 0) {
             steps.extend(target.decode(stage, DecodeShape { rows, segments: 1 }));
         }
         steps.extend(stage.head.iter().flat_map(|head| target.head(head, frame.buffers[head.input.index()], 1)));

@@ -10,7 +10,7 @@ impl Lowering<'_> {
         let (cache, ring, values) = (program[op.cache], program[op.ring], self.view(op.values));
         let kernel = Source::Pool
             .kernel()
-            .with_rope(&op.rope)
+            .with_rope(&op.rope, self.target.program)
             .with("HEAD", cache.width)
             .with("Encoding", format!("Kv{:?}", cache.encodings(self.target.limits.kv).0))
             .with("POOL", cache.group())

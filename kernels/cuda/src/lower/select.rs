@@ -51,7 +51,10 @@ impl Lowering<'_> {
         let weights = op.weights.map(|weights| self.view(weights).address).unwrap_or_default();
         let query = self.preparation(&op.q_norm, &op.rope);
         let args = args![&self.rows_args(), &query, self.view(op.q).address, weights, scratch.queries];
-        let kernel = self.select_kernel(Source::SelectQueries, op).with_rope(&op.rope).with("Local", self.local());
+        let kernel = self
+            .select_kernel(Source::SelectQueries, op)
+            .with_rope(&op.rope, self.target.program)
+            .with("Local", self.local());
         self.push(kernel.launch([self.count(), tiles(op, program), 1], 256, args));
         self.wrote(self.view(op.out), false);
 

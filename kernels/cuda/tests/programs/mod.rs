@@ -1,5 +1,6 @@
 //! Programs of a real model's shapes, for compiling and timing the kernels.
 
+pub mod encoder;
 pub mod families;
 pub mod sights;
 
@@ -46,8 +47,11 @@ fn embed(program: &Program, out: Buffer) -> Op {
 fn attend(program: &mut Program, out: Buffer) -> Vec<Op> {
     let [q, k, v] = [8192, 512, 512].map(|width| program.local(width));
     let (cache, rope) = (program.add_cache(CacheSpec::full(2, 256)), vec![1.0; 32]);
-    let (rope, q_norm, k_norm) =
-        (Rope { pairing: Pairing::Halves, offset: 0, frequencies: rope }, Some(norm(256)), Some(norm(256)));
+    let (rope, q_norm, k_norm) = (
+        Rope { pairing: Pairing::Halves, offset: 0, frequencies: rope, positions: None },
+        Some(norm(256)),
+        Some(norm(256)),
+    );
     let op = Attend {
         q,
         k,

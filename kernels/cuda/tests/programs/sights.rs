@@ -20,7 +20,7 @@ impl Layer {
 
     pub fn program(self, kv: KvFormat) -> (Program, Limits) {
         let mut layer = Builder::default();
-        let rope = |pairing, offset, pairs| Rope { pairing, offset, frequencies: vec![1.0; pairs] };
+        let rope = |pairing, offset, pairs| Rope { pairing, offset, frequencies: vec![1.0; pairs], positions: None };
         let bare = Some(Norm { weight: None, eps: 1e-6 });
         let keys = |cells| CacheSpec { heads: 1, width: 512, holds: Holds::Keys, cells };
         let op = match self {

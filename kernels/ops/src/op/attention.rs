@@ -22,6 +22,17 @@ pub struct Rope {
     pub offset: usize,
     /// Radians for each position, one for each pair. There may be none.
     pub frequencies: Vec<f64>,
+    /// If given, what each pair turns by in place of its cell's position. Keys that serve as values cannot have them.
+    pub positions: Option<Positions>,
+}
+
+/// Rotary positions that a stream holds, as whole numbers below 2²⁴. A [`Pool`] reads the row that ends the group.
+#[derive(Clone, Debug)]
+pub struct Positions {
+    /// The stream.
+    pub stream: Buffer,
+    /// For each pair, the column that has its position.
+    pub columns: Vec<usize>,
 }
 
 /// Stores each row's key and value in the cache, then attends over the cells that the row sees.

@@ -5,12 +5,14 @@
 //! Buffers are [local](crate::Lifetime::Local) unless a contract calls them streams, or says "any buffer".
 
 mod attention;
+mod encoder;
 mod experts;
 mod recurrent;
 mod streams;
 mod weights;
 
 pub use attention::*;
+pub use encoder::*;
 pub use experts::*;
 pub use recurrent::*;
 pub use streams::*;
@@ -24,8 +26,9 @@ use strata_gguf::Tensor;
 #[allow(missing_docs, reason = "each variant's formula names its fields")]
 pub enum Op {
     /// `out = scale · table[token]`, repeated if `out` is a multiple of the table's width. `out` is any buffer.
+    /// Where the batch's feed has an [embedding](crate::Feed::embedding) for a row, that stands for `table[token]`.
     Embed { table: Tensor, scale: f32, out: Buffer },
-    /// `out`, any buffer, gets the rows that the batch's [`Feed`](crate::Feed) gives. A stage has at most one.
+    /// `out`, any buffer, gets the rows that the batch's [`Feed`](crate::Feed) gives for it.
     Feed { out: Buffer },
     /// RMS norms.
     Norm(Normalize),
@@ -65,6 +68,16 @@ pub enum Op {
     /// The stream `out` gets the row of the position before: from the stream `batch` if that is given and the row is in
     /// this batch, else from the ring. Position 0 gets zeros. A `Keep` to the same ring follows in the same layer.
     Previous { ring: Ring, batch: Option<Buffer>, out: Buffer },
+    /// Shifts a stream, and gives its layer norm.
+    Standardize(Box<Standardize>),
+    /// Attention among all rows of a batch.
+    AttendAll(Box<AttendAll>),
+    /// `buffer = activation(buffer + bias, 1)`, or the bare sum, in any buffer that is a multiple of 16 wide. A longer
+    /// bias spans a run of that many rows. The batch is a prompt of whole runs that fits one chunk.
+    AddBias { buffer: Buffer, bias: Tensor, activation: Option<Activation> },
+    /// `out = matrix · input`, where a run of rows, as many as make the matrix's width, counts as one row of each
+    /// buffer. `out` is any buffer that is a multiple of 16 wide. The batch is a prompt of whole runs that fits one chunk.
+    ProjectRuns { input: Buffer, matrix: Matrix, out: Buffer },
 }
 
 /// `out_i[column..][..width] = rms(input_i, norm_i)`.
@@ -101,7 +114,9 @@ impl Op {
     pub fn matrices(&self) -> Vec<&Matrix> {
         match self {
             Self::Project { parts, .. } => parts.iter().map(|(matrix, _)| matrix).collect(),
-            Self::ProjectAdd { matrix, .. } | Self::ProjectGroups { matrix, .. } => vec![matrix],
+            Self::ProjectAdd { matrix, .. } | Self::ProjectGroups { matrix, .. } | Self::ProjectRuns { matrix, .. } => {
+                vec![matrix]
+            }
             Self::Experts(op) => {
                 let shared = op.shared.iter().flat_map(|s| [&s.gate, &s.up, &s.down].into_iter().chain(&s.weight));
                 std::iter::once(&op.router.matrix).chain(shared).collect()
@@ -130,6 +145,9 @@ impl Op {
                 Blend::Weighted { bias, .. } => vec![bias],
                 Blend::Mean | Blend::Gated { .. } => Vec::new(),
             },
+            Self::Standardize(op) => vec![&op.shift, &op.norm.weight, &op.norm.bias],
+            Self::AttendAll(op) => vec![&op.bias],
+            Self::AddBias { bias, .. } => vec![bias],
             Self::WriteStreams(op) => op.bias.iter().collect(),
             _ => Vec::new(),
         }
@@ -139,8 +157,20 @@ impl Op {
     pub fn rope(&self) -> Option<&Rope> {
         match self {
             Self::Attend(op) => Some(&op.rope),
+            Self::AttendAll(op) => Some(&op.rope),
             Self::Pool(op) => Some(&op.rope),
             Self::Select(op) => Some(&op.rope),
+            _ => None,
+        }
+    }
+
+    /// The same, to change.
+    pub fn rope_mut(&mut self) -> Option<&mut Rope> {
+        match self {
+            Self::Attend(op) => Some(&mut op.rope),
+            Self::AttendAll(op) => Some(&mut op.rope),
+            Self::Pool(op) => Some(&mut op.rope),
+            Self::Select(op) => Some(&mut op.rope),
             _ => None,
         }
     }

@@ -3,7 +3,8 @@
 use std::ops::Range;
 use strata_gguf::Tensor;
 
-/// Consecutive rows of a tensor, as a linear map. Its width is a multiple of 32.
+/// Consecutive rows of a tensor, as a linear map. Its width is a multiple of 32, or of 16 if it holds floats and only
+/// prompt batches add its product to a stream.
 #[derive(Clone, Debug)]
 pub struct Matrix {
     /// The tensor.

@@ -32,7 +32,8 @@ impl Turn {
 
     pub fn rope(self) -> Rope {
         let Self { pairing, offset, pairs } = self;
-        Rope { pairing, offset, frequencies: (0..pairs).map(|i| 1e7f64.powf(-(i as f64) / pairs as f64)).collect() }
+        let frequencies = (0..pairs).map(|i| 1e7f64.powf(-(i as f64) / pairs as f64)).collect();
+        Rope { pairing, offset, frequencies, positions: None }
     }
 }
 

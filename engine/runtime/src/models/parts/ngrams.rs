@@ -23,6 +23,8 @@ pub(crate) struct Ngrams {
     heads: Vec<(u64, u64)>,
     /// Stands in for the tokens before the start, and for those behind itself.
     end: Token,
+    /// Stands in for a picture's tokens.
+    pub(crate) picture: Token,
 }
 
 impl Ngrams {
@@ -41,11 +43,13 @@ impl Ngrams {
         // Converters pad the table beyond the rows that the heads reach.
         let reached = heads.iter().map(|(first, rows)| (first + rows) as usize).max();
         let rows = reached.max(source.peek(TABLE).map(Tensor::rows)).expect("there is a head");
+        let end = source.within("ple.eos_token_id", 0..=Token::MAX as usize)? as Token;
         Ok(Self {
             table: source.tensor(TABLE, &[source.size("embedding_length_per_layer_input")?, rows])?,
             multipliers: list("ple.layer_multipliers", length, 0)?,
             heads,
-            end: source.within("ple.eos_token_id", 0..=Token::MAX as usize)? as Token,
+            end,
+            picture: source.optional_size("ple.image_token_id")?.map_or(end, |token| token as Token),
         })
     }
 
@@ -110,8 +114,13 @@ mod tests {
     #[test]
     fn the_end_token_hides_what_lies_behind_it_but_not_from_itself() {
         let table = strata_hub::headers("synth:qwen4exp-small").unwrap().tensor(TABLE).unwrap().clone();
-        let ngrams =
-            Ngrams { table, multipliers: vec![1, 16, 256], heads: vec![(0, 1 << 12), (1 << 12, 1 << 12)], end: 9 };
+        let ngrams = Ngrams {
+            table,
+            multipliers: vec![1, 16, 256],
+            heads: vec![(0, 1 << 12), (1 << 12, 1 << 12)],
+            end: 9,
+            picture: 9,
+        };
         let mut rows = Vec::new();
         ngrams.find_rows(&[], &[1, 2], &mut rows);
         ngrams.find_rows(&[1, 2], &[9, 3, 4, 5], &mut rows);

@@ -9,7 +9,7 @@ use strata_ops::{Pairing, Rope};
 const SCALING: &str = "rope.scaling.type";
 
 /// Positions that turn nothing.
-pub(crate) const NONE: Rope = Rope { pairing: Pairing::Adjacent, offset: 0, frequencies: Vec::new() };
+pub(crate) const NONE: Rope = Rope { pairing: Pairing::Adjacent, offset: 0, frequencies: Vec::new(), positions: None };
 
 /// How many pairs turn in a head, of whose values `key` counts those that do.
 pub(crate) fn pairs(source: &Source, key: &str, head: usize) -> Result<usize> {
@@ -44,7 +44,7 @@ pub(crate) fn read(source: &Source, pairing: Pairing, head: usize) -> Result<Rop
     let divisors = if source.has(name) { source.tensor(name, &[pairs])?.to_f32() } else { vec![1.0; pairs] };
     let plain = plain(base(source, "rope.freq_base")?, pairs);
     let frequencies = plain.iter().zip(divisors).map(|(plain, divisor)| plain / stretch / f64::from(divisor)).collect();
-    Ok(Rope { pairing, offset: 0, frequencies })
+    Ok(Rope { pairing, offset: 0, frequencies, positions: None })
 }
 
 /// The frequencies of a model that may be scaled by YaRN (Peng et al., 2023), and that leaves out its gain.

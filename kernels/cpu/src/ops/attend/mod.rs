@@ -1,5 +1,6 @@
 //! Attention: the store to the cache, and flash attention straight from its pages.
 
+pub mod all;
 pub mod cache;
 mod cells;
 mod decode;
@@ -109,12 +110,13 @@ impl Attention {
         let (k, v) = (pass.read(op.k), placement.holds_values().then(|| pass.read(op.v)));
         let (k, v) = (&k[piece.values(heads * width)], v.as_ref().map(|v| &v[piece.values(heads * width)]));
         let [k_norm, v_norm] = [&op.k_norm, &op.v_norm].map(|norm| pass.weights.optional_norm(norm));
-        let (isa, turns) = (pass.cores.isa, Parts::new(&mut self.turns));
+        let (isa, turns, positions) = (pass.cores.isa, Parts::new(&mut self.turns), pass.positions(&op.rope));
+        let positions = positions.rows();
         pass.cores.pool.run(piece.segment.rows, &|row| {
             let (cell, buffer) = (piece.segment.position + row, &mut [0.0; MAX_WIDTH][..width]);
             // SAFETY: each task has its own row.
             let turn = &mut unsafe { turns.take(row, 1) }[0];
-            *turn = Turn::new(&op.rope, cell);
+            *turn = Turn::new(&op.rope, positions.of(piece.first + row, cell));
             with_simd!(isa, |s| for head in 0..heads {
                 let at = (row * heads + head) * width;
                 turn.apply(s, &op.rope, &k[at..][..width], k_norm, buffer);

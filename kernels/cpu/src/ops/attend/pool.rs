@@ -2,7 +2,7 @@
 
 use super::MAX_WIDTH;
 use super::rope::Turn;
-use crate::math::{lines, lines_mut, softmax_weight};
+use crate::math::{lines, lines_mut, moments, softmax_weight};
 use crate::ops::Pass;
 use crate::sequences::Sequences;
 use crate::simd::{Floats, Simd, WIDTH, with_simd};
@@ -36,7 +36,8 @@ pub fn run(pass: &Pass, op: &Pool, sequences: &mut Sequences) -> usize {
         bias: weights.vector(&norm.bias),
         eps: norm.eps,
     });
-    let mut bytes = 0;
+    let positions = pass.positions(&op.rope);
+    let (positions, mut bytes) = (positions.rows(), 0);
     for piece in pass.pieces {
         let Segment { position, rows, .. } = piece.segment;
         let scores = op.scores.as_ref().map(|scores| pass.read_piece(scores.scores, piece));
@@ -54,7 +55,7 @@ pub fn run(pass: &Pass, op: &Pool, sequences: &mut Sequences) -> usize {
             };
             let members: Vec<_> = ((cell + 1).saturating_sub(halves) * group..(cell + 1) * group).map(member).collect();
             let (pooled, key) = (&mut [0.0; MAX_WIDTH][..width], &mut [0.0; MAX_WIDTH][..width]);
-            let turn = Turn::new(&op.rope, cell * group);
+            let turn = Turn::new(&op.rope, positions.of(piece.first + (cell + 1) * group - 1 - position, cell * group));
             with_simd!(isa, |s| {
                 pool(s, &members, value_norm, pooled);
                 turn.apply(s, &op.rope, pooled, norm, key);
@@ -113,19 +114,4 @@ fn pool<S: Simd>(s: S, members: &[Member], norm: Option<Standardize>, out: &mut 
     for (sum, total) in out.iter_mut().zip(totals) {
         (s.load(sum) / total).store(sum);
     }
-}
-
-/// A row's mean, and `1 / sqrt(variance + eps)`.
-#[inline(always)]
-fn moments<S: Simd>(s: S, row: &[f32], eps: f32) -> (f32, f32) {
-    let (mut sum, mut squares) = (s.splat(0.0), s.splat(0.0));
-    for line in lines(row) {
-        sum = sum + s.load(line);
-    }
-    let mean = sum.sum() / row.len() as f32;
-    for line in lines(row) {
-        let deviation = s.load(line) - s.splat(mean);
-        squares = deviation.mul_add(deviation, squares);
-    }
-    (mean, 1.0 / (squares.sum() / row.len() as f32 + eps).sqrt())
 }

@@ -12,12 +12,12 @@ use std::ops::Range;
 use strata_ops::kv::PAGE_CELLS;
 
 /// Vectors of queries in a task.
-const VECTORS: usize = 4;
+pub(super) const VECTORS: usize = 4;
 
-const QUERIES: usize = VECTORS * WIDTH;
+pub(super) const QUERIES: usize = VECTORS * WIDTH;
 
 /// Lines in an expanded cell. The spare one keeps the cells of a page out of each other's sets in the cache.
-fn stride(width: usize) -> usize {
+pub(super) const fn stride(width: usize) -> usize {
     width / WIDTH + 1
 }
 
@@ -52,6 +52,8 @@ macro_rules! blocked {
         }
     };
 }
+
+pub(super) use blocked;
 
 /// The queries, scores and sums all hold a run of lines for one vector of queries, and then for the next.
 #[inline(always)]
@@ -137,21 +139,21 @@ impl Mask {
 
 /// The running softmax of a vector of queries.
 #[derive(Clone, Copy)]
-struct Softmax<S: Simd> {
+pub(super) struct Softmax<S: Simd> {
     largest: S::F,
-    total: S::F,
+    pub(super) total: S::F,
 }
 
 impl<S: Simd> Softmax<S> {
     #[inline(always)]
-    fn new(s: S) -> Self {
+    pub(super) fn new(s: S) -> Self {
         // A finite floor lets a tile that a query does not see change nothing, even if it comes first.
         Self { largest: s.splat(f32::MIN), total: s.splat(0.0) }
     }
 
     /// Turns a tile's scores into weights, and gives the factor that brings earlier sums to their scale.
     #[inline(always)]
-    fn weigh(&mut self, s: S, scores: &mut [Line]) -> S::F {
+    pub(super) fn weigh(&mut self, s: S, scores: &mut [Line]) -> S::F {
         let before = self.largest;
         for line in &*scores {
             self.largest = s.load(line).max(self.largest);
@@ -211,7 +213,7 @@ pub(super) fn dots<S: Simd, const M: usize, const N: usize>(
 
 /// Scores a strip of keys, `M` of them with `N` vectors of queries at a time.
 #[inline(always)]
-fn score<S: Simd, const M: usize, const N: usize>(
+pub(super) fn score<S: Simd, const M: usize, const N: usize>(
     s: S,
     queries: &[Line],
     width: usize,
@@ -236,7 +238,7 @@ fn score<S: Simd, const M: usize, const N: usize>(
 /// Rescales the sums and adds a tile's weighted values: `M` of a head's values with `N` vectors of queries at a time.
 /// The tile is summed on its own, as a sum of many keys would drown each single one.
 #[inline(always)]
-fn add_values<S: Simd, const M: usize, const N: usize>(
+pub(super) fn add_values<S: Simd, const M: usize, const N: usize>(
     s: S,
     weights: &[Line],
     factors: &[S::F],

@@ -88,9 +88,10 @@ impl Selector {
     fn score(&mut self, pass: &Pass, op: &Select, piece: &Piece, index: Reader, cells: usize) -> usize {
         let (isa, keys, rows) = (pass.cores.isa, index.placement.keys, piece.segment.rows);
         let (q, q_width) = (&*pass.read_piece(op.q, piece), pass.buffers.width(op.q));
-        let norm = pass.weights.optional_norm(&op.q_norm);
+        let (norm, positions) = (pass.weights.optional_norm(&op.q_norm), pass.positions(&op.rope));
+        let positions = positions.rows();
         pass.cores.for_rows(&mut self.queries[..q.len()], q_width, |row, out| {
-            let turn = Turn::new(&op.rope, piece.segment.position + row);
+            let turn = Turn::new(&op.rope, positions.of(piece.first + row, piece.segment.position + row));
             with_simd!(
                 isa,
                 |s| for (head, out) in q[row * q_width..].chunks(keys.width).zip(out.chunks_mut(keys.width)) {

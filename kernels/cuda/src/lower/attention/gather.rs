@@ -108,7 +108,7 @@ impl Lowering<'_> {
     /// A source with the macros of `sight.cuh`.
     fn sight_kernel(&self, source: Source, op: &Attend, seen: &Seen) -> Kernel {
         self.attention_kernel(source, op)
-            .with_rope(&op.rope)
+            .with_rope(&op.rope, self.target.program)
             .with("WINDOW", seen.window.unwrap_or(0))
             .with("BLOCK", seen.block.unwrap_or(0))
             .with("POOL", seen.pooled.map_or(0, |(_, size)| size))

@@ -81,10 +81,11 @@ impl Reading<'_> {
 
 impl Kernel {
     /// Adds the macros of `heads.cuh`.
-    pub(super) fn with_rope(self, rope: &Rope) -> Self {
+    pub(super) fn with_rope(self, rope: &Rope, program: &Program) -> Self {
         self.with("PAIRS", rope.frequencies.len())
             .with("ADJACENT", rope.pairing == Pairing::Adjacent)
             .with("ROPE_OFFSET", rope.offset)
+            .with("POSITIONS", rope.positions.as_ref().map_or(0, |positions| program[positions.stream].width))
     }
 }
 
@@ -138,7 +139,7 @@ impl Lowering<'_> {
         let is_bare = |norm: &Option<Norm>| norm.as_ref().is_some_and(|norm| norm.weight.is_none());
         let kernel = self
             .attention_kernel(Source::AttentionStore, op)
-            .with_rope(&op.rope)
+            .with_rope(&op.rope, self.target.program)
             .with("BARE_Q_NORM", is_bare(&op.q_norm))
             .with("BARE_K_NORM", is_bare(&op.k_norm))
             .with("V_NORM", op.v_norm.is_some())
@@ -150,7 +151,8 @@ impl Lowering<'_> {
             [&op.q_norm, &op.k_norm, &op.v_norm].map(|norm| self.head_norm(norm));
         let inputs = args![&self.rows_args(), storage, q, k, v, op.out.map(|_| scratch.queries).unwrap_or_default()];
         let turns = self.target.layout.weights.rope(&op.rope);
-        let args = args![&inputs, q_norm, k_norm, turns, q_eps, k_eps, v_norm, v_eps, lasting];
+        let args =
+            args![&inputs, q_norm, k_norm, turns, q_eps, k_eps, v_norm, v_eps, lasting, self.positions(&op.rope)];
         self.push(kernel.launch([self.count(), blocks, 1], 32 * warps, args));
     }
 
@@ -191,9 +193,19 @@ impl Lowering<'_> {
         norm.as_ref().map(|norm| (self.norm_weight(norm), norm.eps)).unwrap_or_default()
     }
 
+    /// `Turns` in `heads.cuh`.
+    pub(super) fn turns(&self, rope: &Rope) -> Args {
+        args![self.target.layout.weights.rope(rope), self.positions(rope)]
+    }
+
+    /// The stream of a rope's positions, or null.
+    fn positions(&self, rope: &Rope) -> Address {
+        rope.positions.as_ref().map(|positions| self.view(positions.stream).address).unwrap_or_default()
+    }
+
     /// `Preparation` in `heads.cuh`.
     pub(super) fn preparation(&self, norm: &Option<Norm>, rope: &Rope) -> Args {
         let (weight, eps) = self.head_norm(norm);
-        args![self.target.layout.weights.rope(rope), weight, eps, usize::from(norm.is_some())]
+        args![&self.turns(rope), weight, eps, usize::from(norm.is_some())]
     }
 }

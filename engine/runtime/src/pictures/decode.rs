@@ -1,0 +1,66 @@
+//! From a PNG or JPEG file to pixels. A file is untrusted, so its size is known and checked before it is decoded.
+
+use crate::error::refuse;
+use crate::{Error, Result};
+use image::metadata::Orientation;
+use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Rgb, RgbImage};
+use std::io::Cursor;
+
+/// The most bytes in a picture's file.
+pub const MAX_PICTURE_BYTES: usize = 20 << 20;
+
+/// The most pixels in a picture, before it is scaled.
+pub const MAX_PICTURE_PIXELS: usize = 52_000_000;
+
+/// The most that one side may be longer than the other, as in the model's own preprocessing.
+const MAX_ASPECT: usize = 200;
+
+/// A file whose header has been read.
+pub(super) struct Header<'a> {
+    decoder: Box<dyn ImageDecoder + 'a>,
+    orientation: Orientation,
+    /// The width and the height, once it is upright.
+    pub(super) size: [usize; 2],
+}
+
+fn damaged(cause: image::ImageError) -> Error {
+    Error::Refused(format!("a picture cannot be decoded: {}", cause.to_string().trim_end()))
+}
+
+impl<'a> Header<'a> {
+    pub(super) fn read(file: &'a [u8]) -> Result<Self> {
+        if file.len() > MAX_PICTURE_BYTES {
+            refuse!("a picture has {} bytes, and at most {MAX_PICTURE_BYTES} are taken; make it smaller", file.len());
+        }
+        let Ok(format @ (ImageFormat::Png | ImageFormat::Jpeg)) = image::guess_format(file) else {
+            refuse!("a picture is neither PNG nor JPEG; convert it to one of those");
+        };
+        let mut decoder =
+            Box::new(ImageReader::with_format(Cursor::new(file), format).into_decoder().map_err(damaged)?);
+        let [width, height] = <[u32; 2]>::from(decoder.dimensions()).map(|side| side as usize);
+        if !(1..=MAX_PICTURE_PIXELS).contains(&(width * height)) {
+            refuse!("a picture has {width} x {height} pixels, and 1 to {MAX_PICTURE_PIXELS} are taken; scale it");
+        }
+        if width.max(height) > MAX_ASPECT * width.min(height) {
+            refuse!("a picture has {width} x {height} pixels, and a side may be at most {MAX_ASPECT} times the other");
+        }
+        use Orientation::*;
+        let orientation = decoder.orientation().unwrap_or(NoTransforms);
+        let lies = matches!(orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
+        Ok(Self { decoder, orientation, size: if lies { [height, width] } else { [width, height] } })
+    }
+
+    /// The picture upright, and on white where it is transparent.
+    pub(super) fn decode(self) -> Result<RgbImage> {
+        let mut image = DynamicImage::from_decoder(self.decoder).map_err(damaged)?;
+        image.apply_orientation(self.orientation);
+        if !image.color().has_alpha() {
+            return Ok(image.into_rgb8());
+        }
+        let image = image.into_rgba8();
+        Ok(RgbImage::from_fn(image.width(), image.height(), |x, y| {
+            let [colours @ .., alpha] = image[(x, y)].0.map(u32::from);
+            Rgb(colours.map(|colour| ((colour * alpha + 255 * (255 - alpha) + 127) / 255) as u8))
+        }))
+    }
+}

@@ -1,0 +1,76 @@
+//! Running a batch, with the rows that the runtime makes for it: n-grams, rotary positions and pictures.
+
+use super::Scheduler;
+use crate::models::vision::{AXES, GROUP_SIZES};
+use crate::ngram_table::Rows;
+use crate::pictures::Pictures;
+use crate::{Result, Token};
+use std::ops::Range;
+use strata_ops::{Batch, BatchKind, Buffer, Feed, Segment, StageId};
+
+/// A segment, and the sequence that it continues.
+pub(super) struct Piece<'a> {
+    pub(super) segment: Segment,
+    /// The sequence's tokens. For the main pass they reach the segment at least.
+    pub(super) tokens: &'a [Token],
+    pub(super) pictures: &'a Pictures,
+}
+
+struct Inputs<'a> {
+    pieces: &'a [Piece<'a>],
+    positions: Option<Buffer>,
+    ngrams: Option<Rows<'a>>,
+}
+
+impl Inputs<'_> {
+    /// The pictures of a row's sequence, and the row's cell in it.
+    fn locate(&self, mut row: usize) -> (&Pictures, usize) {
+        for Piece { segment, pictures, .. } in self.pieces {
+            match row.checked_sub(segment.rows) {
+                Some(later) => row = later,
+                None => return (pictures, segment.position + row),
+            }
+        }
+        unreachable!("the row is the batch's")
+    }
+}
+
+impl Feed for Inputs<'_> {
+    fn fill(&self, buffer: Buffer, rows: Range<usize>, stride: usize, out: &mut [f32]) -> strata_ops::Result<()> {
+        if Some(buffer) != self.positions {
+            return self.ngrams.as_ref().expect("only n-grams are fed besides").fill(buffer, rows, stride, out);
+        }
+        for ((pictures, cell), out) in rows.map(|row| self.locate(row)).zip(out.chunks_mut(stride)) {
+            for (bits, axes) in out.as_chunks_mut::<AXES>().0.iter_mut().take(GROUP_SIZES).enumerate() {
+                *axes = pictures.rotary(cell >> bits << bits).map(|position| position as f32);
+            }
+        }
+        Ok(())
+    }
+
+    fn embedding(&self, row: usize) -> Option<&[f32]> {
+        let (pictures, cell) = self.locate(row);
+        pictures.embedding(cell)
+    }
+}
+
+impl Scheduler {
+    /// Runs a pass over `tokens`, which are the rows of the pieces.
+    pub(super) fn run_pass(
+        &mut self,
+        stage: StageId,
+        kind: BatchKind,
+        pieces: &[Piece],
+        tokens: &[Token],
+    ) -> Result<()> {
+        let mut rest = tokens;
+        let contexts = pieces.iter().map(|Piece { segment, tokens, .. }| {
+            [&tokens[..segment.position], rest.split_off(..segment.rows).expect("each row has a token")]
+        });
+        let table = self.ngram_table.as_ref().filter(|_| stage == self.model.passes.main);
+        let inputs =
+            Inputs { pieces, positions: self.model.positions, ngrams: table.map(|table| table.feed(contexts)) };
+        let segments: Vec<_> = pieces.iter().map(|piece| piece.segment).collect();
+        Ok(self.backend.run(stage, &Batch { kind, segments: &segments, tokens, feed: Some(&inputs) })?)
+    }
+}

@@ -1,0 +1,180 @@
+//! What pictures need: the operations of their encoder, rotary positions from a stream, and a batch's own embeddings.
+
+use crate::bounds::{self, EXACT, rounding};
+use crate::model::Model;
+use crate::pair::Pair;
+use crate::pass::{Pass, conversations, row_counts};
+use crate::sketch::Sketch;
+use crate::target::{Setup, Target};
+use crate::{Outcome, Suite, at, attend, select};
+use std::ops::Range;
+use strata_gguf::WeightType;
+use strata_ops::kv::KvFormat;
+use strata_ops::*;
+use strata_oracles::Errors;
+
+pub fn add(suite: &mut Suite) {
+    for width in [32, 288] {
+        suite.add(format!("encoder::standardize::{width}"), move |target| standardize(target, width));
+    }
+    suite.add("encoder::add_bias", add_bias);
+    for ty in [WeightType::F32, WeightType::F16, WeightType::BF16] {
+        suite.add(format!("encoder::half_a_group::{ty}"), move |target| half_a_group(target, ty, &[48, 80, 336], 96));
+    }
+    for ty in [WeightType::F16, WeightType::Q8_0] {
+        suite.add(format!("encoder::project_runs::{ty}"), move |target| project_runs(target, ty));
+    }
+    for (heads, width) in [(4, 72), (1, 64), (2, 80), (4, 8)] {
+        suite.add(format!("encoder::attend_all::{width}"), move |target| attend_all(target, heads, width, &ROWS));
+    }
+    suite.both("positions::attend", attend_by_stream);
+    suite.both("positions::pool_and_select", select_by_stream);
+    suite.both("embed::from_the_feed", own_embeddings);
+    suite.heavy().add("encoder::real::standardize", |target| standardize(target, 1152));
+    suite.heavy().add("encoder::real::half_a_group", |target| half_a_group(target, WeightType::F16, &[4304], 1152));
+    suite.heavy().add("encoder::real::attend_all", |target| attend_all(target, 16, 72, &[1100]));
+}
+
+/// More than a block of queries, then fewer than a tile of keys, with what the first left behind them.
+const ROWS: [usize; 3] = [132, 64, 12];
+
+/// Compares on a backend that takes only prompts, each as one chunk.
+fn check(target: Target, model: &Model, rows: &[usize]) -> Outcome {
+    let most = rows[0].next_multiple_of(64);
+    let mut setup = Setup::with_context(KvFormat::F16, most);
+    (setup.limits.chunk, setup.limits.span, setup.limits.decode_rows, setup.threads) = (most, most, 0, 2);
+    let mut backend = target.open(&model.program, &setup)?;
+    let mut interpreter = target.interpreter(&model.program, setup.limits.kv);
+    let mut errors = Errors::new(rounding(target, BatchKind::Prompt));
+    for (slot, &rows) in rows.iter().enumerate() {
+        let pass = Pass::prompt(slot, 0, rows).moved_to(0);
+        at(&pass, model.feeding(&pass, |batch| backend.run(model.stage, batch)))?;
+        model.feeding(&pass, |batch| interpreter.run(model.stage, batch));
+        at(&pass, model.compare(&mut *backend, &interpreter, &mut errors))?;
+    }
+    bounds::judge(&errors)
+}
+
+fn standardize(target: Target, width: usize) -> Outcome {
+    let mut sketch = Sketch::new();
+    let (stream, out) = (sketch.stream(width, 0.3), sketch.program.local(width));
+    let weights = &sketch.weights;
+    let norm = LayerNorm { weight: weights.gains(width), bias: weights.normal(&[width], 0.3), eps: 0.02 };
+    // These shifts have a mean, which the norm must take off.
+    let shift = weights.gains(width);
+    sketch.push(Op::Standardize(Box::new(Standardize { stream, shift, norm, out })));
+    check(target, &sketch.finish(&[stream, out], None), &ROWS)
+}
+
+fn add_bias(target: Target) -> Outcome {
+    let mut sketch = Sketch::new();
+    let (wide, in_runs, stream) = (sketch.operand(528), sketch.operand(96), sketch.stream(48, 1.0));
+    let gelu = Some(Activation::Gelu);
+    for (buffer, width, activation) in [(wide, 528, gelu), (in_runs, 4 * 96, gelu), (stream, 4 * 48, None)] {
+        sketch.push(Op::AddBias { buffer, bias: sketch.weights.normal(&[width], 0.5), activation });
+    }
+    check(target, &sketch.finish(&[wide, in_runs, stream], None), &ROWS)
+}
+
+/// Products whose width is no multiple of 32.
+fn half_a_group(target: Target, ty: WeightType, widths: &[usize], rows: usize) -> Outcome {
+    let mut sketch = Sketch::new();
+    let stream = sketch.stream(rows, 0.3);
+    for &width in widths {
+        let (input, deviation) = (sketch.operand(width), (width as f32).sqrt().recip());
+        let matrix = sketch.weights.typed(&[width, rows], ty, &mut |_, rng| deviation * rng.normal()).into();
+        sketch.push(Op::ProjectAdd { input, matrix, scale: 1.0, stream });
+    }
+    check(target, &sketch.finish(&[stream], None), &ROWS)
+}
+
+fn project_runs(target: Target, ty: WeightType) -> Outcome {
+    let mut sketch = Sketch::new();
+    let input = sketch.input(sketch.weights.lattice(96));
+    let outs = [sketch.program.local(96), sketch.program.stream(48)];
+    for out in outs {
+        let matrix = sketch.weights.matrix([4 * 96, 4 * sketch.program[out].width], ty);
+        sketch.push(Op::ProjectRuns { input, matrix, out });
+    }
+    check(target, &sketch.finish(&outs, None), &ROWS)
+}
+
+/// A stream of positions that have nothing to do with the cells.
+fn positions(sketch: &mut Sketch, pairs: usize) -> Option<Positions> {
+    let stream = sketch.feed(19, Lifetime::Stream, |rng, _| (0..19).map(|_| rng.below(1 << 20) as f32).collect());
+    Some(Positions { stream, columns: (0..pairs).map(|pair| 7 * pair % 19).collect() })
+}
+
+fn attend_all(target: Target, heads: usize, width: usize, rows: &[usize]) -> Outcome {
+    let mut sketch = Sketch::new();
+    let rope = Rope { positions: positions(&mut sketch, width / 2), ..attend::Turn::halves(width / 2).rope() };
+    let (qkv, out) = (sketch.operand(3 * heads * width), sketch.program.local(heads * width));
+    let (bias, scale) = (sketch.weights.normal(&[3 * heads * width], 0.3), 1.5 / (width as f32).sqrt());
+    sketch.push(Op::AttendAll(Box::new(AttendAll { qkv, bias, heads, rope, scale, out })));
+    check(target, &sketch.finish(&[out], None), rows)
+}
+
+/// Ends a model, and makes its ropes turn by a stream.
+fn turned_by_stream(build: impl FnOnce(&mut Sketch) -> Vec<Buffer>, pairs: usize) -> Model {
+    let mut sketch = Sketch::new();
+    let fed = positions(&mut sketch, pairs);
+    let results = build(&mut sketch);
+    let mut model = sketch.finish(&results, None);
+    model.program.stages[0]
+        .layers
+        .iter_mut()
+        .flatten()
+        .filter_map(Op::rope_mut)
+        .for_each(|rope| rope.positions = fed.clone());
+    model
+}
+
+fn attend_by_stream(target: Target, kind: BatchKind) -> Outcome {
+    let build = |sketch: &mut Sketch| {
+        let op = attend::PLAIN.op(sketch, None);
+        let results = op.out.into_iter().collect();
+        sketch.push(Op::Attend(Box::new(op)));
+        results
+    };
+    let model = turned_by_stream(build, 32);
+    let (mut pair, mut errors) = (Pair::poisoned(target, &model, KvFormat::F32)?, Errors::new(bounds::HALF));
+    for pass in conversations(kind) {
+        pair.run(model.stage, &pass)?;
+        at(&pass, model.compare(&mut *pair.backend, &pair.interpreter, &mut errors))?;
+    }
+    pair.finish().and(bounds::judge(&errors))
+}
+
+fn select_by_stream(target: Target, kind: BatchKind) -> Outcome {
+    select::short(target, kind, &turned_by_stream(|sketch| vec![select::PLAIN.push(sketch)], 32), KvFormat::F16)
+}
+
+/// Has embeddings for two rows in three.
+struct Embeddings(Vec<Vec<f32>>);
+
+impl Feed for Embeddings {
+    fn fill(&self, _: Buffer, _: Range<usize>, _: usize, _: &mut [f32]) -> Result<()> {
+        unreachable!("nothing else is fed")
+    }
+
+    fn embedding(&self, row: usize) -> Option<&[f32]> {
+        (row % 3 != 1).then(|| &*self.0[row])
+    }
+}
+
+fn own_embeddings(target: Target, kind: BatchKind) -> Outcome {
+    let mut sketch = Sketch::new();
+    let out = sketch.program.stream(2 * 96);
+    sketch.push(Op::Embed { table: sketch.weights.inputs(96), scale: 0.5, out });
+    let (model, setup) = (sketch.finish(&[out], None), Setup::default());
+    let (mut backend, mut errors) = (target.open(&model.program, &setup)?, Errors::new(EXACT));
+    let mut interpreter = target.interpreter(&model.program, setup.limits.kv);
+    let feed = Embeddings((0..141).map(|row| (0..96).map(|column| (100 * row + column) as f32).collect()).collect());
+    for pass in row_counts(kind) {
+        let batch = Batch { feed: Some(&feed), ..pass.batch() };
+        at(&pass, backend.run(model.stage, &batch))?;
+        interpreter.run(model.stage, &batch);
+        at(&pass, model.compare(&mut *backend, &interpreter, &mut errors))?;
+    }
+    bounds::judge(&errors)
+}
