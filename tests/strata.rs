@@ -176,3 +176,18 @@ fn the_doctor_says_why_no_gpu_is_used() {
     let doctor = strata("doctor");
     assert!(doctor.code == Some(0) && doctor.out.contains("models run on the CPU: "), "{}", doctor.out);
 }
+
+#[test]
+fn a_picture_comes_from_an_option_or_from_the_chat() {
+    const ONE_PIXEL: &[u8] = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\x01\0\0\0\x01\x08\0\0\0\0:~\x9bU\
+                               \0\0\0\nIDATx\x9cc`\x07\0\0\t\0\x08 #\xc3\x8c\0\0\0\0IEND\xaeB`\x82";
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    std::fs::write(folder.join("dot.png"), ONE_PIXEL).unwrap();
+    let run = format!("run {SMALL} --mmproj synth:qwen35moe-small-mmproj -n 12 --temperature 0");
+    let [plain, shown] = ["", "--image dot.png"].map(|image| strata_in(folder, &format!("{run} -p hello {image}")).out);
+    assert_ne!(plain, shown);
+    assert_eq!(finish(&mut command(folder, &run), "/image dot.png\nhello\n").out, shown);
+    strata_in(folder, &format!("{run} -p hello --image none.png")).is_refused("cannot read none.png");
+    strata_in(folder, &format!("run {SMALL} -p hello --image dot.png")).is_refused("--mmproj");
+}

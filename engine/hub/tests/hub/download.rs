@@ -44,6 +44,8 @@ fn a_label_fetches_its_shards_into_the_usual_layout() {
     assert!(snapshot.join(shards[1]).read_link().unwrap().ends_with(format!("blobs/{}", sha256(&content(shards[1])))));
 
     assert_eq!(hub.resolve(MODEL).unwrap(), snapshot.join("m-Q4_K_M.gguf"));
+    assert_eq!(hub.resolve(&strata_hub::mmproj(MODEL)).unwrap(), snapshot.join("mmproj-Q8_0.gguf"));
+    assert_refused(hub.resolve(&strata_hub::mmproj("hf:owner/repo:f16")), "mmproj-Q8_0.gguf");
     assert_refused(hub.resolve("hf:owner/repo:q2_k"), "m-Q4_K_M.gguf");
 }
 

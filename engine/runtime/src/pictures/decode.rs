@@ -3,7 +3,7 @@
 use crate::error::refuse;
 use crate::{Error, Result};
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Rgb, RgbImage};
+use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, Rgb, RgbImage};
 use std::io::Cursor;
 
 /// The most bytes in a picture's file.
@@ -14,6 +14,9 @@ pub const MAX_PICTURE_PIXELS: usize = 52_000_000;
 
 /// The most that one side may be longer than the other, as in the model's own preprocessing.
 const MAX_ASPECT: usize = 200;
+
+/// What a decoder may take besides the pixels. A small PNG can hold notes that inflate to gigabytes.
+const MAX_SCRATCH_BYTES: u64 = 32 << 20;
 
 /// A file whose header has been read.
 pub(super) struct Header<'a> {
@@ -35,8 +38,10 @@ impl<'a> Header<'a> {
         let Ok(format @ (ImageFormat::Png | ImageFormat::Jpeg)) = image::guess_format(file) else {
             refuse!("a picture is neither PNG nor JPEG; convert it to one of those");
         };
-        let mut decoder =
-            Box::new(ImageReader::with_format(Cursor::new(file), format).into_decoder().map_err(damaged)?);
+        let (mut reader, mut limits) = (ImageReader::with_format(Cursor::new(file), format), Limits::default());
+        limits.max_alloc = Some(MAX_SCRATCH_BYTES);
+        reader.limits(limits);
+        let mut decoder = Box::new(reader.into_decoder().map_err(damaged)?);
         let [width, height] = <[u32; 2]>::from(decoder.dimensions()).map(|side| side as usize);
         if !(1..=MAX_PICTURE_PIXELS).contains(&(width * height)) {
             refuse!("a picture has {width} x {height} pixels, and 1 to {MAX_PICTURE_PIXELS} are taken; scale it");

@@ -118,8 +118,8 @@ impl Pictures {
         Some(&embeddings[(cell - cells.start) * width..][..width])
     }
 
-    /// The sequence's tokens as conversations are told apart by them. A picture's are words of its SHA-256, with the top
-    /// bit set, which no token has.
+    /// The sequence's tokens as conversations are told apart by them. A picture's are words of its SHA-256, with the
+    /// top bit set, which no token has.
     pub(crate) fn marked(&self, tokens: &[Token]) -> Vec<Token> {
         let mut marked = tokens.to_vec();
         for Placed { cells, digest, .. } in &self.0 {

@@ -45,7 +45,7 @@ pub(super) fn resize(pixels: &[u8], [width, height]: [usize; 2], [new_width, new
     scaled
 }
 
-/// For each new pixel along a side, the first old one that it takes and the weights. The filter widens as a side shrinks.
+/// For each new pixel along a side, the first old one that it takes and the weights. They spread as a side shrinks.
 fn filters(old: usize, new: usize) -> Vec<(usize, Vec<i32>)> {
     let step = old as f64 / new as f64;
     let spread = step.max(1.0);
@@ -86,8 +86,13 @@ mod tests {
     }
 
     #[test]
-    fn a_picture_of_the_right_size_is_unchanged() {
+    fn the_pixels_are_those_of_pillow() {
         let pixels: Vec<u8> = (0..3 * 7 * 5u32).map(|i| (i * 89) as u8).collect();
         assert_eq!(resize(&pixels, [7, 5], [7, 5]), pixels);
+        let expected = [
+            12, 101, 197, 48, 137, 236, 70, 167, 98, 106, 213, 79, 140, 163, 72, 191, 101, 79, 192, 108, 121, 138, 46,
+            172, 169, 92, 179, 36, 138, 171, 62, 159, 196, 106, 195, 25,
+        ];
+        assert_eq!(resize(&pixels, [7, 5], [2, 6]), expected);
     }
 }

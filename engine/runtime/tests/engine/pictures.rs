@@ -254,7 +254,9 @@ fn an_encoder_is_planned_or_refused_by_name() {
     assert_says(&refusal(MOE, json!({ "mmproj": deep.path })), &["v.deepstack.0.norm.weight"]);
 
     let real = |model: &str, mmproj: Option<&str>| {
-        let table = json!({ "model": model, "mmproj": mmproj, "device": "cuda", "vram_budget_mib": 15360, "max_context": 8192 });
+        let table = json!({
+            "model": model, "mmproj": mmproj, "device": "cuda", "vram_budget_mib": 15360, "max_context": 8192,
+        });
         Plan::new(&serde_json::from_value(table).unwrap())
     };
     let encoder = Some("synth:qwen3.6-35b-mmproj");

@@ -76,7 +76,8 @@ pub enum Op {
     /// bias spans a run of that many rows. The batch is a prompt of whole runs that fits one chunk.
     AddBias { buffer: Buffer, bias: Tensor, activation: Option<Activation> },
     /// `out = matrix · input`, where a run of rows, as many as make the matrix's width, counts as one row of each
-    /// buffer. `out` is any buffer that is a multiple of 16 wide. The batch is a prompt of whole runs that fits one chunk.
+    /// buffer. `out` is any buffer that is a multiple of 16 wide. The batch is a prompt of whole runs that fits one
+    /// chunk.
     ProjectRuns { input: Buffer, matrix: Matrix, out: Buffer },
 }
 
