@@ -8,6 +8,9 @@
 //! same variation gives `miss_cost`, by regression. A draft row misses about as many experts as a plain step, whether
 //! or not it is accepted, so drafts pay only through the other term. Both are learned from pairs of consecutive steps,
 //! so a context that grows or a cache that warms up does not make an old measurement look good.
+//!
+//! Where the CPU computes a GPU's misses, pairs of steps flatter drafts in two ways, which `terms` and `LATE_MISSES`
+//! correct.
 
 use strata_ops::MAX_WINDOW;
 
@@ -20,6 +23,10 @@ const PRIOR_ALL_MISSES: f64 = 7.0;
 /// The misses of a draft row beside a plain step's. Rejected rows also evict experts that are needed again.
 const DRAFT_MISSES: f64 = 1.1;
 
+/// What a draft row adds to that if the CPU takes every miss. An expert then reaches VRAM some steps after it was first
+/// wanted, and longer steps pass more tokens meanwhile. Measured on the stand-in in 7 GiB.
+const LATE_MISSES: f64 = 0.3;
+
 /// One measured step.
 #[derive(Clone, Copy)]
 pub(crate) struct Step {
@@ -28,6 +35,9 @@ pub(crate) struct Step {
     /// The experts that it asked for, and those of them that the fastest tier lacked.
     pub(crate) lookups: f64,
     pub(crate) misses: f64,
+    /// The misses that the CPU computed for a GPU, and the time that they took.
+    pub(crate) cpu_misses: f64,
+    pub(crate) cpu_seconds: f64,
 }
 
 /// Means over the last few steps.
@@ -36,6 +46,8 @@ struct Recent {
     /// Seconds and misses, divided by the growth of their steps.
     seconds: f64,
     misses: f64,
+    cpu_seconds: f64,
+    cpu_misses: f64,
     /// What plain steps would have had.
     plain_lookups: f64,
     plain_misses: f64,
@@ -77,7 +89,9 @@ impl Cost {
         let prior = recent.seconds / (recent.plain_lookups / PRIOR_ALL_MISSES + recent.misses);
         let weight = (0.5 * recent.plain_misses).powi(2) + 25.0;
         let miss_cost = (self.regression[0] + weight * prior) / (self.regression[1] + weight);
-        let miss_cost = miss_cost.clamp(0.0, 0.98 * recent.seconds / recent.misses);
+        // The CPU's first miss in a layer costs more than the next, so the slope is below what misses take in all.
+        let miss_cost =
+            miss_cost.max(recent.cpu_seconds / recent.misses).clamp(0.0, 0.98 * recent.seconds / recent.misses);
         (recent.seconds - miss_cost * recent.misses, miss_cost)
     }
 
@@ -90,7 +104,10 @@ impl Cost {
 
     /// The time of a step with drafts, where a plain one takes 1.
     pub(super) fn relative(&self, drafts: usize, miss_share: f64) -> f64 {
-        (1.0 - miss_share) * self.growth(drafts) + miss_share * miss_growth(drafts)
+        let on_cpu = self.recent.map_or(0.0, |recent| recent.cpu_misses / recent.misses.max(0.01));
+        // While the bus takes a third of the misses, they are admitted at once.
+        let late = LATE_MISSES * (3.0 * on_cpu - 2.0).max(0.0) * drafts as f64;
+        (1.0 - miss_share) * self.growth(drafts) + miss_share * (miss_growth(drafts) + late)
     }
 
     pub(super) fn learn(&mut self, mut step: Step) {
@@ -121,6 +138,8 @@ impl Cost {
         self.recent = Some(Recent {
             seconds: mean(|recent| recent.seconds, step.seconds / growth),
             misses: mean(|recent| recent.misses, step.misses / growth),
+            cpu_seconds: mean(|recent| recent.cpu_seconds, step.cpu_seconds / growth),
+            cpu_misses: mean(|recent| recent.cpu_misses, step.cpu_misses / growth),
             plain_lookups: mean(|recent| recent.plain_lookups, step.lookups / (1 + step.drafts) as f64),
             plain_misses: mean(|recent| recent.plain_misses, step.misses / miss_growth(step.drafts)),
         });

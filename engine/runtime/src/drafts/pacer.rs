@@ -93,6 +93,8 @@ mod tests {
         miss_rate: f64,
         /// What a step in which everything misses adds.
         all_misses: f64,
+        /// Whether the CPU computes the misses. Then a step's first ones cost more, and drafts leave the cache staler.
+        on_cpu: bool,
     }
 
     /// Tokens for each unit of time, over many runs of a new pacer through answers of 256 tokens. Times are noisy, the
@@ -105,19 +107,25 @@ mod tests {
             let (mut pacer, mut seen) = (Pacer::new(), [false; MAX_WINDOW]);
             for _ in 0..answers {
                 pacer.interrupted();
-                let (mut tokens, mut polluted) = (0, 0.0);
+                let (mut tokens, mut polluted, mut stale) = (0, 0.0, 0.0);
                 while tokens < 256 {
                     let drafts = fixed.unwrap_or_else(|| pacer.choose(DEPTHS));
                     let accepted = (0..drafts).take_while(|_| rng.uniform() < world.acceptance).count();
                     polluted = 0.9 * polluted + 0.1 * (drafts - accepted) as f64 / (1 + drafts) as f64;
                     let cold = 1.0 + 2.0 * (tokens as f64 / -15.0).exp();
-                    let rate = (world.miss_rate * cold * (1.0 + 0.25 * polluted)).min(0.75);
+                    let rate = (world.miss_rate * cold * (1.0 + 0.25 * polluted + stale)).min(0.75);
+                    stale = 0.7 * stale + if world.on_cpu { 0.3 * 0.1 * drafts as f64 } else { 0.0 };
                     let misses = (0..=drafts).map(|_| rate * LOOKUPS * (0.5 + f64::from(rng.uniform()))).sum::<f64>();
-                    let seconds = 1.0 + world.draft_cost * drafts as f64 + world.all_misses * misses / LOOKUPS;
+                    let usual = rate * LOOKUPS * (1 + drafts) as f64;
+                    let waiting =
+                        world.all_misses * if world.on_cpu { 0.4 * usual + 0.6 * misses } else { misses } / LOOKUPS;
+                    let seconds = 1.0 + world.draft_cost * drafts as f64 + waiting;
                     let set_up = if std::mem::replace(&mut seen[drafts], true) { 0.0 } else { 2.0 };
                     let seconds = set_up + seconds * f64::from(1.0 + 0.05 * rng.normal());
                     pacer.verified(drafts, accepted);
-                    pacer.stepped(Step { drafts, seconds, lookups: LOOKUPS * (1 + drafts) as f64, misses });
+                    let (cpu_misses, cpu_seconds) = if world.on_cpu { (misses, waiting) } else { (0.0, 0.0) };
+                    let lookups = LOOKUPS * (1 + drafts) as f64;
+                    pacer.stepped(Step { drafts, seconds, lookups, misses, cpu_misses, cpu_seconds });
                     tokens += 1 + accepted;
                     time += seconds;
                 }
@@ -130,9 +138,10 @@ mod tests {
     #[test]
     fn pacing_loses_under_three_percent_to_no_drafts_and_little_to_the_best_window() {
         let tiers = [(0.0, 0.0), (0.06, 7.0), (0.22, 7.0), (0.22, 14.0), (0.22, 2.0), (0.4, 100.0)];
-        for (miss_rate, all_misses) in tiers {
+        let tiers = tiers.map(|tier| (tier, false)).into_iter().chain([((0.25, 6.0), true), ((0.08, 6.0), true)]);
+        for ((miss_rate, all_misses), on_cpu) in tiers {
             for (acceptance, draft_cost) in [0.0, 0.4, 0.8].into_iter().flat_map(|a| [0.1, 0.35, 0.8].map(|c| (a, c))) {
-                let world = World { acceptance, draft_cost, miss_rate, all_misses };
+                let world = World { acceptance, draft_cost, miss_rate, all_misses, on_cpu };
                 let fixed: Vec<_> = (0..=DEPTHS).map(|drafts| simulate(world, 20, Some(drafts))).collect();
                 let (plain, best) = (fixed[0], fixed.iter().copied().fold(0.0, f64::max));
                 let [first, settled] = [1, 20].map(|answers| simulate(world, answers, None));

@@ -69,7 +69,10 @@ impl Scheduler {
         let longest = windows.iter().map(Vec::len).max().unwrap_or(1);
         let (seconds, after) = (started.elapsed().as_secs_f64(), self.expert_counters());
         let [lookups, hits] = [after.lookups - before.lookups, after.hits - before.hits].map(|count| count as f64);
-        self.pacers[pacer].stepped(Step { drafts: longest - 1, seconds, lookups, misses: lookups - hits });
+        let cpu_misses = (after.cpu_experts - before.cpu_experts) as f64;
+        let cpu_seconds = (after.cpu_time - before.cpu_time).as_secs_f64();
+        let step = Step { drafts: longest - 1, seconds, lookups, misses: lookups - hits, cpu_misses, cpu_seconds };
+        self.pacers[pacer].stepped(step);
         let mut stats = self.stats.lock();
         stats.steps += 1;
         stats.generated_tokens += generated;
