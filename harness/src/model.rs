@@ -12,6 +12,11 @@ use std::path::PathBuf;
 use strata_gguf::Gguf;
 use strata_text::{ChatTemplate, Token, Tokenizer};
 
+/// Whether a MODEL is a file or a folder, and not the name of a download or a preset.
+pub fn is_path(model: &str) -> bool {
+    !model.starts_with("synth:") && !model.starts_with("hf:")
+}
+
 pub struct Model {
     /// Its shards, the first one first.
     pub paths: Vec<PathBuf>,
@@ -35,9 +40,8 @@ pub fn open_all(experiment: &Experiment, arms: &[String]) -> Result<Models> {
     let mut models = Models::new();
     for arm in experiment.arms.iter().filter(|arm| arms.contains(&arm.name)) {
         if !models.contains_key(&arm.model) {
-            let is_path = !arm.model.starts_with("synth:") && !arm.model.starts_with("hf:");
             let path = files::resolve(&experiment.root, &arm.model).display().to_string();
-            models.insert(arm.model.clone(), Model::open(if is_path { &path } else { &arm.model })?);
+            models.insert(arm.model.clone(), Model::open(if is_path(&arm.model) { &path } else { &arm.model })?);
         }
     }
     Ok(models)

@@ -28,8 +28,12 @@ pub struct Programs {
 pub fn options(experiment: &Experiment, arm: &Arm, model: &Model) -> Table {
     let mut options = arm.engine.clone();
     for (key, value) in &mut options {
-        let is_path =
-            |text: &&str| ["expert_profile", "park_dir"].contains(&key.as_str()) || key == "mtp" && *text != "auto";
+        let is_path = |text: &&str| match key.as_str() {
+            "expert_profile" | "park_dir" => true,
+            "mtp" => *text != "auto",
+            "mmproj" => crate::model::is_path(text),
+            _ => false,
+        };
         if let Some(path) = value.as_str().filter(is_path) {
             *value = files::resolve(&experiment.root, path).display().to_string().into();
         }

@@ -17,6 +17,15 @@ fn a_manifest_is_read_as_people_type_it() {
 }
 
 #[test]
+fn an_encoder_is_found_beside_the_manifest() {
+    let bench = Bench::with("");
+    let engine = "[engine]\ndevice = 'cpu'\nmax_context = 1024\nmmproj = 'eyes.gguf'";
+    bench.write("sub/m.toml", format!("model = 'synth:qwen35moe-small'\n{engine}"));
+    bench.write("sub/eyes.gguf", std::fs::read(model_file("synth:qwen35moe-small-mmproj")).unwrap());
+    assert_has(&bench.exits(0, "run sub/m.toml --dry-run"), &["yes"]);
+}
+
+#[test]
 fn a_mistake_is_named_with_its_line_and_a_suggestion() {
     let cases = [
         ("repeets = 3", "line 2", "`repeats`"),

@@ -44,7 +44,7 @@ fn set(source: &mut Source, root: &mut Table, key: &str, mut value: Value, argum
         }
     };
     // A path on the command line is relative to where the command runs, not to the manifest.
-    if ["model", "file", "references", "expert_profile", "mtp"].contains(&key.as_str()) {
+    if ["model", "file", "references", "expert_profile", "mtp", "mmproj"].contains(&key.as_str()) {
         anchor(&mut value);
     }
     let mut table = home;
