@@ -173,10 +173,8 @@ fn chat(args: &Args, engine: &Engine, mut pictures: Vec<Picture>) -> Result<()> 
                 chat.messages.push(Message { pictures: std::mem::take(&mut pictures), ..Message::user(line) });
                 match turn(args, engine, &chat) {
                     Ok(answer) => chat.messages.push(answer),
-                    Err(error)
-                        if interactive && matches!(error.downcast_ref(), Some(Error::ContextOverflow { .. })) =>
-                    {
-                        tracing::error!("{error}; /clear starts afresh");
+                    Err(error) if interactive && error.downcast_ref().is_some_and(Error::is_bad_input) => {
+                        tracing::error!("{error}; the message is dropped, and /clear starts afresh");
                         chat.messages.pop();
                     }
                     Err(error) => return Err(error),

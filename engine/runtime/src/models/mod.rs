@@ -89,7 +89,9 @@ impl Model {
         let architecture = usual_name(&source);
         let Some((_, build)) = ARCHITECTURES.iter().find(|(name, _)| *name == architecture) else {
             let known = ARCHITECTURES.map(|(name, _)| name).join(", ");
-            return Err(source.error(format_args!("the architecture `{architecture}` is not supported; {known} are")));
+            return Err(source.error(format_args!(
+                "the architecture `{architecture}` is not supported; the known ones are {known}"
+            )));
         };
         if let WithMtp::From(side) = mtp
             && usual_name(side) != architecture

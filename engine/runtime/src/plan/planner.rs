@@ -104,7 +104,11 @@ impl Layout {
         let page = planner.page_bytes(limits.kv);
         let streams = planner.experts.total() > if gpu.is_some() { vram_slots } else { ram_expert_slots };
         let checkpoint_spacing = match (streams, &gpu) {
-            (true, _) => STREAMING_SPACING,
+            (true, Some(_)) => STREAMING_SPACING,
+            // A CPU reads tokens slowly enough that a batch's fixed cost is only that of the experts on disk.
+            (true, None) => {
+                PAGE_CELLS.max(STREAMING_SPACING - STREAMING_SPACING * ram_expert_slots / planner.experts.total())
+            }
             (false, Some(_)) => PAGE_CELLS.max(planner.state_bytes() / STATE_BYTES_FOR_A_TOKEN),
             (false, None) => PAGE_CELLS,
         };

@@ -137,8 +137,12 @@ fn shards_run_with_an_empty_first_one_and_a_layer_across_two() {
 
 #[test]
 fn keys_that_cannot_be_honoured_are_named() {
-    let cases: [(&str, Value, &str); 14] = [
-        ("general.architecture", "mamba".into(), "`mamba` is not supported; qwen35moe, qwen35, qwen4exp, lfm2moe"),
+    let cases: [(&str, Value, &str); 17] = [
+        (
+            "general.architecture",
+            "mamba".into(),
+            "`mamba` is not supported; the known ones are qwen35moe, qwen35, qwen4exp, lfm2moe",
+        ),
         ("qwen35moe.block_count", 4_000_000u32.into(), "is missing"),
         ("qwen35moe.embedding_length", 512u32.into(), "`token_embd.weight` has the shape [256, 1024]"),
         ("qwen35moe.context_length", 0u32.into(), "context_length` is 0"),
@@ -152,6 +156,9 @@ fn keys_that_cannot_be_honoured_are_named() {
         ("qwen35moe.expert_used_count", 17u32.into(), "at most 16"),
         ("qwen35moe.ssm.state_size", 64u32.into(), "must be 128"),
         ("qwen35moe.nextn_predict_layers", 5u32.into(), "less than the 5 blocks"),
+        ("qwen35moe.nextn_predict_layers", 2u32.into(), "block 3 is no MTP block"),
+        ("qwen35moe.rope.dimension_count", 0u32.into(), "dimension_count` is 0"),
+        ("qwen35moe.rope.freq_base", 0f32.into(), "freq_base` is 0"),
     ];
     let mut edit = Edit::of(MOE);
     let metadata = edit.metadata.clone();

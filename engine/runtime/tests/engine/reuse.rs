@@ -37,6 +37,13 @@ fn only_what_follows_the_nearest_checkpoint_is_read_again_and_the_bits_are_the_s
 }
 
 #[test]
+fn a_short_conversation_is_reused_while_few_experts_are_on_disk() {
+    let (engine, first) = (open(MOE, json!({ "cap": 14 })), prompt(1, 200));
+    ask(&engine, &first, &[195]);
+    assert_eq!(ask(&engine, &[&first[..196], &prompt(2, 30)].concat(), &[]).0, 192);
+}
+
+#[test]
 fn a_next_turn_reads_only_what_is_new_with_or_without_drafts() {
     let model = two_tokens(MOE).write();
     let turns = |model: &str, mtp: usize| {

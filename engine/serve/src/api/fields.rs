@@ -17,12 +17,13 @@ const MAX_TOOL_NAME_BYTES: usize = 128;
 pub const MAX_LOGPROBS: usize = 100;
 
 /// Options of other servers that would change the reply, with the value at which they do not.
-const UNSUPPORTED: [(&str, i32); 11] = [
+const UNSUPPORTED: [(&str, i32); 12] = [
     ("n", 1),
     ("n_cmpl", 1),
     ("best_of", 1),
     ("grammar", 0),
     ("lora", 0),
+    ("image_data", 0),
     ("mirostat", 0),
     ("typical_p", 1),
     ("dynatemp_range", 0),

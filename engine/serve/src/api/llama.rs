@@ -64,7 +64,11 @@ pub fn detokenize(body: &Field, service: &Service) -> Result<String> {
 
 pub fn apply_template(body: &Field, service: &Service) -> Result<String> {
     let (mut job, _) = super::chat::read(body, service)?;
-    Ok(json!({ "prompt": service.tokenizer().decode(&job.prompt(service)?.tokens) }).to_string())
+    let prompt = job.prompt(service)?;
+    if !prompt.pictures.is_empty() {
+        return Err(body.get("messages").error("hold a picture, which a prompt's text cannot; use a chat route"));
+    }
+    Ok(json!({ "prompt": service.tokenizer().decode(&prompt.tokens) }).to_string())
 }
 
 pub fn props(service: &Service) -> Value {

@@ -44,6 +44,15 @@ fn every_protocol_shows_the_model_the_same_picture() {
 }
 
 #[test]
+fn a_route_of_plain_text_refuses_a_picture() {
+    let chat = showing(json!({ "type": "image_url", "image_url": { "url": url(0) } }));
+    let completion = json!({ "prompt": "[img-1]", "image_data": [{ "id": 1, "data": picture(0) }] });
+    for (route, body, word) in [("/apply-template", chat, "picture"), ("/completion", completion, "image_data")] {
+        assert!(SHARED.post(route, &body).json(400).to_string().contains(word), "{route}");
+    }
+}
+
+#[test]
 fn a_tool_may_answer_with_a_picture() {
     let count = |result: Value| {
         let messages = json!([

@@ -35,7 +35,7 @@ pub(crate) fn clamped(b: &mut Builder, block: Block, io: Io, router: Router) -> 
     source.require("expert_weights_norm", normed, normed, "true: only weights that sum to 1 are implemented")?;
     let [activation, of_shared] = clamps(block)?;
     let (same, rule) = (activation == of_shared, "the routed experts' limit: one limit for both is implemented");
-    source.require("swiglu_clamp_shexp", format_args!("another in block {}", block.index), same, rule)?;
+    source.require("swiglu_clamp_shexp", format_args!("different in block {}", block.index), same, rule)?;
     let (hidden, count) = (expert_width(block)?, source.optional_size("expert_shared_count")?);
     let shared = count.map(|count| shared(b, block, count * hidden)).transpose()?;
     routed(b, block, io, router, activation, shared)

@@ -17,11 +17,15 @@ pub(crate) fn trunk_blocks(source: &Source) -> Result<usize> {
     let all = source.size("block_count")?;
     let mtp = source.optional_size("nextn_predict_layers")?.unwrap_or(usize::from(is_in(source.block(all - 1))));
     source.require("nextn_predict_layers", mtp, mtp < all, format_args!("less than the {all} blocks"))?;
-    if is_in(source.block(all - mtp)) && !source.has_block(0) {
+    let first = all - mtp;
+    if is_in(source.block(first)) && !source.has_block(0) {
         return Err(source.error("this file holds an MTP block alone; give it with --mtp, and the model with -m"));
     }
-    source.skip(|name| block_of(name).is_some_and(|block| (all - mtp..all).contains(&block)));
-    Ok(all - mtp)
+    // A file may announce an MTP block and leave it out, but must not pass off a block of the trunk as one.
+    let sound = mtp == 0 || is_in(source.block(first)) || !source.has_block(first);
+    source.require("nextn_predict_layers", mtp, sound, format_args!("less: block {first} is no MTP block"))?;
+    source.skip(|name| block_of(name).is_some_and(|block| (first..all).contains(&block)));
+    Ok(first)
 }
 
 /// The block that follows a trunk of `index` blocks, if one is wanted and there.

@@ -13,7 +13,7 @@ pub(crate) const NONE: Rope = Rope { pairing: Pairing::Adjacent, offset: 0, freq
 
 /// How many pairs turn in a head, of whose values `key` counts those that do.
 pub(crate) fn pairs(source: &Source, key: &str, head: usize) -> Result<usize> {
-    let turned = source.optional_size(key)?.unwrap_or(head);
+    let turned = if source.value(key).is_some() { source.size(key)? } else { head };
     source.require(
         key,
         turned,
@@ -24,7 +24,7 @@ pub(crate) fn pairs(source: &Source, key: &str, head: usize) -> Result<usize> {
 }
 
 pub(crate) fn base(source: &Source, key: &str) -> Result<f64> {
-    Ok(source.optional_positive(key)?.unwrap_or(1e4).into())
+    Ok(if source.value(key).is_some() { source.positive(key)?.into() } else { 1e4 })
 }
 
 /// The frequencies with no scaling.
