@@ -49,7 +49,7 @@ pub fn run(args: &Args) -> Result<bool> {
     let (shard, count) = args.shard.unwrap_or((1, 1));
     let arms = experiment.shard(shard - 1, count);
     if arms.is_empty() {
-        tracing::warn!("shard {shard} of {count} has no arms, as those that are compared stay together");
+        eprintln!("Shard {shard} of {count} has no arms, as those that are compared stay together.");
     }
     if args.dry_run {
         return dry_run(&experiment, &arms).map(|()| true);
