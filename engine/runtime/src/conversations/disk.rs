@@ -13,6 +13,7 @@
 use super::history::{Checkpoint, History};
 use crate::hash::{self, Hasher};
 use crate::{Error, Result, Token};
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
@@ -29,7 +30,7 @@ const HEADER_WORDS: usize = 5;
 /// The index of one file.
 #[derive(Clone)]
 pub(super) struct Entry {
-    path: PathBuf,
+    pub(super) path: PathBuf,
     pub(super) history: History,
     /// The position and size of each state.
     states: Vec<[usize; 2]>,
@@ -162,7 +163,7 @@ impl Disk {
         }
     }
 
-    fn drop_damaged(&mut self, path: &Path, cause: &io::Error) {
+    pub(super) fn drop_damaged(&mut self, path: &Path, cause: &impl Display) {
         tracing::warn!("dropping the parked conversation {}: {cause}", path.display());
         self.remove(path);
     }

@@ -6,6 +6,8 @@
 mod disk;
 mod history;
 mod stops;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use self::disk::Disk;
 pub(crate) use self::history::History;
@@ -176,9 +178,9 @@ impl Conversations {
             backend.load_pages(slot, 0, &parked.pages[..position.div_ceil(PAGE_CELLS) * self.page_bytes])?;
             self.slots[slot].checkpoints = parked.checkpoints.clone();
             self.parked.extend(parked.history.outlives(prompt).then_some(parked));
-        } else if let Some((disk, file)) = self.disk.as_mut().zip(file) {
+        } else if let Some((disk, file)) = self.disk.as_mut().zip(file.as_ref()) {
             let checkpoints =
-                disk.read(&file, position, &mut |page, bytes| Ok(backend.load_pages(slot, page, bytes)?))?;
+                disk.read(file, position, &mut |page, bytes| Ok(backend.load_pages(slot, page, bytes)?))?;
             if checkpoints.is_none() {
                 position = 0;
                 backend.release(slot, 0)?;
@@ -188,7 +190,17 @@ impl Conversations {
         let Slot { history, checkpoints, .. } = &self.slots[slot];
         let live = in_place && position == history.tokens.len();
         if let Some(checkpoint) = checkpoints.iter().find(|checkpoint| !live && checkpoint.position == position) {
-            backend.load_state(slot, &checkpoint.state)?;
+            match (backend.load_state(slot, &checkpoint.state), self.disk.as_mut().zip(file)) {
+                // A build that lays out its states otherwise may have written the file. If it stayed, every request
+                // that starts like it would fail.
+                (Err(strata_ops::Error::Refused(cause)), Some((disk, file))) => {
+                    disk.drop_damaged(&file.path, &cause);
+                    backend.release(slot, 0)?;
+                    self.slots[slot].checkpoints.clear();
+                    position = 0;
+                }
+                (loaded, _) => loaded?,
+            }
         }
         Ok(position)
     }
