@@ -10,6 +10,8 @@ mod error;
 mod evidence;
 mod executor;
 mod experiment;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod journal;
 mod manifest;
 mod metric;

@@ -20,6 +20,8 @@ mod drafts;
 mod engine;
 mod error;
 mod files;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod hash;
 mod models;
 mod ngram_table;

@@ -211,6 +211,14 @@ impl Disk {
         read().inspect_err(|cause| self.drop_damaged(&entry.path, cause)).ok().transpose()
     }
 
+    /// Writes a file of any records, with the right checksums.
+    #[cfg(fuzzing)]
+    pub(crate) fn write_records(&self, all: &[Vec<u8>]) -> io::Result<()> {
+        let file = File::create(self.folder.join(format!("{:016x}-{SUFFIX}", self.key)))?;
+        let mut records = Records { file: &file, key: self.key };
+        all.iter().try_for_each(|record| records.write(record))
+    }
+
     /// Writes a conversation in place of its earlier turns. A failure loses only time, so it is a warning.
     pub(super) fn write(
         &mut self,
