@@ -1,4 +1,4 @@
-//! Entries for the targets in `fuzz/`.
+//! Entries for the targets in `.fuzz/`.
 
 use crate::error::BadInput;
 use crate::manifest::{self, Builds, Request};

@@ -1,4 +1,4 @@
-//! Entries for the targets in `fuzz/`.
+//! Entries for the targets in `.fuzz/`.
 
 use crate::conversations::{Conversations, Disk, History};
 use crate::files::Files;
