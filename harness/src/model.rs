@@ -3,7 +3,7 @@
 use crate::error::{BadInput, Stop};
 use crate::evidence::ModelId;
 use crate::experiment::Experiment;
-use crate::system::{files, hash, os};
+use crate::system::{files, hash};
 use crate::workload::PageCache;
 use anyhow::Result;
 use std::collections::BTreeMap;
@@ -80,8 +80,8 @@ impl Model {
             let prepare = || -> std::io::Result<_> {
                 let mut file = File::open(path)?;
                 match wanted {
-                    PageCache::Cold => os::evict(&file)?,
-                    PageCache::Warm if os::cached_share(&file) != Some(1.0) => {
+                    PageCache::Cold => strata_system::evict(&file)?,
+                    PageCache::Warm if strata_system::cached_share(&file) != Some(1.0) => {
                         std::io::copy(
                             &mut std::io::BufReader::with_capacity(1 << 20, &mut file),
                             &mut std::io::sink(),
@@ -90,7 +90,7 @@ impl Model {
                     _ => {}
                 }
                 let weight = file.metadata()?.len() as f64 / self.bytes as f64;
-                Ok(os::cached_share(&file).map(|share| share * weight))
+                Ok(strata_system::cached_share(&file).map(|share| share * weight))
             };
             let part = prepare().map_err(|error| Stop::failed(format!("page cache of {}: {error}", path.display())))?;
             share = share.zip(part).map(|(share, part)| share + part);

@@ -4,6 +4,7 @@ use crate::{Error, Result};
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 #[derive(Debug)]
 pub(crate) struct PartialFile {
@@ -28,7 +29,7 @@ impl PartialFile {
             Err(cause) if cause.kind() != io::ErrorKind::NotFound => return Err(cause),
             _ => {}
         }
-        if let Some(file) = unnamed::create(&Path::new(".").join(path).with_file_name("")) {
+        if let Some(file) = strata_system::create_unnamed(&Path::new(".").join(path).with_file_name("")) {
             return Ok(Self { path: path.into(), file, temporary: None });
         }
         // The name is fixed, so that the next attempt reuses what a killed process left.
@@ -41,7 +42,7 @@ impl PartialFile {
     }
 
     pub(crate) fn write_at(&self, bytes: &[u8], offset: u64) -> Result<()> {
-        write_all_at(&self.file, bytes, offset).map_err(|cause| self.error(cause))
+        strata_system::write_all_at(&self.file, bytes, offset).map_err(|cause| self.error(cause))
     }
 
     pub(crate) fn publish(&mut self) -> Result<()> {
@@ -50,12 +51,19 @@ impl PartialFile {
         // Only a rename can replace a file at once, so an unnamed one takes a name first.
         let temporary = match self.temporary.take() {
             Some(temporary) => temporary,
-            None => unnamed::link_beside(&self.file, &self.path).map_err(|cause| self.error(cause))?,
+            None => self.name_beside().map_err(|cause| self.error(cause))?,
         };
         fs::rename(&temporary, &self.path).map_err(|cause| {
             self.temporary = Some(temporary);
             self.error(cause)
         })
+    }
+
+    fn name_beside(&self) -> io::Result<PathBuf> {
+        static COUNT: AtomicUsize = AtomicUsize::new(0);
+        let name = format!(".{}-{}.partial", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed));
+        let name = self.path.with_file_name(name);
+        strata_system::link_unnamed(&self.file, &name).map(|()| name)
     }
 
     fn error(&self, cause: io::Error) -> Error {
@@ -69,59 +77,4 @@ impl Drop for PartialFile {
             let _ = fs::remove_file(temporary);
         }
     }
-}
-
-/// Files without a name, which vanish even if the process is killed.
-#[cfg(target_os = "linux")]
-mod unnamed {
-    use super::*;
-    use std::ffi::CString;
-    use std::os::fd::AsRawFd;
-    use std::os::unix::{ffi::OsStrExt, fs::OpenOptionsExt};
-
-    fn handle(file: &File) -> String {
-        format!("/proc/self/fd/{}", file.as_raw_fd())
-    }
-
-    pub(super) fn create(folder: &Path) -> Option<File> {
-        let file = File::options().write(true).custom_flags(libc::O_TMPFILE).open(folder).ok()?;
-        Path::new(&handle(&file)).exists().then_some(file)
-    }
-
-    pub(super) fn link_beside(file: &File, path: &Path) -> io::Result<PathBuf> {
-        let name = path.with_file_name(format!(".{}-{}.partial", std::process::id(), file.as_raw_fd()));
-        let (from, to) = (CString::new(handle(file))?, CString::new(name.as_os_str().as_bytes())?);
-        // SAFETY: both pointers are to strings that end in a zero and outlive the call.
-        let status = unsafe {
-            libc::linkat(libc::AT_FDCWD, from.as_ptr(), libc::AT_FDCWD, to.as_ptr(), libc::AT_SYMLINK_FOLLOW)
-        };
-        if status == 0 { Ok(name) } else { Err(io::Error::last_os_error()) }
-    }
-}
-
-#[cfg(not(target_os = "linux"))]
-mod unnamed {
-    use super::*;
-
-    pub(super) fn create(_: &Path) -> Option<File> {
-        None
-    }
-
-    pub(super) fn link_beside(_: &File, _: &Path) -> io::Result<PathBuf> {
-        Err(io::ErrorKind::Unsupported.into())
-    }
-}
-
-#[cfg(unix)]
-fn write_all_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
-    std::os::unix::fs::FileExt::write_all_at(file, bytes, offset)
-}
-
-#[cfg(not(unix))]
-fn write_all_at(mut file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
-    use io::{Seek, Write};
-    static POSITION: std::sync::Mutex<()> = std::sync::Mutex::new(());
-    let _held = POSITION.lock();
-    file.seek(io::SeekFrom::Start(offset))?;
-    file.write_all(bytes)
 }

@@ -46,6 +46,12 @@ impl Tensor {
         (&self.shard.path, self.offset as u64)
     }
 
+    /// Takes the pages under some of its bytes out of the process's resident set, once they have been copied.
+    pub fn drop_pages(&self, bytes: std::ops::Range<usize>) {
+        // SAFETY: a shard is a read-only mapping of its file.
+        unsafe { strata_system::drop_pages(&self.data()[bytes]) }
+    }
+
     /// Every value, dequantized.
     pub fn to_f32(&self) -> Vec<f32> {
         let mut values = vec![0.0; self.rows() * self.columns()];

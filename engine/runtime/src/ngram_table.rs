@@ -10,6 +10,7 @@ use std::io;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 use strata_ops::{Buffer, Feed};
+use strata_system::read_exact_at;
 
 /// They mostly wait, so their number is the depth of the disk's queue and does not follow the cores.
 const THREADS: usize = 16;
@@ -68,7 +69,7 @@ impl NgramTable {
             Store::File(file) => {
                 let (path, start) = tensor.location();
                 scratch.resize(bytes, 0);
-                read_at(file, scratch, start + (row * bytes) as u64).map_err(|source| {
+                read_exact_at(file, scratch, start + (row * bytes) as u64).map_err(|source| {
                     let what = format!("reading row {row} of the n-gram table in {}", path.display());
                     strata_ops::Error::Io { what, source }
                 })?;
@@ -112,26 +113,14 @@ impl Feed for Rows<'_> {
 fn map(file: &File, start: u64, bytes: usize) -> io::Result<Mmap> {
     // SAFETY: a model's file must not change while it is in use, as its own mapping requires too.
     let map = unsafe { MmapOptions::new().offset(start).len(bytes).map(file)? };
-    // Reading ahead would fetch a thousand rows for each one that is wanted. A refusal only costs speed.
-    #[cfg(unix)]
-    let _ = map.advise(memmap2::Advice::Random);
+    // Reading ahead would fetch a thousand rows for each one that is wanted.
+    strata_system::expect_random_reads(&map);
     Ok(map)
 }
 
 fn load(file: &File, start: u64, bytes: usize) -> io::Result<Vec<u8>> {
     let mut table = vec![0; bytes];
     let pieces = table.par_chunks_mut(PIECE_BYTES).enumerate();
-    pieces.try_for_each(|(index, piece)| read_at(file, piece, start + (index * PIECE_BYTES) as u64))?;
+    pieces.try_for_each(|(index, piece)| read_exact_at(file, piece, start + (index * PIECE_BYTES) as u64))?;
     Ok(table)
-}
-
-#[cfg(unix)]
-fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-    std::os::unix::fs::FileExt::read_exact_at(file, buffer, offset)
-}
-
-#[cfg(windows)]
-fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-    let count = std::os::windows::fs::FileExt::seek_read(file, buffer, offset)?;
-    if count == buffer.len() { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
 }

@@ -83,7 +83,11 @@ impl Metrics {
             ("parked_bytes", "Checkpoints and parked conversations in RAM", Some(stats.parked_bytes as f64)),
             ("planned_vram_bytes", "VRAM in the plan", Some(plan.vram_mib * MIB)),
             ("planned_ram_bytes", "RAM in the plan", Some(plan.ram_mib * MIB)),
-            ("resident_bytes", "RAM that the process holds", resident_bytes()),
+            (
+                "resident_bytes",
+                "RAM that the process holds",
+                strata_system::resident_bytes(std::process::id()).map(|bytes| bytes as f64),
+            ),
         ] {
             page.family(name, "gauge", help, value.map(|value| ("", value)));
         }
@@ -108,12 +112,4 @@ impl Page {
         self.0 += &format!("# HELP strata_{name} {help}\n# TYPE strata_{name} {kind}\n");
         self.0.extend(samples.into_iter().map(|(suffix, value)| format!("strata_{name}{suffix} {value}\n")));
     }
-}
-
-/// `None` where there is no `/proc`.
-fn resident_bytes() -> Option<f64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kib: f64 =
-        status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?.split_whitespace().next()?.parse().ok()?;
-    Some(kib * 1024.0)
 }

@@ -6,7 +6,7 @@ use crate::error::{BadInput, refuse};
 use crate::journal::Destination;
 use crate::manifest::{self, Builds};
 use crate::programs::Programs;
-use crate::system::{files, os};
+use crate::system::files;
 use anyhow::{Context, Result, ensure};
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -105,7 +105,7 @@ fn build(commit: &str, home: &Path) -> Result<()> {
     }
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
     cargo.args(["build", "--release", "--locked", "--bin", "strata-bench", "--target-dir"]).arg(home.join("target"));
-    os::tie_to_parent(&mut cargo);
+    strata_system::tie_to_parent(&mut cargo);
     let status = cargo.current_dir(&tree).status();
     remove()?;
     if !status.context("cannot run cargo")?.success() {

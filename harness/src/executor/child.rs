@@ -2,7 +2,6 @@
 
 use crate::error::Stop;
 use crate::system::monitor::{self, Monitor};
-use crate::system::os;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
@@ -24,7 +23,7 @@ impl Child {
             let log = (log.to_owned(), file.metadata()?.len());
             let (input, output) =
                 if pipes { (Stdio::piped(), Stdio::piped()) } else { (Stdio::null(), file.try_clone()?.into()) };
-            os::tie_to_parent(command);
+            strata_system::tie_to_parent(command);
             let vram_before = monitor::vram_in_use();
             let process = command.stdin(input).stdout(output).stderr(file).spawn()?;
             Ok(Self { monitor: Monitor::start(process.id(), vram_before), process, log })

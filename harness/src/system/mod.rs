@@ -4,4 +4,3 @@ pub mod files;
 pub mod hash;
 pub mod machine;
 pub mod monitor;
-pub mod os;

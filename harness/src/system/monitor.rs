@@ -1,6 +1,5 @@
 //! Watches a child's memory, and what else the machine is doing, from outside the child.
 
-use super::os;
 use crate::metric::{MIB, Metric, Metrics};
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::{Device, Nvml};
@@ -45,7 +44,7 @@ struct Peaks {
 
 fn poll(peaks: &Mutex<Peaks>, pid: u32) -> std::sync::MutexGuard<'_, Peaks> {
     let mut peaks = peaks.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-    peaks.resident = peaks.resident.max(os::resident_bytes(pid));
+    peaks.resident = peaks.resident.max(strata_system::peak_resident_bytes(pid));
     peaks.process_vram = peaks.process_vram.max(vram_of(pid));
     peaks.device_vram = peaks.device_vram.max(vram_in_use());
     peaks
@@ -71,7 +70,7 @@ impl Monitor {
                 drop(poll(&shared, pid));
             }
         });
-        Self { pid, vram_before, start: (Instant::now(), os::cpu_seconds_except(pid)), peaks, _stop: stop }
+        Self { pid, vram_before, start: (Instant::now(), strata_system::cpu_seconds_except(pid)), peaks, _stop: stop }
     }
 
     /// The peaks and the other load since the process started.
@@ -83,7 +82,8 @@ impl Monitor {
         let mut metrics = Metrics::default();
         metrics.set(Metric::VramPeak, vram.map(|bytes| bytes as f64 / MIB));
         metrics.set(Metric::RssPeak, peaks.resident.map(|bytes| bytes as f64 / MIB));
-        let others = os::cpu_seconds_except(self.pid).zip(self.start.1).map(|(now, then)| (now - then).max(0.0));
+        let others =
+            strata_system::cpu_seconds_except(self.pid).zip(self.start.1).map(|(now, then)| (now - then).max(0.0));
         let cores = others.map(|seconds| seconds / self.start.0.elapsed().as_secs_f64());
         metrics.set(Metric::OtherLoad, cores.map(|cores| (cores * 100.0).round() / 100.0));
         metrics

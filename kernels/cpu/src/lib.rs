@@ -18,14 +18,12 @@ mod product;
 mod runner;
 mod sequences;
 mod simd;
-mod system;
 mod weights;
 
 pub use backend::{Footprint, Options, footprint, open};
 pub use isa::Isa;
 pub use pool::Pool;
 pub use runner::{ExpertJob, ExpertRunner};
-pub use system::zeroed_bytes;
 
 /// What kernels run on.
 struct Cores {

@@ -28,7 +28,7 @@ impl<T: Plain> Region<T> {
         let bytes = len.saturating_mul(size_of::<T>());
         let map = MmapMut::map_anon(bytes.max(1))
             .map_err(|error| Error::OutOfMemory(format!("the system refused {bytes} bytes of RAM: {error}")))?;
-        crate::system::prefer_huge_pages(&map);
+        strata_system::prefer_huge_pages(map.as_ptr(), map.len());
         Ok(Self { map, len, values: PhantomData })
     }
 

@@ -3,7 +3,6 @@
 use crate::memory::Region;
 use crate::ops::attend::cache::{Placement, Reader, Writer, window_pages};
 use crate::ops::delta;
-use crate::system::zeroed_bytes;
 use std::ops::Range;
 use strata_ops::kv::{KvFormat, PAGE_CELLS, PageLayout};
 use strata_ops::{Cache, CacheSpec, Cells, Error, Limits, Program, Progress, Result, Ring, RingSpec, Segment, State};
@@ -197,7 +196,7 @@ impl Sequences {
         let progress = sequence.progress.to_bytes();
         let parts: Vec<_> =
             [&STATE_TAG[..], &progress].into_iter().chain(sequence.state_parts().map(|part| &*part)).collect();
-        let mut saved = zeroed_bytes(parts.iter().map(|part| part.len()).sum());
+        let mut saved = strata_system::zeroed_bytes(parts.iter().map(|part| part.len()).sum());
         let mut rest = &mut saved[..];
         for part in parts {
             rest.split_off_mut(..part.len()).expect("the parts fill it").copy_from_slice(part);

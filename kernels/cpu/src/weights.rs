@@ -5,7 +5,6 @@ use crate::math::Rms;
 use crate::memory::{Parts, Region};
 use crate::prefetch::CACHE_LINE;
 use crate::product::{Shape, Tiled};
-use crate::system::drop_pages;
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use strata_gguf::Tensor;
@@ -52,7 +51,7 @@ impl Weights {
             // SAFETY: pieces do not overlap.
             tile::pack(tensor.ty, tensor.columns(), piece.data(), unsafe { parts.take(*start, piece.tiled_bytes()) });
             let row_bytes = tensor.ty.row_bytes(tensor.columns());
-            drop_pages(tensor, rows.start * row_bytes..rows.end * row_bytes);
+            tensor.drop_pages(rows.start * row_bytes..rows.end * row_bytes);
         });
         Ok(Self { tiles, matrices, vectors: load_vectors(program) })
     }
@@ -87,7 +86,7 @@ fn load_vectors(program: &Program) -> HashMap<String, Vec<f32>> {
     let convolutions: HashSet<_> = convolutions.map(|tensor| &tensor.name).collect();
     let load = |tensor: &Tensor| {
         let mut values = tensor.to_f32();
-        drop_pages(tensor, 0..tensor.data().len());
+        tensor.drop_pages(0..tensor.data().len());
         if convolutions.contains(&tensor.name) {
             let taps = tensor.columns();
             values = (0..taps).flat_map(|tap| values[tap..].iter().step_by(taps)).copied().collect();

@@ -31,7 +31,6 @@ mod source;
 mod split;
 mod store;
 mod stream;
-mod system;
 mod tier;
 mod visit;
 

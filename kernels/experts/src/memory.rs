@@ -1,10 +1,8 @@
 //! Anonymous memory that several threads, and a device, use in disjoint parts.
 
-use crate::system;
 use memmap2::{MmapMut, MmapRaw};
 use strata_ops::{Error, Result};
-
-pub(crate) const HUGE_PAGE: usize = 2 << 20;
+use strata_system::HUGE_PAGE;
 
 /// Zeroed bytes that start at a huge page. They take no RAM until they are touched.
 pub(crate) struct Memory {
@@ -21,7 +19,7 @@ impl Memory {
             let mib = len >> 20;
             Error::OutOfMemory(format!("{mib} MiB of RAM for experts were refused ({error}); try a lower RAM budget"))
         })?);
-        system::prefer_huge_pages(&map);
+        strata_system::prefer_huge_pages(map.as_ptr(), map.len());
         Ok(Self { map: Some(map), len })
     }
 

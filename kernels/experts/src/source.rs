@@ -1,7 +1,6 @@
 //! Reading experts from the model's files, a piece at a time, and laying them out in tiles.
 
 use crate::memory::Memory;
-use crate::system;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -51,8 +50,8 @@ impl ModelFile {
             .map_err(|source| Error::Io { what: format!("opening {} for its experts", path.display()), source })?;
         // Some file systems accept the flag and refuse the reads.
         let mut probe = [0; 2 * BLOCK];
-        let direct = system::open_direct(path)
-            .filter(|file| system::read_at(file, &mut aligned(&mut probe)[..BLOCK], 0).is_ok());
+        let direct = strata_system::open_direct(path)
+            .filter(|file| strata_system::read_at(file, &mut aligned(&mut probe)[..BLOCK], 0).is_ok());
         if direct.is_none() {
             tracing::debug!("{} allows no direct reads, so experts pass through the page cache", path.display());
         }
@@ -69,7 +68,7 @@ impl ModelFile {
         let buffer = &mut aligned(scratch)[..(lead + len).next_multiple_of(block)];
         let mut done = 0;
         while done < lead + len {
-            match system::read_at(file, &mut buffer[done..], offset - lead as u64 + done as u64) {
+            match strata_system::read_at(file, &mut buffer[done..], offset - lead as u64 + done as u64) {
                 // Only the end of the file cuts a block.
                 Ok(count) if count == 0 || (done + count < lead + len && count % block != 0) => {
                     return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the file was cut short while in use"));

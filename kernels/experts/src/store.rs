@@ -2,7 +2,7 @@
 
 use crate::heat::Heat;
 use crate::layout::{Key, Layout};
-use crate::memory::{HUGE_PAGE, Memory};
+use crate::memory::Memory;
 use crate::places::Places;
 use crate::profile::Profile;
 use crate::promote::Transfer;
@@ -13,6 +13,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use strata_ops::experts::{ExpertId, ExpertTable};
 use strata_ops::{Error, ExpertCounters, Result};
+use strata_system::HUGE_PAGE;
 
 /// The largest page size of any system, at which the ring starts and ends so that it can be pinned alone.
 const PAGE: usize = 64 << 10;

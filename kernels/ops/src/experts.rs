@@ -89,3 +89,9 @@ impl ExpertTable {
         (whole..=self.total()).take_while(|&slots| self.bytes_of(slots) <= bytes).last().unwrap_or(whole)
     }
 }
+
+/// How many of some misses leave the cache stale, so that their experts are worth promoting in the background. The bus's
+/// misses are admitted at once. Where they are a third or more they keep it fresh, and further copies only delay them.
+pub fn stale_misses(on_cpu: f64, on_bus: f64) -> f64 {
+    (on_cpu - 2.0 * on_bus).max(0.0)
+}

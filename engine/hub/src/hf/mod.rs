@@ -181,7 +181,10 @@ impl<'a> Repository<'a> {
             let relative = format!("{}blobs/{}", "../".repeat(name.split('/').count() + 1), blob.hash);
             // A link that is there leads nowhere, or to a file of the wrong size.
             let _ = fs::remove_file(&link);
-            symlink(&relative, &link).or_else(|_| fs::rename(&stored, &link)).map_err(Error::io("create", &link))?;
+            // Without the right to make links, the snapshot holds the file itself.
+            strata_system::symlink(relative.as_ref(), &link)
+                .or_else(|_| fs::rename(&stored, &link))
+                .map_err(Error::io("create", &link))?;
         }
         Ok(())
     }
@@ -245,15 +248,4 @@ impl<'a> Repository<'a> {
         let scope = if self.hub.offline { " (in the cache alone, as HF_HUB_OFFLINE is set)" } else { "" };
         Error::input(format!("hf:{}{scope}", self.address.id), problem)
     }
-}
-
-#[cfg(unix)]
-fn symlink(target: &str, link: &Path) -> std::io::Result<()> {
-    std::os::unix::fs::symlink(target, link)
-}
-
-/// Links need privileges on Windows, where the snapshot holds the file itself.
-#[cfg(not(unix))]
-fn symlink(_: &str, _: &Path) -> std::io::Result<()> {
-    Err(std::io::ErrorKind::Unsupported.into())
 }

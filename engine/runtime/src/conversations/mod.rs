@@ -232,7 +232,7 @@ impl Conversations {
         }
         // The slot's own checkpoints are the same ones, and are counted already.
         self.evict(held + self.parking_bytes(&history));
-        let mut pages = strata_cpu::zeroed_bytes(history.pages() * self.page_bytes);
+        let mut pages = strata_system::zeroed_bytes(history.pages() * self.page_bytes);
         backend.save_pages(slot, 0, &mut pages)?;
         checkpoints.extend(last);
         self.parked.push(Parked { history, checkpoints, pages });

@@ -105,8 +105,7 @@ impl Cost {
     /// The time of a step with drafts, where a plain one takes 1.
     pub(super) fn relative(&self, drafts: usize, miss_share: f64) -> f64 {
         let on_cpu = self.recent.map_or(0.0, |recent| recent.cpu_misses / recent.misses.max(0.01));
-        // While the bus takes a third of the misses, they are admitted at once.
-        let late = LATE_MISSES * (3.0 * on_cpu - 2.0).max(0.0) * drafts as f64;
+        let late = LATE_MISSES * strata_ops::experts::stale_misses(on_cpu, 1.0 - on_cpu) * drafts as f64;
         (1.0 - miss_share) * self.growth(drafts) + miss_share * (miss_growth(drafts) + late)
     }
 

@@ -3,7 +3,6 @@
 use super::mib;
 use crate::Device;
 use std::fmt::{self, Display, Formatter};
-use std::path::Path;
 use strata_cpu::Isa;
 use strata_cuda::Gpu;
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
@@ -36,13 +35,12 @@ impl Machine {
         let system = System::new_with_specifics(wanted.with_cpu(CpuRefreshKind::nothing())).ok();
         let cpu = system.as_ref().and_then(|system| system.cpus().first());
         let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-        let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
         Self {
             cpu: cpu.map_or("CPU", |cpu| cpu.brand().trim()).into(),
             // A core's second thread only competes with the first, unless there are very few.
             cores: System::physical_core_count().map_or(allowed, |physical| allowed.min(physical.max(4))),
             available: system.as_ref().map_or(ASSUMED_RAM, |system| system.available_memory() as usize),
-            cgroup_room: cgroup_room(Path::new("/sys/fs/cgroup"), &groups),
+            cgroup_room: strata_system::cgroup_room(),
             ram_gb: std::env::var_os("RAM_GB").map(|value| value.to_string_lossy().into()),
             gpu: match device {
                 Device::Cpu => Err("--device is cpu".into()),
@@ -68,57 +66,5 @@ impl Display for Machine {
             }
             Err(why) => writeln!(f, "\nGPU       none is used, so models run on the CPU: {why}"),
         }
-    }
-}
-
-/// The least room under the limits of the listed groups and their ancestors. Cached files count as room, since the
-/// kernel drops them. Systems without control groups list none.
-fn cgroup_room(root: &Path, groups: &str) -> Option<usize> {
-    let rooms = groups.lines().filter_map(|line| {
-        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-        let (root, limits, usage, cached): (_, &[&str], _, _) = match controllers {
-            "" => (root.into(), &["memory.max", "memory.high"], "memory.current", ["active_file", "inactive_file"]),
-            _ if controllers.split(',').any(|name| name == "memory") => {
-                let cached = ["total_active_file", "total_inactive_file"];
-                (root.join("memory"), &["memory.limit_in_bytes"], "memory.usage_in_bytes", cached)
-            }
-            _ => return None,
-        };
-        let room = |group: &Path| {
-            let read = |name: &str| std::fs::read_to_string(root.join(group).join(name)).unwrap_or_default();
-            let number = |text: &str| text.trim().parse::<usize>().ok();
-            let limit = limits.iter().filter_map(|name| number(&read(name))).min()?;
-            let stat = read("memory.stat");
-            let files = stat.lines().filter_map(|line| line.split_once(' ')).filter(|(name, _)| cached.contains(name));
-            let files: usize = files.filter_map(|(_, bytes)| number(bytes)).sum();
-            Some(limit.saturating_sub(number(&read(usage)).unwrap_or(0).saturating_sub(files)))
-        };
-        Path::new(path.trim_start_matches('/')).ancestors().filter_map(room).min()
-    });
-    rooms.min()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_tightest_ancestor_sets_the_room_and_cached_files_do_not_count() {
-        let root = tempfile::tempdir().unwrap();
-        let write = |path: &str, text: &str| {
-            let path = root.path().join(path);
-            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
-            std::fs::write(path, text).unwrap();
-        };
-        write("pod/app/memory.max", "max\n");
-        assert_eq!(cgroup_room(root.path(), "0::/pod/app\n"), None);
-        write("pod/memory.max", "1000\n");
-        write("pod/memory.current", "900\n");
-        write("pod/memory.stat", "anon 200\nactive_file 300\ninactive_file 400\n");
-        assert_eq!(cgroup_room(root.path(), "0::/pod/app\n"), Some(800));
-        // A container sees its own group at the root, under the host's name for it.
-        write("memory/memory.limit_in_bytes", "500\n");
-        assert_eq!(cgroup_room(root.path(), "5:cpu:/a\n4:memory:/docker/a\n"), Some(500));
-        assert_eq!(cgroup_room(root.path(), ""), None);
     }
 }

@@ -1,7 +1,6 @@
 //! Embeddings, read from the model's file.
 
 use super::Pass;
-use crate::system::drop_pages;
 use strata_gguf::{Tensor, dequantize};
 use strata_ops::{Buffer, Op, Program};
 
@@ -30,7 +29,7 @@ impl Embedder {
         for ((tokens, first_row), out) in runs.zip(pass.write(out).chunks_mut(RESIDENT_ROWS * width)) {
             self.rows_read += tokens.len();
             if self.rows_read > RESIDENT_ROWS {
-                drop_pages(table, 0..table.data().len());
+                table.drop_pages(0..table.data().len());
                 self.rows_read = tokens.len();
             }
             pass.cores.for_rows(out, width, |row, out| {

@@ -171,7 +171,7 @@ impl Backend for Cuda {
     fn save_state(&mut self, slot: usize) -> Result<Vec<u8>> {
         self.enter(slot)?;
         let sequences = &self.setup.layout.sequences;
-        let mut saved = strata_cpu::zeroed_bytes(Progress::BYTES + sequences.slot_bytes);
+        let mut saved = strata_system::zeroed_bytes(Progress::BYTES + sequences.slot_bytes);
         let (progress, state) = saved.split_at_mut(Progress::BYTES);
         progress.copy_from_slice(&self.progress[slot].to_bytes());
         self.executor.stream.download(state, sequences.start + slot * sequences.slot_bytes).map(|()| saved)

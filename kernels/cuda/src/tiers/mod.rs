@@ -11,7 +11,7 @@ use crate::upload::upload;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use strata_experts::{Change, Promotion, Split, Store, StoreOptions};
-use strata_ops::experts::{ExpertId, ExpertTable};
+use strata_ops::experts::{ExpertId, ExpertTable, stale_misses};
 use strata_ops::{ExpertCounters, Limits, Result};
 
 pub use mailbox::{Mailbox, SETTLED_BYTES};
@@ -205,10 +205,9 @@ impl Tiers {
             return self.publish(stream);
         }
         self.end_promotions()?;
-        // Where the bus takes a third of the misses or more, those keep the cache fresh, and more copies only delay them.
         let (on_cpu, on_bus) = std::mem::take(&mut self.misses);
-        let promotions =
-            self.store.promotions(on_cpu.saturating_sub(2 * on_bus).min(PROMOTIONS_FOR_A_ROW * self.last_rows));
+        let stale = stale_misses(on_cpu as f64, on_bus as f64) as usize;
+        let promotions = self.store.promotions(stale.min(PROMOTIONS_FOR_A_ROW * self.last_rows));
         self.promoting = !promotions.is_empty();
         for promotion in &promotions {
             if let Promotion::Load { evicted: Some(evicted), .. } = *promotion {

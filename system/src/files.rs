@@ -1,0 +1,63 @@
+//! Reads and writes at an offset, which several threads may make on one file, and links.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::path::Path;
+
+/// Reads some bytes at an offset, and says how many.
+pub fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+    #[cfg(unix)]
+    return std::os::unix::fs::FileExt::read_at(file, buffer, offset);
+    #[cfg(windows)]
+    return std::os::windows::fs::FileExt::seek_read(file, buffer, offset);
+}
+
+fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<usize> {
+    #[cfg(unix)]
+    return std::os::unix::fs::FileExt::write_at(file, bytes, offset);
+    #[cfg(windows)]
+    return std::os::windows::fs::FileExt::seek_write(file, bytes, offset);
+}
+
+/// Fills a buffer from an offset.
+pub fn read_exact_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+    whole(buffer.len(), ErrorKind::UnexpectedEof, |done| read_at(file, &mut buffer[done..], offset + done as u64))
+}
+
+/// Writes all the bytes at an offset.
+pub fn write_all_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
+    whole(bytes.len(), ErrorKind::WriteZero, |done| write_at(file, &bytes[done..], offset + done as u64))
+}
+
+/// Repeats a transfer, which is told how many bytes are done, until all are.
+fn whole(len: usize, stalled: ErrorKind, mut transfer: impl FnMut(usize) -> io::Result<usize>) -> io::Result<()> {
+    let mut done = 0;
+    while done < len {
+        match transfer(done) {
+            Ok(0) => return Err(stalled.into()),
+            Ok(count) => done += count,
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}
+
+/// Makes a symbolic link to a file. Windows allows that only to some users, so callers need another way too.
+pub fn symlink(target: &Path, link: &Path) -> io::Result<()> {
+    #[cfg(unix)]
+    return std::os::unix::fs::symlink(target, link);
+    #[cfg(windows)]
+    return std::os::windows::fs::symlink_file(target.components().collect::<std::path::PathBuf>(), link);
+}
+
+#[test]
+fn a_read_past_the_end_is_an_error() {
+    let file = tempfile::tempfile().unwrap();
+    write_all_at(&file, b"ata", 3).unwrap();
+    write_all_at(&file, b"str", 0).unwrap();
+    let mut buffer = [0; 4];
+    read_exact_at(&file, &mut buffer, 2).unwrap();
+    assert_eq!(&buffer, b"rata");
+    assert_eq!(read_exact_at(&file, &mut buffer, 3).unwrap_err().kind(), ErrorKind::UnexpectedEof);
+}

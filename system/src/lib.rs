@@ -1,0 +1,28 @@
+//! The calls that differ between operating systems.
+//!
+//! What only Linux has is in `linux.rs`, and `portable.rs` has a function of the same name for every other system.
+//! There, advice is ignored and measurements are `None`, so a caller needs no case of its own.
+
+#[cfg_attr(not(target_os = "linux"), path = "portable.rs")]
+#[cfg_attr(target_os = "linux", path = "linux.rs")]
+mod os;
+
+mod cgroup;
+mod files;
+
+pub use cgroup::cgroup_room;
+pub use files::{read_at, read_exact_at, symlink, write_all_at};
+pub use os::{
+    cached_share, cpu_seconds_except, create_unnamed, drop_pages, evict, expect_random_reads, link_unnamed,
+    open_direct, peak_resident_bytes, prefer_huge_pages, resident_bytes, tie_to_parent,
+};
+
+/// The size of a huge page.
+pub const HUGE_PAGE: usize = 2 << 20;
+
+/// Zeros that are about to be overwritten. They ask for huge pages, which spare the copy most of its page faults.
+pub fn zeroed_bytes(len: usize) -> Vec<u8> {
+    let bytes = vec![0; len];
+    prefer_huge_pages(bytes.as_ptr(), len);
+    bytes
+}

@@ -1,0 +1,47 @@
+//! What other systems do in place of the calls in `linux.rs`.
+#![allow(missing_docs, clippy::missing_safety_doc, reason = "linux.rs has each contract")]
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::process::Command;
+
+pub fn open_direct(_: &Path) -> Option<File> {
+    None
+}
+
+pub fn create_unnamed(_: &Path) -> Option<File> {
+    None
+}
+
+pub fn link_unnamed(_: &File, _: &Path) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub fn cached_share(_: &File) -> Option<f64> {
+    None
+}
+
+pub fn evict(_: &File) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub fn prefer_huge_pages(_: *const u8, _: usize) {}
+
+pub fn expect_random_reads(_: &[u8]) {}
+
+pub unsafe fn drop_pages(_: &[u8]) {}
+
+pub fn tie_to_parent(_: &mut Command) {}
+
+pub fn resident_bytes(_: u32) -> Option<u64> {
+    None
+}
+
+pub fn peak_resident_bytes(_: u32) -> Option<u64> {
+    None
+}
+
+pub fn cpu_seconds_except(_: u32) -> Option<f64> {
+    None
+}
