@@ -13,7 +13,9 @@ pub(crate) const MAX_DIMENSIONS: usize = 4;
 // many gigabytes cannot exhaust memory.
 const MAX_HEADER_BYTES: usize = 96 << 20;
 const MAX_KEYS: u64 = 1 << 16;
-const MAX_TENSORS: u64 = 1 << 20;
+const MAX_TENSORS: u64 = 1 << 17;
+/// In all arrays together. Whoever reads one may widen each byte of it to many.
+const MAX_ITEMS: u64 = 1 << 22;
 const MAX_NAME_BYTES: usize = 1024;
 
 pub(crate) struct Header {
@@ -27,7 +29,7 @@ pub(crate) fn decode(file: &[u8]) -> Result<Header, String> {
     if !file.starts_with(MAGIC) {
         return Err(describe_other_file(file));
     }
-    let mut cursor = Cursor { file, position: MAGIC.len() };
+    let mut cursor = Cursor { file, position: MAGIC.len(), items: 0 };
     match cursor.u32()? {
         // Version 3 only added big-endian files.
         2 | VERSION => {}
@@ -171,11 +173,13 @@ fn describe_other_file(file: &[u8]) -> String {
 pub(crate) struct Cursor<'a> {
     file: &'a [u8],
     position: usize,
+    /// Those of the arrays so far.
+    items: u64,
 }
 
 impl<'a> Cursor<'a> {
     /// Checks that `count` items of `size` bytes are left, and gives their length.
-    pub(crate) fn require(&self, count: u64, size: usize) -> Result<usize, String> {
+    fn require(&self, count: u64, size: usize) -> Result<usize, String> {
         let end = self.position as u128 + u128::from(count) * size as u128;
         if end > MAX_HEADER_BYTES as u128 {
             Err(format!("the header is damaged: a length of {count} before byte {} is too large", self.position))
@@ -200,8 +204,18 @@ impl<'a> Cursor<'a> {
         self.array().map(u32::from_le_bytes)
     }
 
-    pub(crate) fn u64(&mut self) -> Result<u64, String> {
+    fn u64(&mut self) -> Result<u64, String> {
         self.array().map(u64::from_le_bytes)
+    }
+
+    /// The length of an array.
+    pub(crate) fn count(&mut self) -> Result<u64, String> {
+        let count = self.u64()?;
+        self.items = self.items.saturating_add(count);
+        if self.items > MAX_ITEMS {
+            return Err(format!("the header is damaged: an array of {count} items is too large"));
+        }
+        Ok(count)
     }
 
     pub(crate) fn text(&mut self) -> Result<&'a str, String> {

@@ -72,7 +72,6 @@ impl Metadata {
     getters! {
         string, optional_string -> &str, "a string", Value::as_str;
         usize, optional_usize -> usize, "a whole number from 0 up", |value| value.as_int()?.try_into().ok();
-        int, optional_int -> i64, "a whole number", Value::as_int;
         f32, optional_f32 -> f32, "a finite number", |value| value.as_f32().filter(|number| number.is_finite());
         bool, optional_bool -> bool, "a boolean", Value::as_bool;
         strings, optional_strings -> Vec<&str>, "a list of strings", |value| match value.as_array()? {
@@ -81,7 +80,6 @@ impl Metadata {
         };
         ints, optional_ints -> Vec<i64>, "a list of whole numbers", |value| items(value, Value::as_int);
         f32s, optional_f32s -> Vec<f32>, "a list of numbers", |value| items(value, Value::as_f32);
-        bools, optional_bools -> Vec<bool>, "a list of booleans", |value| items(value, Value::as_bool);
     }
 
     fn convert<'a, T>(&'a self, key: &str, kind: &str, convert: fn(&'a Value) -> Option<T>) -> Result<Option<T>> {

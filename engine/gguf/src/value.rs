@@ -134,16 +134,13 @@ macro_rules! values {
             }
 
             fn decode(cursor: &mut Cursor) -> Result<Self, String> {
-                let (tag, count) = (cursor.u32()?, cursor.u64()?);
+                let (tag, count) = (cursor.u32()?, cursor.count()?);
                 Ok(match tag {
                     $($tag => {
                         let bytes = cursor.take(count, size_of::<$ty>())?;
                         Self::$variant(bytes.chunks_exact(size_of::<$ty>()).map(Scalar::decode).collect())
                     })*
-                    STRING => {
-                        cursor.require(count, size_of::<u64>())?;
-                        Self::String((0..count).map(|_| cursor.text()).collect::<Result<_, _>>()?)
-                    }
+                    STRING => Self::String((0..count).map(|_| cursor.text()).collect::<Result<_, _>>()?),
                     ARRAY => return Err("arrays of arrays are not supported".into()),
                     other => return Err(format!("the header is damaged: {other} is not a value type")),
                 })

@@ -96,13 +96,10 @@ fn what_is_written_is_read() {
 fn getters_convert_or_say_why_not() {
     let metadata = metadata();
     assert_eq!(metadata.string("key.a").unwrap(), "llama");
-    assert_eq!((metadata.usize("key.b").unwrap(), metadata.int("small").unwrap()), (41, -3));
+    assert_eq!(metadata.usize("key.b").unwrap(), 41);
     assert_eq!((metadata.f32("eps").unwrap(), metadata.f32("key.b").unwrap()), (1e-6, 41.0));
     assert_eq!(metadata.strings("tokens").unwrap(), ["", "Ġé", "x"]);
-    assert_eq!(
-        (metadata.ints("sections").unwrap(), metadata.bools("mask").unwrap()),
-        (vec![11, 10], vec![true, false])
-    );
+    assert_eq!(metadata.ints("sections").unwrap(), [11, 10]);
     assert_eq!(
         (metadata.optional_bool("flag").unwrap(), metadata.optional_bool("absent").unwrap()),
         (Some(true), None)
@@ -167,7 +164,7 @@ fn failed_downloads_are_named() {
 fn damaged_headers_are_named() {
     let huge = (1u64 << 62).to_le_bytes();
     // After a tensor's name come its dimension count (4 bytes), dimensions (8 each), type (4) and offset (8).
-    let cases: [(&str, usize, &[u8], &str); 17] = [
+    let cases: [(&str, usize, &[u8], &str); 19] = [
         ("GGUF", 4, &[9], "version 9"),
         ("GGUF", 4, &[0, 0, 0, 3], "big-endian"),
         ("GGUF", 8, &huge, "claims"),
@@ -175,6 +172,8 @@ fn damaged_headers_are_named() {
         ("key.b", 4, b"\x1b", "unprintable"),
         ("key.b", 5, &[77], "77 is not a value type"),
         ("tokens", 14, &huge, "too large"),
+        ("mask", 12, &[0, 0, 0, 4], "67108864 items"),
+        ("key.a", 9, &huge, "too large"),
         ("llama", 0, &[0xff], "not UTF-8"),
         ("blk.0.b", 6, b"a", "`blk.0.a` appears twice"),
         ("blk.0.b", 7, &[5], "5 dimensions"),
