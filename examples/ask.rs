@@ -14,7 +14,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let engine = Engine::open(&options)?;
     println!("{}", engine.plan().summary());
 
-    let mut chat = Chat { enable_thinking: Some(false), ..Chat::default() };
+    let mut chat = Chat::default();
+    chat.enable_thinking = Some(false);
     for question in ["What is the capital of France?", "Which river runs through it?"] {
         println!("\n> {question}");
         chat.messages.push(Message::user(question));

@@ -53,7 +53,7 @@ static TOOLS: LazyLock<[Tool; 1]> = LazyLock::new(|| {
         "m": { "anyOf": [{ "type": "string" }, { "type": "null" }] },
     });
     let parameters = json!({ "properties": properties, "$defs": { "o": { "type": "object" } } });
-    [Tool { name: "f".into(), description: String::new(), parameters }]
+    [Tool::new("f", "", parameters)]
 });
 
 fn seeds() -> impl Iterator<Item = Vec<u8>> {
@@ -67,7 +67,9 @@ fn parse<'a>(mut parser: ReplyParser, pieces: impl Iterator<Item = &'a str>) -> 
     let mut deltas: Vec<_> = pieces.flat_map(|piece| parser.push(piece)).collect();
     deltas.extend(parser.finish());
     for delta in &deltas {
-        let (Delta::Reasoning(text) | Delta::Text(text) | Delta::Call(text) | Delta::Arguments(text)) = delta;
+        let (Delta::Reasoning(text) | Delta::Text(text) | Delta::Call(text) | Delta::Arguments(text)) = delta else {
+            panic!("{delta:?} is not known here");
+        };
         assert!(!text.is_empty(), "{deltas:?}");
     }
     let mut reply = Reply::default();
@@ -77,11 +79,11 @@ fn parse<'a>(mut parser: ReplyParser, pieces: impl Iterator<Item = &'a str>) -> 
 
 fuzz_target!(init: strata_fuzz::seed("reply", seeds()), |input: &[u8]| {
     let [form, rest, text @ ..] = input else { return };
-    let syntax = Syntax {
-        tools: FORMS[usize::from(*form) % FORMS.len()].0,
-        reasoning: [Reasoning::Off, Reasoning::Optional, Reasoning::Open][usize::from(rest % 3)],
-        thoughts: [ReasoningFormat::Think, ReasoningFormat::Channel][usize::from(rest / 3 % 2)],
-    };
+    let syntax = Syntax::new(
+        [Reasoning::Off, Reasoning::Optional, Reasoning::Open][usize::from(rest % 3)],
+        [ReasoningFormat::Think, ReasoningFormat::Channel][usize::from(rest / 3 % 2)],
+        FORMS[usize::from(*form) % FORMS.len()].0,
+    );
     let parser = || ReplyParser::new(syntax, if *rest < 240 { &*TOOLS } else { &[] });
     let pieces: Vec<_> = text.split(|&byte| byte == 0xff).map(String::from_utf8_lossy).collect();
     let text = pieces.concat();

@@ -5,7 +5,7 @@ use crate::hash::Hasher;
 use crate::models::{Model, WithMtp};
 use crate::{Auto, Error, Mtp, Options, Result};
 use strata_gguf::Gguf;
-use strata_text::{ChatTemplate, TextError, Tokenizer};
+use strata_text::{ChatTemplate, Tokenizer};
 
 /// The model, the side file with its MTP block, and its encoder of pictures.
 pub(crate) struct Files {
@@ -57,18 +57,14 @@ impl Files {
     /// The tokenizer and the chat template, for a model with this many rows of logits.
     pub(crate) fn text(&self, vocabulary: usize) -> Result<(Tokenizer, ChatTemplate)> {
         let (metadata, path) = (self.model.metadata(), self.model.paths()[0].display());
-        let named = |error| match error {
-            TextError::Metadata(error) => error.into(),
-            error => Error::Model(format!("{path}: {error}")),
-        };
-        let tokenizer = Tokenizer::from_gguf(metadata).map_err(named)?;
+        let tokenizer = Tokenizer::from_gguf(metadata)?;
         if tokenizer.len() > vocabulary {
             let tokens = tokenizer.len();
             return Err(Error::Model(format!(
                 "{path}: the tokenizer has {tokens} tokens, and the embedding {vocabulary}"
             )));
         }
-        let chat_template = ChatTemplate::from_gguf(metadata, &tokenizer).map_err(named)?;
+        let chat_template = ChatTemplate::from_gguf(metadata, &tokenizer)?;
         Ok((tokenizer, chat_template))
     }
 

@@ -131,6 +131,7 @@ impl Answer {
             Delta::Text(text) => (Some(Kind::Text), Some(text)),
             Delta::Call(name) => (Some(Kind::Call { id: new_id("call_"), name, number: self.calls().count() }), None),
             Delta::Arguments(text) => (None, Some(text)),
+            _ => return,
         };
         if let Some(kind) = kind.filter(|kind| self.blocks.last().is_none_or(|last| last.kind != *kind)) {
             changes.extend(self.blocks.len().checked_sub(1).map(Change::Close));

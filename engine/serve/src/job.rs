@@ -72,14 +72,7 @@ impl Job {
     pub fn prompt(&mut self, service: &Service) -> Result<Prompt> {
         let chat = match &mut self.input {
             Input::Chat(chat) => chat,
-            Input::Tokens(tokens) => {
-                return Ok(Prompt {
-                    tokens: std::mem::take(tokens),
-                    boundaries: vec![],
-                    pictures: vec![],
-                    syntax: service.template.syntax(),
-                });
-            }
+            Input::Tokens(tokens) => return Ok(Prompt::new(std::mem::take(tokens), service.template.syntax())),
         };
         if self.tool_choice == ToolChoice::None {
             chat.tools.clear();
@@ -93,7 +86,7 @@ impl Job {
 
     /// Tokenizes, compiles the grammar and queues the work. It can take a while, so it runs off the server's thread.
     pub fn submit(mut self, service: &Service) -> Result<Running> {
-        let Prompt { tokens, boundaries, pictures, syntax } = self.prompt(service)?;
+        let Prompt { tokens, boundaries, pictures, syntax, .. } = self.prompt(service)?;
         let chat = if let Input::Chat(chat) = &self.input { Some(chat) } else { None };
         let tools = chat.map_or(&[][..], |chat| &chat.tools);
         let demand = Demand::new(self.schema.as_ref(), tools, &self.tool_choice, self.parallel_calls)?;

@@ -11,19 +11,16 @@ mod tokenizer;
 
 pub use chat::{Chat, ChatTemplate, Message, Picture, Prompt, Role, Tool, ToolCall};
 pub use reply::{Delta, Reasoning, ReasoningFormat, Reply, ReplyParser, Syntax, ToolFormat};
-pub use stream::{StopMatcher, TextStream, Utf8Decoder};
+pub use stream::TextStream;
 pub use tokenizer::{Encode, Tokenizer};
 
 /// An index into a model's vocabulary.
 pub type Token = u32;
 
-/// Why a tokenizer or a template cannot be loaded, or a chat cannot be rendered. Each is bad input.
-#[derive(Debug, thiserror::Error)]
+/// Why a chat cannot be rendered. It counts as bad input.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum TextError {
-    /// A metadata key is missing, inconsistent, or names a tokenizer that is not implemented.
-    #[error(transparent)]
-    Metadata(#[from] strata_gguf::Error),
     /// The template does not compile, or fails on this chat.
     #[error("the model's chat template failed: {0}")]
     Template(String),

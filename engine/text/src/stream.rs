@@ -6,13 +6,13 @@ use crate::{Token, Tokenizer};
 
 /// Decodes bytes that arrive in pieces, with the result of [`String::from_utf8_lossy`] on the whole.
 #[derive(Debug, Default)]
-pub struct Utf8Decoder {
+struct Utf8Decoder {
     pending: Vec<u8>,
 }
 
 impl Utf8Decoder {
     /// Returns the characters that `bytes` complete.
-    pub fn push(&mut self, bytes: &[u8]) -> String {
+    fn push(&mut self, bytes: &[u8]) -> String {
         self.pending.extend_from_slice(bytes);
         let tail = self.pending.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let unfinished = std::str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
@@ -21,14 +21,14 @@ impl Utf8Decoder {
     }
 
     /// Returns U+FFFD if the bytes ended inside a character.
-    pub fn finish(&mut self) -> String {
+    fn finish(&mut self) -> String {
         String::from_utf8_lossy(&std::mem::take(&mut self.pending)).into_owned()
     }
 }
 
 /// Cuts text at the first stop string to be completed, and holds back what may be the start of one.
 #[derive(Debug)]
-pub struct StopMatcher {
+struct StopMatcher {
     stops: Vec<String>,
     held: String,
     matched: Option<usize>,
@@ -36,7 +36,7 @@ pub struct StopMatcher {
 
 impl StopMatcher {
     /// Empty strings are ignored.
-    pub fn new(stops: &[String]) -> Self {
+    fn new(stops: &[String]) -> Self {
         Self {
             stops: stops.iter().filter(|stop| !stop.is_empty()).cloned().collect(),
             held: String::new(),
@@ -45,7 +45,7 @@ impl StopMatcher {
     }
 
     /// Returns the text that is now known to precede any stop string.
-    pub fn push(&mut self, text: &str) -> String {
+    fn push(&mut self, text: &str) -> String {
         if self.matched.is_some() {
             return String::new();
         }
@@ -64,12 +64,12 @@ impl StopMatcher {
     }
 
     /// The stop string that ended the text.
-    pub fn stopped(&self) -> Option<&str> {
+    fn stopped(&self) -> Option<&str> {
         self.matched.map(|index| self.stops[index].as_str())
     }
 
     /// Returns what was held back.
-    pub fn finish(&mut self) -> String {
+    fn finish(&mut self) -> String {
         std::mem::take(&mut self.held)
     }
 }
@@ -120,5 +120,39 @@ impl TextStream {
     /// Returns what was held back.
     pub fn finish(&mut self) -> String {
         self.stops.push(&self.decoder.finish()) + &self.stops.finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const AWKWARD_BYTES: &[u8] = &[97, 0x80, 0x9f, 0xa9, 0xc3, 0xe2, 0xed, 0xf0, 0xff];
+
+    proptest! {
+        #[test]
+        fn decoding_in_pieces_is_decoding_the_whole(
+            pieces in prop::collection::vec(prop::collection::vec(prop::sample::select(AWKWARD_BYTES), 0..4), 0..12),
+        ) {
+            let mut decoder = Utf8Decoder::default();
+            let text = pieces.iter().map(|piece| decoder.push(piece)).collect::<String>() + &decoder.finish();
+            prop_assert_eq!(text, String::from_utf8_lossy(&pieces.concat()).into_owned());
+        }
+
+        #[test]
+        fn text_ends_at_the_first_stop_to_be_completed(
+            pieces in prop::collection::vec("[abé]{0,4}", 0..8),
+            stops in prop::collection::vec("[abé]{1,4}", 0..3),
+        ) {
+            let whole = pieces.concat();
+            let cut = |end| stops.iter().filter_map(|stop| whole.get(..end)?.strip_suffix(stop.as_str())).min();
+            let expected = (0..=whole.len()).find_map(cut);
+            let mut matcher = StopMatcher::new(&stops);
+            let text = pieces.iter().map(|piece| matcher.push(piece)).collect::<String>() + &matcher.finish();
+            prop_assert_eq!(matcher.stopped().is_some(), expected.is_some());
+            prop_assert_eq!(text, expected.unwrap_or(&whole));
+        }
     }
 }

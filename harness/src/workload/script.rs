@@ -170,7 +170,7 @@ impl Library {
         let messages = &conversations[index % conversations.len()];
         let mut stream = Stream::default();
         for end in (0..messages.len()).filter(|&at| awaits_reply(&messages[at])) {
-            let chat = Chat { messages: messages[..=end].to_vec(), ..Chat::default() };
+            let chat = Chat::from(messages[..=end].to_vec());
             let prompt = model.template.encode(&model.tokenizer, &chat);
             let prompt = prompt.map_err(|error| BadInput(format!("{}: {error}", path.display())))?;
             stream.turns.push(Turn { tokens: prompt.tokens, follows: false, boundaries: prompt.boundaries });

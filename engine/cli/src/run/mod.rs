@@ -94,7 +94,7 @@ fn prompt(
         Some(text) if args.raw => (engine.tokenizer().encode(text), pictures),
         Some(text) => {
             let mut chat = new_chat(args);
-            chat.messages.push(Message { pictures, ..Message::user(text) });
+            chat.messages.push(question(text, pictures));
             let prompt = engine.chat_template().encode(engine.tokenizer(), &chat)?;
             (prompt.tokens, prompt.pictures)
         }
@@ -102,8 +102,15 @@ fn prompt(
 }
 
 fn new_chat(args: &Args) -> Chat {
-    let messages = args.system.iter().map(Message::system).collect();
-    Chat { messages, enable_thinking: args.no_think.then_some(false), ..Chat::default() }
+    let mut chat = Chat::from(Vec::from_iter(args.system.iter().map(Message::system)));
+    chat.enable_thinking = args.no_think.then_some(false);
+    chat
+}
+
+fn question(text: &str, pictures: Vec<Picture>) -> Message {
+    let mut message = Message::user(text);
+    message.pictures = pictures;
+    message
 }
 
 fn request(args: &Args, engine: &Engine, tokens: Vec<Token>) -> Request {
@@ -170,7 +177,7 @@ fn chat(args: &Args, engine: &Engine, mut pictures: Vec<Picture>) -> Result<()> 
                 }
             }
             line => {
-                chat.messages.push(Message { pictures: std::mem::take(&mut pictures), ..Message::user(line) });
+                chat.messages.push(question(line, std::mem::take(&mut pictures)));
                 match turn(args, engine, &chat) {
                     Ok(answer) => chat.messages.push(answer),
                     Err(error) if interactive && error.downcast_ref().is_some_and(Error::is_bad_input) => {
@@ -196,6 +203,7 @@ fn turn(args: &Args, engine: &Engine, chat: &Chat) -> Result<Message> {
     tokens.iter().for_each(|&token| reply.extend(parser.push(&text.push(token))));
     reply.extend(parser.finish());
     tracing::info!("{}", Report::new(engine, tokens, summary, &before));
-    let reasoning = Some(reply.reasoning).filter(|reasoning| !reasoning.is_empty());
-    Ok(Message { reasoning, ..Message::assistant(reply.text) })
+    let mut answer = Message::assistant(reply.text);
+    answer.reasoning = Some(reply.reasoning).filter(|reasoning| !reasoning.is_empty());
+    Ok(answer)
 }

@@ -31,7 +31,7 @@ impl Placer {
     /// `filler` is given if the model asks for a certain one.
     pub(crate) fn new(vision: Arc<Vision>, tokenizer: &Tokenizer, filler: Option<Token>) -> Self {
         let [opening, pad, closing] = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
-            .map(|marker| tokenizer.encode_with(marker, Encode { parse_control: true, ..Encode::TEXT }));
+            .map(|marker| tokenizer.encode_with(marker, Encode::TEXT.parse_control(true)));
         Self { vision, opening, filler: filler.or(pad.last().copied()).unwrap_or(0), closing }
     }
 

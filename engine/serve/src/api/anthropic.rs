@@ -67,25 +67,26 @@ fn push_turn(turn: &Field, messages: &mut Vec<Message>) -> Result<()> {
         match block.get("type").required_text()? {
             "thinking" => *message.reasoning.get_or_insert_default() += block.get("thinking").required_text()?,
             "redacted_thinking" => {}
-            "tool_use" => message.tool_calls.push(ToolCall {
-                id: Some(block.get("id").required_text()?.to_owned()),
-                name: block.get("name").required_text()?.to_owned(),
-                arguments: block.get("input").object()?.map_or(String::new(), |input| json!(input).to_string()),
-            }),
+            "tool_use" => message.tool_calls.push(ToolCall::new(
+                Some(block.get("id").required_text()?.to_owned()),
+                block.get("name").required_text()?,
+                block.get("input").object()?.map_or(String::new(), |input| json!(input).to_string()),
+            )),
             "tool_result" => {
                 let failed = if block.get("is_error").is_true()? { "Error: " } else { "" };
                 let mut result = content::message(Role::Tool, &block.get("content"))?;
                 result.content.insert_str(0, failed);
                 result.pictures.iter_mut().for_each(|picture| picture.at += failed.len());
-                let tool_call_id = Some(block.get("tool_use_id").required_text()?.to_owned());
-                messages.push(Message { tool_call_id, ..result });
+                result.tool_call_id = Some(block.get("tool_use_id").required_text()?.to_owned());
+                messages.push(result);
             }
             _ => parts.push(block),
         }
     }
     if !parts.is_empty() || messages.len() == before {
         let Message { content, pictures, .. } = content::of_parts(message.role, parts)?;
-        messages.push(Message { content, pictures, ..message });
+        (message.content, message.pictures) = (content, pictures);
+        messages.push(message);
     }
     Ok(())
 }

@@ -37,24 +37,18 @@ fn chat(body: &Field) -> Result<Chat> {
 fn message(field: &Field) -> Result<Message> {
     let call = |call: Field| {
         let function = call.get("function");
-        let arguments = function.get("arguments").value;
-        Ok(ToolCall {
-            id: call.get("id").text()?.map(str::to_owned),
-            name: function.get("name").required_text()?.to_owned(),
-            arguments: match arguments {
-                Value::String(text) => text.clone(),
-                Value::Null => String::new(),
-                other => other.to_string(),
-            },
-        })
+        let arguments = match function.get("arguments").value {
+            Value::String(text) => text.clone(),
+            Value::Null => String::new(),
+            other => other.to_string(),
+        };
+        Ok(ToolCall::new(call.get("id").text()?.map(str::to_owned), function.get("name").required_text()?, arguments))
     };
-    let content = content::message(fields::role(&field.get("role"))?, &field.get("content"))?;
-    Ok(Message {
-        reasoning: field.get("reasoning_content").or(field.get("reasoning")).text()?.map(str::to_owned),
-        tool_calls: field.get("tool_calls").items()?.map(call).collect::<Result<_>>()?,
-        tool_call_id: field.get("tool_call_id").text()?.map(str::to_owned),
-        ..content
-    })
+    let mut message = content::message(fields::role(&field.get("role"))?, &field.get("content"))?;
+    message.reasoning = field.get("reasoning_content").or(field.get("reasoning")).text()?.map(str::to_owned);
+    message.tool_calls = field.get("tool_calls").items()?.map(call).collect::<Result<_>>()?;
+    message.tool_call_id = field.get("tool_call_id").text()?.map(str::to_owned);
+    Ok(message)
 }
 
 struct ChatWriter {

@@ -135,9 +135,7 @@ pub fn prompt(field: &Field, service: &Service) -> Result<Vec<Token>> {
                 match item.value {
                     Value::Array(_) if items.len() == 1 => return prompt(&item, service),
                     Value::String(text) => {
-                        tokens.extend(
-                            tokenizer.encode_with(text, Encode { add_bos: tokens.is_empty(), ..Encode::PROMPT }),
-                        );
+                        tokens.extend(tokenizer.encode_with(text, Encode::PROMPT.add_bos(tokens.is_empty())));
                     }
                     _ => tokens.push(item.token(service.engine.vocabulary())?),
                 }
@@ -155,12 +153,11 @@ pub fn chat(body: &Field, list: &str, mut messages: Vec<Message>, thinking: Opti
     }
     order_results(&mut messages);
     let arguments = body.get("chat_template_kwargs");
-    Ok(Chat {
-        messages,
-        tools: tools(&body.get("tools"))?,
-        enable_thinking: arguments.get("enable_thinking").or(body.get("enable_thinking")).flag()?.or(thinking),
-        arguments: arguments.object()?.cloned().unwrap_or_default(),
-    })
+    let mut chat = Chat::from(messages);
+    chat.tools = tools(&body.get("tools"))?;
+    chat.enable_thinking = arguments.get("enable_thinking").or(body.get("enable_thinking")).flag()?.or(thinking);
+    chat.arguments = arguments.object()?.cloned().unwrap_or_default();
+    Ok(chat)
 }
 
 /// OpenAI's effort, as a switch.
@@ -191,11 +188,9 @@ fn tools(field: &Field) -> Result<Vec<Tool>> {
         if !(1..=MAX_TOOL_NAME_BYTES).contains(&name.len()) || !name.chars().all(plain) {
             return Err(function.get("name").must_be("a name of 1 to 128 bytes without spaces, quotes or brackets"));
         }
-        tools.push(Tool {
-            name: name.to_owned(),
-            description: function.get("description").text()?.unwrap_or_default().to_owned(),
-            parameters: schema(&parameters)?.unwrap_or_else(|| json!({ "type": "object", "properties": {} })),
-        });
+        let description = function.get("description").text()?.unwrap_or_default();
+        let parameters = schema(&parameters)?.unwrap_or_else(|| json!({ "type": "object", "properties": {} }));
+        tools.push(Tool::new(name, description, parameters));
     }
     Ok(tools)
 }

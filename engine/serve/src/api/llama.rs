@@ -37,10 +37,9 @@ pub fn read(body: &Field, service: &Service) -> Result<(Job, Box<dyn Writer>)> {
 }
 
 pub fn tokenize(body: &Field, service: &Service) -> Result<String> {
-    let how = Encode {
-        add_bos: body.get("add_special").is_true()?,
-        parse_control: body.get("parse_special").flag()?.unwrap_or(true),
-    };
+    let how = Encode::TEXT
+        .add_bos(body.get("add_special").is_true()?)
+        .parse_control(body.get("parse_special").flag()?.unwrap_or(true));
     let (tokenizer, with_pieces) = (service.tokenizer(), body.get("with_pieces").is_true()?);
     // Written an item at a time: millions of tokens would take gigabytes as a tree of values.
     let mut list = String::new();

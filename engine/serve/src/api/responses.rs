@@ -71,15 +71,12 @@ fn push_item(item: &Field, messages: &mut Vec<Message>) -> Result<()> {
         }
         "function_call" => {
             let (name, arguments) = (item.get("name").required_text()?, item.get("arguments").required_text()?);
-            assistant(messages).tool_calls.push(ToolCall {
-                id: call_id()?,
-                name: name.into(),
-                arguments: arguments.into(),
-            });
+            assistant(messages).tool_calls.push(ToolCall::new(call_id()?, name, arguments));
         }
         "function_call_output" => {
-            let result = content::message(Role::Tool, &item.get("output"))?;
-            messages.push(Message { tool_call_id: call_id()?, ..result });
+            let mut result = content::message(Role::Tool, &item.get("output"))?;
+            result.tool_call_id = call_id()?;
+            messages.push(result);
         }
         _ => return Err(item.get("type").must_be("message, reasoning, function_call or function_call_output")),
     }

@@ -11,11 +11,7 @@ use crate::job::ToolChoice;
 const FORMATS: [ToolFormat; 8] = [Xml, Tagged, List("[TOOL_CALLS]"), Bare, Python, Gemma, Dsml, Glm];
 
 fn syntax(reasoning: Reasoning, tools: ToolFormat) -> Syntax {
-    Syntax {
-        reasoning,
-        thoughts: if tools == Gemma { ReasoningFormat::Channel } else { ReasoningFormat::Think },
-        tools,
-    }
+    Syntax::new(reasoning, if tools == Gemma { ReasoningFormat::Channel } else { ReasoningFormat::Think }, tools)
 }
 
 /// ASCII, the markers as control tokens, and the endings of strings, which chance alone would not spell.
@@ -39,7 +35,7 @@ fn grammars(format: ToolFormat) -> Grammars {
 
 fn tool(name: &str, properties: Value, required: &[&str]) -> Tool {
     let parameters = json!({ "type": "object", "properties": properties, "required": required });
-    Tool { name: name.into(), description: String::new(), parameters }
+    Tool::new(name, "", parameters)
 }
 
 fn tools() -> Vec<Tool> {

@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 
 /// Who wrote a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Role {
     /// Instructions. OpenAI also calls this role `developer`.
     System,
@@ -42,6 +43,7 @@ impl Role {
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Message {
     /// Who wrote it.
     pub role: Role,
@@ -82,6 +84,7 @@ impl Message {
 
 /// A picture, and its place among the bytes of a text or the tokens of a prompt.
 #[derive(Clone, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Picture {
     /// How many bytes or tokens come before it.
     pub at: usize,
@@ -104,6 +107,7 @@ impl std::fmt::Debug for Picture {
 
 /// A function that the model may call.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Tool {
     /// Its name.
     pub name: String,
@@ -113,8 +117,16 @@ pub struct Tool {
     pub parameters: Value,
 }
 
+impl Tool {
+    /// A function whose arguments follow the JSON schema `parameters`.
+    pub fn new(name: impl Into<String>, description: impl Into<String>, parameters: Value) -> Self {
+        Self { name: name.into(), description: description.into(), parameters }
+    }
+}
+
 /// A call of a [`Tool`].
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct ToolCall {
     /// Pairs the call with its result. A parsed call has none yet.
     pub id: Option<String>,
@@ -124,8 +136,16 @@ pub struct ToolCall {
     pub arguments: String,
 }
 
+impl ToolCall {
+    /// A call whose `arguments` are a JSON object as text.
+    pub fn new(id: Option<String>, name: impl Into<String>, arguments: impl Into<String>) -> Self {
+        Self { id, name: name.into(), arguments: arguments.into() }
+    }
+}
+
 /// All that a template renders.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Chat {
     /// The conversation. If the assistant's text comes last, the model continues that text.
     pub messages: Vec<Message>,

@@ -24,7 +24,7 @@ const DEEPSEEK_USER: &[u8] = "<｜User｜>".as_bytes();
 pub struct ChatTemplate {
     source: String,
     /// A template that does not compile fails only when it is used, as raw prompts do not need it.
-    environment: Result<Environment<'static>, String>,
+    environment: Result<Environment<'static>, TextError>,
     bos: String,
     eos: String,
     thoughts: Option<ReasoningFormat>,
@@ -48,6 +48,7 @@ struct Shows {
 
 /// A rendered and tokenized chat.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Prompt {
     /// What the model reads.
     pub tokens: Vec<Token>,
@@ -59,9 +60,17 @@ pub struct Prompt {
     pub syntax: Syntax,
 }
 
+impl Prompt {
+    /// A prompt of tokens alone, whose reply is written in `syntax`.
+    pub fn new(tokens: Vec<Token>, syntax: Syntax) -> Self {
+        Self { tokens, boundaries: Vec::new(), pictures: Vec::new(), syntax }
+    }
+}
+
 impl ChatTemplate {
     /// The template of a GGUF file, or ChatML if it has none.
-    pub fn from_gguf(metadata: &Metadata, tokenizer: &Tokenizer) -> Result<Self, TextError> {
+    #[doc(hidden)]
+    pub fn from_gguf(metadata: &Metadata, tokenizer: &Tokenizer) -> strata_gguf::Result<Self> {
         Ok(Self::new(metadata.optional_string("tokenizer.chat_template")?.unwrap_or(CHATML), tokenizer))
     }
 
@@ -70,7 +79,7 @@ impl ChatTemplate {
         let native = ToolFormat::of_template(source);
         let mut template = Self {
             source: source.to_owned(),
-            environment: jinja::compile(source).map_err(|error| error.to_string()),
+            environment: jinja::compile(source),
             bos: tokenizer.decode(tokenizer.bos().as_slice()),
             eos: tokenizer.decode(tokenizer.eos().as_slice()),
             thoughts: ReasoningFormat::of_template(source),
@@ -161,7 +170,7 @@ impl ChatTemplate {
         variables: &[(&str, Value)],
         quote: &dyn Fn(&str) -> String,
     ) -> Result<String, TextError> {
-        let environment = self.environment.as_ref().map_err(|error| TextError::Template(error.clone()))?;
+        let environment = self.environment.as_ref().map_err(TextError::clone)?;
         let answered = messages.iter().zip(adapt::answered(messages));
         let fixed = [
             ("messages", answered.map(|(message, call)| self.message_value(message, call, quote)).collect()),
@@ -170,7 +179,7 @@ impl ChatTemplate {
             ("eos_token", self.eos.as_str().into()),
         ];
         let context = Value::from_pairs(variables.iter().cloned().chain(fixed));
-        jinja::render(environment, context, messages.len()).map_err(|error| TextError::Template(error.to_string()))
+        jinja::render(environment, context)
     }
 
     fn message_value(&self, message: &Message, answered: Option<&ToolCall>, quote: &dyn Fn(&str) -> String) -> Value {

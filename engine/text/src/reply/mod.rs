@@ -12,18 +12,28 @@ pub use self::forms::ToolFormat;
 pub use self::parser::ReplyParser;
 use crate::ToolCall;
 
-/// How the reply to a prompt is written.
+/// How the reply to a prompt is written: how it marks reasoning and calls of tools.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Syntax {
     /// Whether it starts with reasoning.
+    #[doc(hidden)]
     pub reasoning: Reasoning,
     /// How it marks reasoning.
+    #[doc(hidden)]
     pub thoughts: ReasoningFormat,
     /// How it calls tools.
+    #[doc(hidden)]
     pub tools: ToolFormat,
 }
 
 impl Syntax {
+    /// A syntax that no template was asked for.
+    #[doc(hidden)]
+    pub fn new(reasoning: Reasoning, thoughts: ReasoningFormat, tools: ToolFormat) -> Self {
+        Self { reasoning, thoughts, tools }
+    }
+
     /// The markers that the parser must see, even where they are control tokens.
     pub fn markers(self) -> Vec<&'static str> {
         let form = self.tools.form();
@@ -86,6 +96,7 @@ impl ReasoningFormat {
 
 /// The next piece of a reply. Its text is never empty.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Delta {
     /// More reasoning.
     Reasoning(String),
@@ -99,6 +110,7 @@ pub enum Delta {
 
 /// A whole reply.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Reply {
     /// What the model thought.
     pub reasoning: String,

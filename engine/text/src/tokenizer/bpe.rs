@@ -41,11 +41,12 @@ pub(super) struct Bpe {
 }
 
 impl Bpe {
-    pub fn new(pre: Pre, merges: &[&str], spellings: &Spellings) -> Self {
+    /// Fails with the rank of a merge that is no pair.
+    pub fn new(pre: Pre, merges: &[&str], spellings: &Spellings) -> Result<Self, u32> {
         let mut ranks = HashMap::with_capacity_and_hasher(merges.len(), RandomState::default());
         let (mut joint, mut likely) = (Vec::new(), 0);
         for (rank, merge) in (0..).zip(merges.iter().map(|merge| merge.as_bytes())) {
-            let Some(space) = (1..merge.len()).find(|&at| merge[at] == b' ') else { continue };
+            let space = (1..merge.len()).find(|&at| merge[at] == b' ').ok_or(rank)?;
             joint.clear();
             joint.extend_from_slice(&merge[..space]);
             joint.extend_from_slice(&merge[space + 1..]);
@@ -56,7 +57,7 @@ impl Bpe {
                 likely = token + 1;
             }
         }
-        Self { pre, ranks }
+        Ok(Self { pre, ranks })
     }
 
     pub fn encode(&self, text: &str, spellings: &Spellings, tokens: &mut Vec<Token>) {

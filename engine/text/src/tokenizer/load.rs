@@ -1,13 +1,15 @@
 //! Reads and checks the `tokenizer.ggml.*` keys.
 
-use strata_gguf::Metadata;
+use std::fmt::Display;
+
+use strata_gguf::{Metadata, Result, Value};
 
 use super::bpe::{self, Bpe};
 use super::split::{Alphabet, Pre};
 use super::spm::{self, Spm};
 use super::strings::{Spellings, Strings};
 use super::{Algorithm, Kind, Tokenizer};
-use crate::{TextError, Token};
+use crate::Token;
 
 /// Gemma 4 ends its calls by opening their result.
 const GEMMA_RESULT: &str = "<|tool_response>";
@@ -38,13 +40,18 @@ const CONTROL_SPELLINGS: [&str; 3] = ["<|fim_prefix|>", "<|fim_middle|>", "<|fim
 
 impl Tokenizer {
     /// Loads the tokenizer that a GGUF file describes.
-    pub fn from_gguf(metadata: &Metadata) -> Result<Self, TextError> {
+    #[doc(hidden)]
+    pub fn from_gguf(metadata: &Metadata) -> Result<Self> {
         let texts = metadata.strings("tokenizer.ggml.tokens")?;
         let count = texts.len();
         if count == 0 || Token::try_from(count).is_err() {
-            return Err(metadata.error("tokenizer.ggml.tokens", format!("has {count} entries")).into());
+            return Err(metadata.error("tokenizer.ggml.tokens", format!("has {count} entries")));
         }
         let spellings = Spellings::new(&texts);
+        if 2 * spellings.distinct() < count {
+            let problem = format!("has {count} entries, but only {} that differ", spellings.distinct());
+            return Err(metadata.error("tokenizer.ggml.tokens", problem));
+        }
         let id = |name: &str| {
             let key = format!("tokenizer.ggml.{name}_token_id");
             match metadata.optional_usize(&key)? {
@@ -64,31 +71,40 @@ impl Tokenizer {
                     _ => model,
                 };
                 let pre = Pre::named(name).ok_or_else(|| {
-                    metadata.error("tokenizer.ggml.pre", format!("is {name:?}, a pre-tokenizer that is not supported"))
+                    metadata.error(
+                        "tokenizer.ggml.pre",
+                        format!("is {}, a pre-tokenizer that is not supported", Value::from(name)),
+                    )
                 })?;
                 let merges = metadata.strings("tokenizer.ggml.merges")?;
                 let add_bos = pre.add_bos;
-                (Algorithm::Bpe(Bpe::new(pre, &merges, &spellings)), add_bos)
+                let bpe = Bpe::new(pre, &merges, &spellings).map_err(|rank| {
+                    metadata.error("tokenizer.ggml.merges", format!("has no pair of tokens at place {rank}"))
+                })?;
+                (Algorithm::Bpe(bpe), add_bos)
             }
             "llama" => {
                 (bos, eos) = (bos.or(find("<s>")), eos.or(find("</s>")));
+                let score = |score: f32| (!score.is_nan()).then_some(score);
                 let spm = Spm {
-                    scores: per_token(metadata, "tokenizer.ggml.scores", Metadata::optional_f32s, count, 0.0)?,
+                    scores: per_token(metadata, "tokenizer.ggml.scores", Metadata::optional_f32s, score, count, 0.0)?,
                     space_prefix: metadata.optional_bool("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
                     unknown: id("unknown")?.or(find("<unk>")),
                 };
                 (Algorithm::Spm(spm), true)
             }
             other => {
-                let problem = format!("is {other:?}, but only \"gpt2\", \"gemma4\" and \"llama\" are supported");
-                return Err(metadata.error("tokenizer.ggml.model", problem).into());
+                let other = Value::from(other);
+                let problem = format!("is {other}, but only \"gpt2\", \"gemma4\" and \"llama\" are supported");
+                return Err(metadata.error("tokenizer.ggml.model", problem));
             }
         };
 
-        let mut kinds: Vec<Kind> = per_token(metadata, "tokenizer.ggml.token_type", Metadata::optional_ints, count, 1)?
-            .into_iter()
-            .map(Kind::from_gguf)
-            .collect();
+        let key = "tokenizer.ggml.token_type";
+        let mut kinds = per_token(metadata, key, Metadata::optional_ints, Kind::from_gguf, count, Kind::Normal)?;
+        if !kinds.contains(&Kind::Normal) {
+            return Err(metadata.error(key, "marks no token as ordinary text"));
+        }
         // In Gemma 4's vocabulary, `</s>` is the HTML tag.
         let is_end = |spelling: &&str| *spelling != "</s>" || find(GEMMA_RESULT).is_none();
         let mut ends: Vec<Token> = END_SPELLINGS.into_iter().filter(is_end).filter_map(find).collect();
@@ -126,28 +142,35 @@ impl Tokenizer {
 }
 
 impl Kind {
-    fn from_gguf(code: i64) -> Self {
-        match code {
+    fn from_gguf(code: i64) -> Option<Self> {
+        Some(match code {
             1 => Self::Normal,
             2 | 3 => Self::Control,
             4 => Self::UserDefined,
             6 => Self::Byte,
-            _ => Self::Unused,
-        }
+            0 | 5 => Self::Unused,
+            _ => return None,
+        })
     }
 }
 
-/// An optional array with an entry for each token.
-fn per_token<T: Clone>(
+/// An optional array with an entry for each token, all of which `convert` must accept.
+fn per_token<Stored: Copy + Display, T: Clone>(
     metadata: &Metadata,
     key: &str,
-    get: fn(&Metadata, &str) -> strata_gguf::Result<Option<Vec<T>>>,
+    get: fn(&Metadata, &str) -> Result<Option<Vec<Stored>>>,
+    convert: fn(Stored) -> Option<T>,
     count: usize,
     default: T,
-) -> strata_gguf::Result<Vec<T>> {
-    match get(metadata, key)? {
-        None => Ok(vec![default; count]),
-        Some(values) if values.len() == count => Ok(values),
-        Some(values) => Err(metadata.error(key, format!("has {} entries for {count} tokens", values.len()))),
+) -> Result<Vec<T>> {
+    let Some(values) = get(metadata, key)? else { return Ok(vec![default; count]) };
+    if values.len() != count {
+        return Err(metadata.error(key, format!("has {} entries for {count} tokens", values.len())));
     }
+    let impossible = |token, value| metadata.error(key, format!("has the impossible value {value} for token {token}"));
+    values
+        .into_iter()
+        .enumerate()
+        .map(|(token, value)| convert(value).ok_or_else(|| impossible(token, value)))
+        .collect()
 }

@@ -52,17 +52,25 @@ enum Kind {
 /// How [`Tokenizer::encode_with`] reads its text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Encode {
-    /// Start with the BOS token, if the model expects one and the text does not begin with it.
-    pub add_bos: bool,
-    /// Read the spelling of a control token as that token.
-    pub parse_control: bool,
+    add_bos: bool,
+    parse_control: bool,
 }
 
 impl Encode {
-    /// A raw prompt.
+    /// A raw prompt, with the BOS token and with control tokens.
     pub const PROMPT: Self = Self { add_bos: true, parse_control: true };
     /// Text and nothing else.
     pub const TEXT: Self = Self { add_bos: false, parse_control: false };
+
+    /// Whether to start with the BOS token, if the model expects one and the text does not begin with it.
+    pub const fn add_bos(self, add_bos: bool) -> Self {
+        Self { add_bos, ..self }
+    }
+
+    /// Whether to read the spelling of a control token as that token.
+    pub const fn parse_control(self, parse_control: bool) -> Self {
+        Self { parse_control, ..self }
+    }
 }
 
 impl Tokenizer {

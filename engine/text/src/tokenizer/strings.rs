@@ -51,6 +51,11 @@ impl Spellings {
         Self { strings, table, hasher }
     }
 
+    /// How many different spellings there are.
+    pub fn distinct(&self) -> usize {
+        self.table.len()
+    }
+
     pub fn get(&self, token: Token) -> &[u8] {
         self.strings.get(token)
     }

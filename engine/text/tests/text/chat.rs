@@ -20,16 +20,12 @@ fn rendered(template: &ChatTemplate, chat: &Chat) -> String {
 /// A round of tool use, with `text` in every field.
 fn tool_use(text: &str) -> Chat {
     let arguments = json!({ text: text, "n": [1, 2.5] }).to_string();
-    let call = ToolCall { id: Some(text.into()), name: text.into(), arguments };
-    Chat {
-        messages: vec![
-            Message::user(text),
-            Message { reasoning: Some(text.into()), tool_calls: vec![call], ..Message::assistant(text) },
-            Message::new(Role::Tool, text),
-        ],
-        tools: vec![Tool { name: text.into(), description: text.into(), parameters: json!({ text: true }) }],
-        ..Chat::default()
-    }
+    let mut answer = Message::assistant(text);
+    answer.reasoning = Some(text.into());
+    answer.tool_calls.push(ToolCall::new(Some(text.into()), text, arguments));
+    let mut chat = Chat::from(vec![Message::user(text), answer, Message::new(Role::Tool, text)]);
+    chat.tools.push(Tool::new(text, text, json!({ text: true })));
+    chat
 }
 
 #[test]
@@ -57,8 +53,62 @@ fn failures_say_why() {
     let failure = |template: ChatTemplate| template.render(&Chat::default()).unwrap_err().to_string();
     assert!(failure(strict()).contains("Nobody asked anything."));
     assert!(failure(template("{% if %}")).contains("syntax error"));
-    let endless = "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";
-    assert!(failure(template(endless)).contains("fuel"));
+}
+
+#[test]
+fn a_template_that_loops_or_grows_without_end_is_stopped() {
+    let grown = |start: &str, step: &str, times: usize, end: &str| {
+        let each = format!("{{% for i in range({times}) %}}{{%- set n.x = {step} -%}}{{% endfor %}}");
+        format!("{{% set n = namespace(x={start}) %}}{each}{{{{ {end} }}}}")
+    };
+    let looped =
+        |body| format!("{{% for a in range(9999) %}}{{% for b in range(9999) %}}{body}{{% endfor %}}{{% endfor %}}");
+    for (source, cause) in [
+        (looped(""), "fuel"),
+        (looped(&"x".repeat(4000)), "fuel"),
+        (format!("{{% set s = 'a' * 999999 %}}{}", looped("{{ s.find('b') }}")), "fuel"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}".into(), "recursion"),
+        ("{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(50) }}".into(), "fuel"),
+        ("{% for a in [1] recursive %}{{ loop([1]) }}{% endfor %}".into(), "recursion"),
+        (grown("'a '", "n.x ~ n.x", 60, "n.x"), "fuel"),
+        (grown("'a '", "n.x ~ n.x", 20, "n.x"), "far more than the chat holds"),
+        (grown("[1]", "n.x + n.x", 60, "n.x | string"), "fuel"),
+        (grown("[1]", "[n.x, n.x]", 60, "n.x ~ ''"), "fuel"),
+        (grown("[1]", "[n.x]", 99_999, "n.x"), "nested"),
+        (grown("1", "n", 1, "n"), "nested"),
+        ("{{ [1] * 99999999 }}".into(), "fuel"),
+        ("{{ ([1] * 99999999) | tojson }}".into(), "fuel"),
+        ("{{ (',' * 9999999).split(',') | length }}".into(), "fuel"),
+        ("{{ '{:9999999999}'.format(1) }}".into(), "too wide"),
+        ("{{ strftime_now('%A' * 999999) }}".into(), "fuel"),
+        (r"{{ raise_exception('no\u001b' * 9999) }}".into(), "no no"),
+        (format!("{{{{ 1{} }}}}", "+a".repeat(99_999)), "operators"),
+        (format!("{{% if a %}}{}{{% endif %}}", "{% elif a %}".repeat(9999)), "`elif`"),
+        (" ".repeat(2 << 20), "the most is"),
+    ] {
+        let error = template(&source).render(&vec![Message::user("u")].into()).unwrap_err().to_string();
+        assert!(error.contains(cause) && error.len() < 1000, "{source:.200}: {error:.200}");
+    }
+}
+
+#[test]
+fn a_long_chat_has_fuel_to_look_back_at_each_message() {
+    let looking = "{% for a in messages %}{% for b in messages %}{% set role = b.role %}{% endfor %}.{% endfor %}";
+    let chat = Chat::from(vec![Message::user("u"); 600]);
+    assert_eq!(template(&format!("{looking}{{{{ messages }}}}")).render(&chat).unwrap().matches('.').count(), 600);
+}
+
+#[test]
+fn assignments_keep_their_meaning() {
+    for (source, expected) in [
+        ("{% set a, b = 1, 2 %}{{ b }}{% set c = 1 if a == 2 %}{{ c is defined }}", "2False"),
+        (r#"{%+ set a = {'k': {'%}': "\"%}"}}-%}  {{ a.k['%}'] }}"#, "\"%}"),
+        ("{% set a | indent(width=1) %}x\ny{% endset %}{{ a }}", "x\n y"),
+        ("{# ' #}{{ '{% set a = 1 %}' }}{% raw %}{% set ' = 1 %}{% endraw %}", "{% set a = 1 %}{% set ' = 1 %}"),
+        ("{%- generation -%} a {%endgeneration%}", "a "),
+    ] {
+        assert_eq!(rendered(&template(source), &Chat::default()), expected, "{source}");
+    }
 }
 
 #[test]
@@ -77,7 +127,8 @@ fn the_prompt_says_where_messages_end_and_whether_reasoning_is_open() {
 
 #[test]
 fn arguments_reach_the_template_and_a_last_answer_is_continued() {
-    let answer = Message { reasoning: Some("r".into()), ..Message::assistant("a") };
+    let mut answer = Message::assistant("a");
+    answer.reasoning = Some("r".into());
     let mut chat = Chat::from(vec![Message::user("u"), answer, Message::user("v"), Message::assistant("The")]);
     assert_eq!(rendered(&strict(), &chat), "«user\nu»«assistant\na»«user\nv»«assistant\n<think></think>The");
     chat.arguments.insert("preserve_thinking".into(), true.into());
@@ -145,8 +196,9 @@ fn a_template_like_gemmas_gets_named_results_and_an_open_turn() {
     assert_eq!(reasoning(&chat), Reasoning::Optional);
 
     let mut chat = tool_use("x");
-    chat.messages[1].tool_calls.push(ToolCall { id: Some("2".into()), name: "g".into(), arguments: "{}".into() });
-    chat.messages.push(Message { tool_call_id: Some("x".into()), ..Message::new(Role::Tool, "by id") });
+    chat.messages[1].tool_calls.push(ToolCall::new(Some("2".into()), "g", "{}"));
+    chat.messages.push(Message::new(Role::Tool, "by id"));
+    chat.messages[3].tool_call_id = Some("x".into());
     let text = rendered(&template, &chat);
     assert!(text.ends_with("(x=x)(x=by id)x<turn|>\n<|turn>model\n"), "{text}");
     chat.messages[1].content.clear();
@@ -176,7 +228,11 @@ proptest! {
 #[test]
 fn pictures_keep_their_places_and_no_text_passes_for_one() {
     let (tokenizer, text) = (tokenizer(), "a\u{fdd0}\u{fffc}b");
-    let showing = |at| Message { pictures: vec![Picture::new(0, [1]), Picture::new(at, [2])], ..Message::user(text) };
+    let showing = |at| {
+        let mut message = Message::user(text);
+        message.pictures = vec![Picture::new(0, [1]), Picture::new(at, [2])];
+        message
+    };
     let prompt = strict().encode(&tokenizer, &vec![showing(7)].into()).unwrap();
     let before: Vec<_> =
         prompt.pictures.iter().map(|it| (tokenizer.decode(&prompt.tokens[..it.at]), it.file[0])).collect();

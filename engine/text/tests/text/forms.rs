@@ -167,7 +167,7 @@ fn arguments() -> impl Strategy<Value = Map<String, Value>> {
 fn reply(format: ToolFormat, reasoning: Reasoning, arguments: &Map<String, Value>, pieces: Vec<String>) -> Reply {
     let strings = arguments.iter().filter(|(_, value)| value.is_string());
     let properties: Value = strings.map(|(key, _)| (key.clone(), json!({ "type": "string" }))).collect();
-    let tool = Tool { name: "f".into(), description: String::new(), parameters: json!({ "properties": properties }) };
+    let tool = Tool::new("f", "", json!({ "properties": properties }));
     parse(ReplyParser::new(syntax(reasoning, format), &[tool]), pieces)
 }
 

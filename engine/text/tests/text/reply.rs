@@ -9,7 +9,7 @@ const GRANITE: ToolFormat = List("<|tool_call|>");
 
 pub fn syntax(reasoning: Reasoning, tools: ToolFormat) -> Syntax {
     let thoughts = if tools == Gemma { ReasoningFormat::Channel } else { ReasoningFormat::Think };
-    Syntax { reasoning, thoughts, tools }
+    Syntax::new(reasoning, thoughts, tools)
 }
 
 pub fn parser(reasoning: Reasoning, tools: ToolFormat) -> ReplyParser {
@@ -21,7 +21,7 @@ pub fn parser(reasoning: Reasoning, tools: ToolFormat) -> ReplyParser {
         "maybe": { "anyOf": [{ "type": "string" }, { "type": "null" }] },
     });
     let parameters = json!({ "type": "object", "properties": properties, "$defs": { "o": { "type": "object" } } });
-    ReplyParser::new(syntax(reasoning, tools), &[Tool { name: "f".into(), description: String::new(), parameters }])
+    ReplyParser::new(syntax(reasoning, tools), &[Tool::new("f", "", parameters)])
 }
 
 /// Pieces with these numbers of characters, by turns.

@@ -1,7 +1,6 @@
 use std::sync::Arc;
 
-use proptest::prelude::*;
-use strata_text::{StopMatcher, TextStream, Utf8Decoder};
+use strata_text::TextStream;
 
 use crate::{strings, tokenizer};
 
@@ -35,31 +34,4 @@ fn control_tokens_are_hidden_unless_they_are_asked_for() {
     assert_eq!(streamed(&tokens, &["<s>"]).concat(), "a");
     let mut stream = TextStream::new(&tokenizer, &[]).keeping(vec!["<|tool_call|>"]);
     assert_eq!(tokens.iter().map(|&token| stream.push(token)).collect::<String>(), "ab<|tool_call|>");
-}
-
-const AWKWARD_BYTES: &[u8] = &[97, 0x80, 0x9f, 0xa9, 0xc3, 0xe2, 0xed, 0xf0, 0xff];
-
-proptest! {
-    #[test]
-    fn decoding_in_pieces_is_decoding_the_whole(
-        pieces in prop::collection::vec(prop::collection::vec(prop::sample::select(AWKWARD_BYTES), 0..4), 0..12),
-    ) {
-        let mut decoder = Utf8Decoder::default();
-        let text = pieces.iter().map(|piece| decoder.push(piece)).collect::<String>() + &decoder.finish();
-        prop_assert_eq!(text, String::from_utf8_lossy(&pieces.concat()).into_owned());
-    }
-
-    #[test]
-    fn text_ends_at_the_first_stop_to_be_completed(
-        pieces in prop::collection::vec("[abé]{0,4}", 0..8),
-        stops in prop::collection::vec("[abé]{1,4}", 0..3),
-    ) {
-        let whole = pieces.concat();
-        let cut = |end| stops.iter().filter_map(|stop| whole.get(..end)?.strip_suffix(stop.as_str())).min();
-        let expected = (0..=whole.len()).find_map(cut);
-        let mut matcher = StopMatcher::new(&stops);
-        let text = pieces.iter().map(|piece| matcher.push(piece)).collect::<String>() + &matcher.finish();
-        prop_assert_eq!(matcher.stopped().is_some(), expected.is_some());
-        prop_assert_eq!(text, expected.unwrap_or(&whole));
-    }
 }

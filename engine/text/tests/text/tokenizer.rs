@@ -4,7 +4,7 @@ use strata_text::{Encode, Tokenizer};
 
 use crate::{metadata, spelled, strings, tokenizer};
 
-fn with(key: &str, value: impl Into<Value>) -> Result<Tokenizer, strata_text::TextError> {
+fn with(key: &str, value: impl Into<Value>) -> strata_gguf::Result<Tokenizer> {
     Tokenizer::from_gguf(metadata().set(format!("tokenizer.ggml.{key}"), value))
 }
 
@@ -83,7 +83,11 @@ fn an_unusable_vocabulary_is_refused_by_name() {
         (with("model", "bert"), "\"bert\""),
         (with("eos_token_id", 9999u32), "9999"),
         (with("token_type", vec![1, 1]), "2 entries"),
+        (with("token_type", vec![77; 270]), "value 77 for token 0"),
+        (with("token_type", vec![0; 270]), "no token as ordinary text"),
         (with("tokens", 3u32), "tokenizer.ggml.tokens"),
+        (with("tokens", vec![""; 270]), "only 1 that differ"),
+        (with("merges", vec!["h e", "ll"]), "at place 1"),
     ] {
         let message = refused.unwrap_err().to_string();
         assert!(message.contains(expected), "{message}");
