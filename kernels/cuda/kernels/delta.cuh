@@ -92,11 +92,12 @@ DEVICE float convolve(float (&window)[TAPS - 1], const float (&taps)[TAPS], floa
 
 // ---- Prompts go in chunks, which start at multiples of CHUNK in the sequence. With G the running sum of log decays:
 //
-//   A_ij = β_i (k_i · k_j) exp(G_i − G_j) for j < i        δ = (I + A)⁻¹ diag(β) (V − exp(G) K S)
-//   M_ij = (q_i · k_j) exp(G_i − G_j) for j ≤ i            O = exp(G) Q S + M δ
-//   S ← exp(G_last) S + Kᵀ exp(G_last − G) δ
+//   A_ij = β_i (k_i · k_j) exp(G_i − G_j) for j < i        T = (I + A)⁻¹ diag(β)
+//   M_ij = (q_i · k_j) exp(G_i − G_j) for j ≤ i            R = V − exp(G) K S
+//   O = exp(G) Q S + M T R                                 S ← exp(G_last) S + Kᵀ exp(G_last − G) T R
 //
-// A chunk of 16 is one tensor-core step, and its triangular inverse fits in registers.
+// A chunk of 16 is one tensor-core step, and its triangular inverse fits in registers. T is multiplied into its left
+// neighbours in f32, since rounding T R to f16 on the way would add to the error of every result.
 constexpr int CHUNK = 16;
 
 struct alignas(16) KeyChunk {
@@ -112,10 +113,9 @@ struct alignas(16) Mixing {
 };
 #else
 struct alignas(16) Mixing {
-    f16 solve[CHUNK][CHUNK]; // (I + A)⁻¹ diag(β)
-    f16 mix[CHUNK][CHUNK];   // M
-    float from_start[CHUNK]; // exp(G)
-    float to_end[CHUNK];     // exp(G_last − G)
+    f16 to_out[CHUNK][CHUNK];   // M T
+    f16 to_state[CHUNK][CHUNK]; // exp(G_last − G) T
+    float from_start[CHUNK];    // exp(G)
 };
 #endif
 

@@ -44,29 +44,29 @@ DEVICE void dot_all(const Vectors& a, const Vectors& b, Square& dots) {
     UNROLL for (int i = 0; i < 8; i++) dots[quad_id() + i / 2 % 2 * 8][i / 4 * 8 + 2 * in_quad() + i % 2] = sums[i / 4][i % 4];
 }
 
-// Lane j (and j + 16, idly) works out column j of each matrix.
+// Lanes j and j + 16 work out column j: the first that of T, from the keys' dots, and the second that of M T.
 DEVICE void solve(const Args& args, int head, int first_row, const Square& qk, const Square& kk, Mixing& out) {
     const int j = lane_id() % CHUNK, row = first_row + j;
-    const bool real = row >= 0 && row < args.segment.rows;
+    const bool real = row >= 0 && row < args.segment.rows, mixes = lane_id() >= CHUNK;
     const float strength = real ? args.delta.strength(row, head) : 0;
     const float log_decay = real ? args.delta.log_decay(row, head, args.delta.a[head], args.delta.dt_bias[head]) * LOG2_E : 0;
-    // Sums start at their own row, since a difference of two long sums would lose the small decays.
-    float inverse[CHUNK], faded[CHUNK], since = 0, until = 0;
+    const Square& dots = mixes ? qk : kk;
+    // Decays are applied a row at a time, since a difference of two long sums would lose the small ones.
+    float faded[CHUNK], until = 0;
     UNROLL for (int i = 0; i < CHUNK; i++) {
         const float step = shuffle(log_decay, i), decay = fast_exp2(step);
-        if (i > j) since += step;
         if (i <= j) until += step;
         float sum = 0;
         UNROLL for (int m = 0; m < i; m++) {
-            faded[m] *= decay; // inverse[m] · exp(G_i − G_m)
-            sum = fmaf(kk[i][m], faded[m], sum);
+            faded[m] *= decay; // row m of the inverse, times exp(G_i − G_m)
+            sum = fmaf(dots[i][m], faded[m], sum);
         }
-        faded[i] = inverse[i] = float(i == j) - shuffle(strength, i) * sum;
-        if (lane_id() >= CHUNK) continue;
-        store_value(&out.solve[i][j], inverse[i] * strength);
-        store_value(&out.mix[i][j], i >= j ? qk[i][j] * fast_exp2(since) : 0);
+        faded[i] = float(i == j) - shuffle(strength, i) * shuffle(sum, j);
+        if (mixes) store_value(&out.to_out[i][j], fmaf(dots[i][i], faded[i], sum) * strength);
     }
-    if (lane_id() < CHUNK) out.from_start[j] = fast_exp2(until), out.to_end[j] = fast_exp2(since);
+    if (mixes) return;
+    UNROLL for (int i = 0; i < CHUNK; i++) store_value(&out.to_state[i][j], faded[i] * strength);
+    out.from_start[j] = fast_exp2(until);
 }
 #endif
 

@@ -63,11 +63,8 @@ KERNEL(THREADS, 1) delta_scan(const Prepared args) {
         copy_chunk(chunk + STAGES - 1);
         const Stage& stage = stages[chunk % STAGES];
         half2 a[4], v[4];
-        float known[2][4] = {}, out[2][4] = {}, delta[2][4] = {}, from_start[2][2], to_end[2][2];
-        UNROLL for (int n = 0; n < 2; n++) {
-            load_values(from_start[n], stage.mixing.from_start + 8 * n + 2 * in_quad());
-            load_values(to_end[n], stage.mixing.to_end + 8 * n + 2 * in_quad());
-        }
+        float known[2][4] = {}, out[2][4] = {}, delta[2][4] = {}, from_start[2][2];
+        UNROLL for (int n = 0; n < 2; n++) load_values(from_start[n], stage.mixing.from_start + 8 * n + 2 * in_quad());
         UNROLL for (int step = 0; step < HEAD / 16; step++) {
             as_operand(a, state[2 * step], state[2 * step + 1]);
             times_transposed(known, a, stage.qk + CHUNK, 16 * step);
@@ -80,11 +77,9 @@ KERNEL(THREADS, 1) delta_scan(const Prepared args) {
             out[i / 4][i % 4] *= from_start[i / 4][i % 2];
         }
         as_operand(a, known[0], known[1]);
-        times_transposed(delta, a, stage.mixing.solve, 0);
-        as_operand(a, delta[0], delta[1]);
-        times_transposed(out, a, stage.mixing.mix, 0);
+        times_transposed(delta, a, stage.mixing.to_state, 0);
+        times_transposed(out, a, stage.mixing.to_out, 0);
 
-        UNROLL for (int i = 0; i < 8; i++) delta[i / 4][i % 4] *= to_end[i / 4][i % 2];
         as_operand(a, delta[0], delta[1]);
         const float decay = stage.mixing.from_start[CHUNK - 1];
         UNROLL for (int n = 0; n < HEAD / 8; n += 2) {

@@ -40,7 +40,7 @@ template <class W, int FLOAT_GROUPS, bool FLOAT = W::FLOAT> struct TileSpan {
             float* kept = sums + row * TILE_ROWS + 2 * quad_id();
             load_values(x_scales, span.scales + 2 * in_quad());
             if (W::BIAS) load_values(x_sums, (RUNS == 1 ? span.sums : span.half_sums) + 2 * RUNS * in_quad());
-            if (resume) load_values(sum, kept);
+            if (resume && in_quad() == 0) load_values(sum, kept);
             UNROLL for (int j = 0; j < SPAN_GROUPS; j++) {
                 const int i = j % 2;
                 UNROLL for (int h = 0; h < RUNS; h++) {

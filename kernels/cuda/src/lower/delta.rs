@@ -24,8 +24,7 @@ impl Scratch {
     pub fn take(bump: &mut Bump, spec: &StateSpec, rows: usize) -> Self {
         // Rows that start within a chunk may reach into one more.
         let (chunks, vectors) = (rows.div_ceil(CHUNK) + 1, 2 * CHUNK * DELTA_HEAD);
-        let mixing =
-            if spec.decays_by_key { 4 * CHUNK * (DELTA_HEAD + 1) } else { 2 * 2 * CHUNK * CHUNK + 2 * 4 * CHUNK };
+        let mixing = if spec.decays_by_key { 4 * CHUNK * (DELTA_HEAD + 1) } else { 2 * 2 * CHUNK * CHUNK + 4 * CHUNK };
         Self {
             keys: bump.take(chunks * spec.key_heads * 2 * vectors),
             values: bump.take(chunks * spec.value_heads * (vectors + mixing)),
