@@ -21,7 +21,8 @@ KERNEL(256, 1) activate(const Args args) {
 #ifdef SCALE
     float up[4] = {};
     if (column < WIDTH && GATED) load_values(up, args.up + at);
-    UNROLL for (int i = 0; i < 4; i++) x[i] = activation<true>(scaled(x[i], SCALE), GATED ? up[i] : 1);
+    UNROLL for (int i = 0; i < 4; i++)
+        x[i] = activation<true>(scaled(x[i], SCALE), GATED ? up[i] : 1);
 #endif
     args.out.store(row, WIDTH, column, x, column < WIDTH);
 }

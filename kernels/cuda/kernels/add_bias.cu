@@ -15,6 +15,7 @@ KERNEL(THREADS, 1) add_bias(const Args args) {
     float x[4], bias[4];
     load_values(x, values);
     load_values(bias, args.bias + column);
-    UNROLL for (int i = 0; i < 4; i++) x[i] = ACTIVATED ? activation<false>(x[i] + bias[i], 1) : x[i] + bias[i];
+    UNROLL for (int i = 0; i < 4; i++)
+        x[i] = ACTIVATED ? activation<false>(x[i] + bias[i], 1) : x[i] + bias[i];
     store_values(values, x);
 }

@@ -20,16 +20,18 @@ template <int INDEX, class Out, int OUTPUTS> DEVICE void add(const Args& args) {
     const int row = blockIdx.x, column = 4 * threadIdx.x;
     float x[4] = {};
     if (column < OUTPUTS) {
-    UNROLL for (int slice = 0; slice < SLICES; slice++) {
+        UNROLL for (int slice = 0; slice < SLICES; slice++) {
             float sum[4];
             load_values(sum, args.parts[INDEX].sums + (u64(row) * SLICES + slice) * stride_of(OUTPUTS) + column);
-            UNROLL for (int k = 0; k < 4; k++) x[k] += sum[k];
+            UNROLL for (int k = 0; k < 4; k++)
+                x[k] += sum[k];
         }
         store_values(static_cast<Out*>(args.parts[INDEX].out) + u64(row) * stride_of(OUTPUTS) + column, x);
     }
 #ifdef ACTIVATED
     if constexpr (INDEX == ACTIVATED) {
-        UNROLL for (int k = 0; k < 4; k++) x[k] = activation<true>(scaled(x[k], SCALE), 1);
+        UNROLL for (int k = 0; k < 4; k++)
+            x[k] = activation<true>(scaled(x[k], SCALE), 1);
         args.activated.store(row, OUTPUTS, column, x, column < OUTPUTS);
     }
 #endif

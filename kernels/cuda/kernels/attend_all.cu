@@ -28,7 +28,7 @@ KERNEL(THREADS, 2) attend_all(const Args args) {
     // The place of rows beyond the last is taken by the last, which the mask then hides.
     const auto row_at = [&](int row) { return head + u64(least(row, args.rows - 1)) * 3 * WIDTH; };
     const auto copy_tile = [&](int stage, int first) {
-    UNROLL for (int i = 0; i < CHUNKS; i++) {
+        UNROLL for (int i = 0; i < CHUNKS; i++) {
             const int item = i * THREADS + threadIdx.x, row = item / CHUNKS, chunk = item % CHUNKS;
             copy_async(chunk_at(stage, row, chunk), row_at(first + row % KEYS) + (1 + row / KEYS) * WIDTH + 8 * chunk);
         }
@@ -36,12 +36,14 @@ KERNEL(THREADS, 2) attend_all(const Args args) {
     };
     copy_tile(0, 0);
     if (CHUNKS % 2) {
-        UNROLL for (int stage = 0; stage < 2; stage++) *reinterpret_cast<uint4*>(chunk_at(stage, threadIdx.x, CHUNKS)) = {};
+        UNROLL for (int stage = 0; stage < 2; stage++)
+            *reinterpret_cast<uint4*>(chunk_at(stage, threadIdx.x, CHUNKS)) = {};
     }
     half2 queries[2][STEPS][4] = {};
     UNROLL for (int r = 0; r < 4; r++) {
         const half2* query = reinterpret_cast<const half2*>(row_at(first_query + 8 * r)) + in_quad();
-        UNROLL for (int n = 0; n < CHUNKS; n++) queries[r / 2][n / 2][n % 2 * 2 + r % 2] = query[4 * n];
+        UNROLL for (int n = 0; n < CHUNKS; n++)
+            queries[r / 2][n / 2][n % 2 * 2 + r % 2] = query[4 * n];
     }
 
     float sums[2][CHUNKS][4] = {}, largest[4] = {-1e30f, -1e30f, -1e30f, -1e30f}, mass[4] = {};
@@ -72,12 +74,14 @@ KERNEL(THREADS, 2) attend_all(const Args args) {
         UNROLL for (int r = 0; r < 4; r++) {
             const int m = r / 2, at = r % 2 * 2;
             float top = negative_infinity();
-            UNROLL for (int i = 0; i < KEYS / 4; i++) top = fmaxf(top, scores[m][i / 2][at + i % 2]);
+            UNROLL for (int i = 0; i < KEYS / 4; i++)
+                top = fmaxf(top, scores[m][i / 2][at + i % 2]);
             top = fmaxf(largest[r], lanes_max<4>(top) * args.scale);
             const float fade = fast_exp2(largest[r] - top);
             largest[r] = top;
             mass[r] *= fade;
-            UNROLL for (int i = 0; i < 2 * CHUNKS; i++) sums[m][i / 2][at + i % 2] *= fade;
+            UNROLL for (int i = 0; i < 2 * CHUNKS; i++)
+                sums[m][i / 2][at + i % 2] *= fade;
             UNROLL for (int n = 0; n < KEYS / 8; n++) {
                 const float p0 = fast_exp2(fmaf(scores[m][n][at], args.scale, -top));
                 const float p1 = fast_exp2(fmaf(scores[m][n][at + 1], args.scale, -top));

@@ -20,7 +20,7 @@ KERNEL(THREADS, 1) attend_all_prepare(const Args args) {
     for (int item = threadIdx.x; item < 3 * HEADS * PAIRS / 2; item += THREADS) {
         const int head = item / (PAIRS / 2), pair = 2 * (item % (PAIRS / 2)), at = head * HEAD + pair;
         float x[2][2], bias[2][2];
-    UNROLL for (int side = 0; side < 2; side++) {
+        UNROLL for (int side = 0; side < 2; side++) {
             load_values(x[side], row + at + side * PAIRS);
             load_values(bias[side], args.bias + at + side * PAIRS);
         }
@@ -30,6 +30,7 @@ KERNEL(THREADS, 1) attend_all_prepare(const Args args) {
             x[0][i] = fmaf(a, angle.x, -b * angle.y);
             x[1][i] = fmaf(b, angle.x, a * angle.y);
         }
-        UNROLL for (int side = 0; side < 2; side++) store_values(row + at + side * PAIRS, x[side]);
+        UNROLL for (int side = 0; side < 2; side++)
+            store_values(row + at + side * PAIRS, x[side]);
     }
 }

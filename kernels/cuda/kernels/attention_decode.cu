@@ -42,7 +42,7 @@ KERNEL(THREADS, TILES * Keys::PARTS == 1 ? 384 / THREADS : 256 / THREADS) attent
     // Thread t of a quad holds columns 8t to 8t + 7 of each slice of 32, in queries and keys alike.
     for (int item = warp_id(); item < TILES * SLICES; item += WARPS) {
         uint4 rows[2];
-    UNROLL for (int r = 0; r < 2; r++) {
+        UNROLL for (int r = 0; r < 2; r++) {
             const int query = least(first_query + item / SLICES * 16 + 8 * r + quad_id(), query_count - 1);
             const f16* from = args.queries + query_index(segment, kv_head, query) * HEAD;
             rows[r] = *reinterpret_cast<const uint4*>(from + item % SLICES * 32 + 8 * in_quad());
@@ -52,7 +52,8 @@ KERNEL(THREADS, TILES * Keys::PARTS == 1 ? 384 / THREADS : 256 / THREADS) attent
     }
 
     float sums[TILES][8][4] = {}, largest[TILES][2], mass[TILES][2] = {};
-    UNROLL for (int i = 0; i < 2 * TILES; i++) largest[i / 2][i % 2] = NO_SCORE;
+    UNROLL for (int i = 0; i < 2 * TILES; i++)
+        largest[i / 2][i % 2] = NO_SCORE;
     const u32 value_column = 64 * warp_id() + 8 * quad_id();
 
     NO_UNROLL for (int index = first_page; index < end_page; index++) {
@@ -63,7 +64,8 @@ KERNEL(THREADS, TILES * Keys::PARTS == 1 ? 384 / THREADS : 256 / THREADS) attent
         typename Keys::Fetched k[KEY_RUNS][SLICES];
         UNROLL for (int run = 0; run < KEY_RUNS; run++) {
             const int cell = least(8 * (warp_id() * KEY_RUNS + run) + quad_id(), last_cell);
-            UNROLL for (int slice = 0; slice < SLICES; slice++) k[run][slice] = Keys::fetch(keys, cell, 32 * slice + 8 * in_quad());
+            UNROLL for (int slice = 0; slice < SLICES; slice++)
+                k[run][slice] = Keys::fetch(keys, cell, 32 * slice + 8 * in_quad());
         }
         if (index + 1 < end_page) prefetch_page(page);
         if (index == first_page) __syncthreads();
@@ -78,19 +80,22 @@ KERNEL(THREADS, TILES * Keys::PARTS == 1 ? 384 / THREADS : 256 / THREADS) attent
                     mma_f16(dots[i / 2].items, a.items, b.pairs[i % 2 * 2], b.pairs[i % 2 * 2 + 1]);
                 }
             }
-            UNROLL for (int tile = 0; tile < TILES; tile++) scores[index % 2][tile][warp_id() * KEY_RUNS + run][lane_id()] = dots[tile];
+            UNROLL for (int tile = 0; tile < TILES; tile++)
+                scores[index % 2][tile][warp_id() * KEY_RUNS + run][lane_id()] = dots[tile];
         }
         // Thread t of a quad holds keys 2t, 2t + 1, 2t + 8 and 2t + 9 of each 16.
         typename Values::Fetched v[4][4];
         UNROLL for (int i = 0; i < 16; i++) {
-            v[i / 4][i % 4] = Values::fetch(values, least(8 * (i / 2) + 2 * in_quad() + i % 2, last_cell), value_column);
+            v[i / 4][i % 4] =
+                Values::fetch(values, least(8 * (i / 2) + 2 * in_quad() + i % 2, last_cell), value_column);
         }
         __syncthreads();
 
         half2 weights[TILES][4][4];
         UNROLL for (int tile = 0; tile < TILES; tile++) {
             Packed<float, 4> s[8];
-            UNROLL for (int run = 0; run < 8; run++) s[run] = scores[index % 2][tile][run][lane_id()];
+            UNROLL for (int run = 0; run < 8; run++)
+                s[run] = scores[index % 2][tile][run][lane_id()];
             UNROLL for (int r = 0; r < 2; r++) {
                 const int query = least(first_query + 16 * tile + 8 * r + quad_id(), query_count - 1);
                 const int visible = segment.position + query / SHARING - index * PAGE_CELLS - 2 * in_quad();
@@ -104,9 +109,11 @@ KERNEL(THREADS, TILES * Keys::PARTS == 1 ? 384 / THREADS : 256 / THREADS) attent
                 const float fade = fast_exp2(largest[tile][r] - top);
                 largest[tile][r] = top;
                 mass[tile][r] *= fade;
-                UNROLL for (int i = 0; i < 16; i++) sums[tile][i / 2][2 * r + i % 2] *= fade;
+                UNROLL for (int i = 0; i < 16; i++)
+                    sums[tile][i / 2][2 * r + i % 2] *= fade;
                 UNROLL for (int run = 0; run < 8; run++) {
-                    const float p0 = fast_exp2(s[run].items[2 * r] - top), p1 = fast_exp2(s[run].items[2 * r + 1] - top);
+                    const float p0 = fast_exp2(s[run].items[2 * r] - top),
+                                p1 = fast_exp2(s[run].items[2 * r + 1] - top);
                     mass[tile][r] += p0 + p1;
                     weights[tile][run / 2][run % 2 * 2 + r] = make_half2(p0, p1);
                 }
@@ -116,12 +123,14 @@ KERNEL(THREADS, TILES * Keys::PARTS == 1 ? 384 / THREADS : 256 / THREADS) attent
         UNROLL for (int item = 0; item < 4 * Values::PARTS; item++) {
             const int step = item / Values::PARTS;
             Eight x[4];
-            UNROLL for (int i = 0; i < 4; i++) x[i] = Values::unpack(v[step][i], value_column, item % Values::PARTS);
+            UNROLL for (int i = 0; i < 4; i++)
+                x[i] = Values::unpack(v[step][i], value_column, item % Values::PARTS);
             UNROLL for (int n = 0; n < 8; n++) {
                 const u32 selector = n % 2 ? 0x7632 : 0x5410;
                 const half2 b0 = pick_bytes(x[0].pairs[n / 2], x[1].pairs[n / 2], selector);
                 const half2 b1 = pick_bytes(x[2].pairs[n / 2], x[3].pairs[n / 2], selector);
-                UNROLL for (int tile = 0; tile < TILES; tile++) mma_f16(sums[tile][n], weights[tile][step], b0, b1);
+                UNROLL for (int tile = 0; tile < TILES; tile++)
+                    mma_f16(sums[tile][n], weights[tile][step], b0, b1);
             }
         }
     }
@@ -132,7 +141,8 @@ KERNEL(THREADS, TILES * Keys::PARTS == 1 ? 384 / THREADS : 256 / THREADS) attent
         if (query >= query_count) continue;
         Partial& partial = args.partials[u64(query_index(segment, kv_head, query)) * args.pieces + piece];
         float x[16];
-        UNROLL for (int at = 0; at < 16; at++) x[at] = sums[tile][at % 8][2 * r + at / 8];
+        UNROLL for (int at = 0; at < 16; at++)
+            x[at] = sums[tile][at % 8][2 * r + at / 8];
         store_values(partial.sums + 64 * warp_id() + 16 * in_quad(), x);
         if (warp_id() == 0 && in_quad() == 0) partial.largest = largest[tile][r], partial.mass = total;
     }

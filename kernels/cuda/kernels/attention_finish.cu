@@ -20,7 +20,8 @@ struct Merged {
         load_values(x, partial.sums + N * lane_id());
         const float top = fmaxf(largest, partial.largest);
         const float fade = fast_exp2(largest - top), weight = fast_exp2(partial.largest - top);
-        UNROLL for (int i = 0; i < N; i++) sums[i] = fmaf(x[i], weight, sums[i] * fade);
+        UNROLL for (int i = 0; i < N; i++)
+            sums[i] = fmaf(x[i], weight, sums[i] * fade);
         mass = fmaf(partial.mass, weight, mass * fade);
         largest = top;
     }
@@ -47,7 +48,8 @@ KERNEL(32 * WARPS, 1) attention_finish(const Args args) {
     if (warp_id() > 0) merged.store(merged_by[warp_id()]);
     __syncthreads();
     if (warp_id() > 0) return;
-    UNROLL for (int warp = 1; warp < WARPS; warp++) merged.add(merged_by[warp]);
+    UNROLL for (int warp = 1; warp < WARPS; warp++)
+        merged.add(merged_by[warp]);
     merged.store(merged_by[0]);
     sync_warp();
     args.results.finish(merged_by[0], row, head, position);

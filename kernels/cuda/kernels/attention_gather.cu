@@ -157,7 +157,8 @@ struct Flash {
         float fade[2];
         UNROLL for (int r = 0; r < 2; r++) {
             float top = negative_infinity();
-            UNROLL for (int i = 0; i < 2 * RUNS; i++) top = fmaxf(top, scores[i / 2].items[2 * r + i % 2]);
+            UNROLL for (int i = 0; i < 2 * RUNS; i++)
+                top = fmaxf(top, scores[i / 2].items[2 * r + i % 2]);
             top = fmaxf(largest[r], lanes_max<4>(top) * scale);
             fade[r] = fast_exp2(largest[r] - top);
             largest[r] = top;
@@ -170,7 +171,8 @@ struct Flash {
             }
         }
         if (warp_any(fade[0] != 1 || fade[1] != 1)) {
-            UNROLL for (int i = 0; i < COLUMNS / 2; i++) sums[i / 4][i % 4] *= fade[i % 4 / 2];
+            UNROLL for (int i = 0; i < COLUMNS / 2; i++)
+                sums[i / 4][i % 4] *= fade[i % 4 / 2];
         }
     }
 
@@ -201,11 +203,13 @@ struct Flash {
 // Gives each of the warps that share some queries the sum of their scores, added in the same order.
 DEVICE void exchange(Packed<float, 4> (&scores)[RUNS]) {
     const auto all = reinterpret_cast<Packed<float, 4>(*)[RUNS][32]>(shared_memory() + 2 * TILE_BYTES);
-    UNROLL for (int run = 0; run < RUNS; run++) all[warp_id()][run][lane_id()] = scores[run], scores[run] = {};
+    UNROLL for (int run = 0; run < RUNS; run++)
+        all[warp_id()][run][lane_id()] = scores[run], scores[run] = {};
     __syncthreads();
     UNROLL for (int item = 0; item < SPLIT * RUNS; item++) {
         const Packed<float, 4> part = all[warp_id() / SPLIT * SPLIT + item / RUNS][item % RUNS][lane_id()];
-        UNROLL for (int i = 0; i < 4; i++) scores[item % RUNS].items[i] += part.items[i];
+        UNROLL for (int i = 0; i < 4; i++)
+            scores[item % RUNS].items[i] += part.items[i];
     }
 }
 

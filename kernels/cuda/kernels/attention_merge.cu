@@ -34,7 +34,8 @@ KERNEL(16 * RUNS, 1) attention_merge(const Args args) {
         load_values(x, partial.sums + first_column + column);
         const float top = fmaxf(largest, partial.largest);
         const float fade = fast_exp2(largest - top), weight = fast_exp2(partial.largest - top);
-        UNROLL for (int i = 0; i < 4; i++) sums[i] = fmaf(x[i], weight, sums[i] * fade);
+        UNROLL for (int i = 0; i < 4; i++)
+            sums[i] = fmaf(x[i], weight, sums[i] * fade);
         mass = fmaf(partial.mass, weight, mass * fade);
         largest = top;
     }
@@ -48,9 +49,11 @@ KERNEL(16 * RUNS, 1) attention_merge(const Args args) {
     UNROLL for (int i = 0; i < RUNS; i++) {
         const float weight = fast_exp2(run_largest[i] - top);
         total = fmaf(run_mass[i], weight, total);
-        UNROLL for (int k = 0; k < 2; k++) x[k] = fmaf(run_sums[i].items[2 * lane_id() + k], weight, x[k]);
+        UNROLL for (int k = 0; k < 2; k++)
+            x[k] = fmaf(run_sums[i].items[2 * lane_id() + k], weight, x[k]);
     }
     if (Values::ROTATED) hadamard<32>(x);
-    UNROLL for (int k = 0; k < 2; k++) x[k] = x[k] / total * (GATED ? sigmoid(gate[k]) : 1);
+    UNROLL for (int k = 0; k < 2; k++)
+        x[k] = x[k] / total * (GATED ? sigmoid(gate[k]) : 1);
     args.out.store(row, HEADS * HEAD, head * HEAD + first_column + 2 * lane_id(), x);
 }

@@ -47,9 +47,11 @@ template <class Encoding> struct TileLoad {
 DEVICE void unrotate(float (&sums)[HEAD / 8][4], int r) {
     UNROLL for (int first = 0; first < HEAD / 8; first += 8) {
         float x[16];
-        UNROLL for (int i = 0; i < 16; i++) x[i] = sums[first + i / 2][2 * r + i % 2];
+        UNROLL for (int i = 0; i < 16; i++)
+            x[i] = sums[first + i / 2][2 * r + i % 2];
         hadamard<4>(x); // the matrix treats all bits of an index alike, wherever they are held
-        UNROLL for (int i = 0; i < 16; i++) sums[first + i / 2][2 * r + i % 2] = x[i];
+        UNROLL for (int i = 0; i < 16; i++)
+            sums[first + i / 2][2 * r + i % 2] = x[i];
     }
 }
 
@@ -62,7 +64,8 @@ KERNEL(THREADS, HEAD * PARTS == 64 ? 2 : 1) attention_prompt(const Args args) {
     const int last = segment.position + last_query / SHARING;
     for (int item = threadIdx.x; item < QUERIES * ROW_CHUNKS; item += THREADS) {
         const int index = query_index(segment, kv_head, least(first_query + item / ROW_CHUNKS, last_query));
-        copy_async(chunk_at(queries, item / ROW_CHUNKS, item % ROW_CHUNKS), args.queries + u64(index) * HEAD + item % ROW_CHUNKS * 8);
+        copy_async(chunk_at(queries, item / ROW_CHUNKS, item % ROW_CHUNKS),
+                   args.queries + u64(index) * HEAD + item % ROW_CHUNKS * 8);
     }
     commit_copies();
     u8* page = args.pages.page(segment.slot, 0);
@@ -107,7 +110,8 @@ KERNEL(THREADS, HEAD * PARTS == 64 ? 2 : 1) attention_prompt(const Args args) {
         float fade[2];
         UNROLL for (int r = 0; r < 2; r++) {
             float top = negative_infinity();
-            UNROLL for (int i = 0; i < KEYS / 4; i++) top = fmaxf(top, scores[i / 2][2 * r + i % 2]);
+            UNROLL for (int i = 0; i < KEYS / 4; i++)
+                top = fmaxf(top, scores[i / 2][2 * r + i % 2]);
             top = fmaxf(largest[r], lanes_max<4>(top) * args.scale);
             fade[r] = fast_exp2(largest[r] - top);
             largest[r] = top;
@@ -120,7 +124,8 @@ KERNEL(THREADS, HEAD * PARTS == 64 ? 2 : 1) attention_prompt(const Args args) {
             }
         }
         if (warp_any(fade[0] != 1 || fade[1] != 1)) {
-            UNROLL for (int i = 0; i < HEAD / 2; i++) sums[i / 4][i % 4] *= fade[i % 4 / 2];
+            UNROLL for (int i = 0; i < HEAD / 2; i++)
+                sums[i / 4][i % 4] *= fade[i % 4 / 2];
         }
         UNROLL for (int step = 0; step < PARTS * KEYS / 16; step++) {
             UNROLL for (int n = 0; n < HEAD / 8; n += 2) {
@@ -144,7 +149,8 @@ KERNEL(THREADS, HEAD * PARTS == 64 ? 2 : 1) attention_prompt(const Args args) {
             const int column = 8 * n + 2 * in_quad();
             float gate[2], x[2];
             if (GATED) load_values(gate, args.q + (2 * index + 1) * HEAD + column);
-            UNROLL for (int i = 0; i < 2; i++) x[i] = sums[n][2 * r + i] * inverse * (GATED ? sigmoid(gate[i]) : 1);
+            UNROLL for (int i = 0; i < 2; i++)
+                x[i] = sums[n][2 * r + i] * inverse * (GATED ? sigmoid(gate[i]) : 1);
             store_values(args.out + index * HEAD + column, x);
         }
     }

@@ -76,7 +76,7 @@ KERNEL(THREADS, 1) attention_store(const Args args) {
         sync_warp();
         store_values(whole + column, x);
         sync_warp();
-    UNROLL for (int i = 0; i < N; i++) {
+        UNROLL for (int i = 0; i < N; i++) {
             const int at = column + i - ROPE_OFFSET;
             if (at >= 2 * PAIRS || (ROPE_OFFSET && at < 0)) break;
             const bool second = ADJACENT ? at % 2 : at >= PAIRS;

@@ -41,7 +41,8 @@ KERNEL(THREADS, 1) choose(const Args args) {
         load_values(x, logits + at);
         UNROLL for (int i = 0; i < 8; i++) {
             // A NaN or +∞ gives a mass of NaN, and −∞ one that the merge weighs with 0.
-            if (at + i < args.vocabulary) summary = merge(summary, {x[i], u32(at + i), x[i] < 0 ? 1 : 1 + (x[i] - x[i])});
+            if (at + i < args.vocabulary)
+                summary = merge(summary, {x[i], u32(at + i), x[i] < 0 ? 1 : 1 + (x[i] - x[i])});
         }
     }
     summary = merge_warp(summary);

@@ -75,23 +75,27 @@ template <class T, int N> struct alignas(least(sizeof(T) * N, sizeof(uint4))) Pa
 // Reads N consecutive values, an even number, with the widest loads.
 template <int N> DEVICE void load_values(float (&values)[N], const float* from) {
     const auto packed = *reinterpret_cast<const Packed<float, N>*>(from);
-    UNROLL for (int i = 0; i < N; i++) values[i] = packed.items[i];
+    UNROLL for (int i = 0; i < N; i++)
+        values[i] = packed.items[i];
 }
 
 template <int N> DEVICE void load_values(float (&values)[N], const f16* from) {
     const auto packed = *reinterpret_cast<const Packed<half2, N / 2>*>(from);
-    UNROLL for (int i = 0; i < N; i++) values[i] = i % 2 ? second_of(packed.items[i / 2]) : first_of(packed.items[i / 2]);
+    UNROLL for (int i = 0; i < N; i++)
+        values[i] = i % 2 ? second_of(packed.items[i / 2]) : first_of(packed.items[i / 2]);
 }
 
 template <int N> DEVICE void store_values(float* to, const float (&values)[N]) {
     Packed<float, N> packed;
-    UNROLL for (int i = 0; i < N; i++) packed.items[i] = values[i];
+    UNROLL for (int i = 0; i < N; i++)
+        packed.items[i] = values[i];
     *reinterpret_cast<Packed<float, N>*>(to) = packed;
 }
 
 template <int N> DEVICE void store_values(f16* to, const float (&values)[N]) {
     Packed<half2, N / 2> packed;
-    UNROLL for (int i = 0; i < N / 2; i++) packed.items[i] = make_half2(values[2 * i], values[2 * i + 1]);
+    UNROLL for (int i = 0; i < N / 2; i++)
+        packed.items[i] = make_half2(values[2 * i], values[2 * i + 1]);
     *reinterpret_cast<Packed<half2, N / 2>*>(to) = packed;
 }
 
@@ -103,12 +107,14 @@ template <int ZERO> DEVICE half2 bytes_to_half2(u32 bytes, int pair) {
 // ---- Sums and maxima over aligned runs of LANES lanes. Every lane gets the result.
 
 template <int LANES = 32> DEVICE float lanes_sum(float value) {
-    UNROLL for (int mask = 1; mask < LANES; mask *= 2) value += shuffle_xor(value, mask);
+    UNROLL for (int mask = 1; mask < LANES; mask *= 2)
+        value += shuffle_xor(value, mask);
     return value;
 }
 
 template <int LANES = 32> DEVICE float lanes_max(float value) {
-    UNROLL for (int mask = 1; mask < LANES; mask *= 2) value = fmaxf(value, shuffle_xor(value, mask));
+    UNROLL for (int mask = 1; mask < LANES; mask *= 2)
+        value = fmaxf(value, shuffle_xor(value, mask));
     return value;
 }
 
@@ -118,14 +124,16 @@ template <int N> DEVICE float block_sum(float value, float (&partial)[N]) {
     if (lane_id() == 0) partial[warp_id()] = value;
     __syncthreads();
     float sum = 0;
-    UNROLL for (int i = 0; i < N; i++) sum += partial[i];
+    UNROLL for (int i = 0; i < N; i++)
+        sum += partial[i];
     return sum;
 }
 
 // The sum of the squares of N values in each lane of a warp.
 template <int N> DEVICE float warp_squares(const float (&values)[N]) {
     float sum = 0;
-    UNROLL for (int i = 0; i < N; i++) sum = fmaf(values[i], values[i], sum);
+    UNROLL for (int i = 0; i < N; i++)
+        sum = fmaf(values[i], values[i], sum);
     return lanes_sum(sum);
 }
 
@@ -145,12 +153,14 @@ template <int LANES, int N> DEVICE void hadamard(float (&values)[N]) {
             values[i] = lane_id() & mask ? other - values[i] : values[i] + other;
         }
     }
-    UNROLL for (int i = 0; i < N; i++) values[i] *= 1 / sqrtf(float(LANES * N));
+    UNROLL for (int i = 0; i < N; i++)
+        values[i] *= 1 / sqrtf(float(LANES * N));
 }
 
 // Asks L2 for a range, shared among `threads` threads.
 DEVICE void prefetch_range(const void* start, int bytes, int thread, int threads) {
-    NO_UNROLL for (int at = thread * 128; at < bytes; at += threads * 128) prefetch_l2(static_cast<const u8*>(start) + at);
+    NO_UNROLL for (int at = thread * 128; at < bytes; at += threads * 128)
+        prefetch_l2(static_cast<const u8*>(start) + at);
 }
 
 // ---- The functions of `strata_ops::exact`, bit for bit.
@@ -161,7 +171,8 @@ DEVICE float exact_exp(float x) {
     const float r = fmaf(n, 2.1219444e-4f, fmaf(n, -0.6933594f, x));
     const float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
     float power = 1.f / 5040;
-    UNROLL for (int i = 0; i < 7; i++) power = fmaf(power, r, taylor[i]);
+    UNROLL for (int i = 0; i < 7; i++)
+        power = fmaf(power, r, taylor[i]);
     return power * float_of(u32(round_to_int(n) + 127) << 23);
 }
 
@@ -171,7 +182,8 @@ DEVICE float exact_softplus(float x) {
     const float t = exact_exp(-fabsf(x)), s = t / (2 + t);
     const float series[] = {1.f / 11, 1.f / 9, 1.f / 7, 0.2f, 1.f / 3, 1.f};
     float sum = 1.f / 13;
-    UNROLL for (int i = 0; i < 6; i++) sum = fmaf(sum, s * s, series[i]);
+    UNROLL for (int i = 0; i < 6; i++)
+        sum = fmaf(sum, s * s, series[i]);
     return fmaf(s + s, sum, x > 0 ? x : 0);
 }
 

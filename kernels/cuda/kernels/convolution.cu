@@ -48,19 +48,23 @@ KERNEL(THREADS, 1) convolution(const Args args) {
         float times[4];
         load_values(x[j], args.input + at);
         if (TIMES) load_values(times, args.times + at);
-        UNROLL for (int k = 0; TIMES && k < 4; k++) x[j][k] *= times[k];
+        UNROLL for (int k = 0; TIMES && k < 4; k++)
+            x[j][k] *= times[k];
     }
 #if CONVOLVE
     float sum[4] = {}, y[4];
-    UNROLL for (int i = 0; i < 4 * TAPS; i++) sum[i / TAPS] = fmaf(taps[i / 4][i % 4], x[i % TAPS][i / TAPS], sum[i / TAPS]);
+    UNROLL for (int i = 0; i < 4 * TAPS; i++)
+        sum[i / TAPS] = fmaf(taps[i / 4][i % 4], x[i % TAPS][i / TAPS], sum[i / TAPS]);
 #if GATED
     load_values(y, args.gate + u64(row) * WIDTH + column);
-    UNROLL for (int k = 0; k < 4; k++) y[k] *= sum[k];
+    UNROLL for (int k = 0; k < 4; k++)
+        y[k] *= sum[k];
     args.out.store(row, WIDTH, own, y, own < WIDTH);
 #else
     if (own < WIDTH) {
         load_values(y, args.stream + u64(row) * WIDTH + column);
-        UNROLL for (int k = 0; k < 4; k++) y[k] += silu(sum[k]);
+        UNROLL for (int k = 0; k < 4; k++)
+            y[k] += silu(sum[k]);
         store_values(args.stream + u64(row) * WIDTH + column, y);
     }
 #endif

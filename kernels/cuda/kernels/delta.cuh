@@ -78,7 +78,8 @@ struct Delta {
     // A warp normalises and gates one head's result, which still lacks QUERY_SCALE. Each lane has four values.
     DEVICE void finish(int row, int head, float (&x)[4], const float (&gate)[4], const float (&weight)[4]) const {
         const float factor = QUERY_SCALE / sqrtf(warp_squares(x) / (HEAD * HEAD) + norm_eps);
-        UNROLL for (int i = 0; i < 4; i++) x[i] = x[i] * factor * weight[i] * GATE(gate[i]);
+        UNROLL for (int i = 0; i < 4; i++)
+            x[i] = x[i] * factor * weight[i] * GATE(gate[i]);
         out.store(row, VALUE_HEADS * HEAD, head * HEAD + 4 * lane_id(), x);
     }
 };

@@ -22,7 +22,8 @@ struct StateRow {
         float sums[4] = {}, x[4];
         UNROLL for (int i = 0; i < HEAD / 16; i++) {
             load_values(x, vector + key_at(i));
-            UNROLL for (int j = 0; j < 4; j++) sums[j] = fmaf(s[i][j], x[j], sums[j]);
+            UNROLL for (int j = 0; j < 4; j++)
+                sums[j] = fmaf(s[i][j], x[j], sums[j]);
         }
         return lanes_sum<4>((sums[0] + sums[1]) + (sums[2] + sums[3]));
     }
@@ -33,7 +34,8 @@ struct StateRow {
         float x[4];
         UNROLL for (int i = 0; i < HEAD / 16; i++) {
             load_values(x, decays + key_at(i));
-            UNROLL for (int j = 0; j < 4; j++) decayed.s[i][j] *= x[j];
+            UNROLL for (int j = 0; j < 4; j++)
+                decayed.s[i][j] *= x[j];
         }
         return decayed.dot(vector);
     }
@@ -43,12 +45,14 @@ struct StateRow {
         UNROLL for (int i = 0; i < HEAD / 16; i++) {
             load_values(x, key + key_at(i));
             if (BY_KEY) load_values(decay, decays + key_at(i));
-            UNROLL for (int j = 0; j < 4; j++) s[i][j] = fmaf(x[j], delta, s[i][j] * decay[j]);
+            UNROLL for (int j = 0; j < 4; j++)
+                s[i][j] = fmaf(x[j], delta, s[i][j] * decay[j]);
         }
     }
 
     DEVICE void store(float* row) const {
-        UNROLL for (int i = 0; i < HEAD / 16; i++) store_values(row + key_at(i), s[i]);
+        UNROLL for (int i = 0; i < HEAD / 16; i++)
+            store_values(row + key_at(i), s[i]);
     }
 };
 
@@ -64,7 +68,8 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
 
     StateRow row = {};
     if (segment.position > 0) {
-        UNROLL for (int i = 0; i < HEAD / 16; i++) load_values(row.s[i], state.matrix[head][value] + StateRow::key_at(i));
+        UNROLL for (int i = 0; i < HEAD / 16; i++)
+            load_values(row.s[i], state.matrix[head][value] + StateRow::key_at(i));
     }
     // Three quarters of the threads take a channel each.
     const int part = threadIdx.x / HEAD, column = threadIdx.x % HEAD;
@@ -88,7 +93,8 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
     await_earlier_kernels();
 
     float gate[4];
-    if (warp_id() < segment.rows) load_values(gate, op.z + ((segment.first_row + warp_id()) * VALUE_HEADS + head) * HEAD + 4 * lane_id());
+    if (warp_id() < segment.rows)
+        load_values(gate, op.z + ((segment.first_row + warp_id()) * VALUE_HEADS + head) * HEAD + 4 * lane_id());
     if (part < 3) {
         float x[MAX_WINDOW];
         UNROLL for (int i = 0; i < MAX_WINDOW; i++) {
@@ -113,7 +119,8 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
         float *vector = inputs[warp_id() / 2][warp_id() % 2].items + 4 * lane_id(), x[4];
         load_values(x, vector);
         const float factor = 1 / sqrtf(warp_squares(x) + op.eps);
-        UNROLL for (int i = 0; i < 4; i++) x[i] *= factor;
+        UNROLL for (int i = 0; i < 4; i++)
+            x[i] *= factor;
         store_values(vector, x);
     }
     __syncthreads();
@@ -123,7 +130,8 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
     NO_UNROLL for (int i = 0; i < segment.rows; i++) {
         const float* key = inputs[i][1].items;
         const float *decay = decays[i].items, &given = inputs[i][2].items[value];
-        const float delta = strengths[i] * (BY_KEY ? given - row.decayed_dot(decay, key) : fmaf(-*decay, row.dot(key), given));
+        const float delta =
+            strengths[i] * (BY_KEY ? given - row.decayed_dot(decay, key) : fmaf(-*decay, row.dot(key), given));
         row.update(decay, key, delta);
         const float result = row.dot(inputs[i][0].items);
         if (in_quad() == 0) results[i].items[value] = result;

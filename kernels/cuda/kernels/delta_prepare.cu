@@ -41,7 +41,8 @@ DEVICE void dot_all(const Vectors& a, const Vectors& b, Square& dots) {
         mma_f16(sums[0], x, y[0], y[1]);
         mma_f16(sums[1], x, y[2], y[3]);
     }
-    UNROLL for (int i = 0; i < 8; i++) dots[quad_id() + i / 2 % 2 * 8][i / 4 * 8 + 2 * in_quad() + i % 2] = sums[i / 4][i % 4];
+    UNROLL for (int i = 0; i < 8; i++)
+        dots[quad_id() + i / 2 % 2 * 8][i / 4 * 8 + 2 * in_quad() + i % 2] = sums[i / 4][i % 4];
 }
 
 // Lanes j and j + 16 work out column j: the first that of T, from the keys' dots, and the second that of M T.
@@ -49,7 +50,8 @@ DEVICE void solve(const Args& args, int head, int first_row, const Square& qk, c
     const int j = lane_id() % CHUNK, row = first_row + j;
     const bool real = row >= 0 && row < args.segment.rows, mixes = lane_id() >= CHUNK;
     const float strength = real ? args.delta.strength(row, head) : 0;
-    const float log_decay = real ? args.delta.log_decay(row, head, args.delta.a[head], args.delta.dt_bias[head]) * LOG2_E : 0;
+    const float log_decay =
+        real ? args.delta.log_decay(row, head, args.delta.a[head], args.delta.dt_bias[head]) * LOG2_E : 0;
     const Square& dots = mixes ? qk : kk;
     // Decays are applied a row at a time, since a difference of two long sums would lose the small ones.
     float faded[CHUNK], until = 0;
@@ -65,7 +67,8 @@ DEVICE void solve(const Args& args, int head, int first_row, const Square& qk, c
         if (mixes) store_value(&out.to_out[i][j], fmaf(dots[i][i], faded[i], sum) * strength);
     }
     if (mixes) return;
-    UNROLL for (int i = 0; i < CHUNK; i++) store_value(&out.to_state[i][j], faded[i] * strength);
+    UNROLL for (int i = 0; i < CHUNK; i++)
+        store_value(&out.to_state[i][j], faded[i] * strength);
     out.from_start[j] = fast_exp2(until);
 }
 #endif
@@ -80,7 +83,9 @@ KERNEL(THREADS, 3) delta_prepare(const Args args) {
     const Segment& segment = args.segment;
     const int key_head = blockIdx.x, chunk = blockIdx.y, first_row = first_row_of(segment, chunk);
     KeyChunk& keys = args.keys[chunk * KEY_HEADS + key_head];
-    const auto values = [&](int i) -> ValueChunk& { return args.values[chunk * VALUE_HEADS + i * KEY_HEADS + key_head]; };
+    const auto values = [&](int i) -> ValueChunk& {
+        return args.values[chunk * VALUE_HEADS + i * KEY_HEADS + key_head];
+    };
 
     // Parts are q, k and then each v.
     for (int part = threadIdx.x / (HEAD / 2); part < 2 + SHARING; part += THREADS / (HEAD / 2)) {
@@ -89,9 +94,11 @@ KERNEL(THREADS, 3) delta_prepare(const Args args) {
         UNROLL for (int i = 0; i < TAPS - 1 + CHUNK; i++) {
             const int row = first_row - (TAPS - 1) + i, position = segment.position + row;
             if (row >= 0 && row < segment.rows) load_values(x[i], op.input(u64(row), channel));
-            if (row < 0 && row > -TAPS && position >= 0) load_values(x[i], op.state(segment.slot).history[position % HISTORY] + channel);
+            if (row < 0 && row > -TAPS && position >= 0)
+                load_values(x[i], op.state(segment.slot).history[position % HISTORY] + channel);
         }
-        UNROLL for (int c = 0; c < 2; c++) load_values(taps[c], op.taps(channel + c));
+        UNROLL for (int c = 0; c < 2; c++)
+            load_values(taps[c], op.taps(channel + c));
         UNROLL for (int i = 1 - TAPS; i < CHUNK; i++) {
             float y[2];
             UNROLL for (int c = 0; c < 2; c++) {
@@ -111,7 +118,8 @@ KERNEL(THREADS, 3) delta_prepare(const Args args) {
         float x[4];
         load_values(x, raw[part][i].items + column);
         const float factor = 1 / sqrtf(warp_squares(x) + op.eps);
-        UNROLL for (int c = 0; c < 4; c++) x[c] *= factor;
+        UNROLL for (int c = 0; c < 4; c++)
+            x[c] *= factor;
 #if !BY_KEY
         store_values(unit[part][i] + column, x);
 #endif

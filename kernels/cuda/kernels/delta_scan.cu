@@ -36,7 +36,7 @@ KERNEL(THREADS, 1) delta_scan(const Prepared args) {
             Stage& stage = stages[chunk % STAGES];
             const f16* keys = args.keys[chunk * KEY_HEADS + head % KEY_HEADS].q[0];
             const ValueChunk& values = args.values[chunk * VALUE_HEADS + head];
-    UNROLL for (int i = 0; i < 2 * CHUNK * 16 / THREADS; i++) {
+            UNROLL for (int i = 0; i < 2 * CHUNK * 16 / THREADS; i++) {
                 const int at = i * THREADS + threadIdx.x;
                 copy_async(&stage.qk[at / 16][at % 16 * 8], keys + 8 * at);
             }
@@ -55,7 +55,8 @@ KERNEL(THREADS, 1) delta_scan(const Prepared args) {
         return args.delta.state(segment.slot).matrix[head][value + 8 * r] + 8 * n + 2 * in_quad();
     };
     float state[HEAD / 8][4];
-    UNROLL for (int i = 0; i < HEAD / 2; i++) state[i / 4][i % 4] = segment.position ? state_at(i / 4, i / 2 % 2)[i % 2] : 0;
+    UNROLL for (int i = 0; i < HEAD / 2; i++)
+        state[i / 4][i % 4] = segment.position ? state_at(i / 4, i / 2 % 2)[i % 2] : 0;
 
     NO_UNROLL for (int chunk = 0; chunk < args.chunks; chunk++) {
         wait_copies<STAGES - 2>();
@@ -64,7 +65,8 @@ KERNEL(THREADS, 1) delta_scan(const Prepared args) {
         const Stage& stage = stages[chunk % STAGES];
         half2 a[4], v[4];
         float known[2][4] = {}, out[2][4] = {}, delta[2][4] = {}, from_start[2][2];
-        UNROLL for (int n = 0; n < 2; n++) load_values(from_start[n], stage.mixing.from_start + 8 * n + 2 * in_quad());
+        UNROLL for (int n = 0; n < 2; n++)
+            load_values(from_start[n], stage.mixing.from_start + 8 * n + 2 * in_quad());
         UNROLL for (int step = 0; step < HEAD / 16; step++) {
             as_operand(a, state[2 * step], state[2 * step + 1]);
             times_transposed(known, a, stage.qk + CHUNK, 16 * step);
@@ -85,15 +87,18 @@ KERNEL(THREADS, 1) delta_scan(const Prepared args) {
         UNROLL for (int n = 0; n < HEAD / 8; n += 2) {
             half2 b[4];
             load_matrices_transposed(b, &stage.qk[CHUNK + lane % 16][8 * n + lane / 16 * 8]);
-            UNROLL for (int i = 0; i < 8; i++) state[n + i / 4][i % 4] *= decay;
+            UNROLL for (int i = 0; i < 8; i++)
+                state[n + i / 4][i % 4] *= decay;
             mma_f16(state[n], a, b[0], b[1]);
             mma_f16(state[n + 1], a, b[2], b[3]);
         }
         UNROLL for (int i = 0; i < 8; i++) {
             const int row = first_row_of(segment, chunk) + i / 4 * 8 + 2 * in_quad() + i % 2;
             if (row < 0 || row >= segment.rows) continue;
-            store_value(args.delta.out.values + (u64(row) * VALUE_HEADS + head) * HEAD + value + i / 2 % 2 * 8, out[i / 4][i % 4]);
+            store_value(args.delta.out.values + (u64(row) * VALUE_HEADS + head) * HEAD + value + i / 2 % 2 * 8,
+                        out[i / 4][i % 4]);
         }
     }
-    UNROLL for (int i = 0; i < HEAD / 2; i++) state_at(i / 4, i / 2 % 2)[i % 2] = state[i / 4][i % 4];
+    UNROLL for (int i = 0; i < HEAD / 2; i++)
+        state_at(i / 4, i / 2 % 2)[i % 2] = state[i / 4][i % 4];
 }

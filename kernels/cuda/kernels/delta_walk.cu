@@ -16,12 +16,14 @@ template <class T> DEVICE void copy_whole(T& to, const T& from) {
 DEVICE int key_at(int run) { return 4 * (LANES * run + threadIdx.x % LANES); }
 
 template <class T> DEVICE void load_keys(float (&x)[RUNS][4], const T* vector) {
-    UNROLL for (int run = 0; run < RUNS; run++) load_values(x[run], vector + key_at(run));
+    UNROLL for (int run = 0; run < RUNS; run++)
+        load_values(x[run], vector + key_at(run));
 }
 
 DEVICE float dot(const float (&a)[RUNS][4], const float (&b)[RUNS][4]) {
     float sums[2] = {};
-    UNROLL for (int i = 0; i < 4 * RUNS; i++) sums[i % 2] = fmaf(a[i / 4][i % 4], b[i / 4][i % 4], sums[i % 2]);
+    UNROLL for (int i = 0; i < 4 * RUNS; i++)
+        sums[i % 2] = fmaf(a[i / 4][i % 4], b[i / 4][i % 4], sums[i % 2]);
     return lanes_sum<LANES>(sums[0] + sums[1]);
 }
 
@@ -55,11 +57,13 @@ KERNEL(THREADS, 1) delta_walk(const Prepared args) {
             load_keys(query, keys.q[i]);
             load_values(given, values.v[i] + value);
             UNROLL for (int n = 0; n < 4; n++) {
-                UNROLL for (int k = 0; k < 4 * RUNS; k++) state[n][k / 4][k % 4] *= decay[k / 4][k % 4];
+                UNROLL for (int k = 0; k < 4 * RUNS; k++)
+                    state[n][k / 4][k % 4] *= decay[k / 4][k % 4];
                 delta[n] = values.mixing.strengths[i] * (given[n] - dot(state[n], key));
             }
             UNROLL for (int n = 0; n < 4; n++) {
-                UNROLL for (int k = 0; k < 4 * RUNS; k++) state[n][k / 4][k % 4] = fmaf(key[k / 4][k % 4], delta[n], state[n][k / 4][k % 4]);
+                UNROLL for (int k = 0; k < 4 * RUNS; k++)
+                    state[n][k / 4][k % 4] = fmaf(key[k / 4][k % 4], delta[n], state[n][k / 4][k % 4]);
                 out[n] = dot(state[n], query);
             }
             const int row = first_row_of(segment, chunk) + i;
@@ -68,5 +72,6 @@ KERNEL(THREADS, 1) delta_walk(const Prepared args) {
             }
         }
     }
-    UNROLL for (int i = 0; i < 4 * RUNS; i++) store_values(matrix[value + i / RUNS] + key_at(i % RUNS), state[i / RUNS][i % RUNS]);
+    UNROLL for (int i = 0; i < 4 * RUNS; i++)
+        store_values(matrix[value + i / RUNS] + key_at(i % RUNS), state[i / RUNS][i % RUNS]);
 }

@@ -41,7 +41,8 @@ struct ExpertSum {
         weight[USED] = SHARED == 2 ? exact_sigmoid(shared_logits[row * stride_of(1)]) : 1;
         UNROLL for (int k = 0; k < 4; k++) {
             float sum = 0;
-            UNROLL for (int i = 0; i < USED + (SHARED > 0); i++) sum = fmaf(weight[i], results[i][k], sum);
+            UNROLL for (int i = 0; i < USED + (SHARED > 0); i++)
+                sum = fmaf(weight[i], results[i][k], sum);
             x[k] = fmaf(scale, sum, x[k]);
         }
     }

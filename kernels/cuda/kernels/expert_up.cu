@@ -59,7 +59,8 @@ KERNEL(THREADS, 2) expert_up(const Args args) {
     if (index < 0) {
         const int first = blockIdx.y * MAX_WINDOW, count = least(args.shared_rows - first, MAX_WINDOW);
         const auto row_of = [&](int i) { return first + i; };
-        return run<SHARED_GATE, SHARED_UP, SHARED_HIDDEN>(args, args.shared_weights[0], args.shared_weights[1], count, row_of, args.shared, row_of, await);
+        return run<SHARED_GATE, SHARED_UP, SHARED_HIDDEN>(args, args.shared_weights[0], args.shared_weights[1], count,
+                                                          row_of, args.shared, row_of, await);
     }
 #endif
     await();

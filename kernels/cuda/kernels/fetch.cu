@@ -21,7 +21,7 @@ KERNEL(THREADS, 1) fetch(const Args args) {
         uint4 *host = reinterpret_cast<uint4*>(order.host), *slot = reinterpret_cast<uint4*>(order.slot);
         for (int first = blockIdx.x * THREADS + threadIdx.x; first < words; first += BATCH * threads) {
             uint4 incoming[BATCH];
-    UNROLL for (int j = 0; j < BATCH; j++) {
+            UNROLL for (int j = 0; j < BATCH; j++) {
                 if (first + j * threads < words) incoming[j] = load_fresh<uint4>(host + first + j * threads);
             }
             UNROLL for (int j = 0; j < BATCH; j++) {

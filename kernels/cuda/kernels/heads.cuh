@@ -7,10 +7,12 @@
 // `weights` may be null.
 template <int N> DEVICE void normalize(float (&x)[N], const float* weights, const float& eps) {
     float weight[N];
-    UNROLL for (int i = 0; i < N; i++) weight[i] = 1;
+    UNROLL for (int i = 0; i < N; i++)
+        weight[i] = 1;
     if (weights) load_values(weight, weights + N * lane_id());
     const float factor = 1 / sqrtf(warp_squares(x) / (32 * N) + eps);
-    UNROLL for (int i = 0; i < N; i++) x[i] = x[i] * factor * weight[i];
+    UNROLL for (int i = 0; i < N; i++)
+        x[i] = x[i] * factor * weight[i];
 }
 
 // The cosine and sine of a pair that makes `turn` / 2^64 turns for each position. Whole turns overflow away, so the
@@ -27,7 +29,8 @@ struct Turns {
     const float* positions;
 
     DEVICE float2 angle(int pair, int row, int cell) const {
-        return angle_at(pairs[pair], POSITIONS ? int(positions[row * stride_of(POSITIONS) + pairs[PAIRS + pair]]) : cell);
+        return angle_at(pairs[pair],
+                        POSITIONS ? int(positions[row * stride_of(POSITIONS) + pairs[PAIRS + pair]]) : cell);
     }
 };
 

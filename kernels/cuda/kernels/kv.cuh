@@ -92,7 +92,8 @@ struct CodesAndScale {
 
 template <int ZERO> DEVICE Eight scaled_bytes(u32 low, u32 high, u16 scale) {
     Eight x;
-    UNROLL for (int i = 0; i < 4; i++) x.pairs[i] = half2_mul(bytes_to_half2<ZERO>(i < 2 ? low : high, i % 2), scale * 0x10001u);
+    UNROLL for (int i = 0; i < 4; i++)
+        x.pairs[i] = half2_mul(bytes_to_half2<ZERO>(i < 2 ? low : high, i % 2), scale * 0x10001u);
     return x;
 }
 
@@ -103,10 +104,12 @@ template <int WIDTH, int GROUP> struct KvBytes : Planes<WIDTH, 8, GROUP> {
     static DEVICE void store(u8* head, int cell, const float (&x)[WIDTH / 32], int cells = PAGE_CELLS) {
         constexpr int N = Base::PER_LANE;
         float largest = 0;
-        UNROLL for (int i = 0; i < N; i++) largest = fmaxf(largest, fabsf(x[i]));
+        UNROLL for (int i = 0; i < N; i++)
+            largest = fmaxf(largest, fabsf(x[i]));
         const float d = lanes_max<GROUP / N>(largest) / 127, inverse = d ? 1 / d : 0;
         Packed<signed char, N> codes;
-        UNROLL for (int i = 0; i < N; i++) codes.items[i] = int(roundf(x[i] * inverse));
+        UNROLL for (int i = 0; i < N; i++)
+            codes.items[i] = int(roundf(x[i] * inverse));
         const int column = N * lane_id();
         *reinterpret_cast<Packed<signed char, N>*>(head + cell * WIDTH + column) = codes;
         if (column % GROUP == 0) store_value(reinterpret_cast<f16*>(head + Base::scale_at(cell, column, cells)), d);
@@ -132,7 +135,8 @@ template <int WIDTH> struct KvQ4_0 : Planes<WIDTH, 4, 32> {
     static DEVICE void store(u8* head, int cell, const float (&x)[WIDTH / 32], int cells = PAGE_CELLS) {
         constexpr int N = Base::PER_LANE;
         float extreme = x[0];
-        UNROLL for (int i = 1; i < N; i++) extreme = fabsf(x[i]) > fabsf(extreme) ? x[i] : extreme;
+        UNROLL for (int i = 1; i < N; i++)
+            extreme = fabsf(x[i]) > fabsf(extreme) ? x[i] : extreme;
         UNROLL for (int mask = 1; mask < 32 / N; mask *= 2) {
             const float other = shuffle_xor(extreme, mask);
             if (lane_id() & mask ? fabsf(other) >= fabsf(extreme) : fabsf(other) > fabsf(extreme)) extreme = other;

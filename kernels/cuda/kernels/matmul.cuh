@@ -26,7 +26,8 @@ template <class W, int AHEAD> struct Operand {
     Fetched<W, false> fetched[AHEAD][2];
 
     DEVICE void fetch(int place, u32 step) {
-        UNROLL for (u32 i = 0; i < 2; i++) fetched[place][i].fetch(tile, has_group(2 * step + i) ? 2 * step + i : 2 * step);
+        UNROLL for (u32 i = 0; i < 2; i++)
+            fetched[place][i].fetch(tile, has_group(2 * step + i) ? 2 * step + i : 2 * step);
     }
 
     DEVICE void prefetch(int step) const {
@@ -40,7 +41,8 @@ template <class W, int AHEAD> struct Operand {
         UNROLL for (u32 i = 0; i < 4; i++) {
             const auto group = fetched[place][i / 2].unpack(2 * step + i / 2, i % 2);
             HALVES {
-                UNROLL for (int pair = 0; pair < 2; pair++) a[i / 2 * 2 + h][2 * pair + i % 2] = to_half2(group, h, pair);
+                UNROLL for (int pair = 0; pair < 2; pair++)
+                    a[i / 2 * 2 + h][2 * pair + i % 2] = to_half2(group, h, pair);
             }
         }
     }
@@ -66,7 +68,7 @@ template <class W> constexpr int FITTING = W::FLOAT || W::BLOCK == 256 ? 3 : 4;
 template <class W0, class W1, class Out, int OUTPUTS, int TOKENS> struct Matmul {
     static constexpr bool THIN = TOKENS == 32, TWO = GATED || !THIN;
     static constexpr int ROWS = TOKENS, TILES = ceil_div(OUTPUTS, TILE_ROWS), WARP_TILES = GATED || THIN ? 1 : 2;
-    static constexpr int ACROSS = ceil_div(TILES, WARPS * WARP_TILES), STAGES = THIN ? 6 : 3;
+    static constexpr int ACROSS = ceil_div(TILES, WARPS* WARP_TILES), STAGES = THIN ? 6 : 3;
     static constexpr int AHEAD = THIN ? least(FITTING<W0>, FITTING<W1>) / (1 + TWO) : 1;
 
     const f16* input;
@@ -96,8 +98,10 @@ template <class W0, class W1, class Out, int OUTPUTS, int TOKENS> struct Matmul 
     template <int OUTS_FOR_AN_INPUT = 1>
     DEVICE void run(const u8* first_weights, const u8* second_weights, u32 block, int count) const {
         const int warp = block * WARPS + warp_id(), tiles[2] = {WARP_TILES * warp, WARP_TILES * warp + WARP_TILES - 1};
-        Operand<W0, AHEAD> first = {first_weights + group_offset<W0>() + u64(least(tiles[0], TILES - 1)) * tile_bytes<W0>(PITCH)};
-        Operand<W1, AHEAD> second = {second_weights + group_offset<W1>() + u64(least(tiles[1], TILES - 1)) * tile_bytes<W1>(PITCH)};
+        Operand<W0, AHEAD> first = {first_weights + group_offset<W0>() +
+                                    u64(least(tiles[0], TILES - 1)) * tile_bytes<W0>(PITCH)};
+        Operand<W1, AHEAD> second = {second_weights + group_offset<W1>() +
+                                     u64(least(tiles[1], TILES - 1)) * tile_bytes<W1>(PITCH)};
         const auto fetch = [&](int place, int step) {
             first.fetch(place, least(step, STEPS - 1));
             if (TWO) second.fetch(place, least(step, STEPS - 1));
@@ -106,8 +110,10 @@ template <class W0, class W1, class Out, int OUTPUTS, int TOKENS> struct Matmul 
             first.prefetch(step + AHEAD - 1);
             if (TWO) second.prefetch(step + AHEAD - 1);
         };
-        UNROLL for (int step = 0; step < AHEAD; step++) fetch(step, step);
-        UNROLL for (int step = 1; step < PREFETCH_STEPS; step++) prefetch(step);
+        UNROLL for (int step = 0; step < AHEAD; step++)
+            fetch(step, step);
+        UNROLL for (int step = 1; step < PREFETCH_STEPS; step++)
+            prefetch(step);
         __syncthreads();
 
         // Eight threads copy a row's step.
@@ -117,15 +123,18 @@ template <class W0, class W1, class Out, int OUTPUTS, int TOKENS> struct Matmul 
             sources[i] = out_rows[(i * THREADS + threadIdx.x) / 8] / OUTS_FOR_AN_INPUT * COLUMNS + threadIdx.x % 8 * 8;
         }
         const auto copy_step = [&](int step) {
-            u8* to = shared_memory() + step % STAGES * TOKENS * ROW_BYTES + threadIdx.x / 8 * ROW_BYTES + threadIdx.x % 8 * 16;
+            u8* to = shared_memory() + step % STAGES * TOKENS * ROW_BYTES + threadIdx.x / 8 * ROW_BYTES +
+                     threadIdx.x % 8 * 16;
             UNROLL for (int i = 0; i < COPIES; i++) {
-                if (step < STEPS && i * THREADS / 8 < count && has_group(2 * step + threadIdx.x % 8 / 4) && has_fragment(4 * step + threadIdx.x % 8 / 2)) {
+                if (step < STEPS && i * THREADS / 8 < count && has_group(2 * step + threadIdx.x % 8 / 4) &&
+                    has_fragment(4 * step + threadIdx.x % 8 / 2)) {
                     copy_async(to + i * THREADS / 8 * ROW_BYTES, input + sources[i] + step * STEP);
                 }
             }
             commit_copies();
         };
-        UNROLL for (int step = 0; step < STAGES - 1; step++) copy_step(step);
+        UNROLL for (int step = 0; step < STAGES - 1; step++)
+            copy_step(step);
 
         const int busy = tiles[0] < TILES ? count : 0;
         float sums[TOKENS / 8][2][4] = {};
@@ -149,9 +158,10 @@ template <class W0, class W1, class Out, int OUTPUTS, int TOKENS> struct Matmul 
             UNROLL for (int i = 0; i < 2; i++) {
                 const int token = 8 * n + 2 * in_quad() + i;
                 if (token >= busy) continue;
-                const float(&x)[4] = sums[n][0], (&y)[4] = sums[n][1];
+                const float (&x)[4] = sums[n][0], (&y)[4] = sums[n][1];
                 if (GATED) {
-                    write(out_rows[token], tiles[0], activation<false>(x[i], y[i]), activation<false>(x[2 + i], y[2 + i]));
+                    write(out_rows[token], tiles[0], activation<false>(x[i], y[i]),
+                          activation<false>(x[2 + i], y[2 + i]));
                 } else {
                     write(out_rows[token], tiles[0], x[i], x[2 + i]);
                     if (TWO && tiles[1] < TILES) write(out_rows[token], tiles[1], y[i], y[2 + i]);

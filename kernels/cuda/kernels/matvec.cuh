@@ -24,15 +24,19 @@ template <class W, int FLOAT_GROUPS, bool FLOAT = W::FLOAT> struct TileSpan {
     static DEVICE u32 own_group(int i, int groups) { return 2 * in_quad() + i < groups ? 2 * in_quad() + i : 0; }
 
     DEVICE void fetch(const u8* weights, int groups) {
-        UNROLL for (int j = 0; j < SPAN_GROUPS; j++) codes[j].fetch(weights, j < groups ? j : 0);
-        UNROLL for (int i = 0; i < 2; i++) scales[i].fetch(weights, own_group(i, groups));
+        UNROLL for (int j = 0; j < SPAN_GROUPS; j++)
+            codes[j].fetch(weights, j < groups ? j : 0);
+        UNROLL for (int i = 0; i < 2; i++)
+            scales[i].fetch(weights, own_group(i, groups));
     }
 
     // `sums` has a lane's sum for each row and each of the tile's outputs. They start at zero unless `resume`.
     DEVICE void add(const u8*, int groups, const Input* spans, int rows, float* sums, bool resume) const {
         Group w[SPAN_GROUPS][2], own[2][2];
-        UNROLL for (int i = 0; i < 2 * SPAN_GROUPS; i++) w[i / 2][i % 2] = codes[i / 2].unpack(i / 2, i % 2);
-        UNROLL for (int i = 0; i < 4; i++) own[i / 2][i % 2] = scales[i / 2].unpack(own_group(i / 2, groups), i % 2);
+        UNROLL for (int i = 0; i < 2 * SPAN_GROUPS; i++)
+            w[i / 2][i % 2] = codes[i / 2].unpack(i / 2, i % 2);
+        UNROLL for (int i = 0; i < 4; i++)
+            own[i / 2][i % 2] = scales[i / 2].unpack(own_group(i / 2, groups), i % 2);
         NO_UNROLL for (int row = 0; row < rows; row++) {
             const Input& span = spans[row];
             const uint2 x = span.codes[quad_id()][in_quad()];
@@ -48,7 +52,8 @@ template <class W, int FLOAT_GROUPS, bool FLOAT = W::FLOAT> struct TileSpan {
                     constexpr int OFFSET = 0x4b400000;
                     int dots[4] = {OFFSET, OFFSET, OFFSET, OFFSET};
                     if constexpr (RUNS == 1)
-                        mma_s8_k32(dots, w[j][0].codes[0], w[j][1].codes[0], w[j][0].codes[1], w[j][1].codes[1], x.x, x.y);
+                        mma_s8_k32(dots, w[j][0].codes[0], w[j][1].codes[0], w[j][0].codes[1], w[j][1].codes[1], x.x,
+                                   x.y);
                     else
                         mma_s8_k16(dots, w[j][0].codes[h], w[j][1].codes[h], h ? x.y : x.x);
                     UNROLL for (int r = 0; r < 2 && j < groups; r++) {
@@ -57,7 +62,8 @@ template <class W, int FLOAT_GROUPS, bool FLOAT = W::FLOAT> struct TileSpan {
                         if (W::BIAS) sum[r] = fmaf(own[i][r].bias[h], x_sums[RUNS * i + h], sum[r]);
                     }
                 }
-                UNROLL for (int r = 0; r < 2 && i == 1; r++) sum[r] = shuffle(sum[r], 4 * quad_id() + j / 2);
+                UNROLL for (int r = 0; r < 2 && i == 1; r++)
+                    sum[r] = shuffle(sum[r], 4 * quad_id() + j / 2);
             }
             if (in_quad() == 0) store_values(kept, sum);
         }
@@ -77,7 +83,8 @@ template <class W, int GROUPS> struct TileSpan<W, GROUPS, true> {
     }
 
     DEVICE void fetch(const u8* weights, int groups, int first = 0) {
-        UNROLL for (int j = 0; j < GROUPS; j++) fetched[j].fetch(weights, first + j < groups ? first + j : 0);
+        UNROLL for (int j = 0; j < GROUPS; j++)
+            fetched[j].fetch(weights, first + j < groups ? first + j : 0);
     }
 
     DEVICE void add(const u8* weights, int groups, const Input* spans, int rows, float* sums, bool resume) {
@@ -92,7 +99,8 @@ template <class W, int GROUPS> struct TileSpan<W, GROUPS, true> {
                     HALVES {
                         float x[4];
                         load_values(x, spans[row].items + 32 * (first + j) + 16 * h + 4 * in_quad());
-                        UNROLL for (int i = 0; i < 8; i++) sum[i % 2] = fmaf(w[i % 2].values[h][i / 2], x[i / 2], sum[i % 2]);
+                        UNROLL for (int i = 0; i < 8; i++)
+                            sum[i % 2] = fmaf(w[i % 2].values[h][i / 2], x[i / 2], sum[i % 2]);
                     }
                 }
                 store_values(kept, sum);
@@ -102,13 +110,16 @@ template <class W, int GROUPS> struct TileSpan<W, GROUPS, true> {
 
     static constexpr int SUMS = 4 * TILE_ROWS;
     static DEVICE float lane_sum(const float* sums, int output) {
-        return (sums[output] + sums[TILE_ROWS + output]) + (sums[2 * TILE_ROWS + output] + sums[3 * TILE_ROWS + output]);
+        return (sums[output] + sums[TILE_ROWS + output]) +
+               (sums[2 * TILE_ROWS + output] + sums[3 * TILE_ROWS + output]);
     }
 };
 
 // A matrix of OUTPUTS rows and COLUMNS columns, of which each warp takes DEPTH tiles. A warp may keep FLOAT_BYTES bytes
 // of each row of float weights in registers. The warps form teams unless WHOLE. It may be a slice of wider tiles.
-template <class W, int COLUMNS, int OUTPUTS, int DEPTH, int FLOAT_BYTES = 256, bool WHOLE = false, int TILE_COLUMNS = COLUMNS> struct Matvec {
+template <class W, int COLUMNS, int OUTPUTS, int DEPTH, int FLOAT_BYTES = 256, bool WHOLE = false,
+          int TILE_COLUMNS = COLUMNS>
+struct Matvec {
     using Work = TileSpan<W, least(most(FLOAT_BYTES / W::BYTES, 1), SPAN_GROUPS)>;
     using Input = typename Work::Input;
     static constexpr int SPANS = ceil_div(COLUMNS, SPAN), LANES = least(SPANS, 8), TEAMS = WHOLE ? 1 : 8 / LANES;
@@ -120,7 +131,9 @@ template <class W, int COLUMNS, int OUTPUTS, int DEPTH, int FLOAT_BYTES = 256, b
     u8* shared;
     int rows;
 
-    static DEVICE int groups_in(int span) { return COLUMNS % SPAN ? least(COLUMNS - span * SPAN, SPAN) / 32 : SPAN_GROUPS; }
+    static DEVICE int groups_in(int span) {
+        return COLUMNS % SPAN ? least(COLUMNS - span * SPAN, SPAN) / 32 : SPAN_GROUPS;
+    }
 
     DEVICE float* sums(int tile, int lane) const {
         return reinterpret_cast<float*>(shared + 8 * rows * sizeof(Input)) + (tile * LANES + lane) * rows * Work::SUMS;
@@ -137,7 +150,8 @@ template <class W, int COLUMNS, int OUTPUTS, int DEPTH, int FLOAT_BYTES = 256, b
         const int warp = warp_id() % 8, lane = warp % LANES, team = warp / LANES;
         if (team >= TEAMS) return ready();
         const auto weights = [&](int i, int span) {
-            return matrix + u64(least(block * BLOCK_TILES + team * DEPTH + i, TILES - 1)) * TILE_BYTES + span * SPAN_BYTES;
+            return matrix + u64(least(block * BLOCK_TILES + team * DEPTH + i, TILES - 1)) * TILE_BYTES +
+                   span * SPAN_BYTES;
         };
         Input* spans = reinterpret_cast<Input*>(shared) + warp * rows;
         NO_UNROLL for (int item = 0; item < ceil_div(SPANS, 8) * DEPTH; item++) {
@@ -155,7 +169,8 @@ template <class W, int COLUMNS, int OUTPUTS, int DEPTH, int FLOAT_BYTES = 256, b
                     const u8* from = reinterpret_cast<const u8*>(Work::input(x, row_of(row), COLUMNS) + span);
                     UNROLL for (u32 round = 0; round < sizeof(Input); round += 16 * 32) {
                         const u32 at = round + 16 * lane_id();
-                        if (at < (W::FLOAT ? 128 * groups : sizeof(Input))) copy_async(reinterpret_cast<u8*>(spans + row) + at, from + at);
+                        if (at < (W::FLOAT ? 128 * groups : sizeof(Input)))
+                            copy_async(reinterpret_cast<u8*>(spans + row) + at, from + at);
                     }
                 }
                 commit_copies();
@@ -168,9 +183,12 @@ template <class W, int COLUMNS, int OUTPUTS, int DEPTH, int FLOAT_BYTES = 256, b
 
     // One of the block's outputs, once its warps have added and synchronised.
     DEVICE float result(int row, int output) const {
-        const auto lane_sum = [&](int lane) { return Work::lane_sum(sums(output / TILE_ROWS, lane) + row * Work::SUMS, output % TILE_ROWS); };
+        const auto lane_sum = [&](int lane) {
+            return Work::lane_sum(sums(output / TILE_ROWS, lane) + row * Work::SUMS, output % TILE_ROWS);
+        };
         float sum = lane_sum(0);
-        UNROLL for (int lane = 1; lane < LANES; lane++) sum += lane_sum(lane);
+        UNROLL for (int lane = 1; lane < LANES; lane++)
+            sum += lane_sum(lane);
         return sum;
     }
 

@@ -55,9 +55,11 @@ KERNEL(HEAD, 1) pool(const Args args) {
     if (VALUE_NORM) {
         for (int at = first + warp_id(); at <= position; at += HEAD / 32) {
             float x[WIDE / 32], sum = 0;
-            UNROLL for (int i = 0; i < WIDE / 32; i++) sum += x[i] = input(0, at, 32 * i + lane_id());
+            UNROLL for (int i = 0; i < WIDE / 32; i++)
+                sum += x[i] = input(0, at, 32 * i + lane_id());
             const float mean = lanes_sum(sum) / WIDE;
-            UNROLL for (int i = 0; i < WIDE / 32; i++) x[i] -= mean;
+            UNROLL for (int i = 0; i < WIDE / 32; i++)
+                x[i] -= mean;
             const float factor = 1 / sqrtf(warp_squares(x) / WIDE + args.norm_eps);
             if (lane_id() == 0) moments[at - first] = {mean, factor};
         }

@@ -18,13 +18,17 @@ struct alignas(16) QuantizedSpan {
 template <int N> DEVICE void store_quantized(QuantizedSpan* row, u32 column, const float (&x)[N]) {
     // Magnitudes are compared as integers, so that a NaN wins and reaches the result.
     u32 bits = 0;
-    UNROLL for (int i = 0; i < N; i++) bits = most(bits, bits_of(x[i]) & 0x7fffffff);
-    UNROLL for (int mask = 1; mask < 32 / N; mask *= 2) bits = most(bits, shuffle_xor(bits, mask));
+    UNROLL for (int i = 0; i < N; i++)
+        bits = most(bits, bits_of(x[i]) & 0x7fffffff);
+    UNROLL for (int mask = 1; mask < 32 / N; mask *= 2)
+        bits = most(bits, shuffle_xor(bits, mask));
     const float largest = float_of(bits), inverse = largest > 1e-30f ? 127 / largest : 0, scale = largest / 127;
     Packed<signed char, N> codes;
     int half_sum = 0;
-    UNROLL for (int i = 0; i < N; i++) half_sum += codes.items[i] = round_to_int(x[i] * inverse);
-    UNROLL for (int mask = 1; mask < 16 / N; mask *= 2) half_sum += shuffle_xor(half_sum, mask);
+    UNROLL for (int i = 0; i < N; i++)
+        half_sum += codes.items[i] = round_to_int(x[i] * inverse);
+    UNROLL for (int mask = 1; mask < 16 / N; mask *= 2)
+        half_sum += shuffle_xor(half_sum, mask);
     const int sum = half_sum + shuffle_xor(half_sum, 16 / N);
     if (!row) return;
     QuantizedSpan& span = row[column / SPAN];
@@ -43,7 +47,8 @@ template <class T> struct Output {
     // A whole warp calls it, and the lanes that are not `real` store nothing.
     template <int N> DEVICE void store(int row, int width, int column, const float (&x)[N], bool real = true) const {
         if (real) store_values(values + u64(row) * stride_of(width) + column, x);
-        if (sizeof(T) == sizeof(float) && spans) store_quantized(real ? spans + row * ceil_div(width, SPAN) : nullptr, column, x);
+        if (sizeof(T) == sizeof(float) && spans)
+            store_quantized(real ? spans + row * ceil_div(width, SPAN) : nullptr, column, x);
     }
 };
 

@@ -33,14 +33,18 @@ KERNEL(THREADS, 1) read_streams(const Args args) {
         load_values(x, args.input + at);
 #if defined(GATED)
         load_values(weight, args.gates + at);
-        UNROLL for (int k = 0; k < 4; k++) weight[k] = sigmoid(weight[k]) * (1.f / STREAMS);
+        UNROLL for (int k = 0; k < 4; k++)
+            weight[k] = sigmoid(weight[k]) * (1.f / STREAMS);
 #elif defined(MIXES)
         const float mix = fmaf(args.scale, args.mixes[row * stride_of(MIXES) + s], bias[s]);
-        UNROLL for (int k = 0; k < 4; k++) weight[k] = sigmoid(mix) + args.eps;
+        UNROLL for (int k = 0; k < 4; k++)
+            weight[k] = sigmoid(mix) + args.eps;
 #else
-        UNROLL for (int k = 0; k < 4; k++) weight[k] = 1.f / STREAMS;
+        UNROLL for (int k = 0; k < 4; k++)
+            weight[k] = 1.f / STREAMS;
 #endif
-        UNROLL for (int k = 0; k < 4; k++) sum[k] = fmaf(weight[k], x[k], sum[k]);
+        UNROLL for (int k = 0; k < 4; k++)
+            sum[k] = fmaf(weight[k], x[k], sum[k]);
     }
     args.out.store(row, WIDTH, column, sum, column < WIDTH);
 }

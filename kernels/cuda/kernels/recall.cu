@@ -20,7 +20,8 @@ KERNEL(THREADS, 1) recall(const Args args) {
     for (int column = 4 * threadIdx.x; column < WIDTH; column += 4 * THREADS) {
         load_values(x, args.keys + start + column);
         load_values(y, args.queries + start + column);
-    UNROLL for (int k = 0; k < 4; k++) dot = fmaf(x[k], y[k], dot);
+        UNROLL for (int k = 0; k < 4; k++)
+            dot = fmaf(x[k], y[k], dot);
     }
     dot = block_sum(dot, partial) / sqrtf(float(WIDTH));
     // A zero has no sign, and a NaN stays one.
@@ -28,7 +29,8 @@ KERNEL(THREADS, 1) recall(const Args args) {
     for (int column = 4 * threadIdx.x; column < WIDTH; column += 4 * THREADS) {
         load_values(x, args.value + row * WIDTH + column);
         load_values(y, args.streams + start + column);
-        UNROLL for (int k = 0; k < 4; k++) x[k] *= gate, y[k] += x[k];
+        UNROLL for (int k = 0; k < 4; k++)
+            x[k] *= gate, y[k] += x[k];
         store_values(args.out + start + column, x);
         store_values(args.streams + start + column, y);
     }

@@ -48,12 +48,14 @@ template <class T> DEVICE void load_row(Row& x, const T* from) {
 // What a norm multiplies the row by.
 DEVICE float norm_factor(const Row& x, float eps, float (&partial)[THREADS / 32]) {
     float squares = 0;
-    UNROLL for (int i = 0; i < 4 * ROUNDS; i++) squares = fmaf(x[i / 4][i % 4], x[i / 4][i % 4], squares);
+    UNROLL for (int i = 0; i < 4 * ROUNDS; i++)
+        squares = fmaf(x[i / 4][i % 4], x[i / 4][i % 4], squares);
     return 1 / sqrtf(block_sum(squares, partial) / WIDTH + eps);
 }
 
 template <bool WEIGHED> DEVICE void normalize(float (&x)[4], float factor, const float (&weight)[4]) {
-    UNROLL for (int k = 0; k < 4; k++) x[k] = WEIGHED ? x[k] * factor * weight[k] : x[k] * factor;
+    UNROLL for (int k = 0; k < 4; k++)
+        x[k] = WEIGHED ? x[k] * factor * weight[k] : x[k] * factor;
 }
 
 KERNEL(THREADS, 1) rms_norm(const Args args) {
@@ -89,7 +91,8 @@ KERNEL(THREADS, 1) rms_norm(const Args args) {
     UNROLL for (int i = 0; i < ROUNDS; i++) {
         if (column_of(i) >= WIDTH) break;
         normalize<ADDED_WEIGHT>(x[i], added_factor, added_weight[i]);
-        UNROLL for (int k = 0; k < 4; k++) x[i][k] = args.scale * (before[i][k] + x[i][k]);
+        UNROLL for (int k = 0; k < 4; k++)
+            x[i][k] = args.scale * (before[i][k] + x[i][k]);
         store_values(stream + column_of(i), x[i]);
     }
 #endif

@@ -64,7 +64,8 @@ DEVICE void settle(const Args& args, const u16* experts, const u8** sources) {
         }
     }
     __syncthreads();
-    NO_UNROLL for (int pair = threadIdx.x; pair < pairs; pair += THREADS) args.settled->on_cpu[pair] = !sources[experts[pair]];
+    NO_UNROLL for (int pair = threadIdx.x; pair < pairs; pair += THREADS)
+        args.settled->on_cpu[pair] = !sources[experts[pair]];
     if (threadIdx.x == 0) args.settled->copies = copies, args.settled->cpu_experts = cpu_experts;
 }
 
@@ -81,7 +82,8 @@ KERNEL(THREADS, 1) route(const Args args) {
     }
     __syncthreads();
     await_earlier_kernels();
-    NO_UNROLL for (int expert = threadIdx.x; TIERED && expert < EXPERTS; expert += THREADS) sources[expert] = args.table[expert];
+    NO_UNROLL for (int expert = threadIdx.x; TIERED && expert < EXPERTS; expert += THREADS)
+        sources[expert] = args.table[expert];
 
     NO_UNROLL for (int row = warp_id(); row < args.rows; row += THREADS / 32) {
         const Pick pick = args.router.pick(row, args.logits + row * stride_of(EXPERTS));

@@ -54,11 +54,13 @@ struct Router {
 
     // A whole warp calls it, with the row's logits. Lane i gets pick i.
     DEVICE Pick pick(int row, const float* logits) const {
-        const Pick ranked = CHOSEN ? Pick{int(chosen[row * stride_of(USED) + least(lane_id(), USED - 1)]), 0} : rank(logits);
+        const Pick ranked =
+            CHOSEN ? Pick{int(chosen[row * stride_of(USED) + least(lane_id(), USED - 1)]), 0} : rank(logits);
         float p = CHOSEN || BIASED ? score_of(logits[ranked.expert]) : ranked.weight;
         if (SCORING == SOFTMAX) p = exact_exp(scaled(p - shuffle(p, 0), SHARPNESS));
         float sum = shuffle(p, 0);
-        UNROLL for (int place = 1; place < USED; place++) sum += shuffle(p, place);
+        UNROLL for (int place = 1; place < USED; place++)
+            sum += shuffle(p, place);
         const float weight = scaled(p / sum, SCALE);
         return {ranked.expert, GAINED ? weight * gains[ranked.expert] : weight};
     }

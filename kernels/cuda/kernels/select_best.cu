@@ -49,7 +49,8 @@ KERNEL(THREADS, 1) select_best(const Args args) {
     NO_UNROLL for (int pass = 0; pass < 3; pass++) {
         const int shift = most(21 - 11 * pass, 0), first_bin = OWN_BINS * threadIdx.x;
         const u32 known = ~(~0u >> 11 * pass);
-        UNROLL for (int i = 0; i < OWN_BINS; i++) bins[first_bin + i] = 0;
+        UNROLL for (int i = 0; i < OWN_BINS; i++)
+            bins[first_bin + i] = 0;
         __syncthreads();
         _Pragma("unroll 4") for (int cell = 4 * threadIdx.x; cell < count; cell += 4 * THREADS) {
             const Packed<u32, 4> ranks = fours[cell / 4];
@@ -60,7 +61,8 @@ KERNEL(THREADS, 1) select_best(const Args args) {
         }
         __syncthreads();
         int own = 0;
-        UNROLL for (int i = 0; i < OWN_BINS; i++) own += bins[first_bin + i];
+        UNROLL for (int i = 0; i < OWN_BINS; i++)
+            own += bins[first_bin + i];
         const int through = sum_through_lane(own);
         int left = wanted - (sum_before_warp(through, totals[0]) + through - own);
         UNROLL for (int bin = first_bin; bin < first_bin + OWN_BINS; bin++) {

@@ -79,7 +79,8 @@ struct Results {
             float x[RUN], gate[RUN];
             load_values(x, whole.sums + column);
             if (GATED) load_values(gate, q + u64(row) * Q_STRIDE + (2 * head + 1) * HEAD + column);
-            UNROLL for (int i = 0; i < RUN; i++) x[i] = x[i] * inverse * (GATED ? sigmoid(gate[i]) : 1);
+            UNROLL for (int i = 0; i < RUN; i++)
+                x[i] = x[i] * inverse * (GATED ? sigmoid(gate[i]) : 1);
             out.store(row, HEADS * HEAD, head * HEAD + column, x);
         }
     }

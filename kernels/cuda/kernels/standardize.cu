@@ -21,16 +21,19 @@ KERNEL(THREADS, 1) standardize(const Args args) {
     if (inside) {
         load_values(x, args.stream + at);
         load_values(shift, args.shift + column);
-    UNROLL for (int i = 0; i < 4; i++) x[i] += shift[i];
+        UNROLL for (int i = 0; i < 4; i++)
+            x[i] += shift[i];
         store_values(args.stream + at, x);
     }
     const float mean = block_sum((x[0] + x[1]) + (x[2] + x[3]), sums) / WIDTH;
     float square = 0;
-    UNROLL for (int i = 0; i < 4; i++) x[i] -= mean, square = fmaf(x[i], x[i], square);
+    UNROLL for (int i = 0; i < 4; i++)
+        x[i] -= mean, square = fmaf(x[i], x[i], square);
     const float factor = 1 / sqrtf(block_sum(inside ? square : 0, squares) / WIDTH + args.eps);
     if (!inside) return;
     load_values(weight, args.weight + column);
     load_values(bias, args.bias + column);
-    UNROLL for (int i = 0; i < 4; i++) x[i] = fmaf(x[i] * factor, weight[i], bias[i]);
+    UNROLL for (int i = 0; i < 4; i++)
+        x[i] = fmaf(x[i] * factor, weight[i], bias[i]);
     store_values(args.out + at, x);
 }

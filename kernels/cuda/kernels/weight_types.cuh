@@ -347,7 +347,8 @@ template <class Type, int SIZE> struct FloatType {
 
     template <class Block> static DEVICE Floats unpack(Block& block, int, int t) {
         Floats group;
-        UNROLL for (int i = 0; i < 8; i++) group.values[i / 4][i % 4] = Type::value(block, SIZE * (i / 4 * 16 + 4 * t + i % 4));
+        UNROLL for (int i = 0; i < 8; i++)
+            group.values[i / 4][i % 4] = Type::value(block, SIZE * (i / 4 * 16 + 4 * t + i % 4));
         return group;
     }
 };
@@ -361,5 +362,7 @@ struct F16 : FloatType<F16, 2> {
 };
 
 struct BF16 : FloatType<BF16, 2> {
-    template <class Block> static DEVICE float value(Block& block, int at) { return float_of(block.short_word(at) << 16); }
+    template <class Block> static DEVICE float value(Block& block, int at) {
+        return float_of(block.short_word(at) << 16);
+    }
 };

@@ -35,7 +35,8 @@ template <bool COLUMNS> DEVICE void balance(Square& m, float eps) {
     UNROLL for (int i = 0; i < STREAMS; i++) {
         const auto at = [&](int j) -> float& { return COLUMNS ? m[j][i] : m[i][j]; };
         const float factor = fast_divide(1, (at(0) + at(1)) + (at(2) + at(3)) + eps);
-        UNROLL for (int j = 0; j < STREAMS; j++) at(j) *= factor;
+        UNROLL for (int j = 0; j < STREAMS; j++)
+            at(j) *= factor;
     }
 }
 
@@ -43,22 +44,28 @@ template <bool COLUMNS> DEVICE void balance(Square& m, float eps) {
 DEVICE void sinkhorn(const Args& args, int row, Square& out) {
     Square m;
     UNROLL for (int s = 0; s < STREAMS; s++) {
-        UNROLL for (int d = 0; d < STREAMS; d++) m[s][d] = args.mix(row, STREAMS * (s + 1) + d, args.matrix_scale);
+        UNROLL for (int d = 0; d < STREAMS; d++)
+            m[s][d] = args.mix(row, STREAMS * (s + 1) + d, args.matrix_scale);
         const float top = fmaxf(fmaxf(m[s][0], m[s][1]), fmaxf(m[s][2], m[s][3]));
-        UNROLL for (int d = 0; d < STREAMS; d++) m[s][d] = fast_exp2(LOG2_E * (m[s][d] - top));
+        UNROLL for (int d = 0; d < STREAMS; d++)
+            m[s][d] = fast_exp2(LOG2_E * (m[s][d] - top));
     }
     balance<false>(m, 0);
-    UNROLL for (int i = 0; i < STREAMS * STREAMS; i++) m[i / STREAMS][i % STREAMS] += args.eps;
+    UNROLL for (int i = 0; i < STREAMS * STREAMS; i++)
+        m[i / STREAMS][i % STREAMS] += args.eps;
     balance<true>(m, args.eps);
-    NO_UNROLL for (int round = 1; round < args.rounds; round++) balance<false>(m, args.eps), balance<true>(m, args.eps);
-    UNROLL for (int i = 0; i < STREAMS * STREAMS; i++) out[i / STREAMS][i % STREAMS] = m[i / STREAMS][i % STREAMS];
+    NO_UNROLL for (int round = 1; round < args.rounds; round++)
+        balance<false>(m, args.eps), balance<true>(m, args.eps);
+    UNROLL for (int i = 0; i < STREAMS * STREAMS; i++)
+        out[i / STREAMS][i % STREAMS] = m[i / STREAMS][i % STREAMS];
 }
 
 KERNEL(THREADS, 1) write_streams(const Args args) {
     __shared__ Square matrix;
     release_next_kernel();
     const int row = blockIdx.x, column = 4 * (blockIdx.y * THREADS + threadIdx.x);
-    float *result = args.result + u64(row) * WIDTH + column, *streams = args.streams + u64(row) * STREAMS * WIDTH + column;
+    float *result = args.result + u64(row) * WIDTH + column,
+          *streams = args.streams + u64(row) * STREAMS * WIDTH + column;
     if (BIASED && threadIdx.x == 0) prefetch_l2(args.bias);
     await_earlier_kernels();
 
@@ -83,7 +90,8 @@ KERNEL(THREADS, 1) write_streams(const Args args) {
         float out[4];
         UNROLL for (int k = 0; k < 4; k++) {
             float kept = SINKHORN ? 0 : x[d][k];
-            UNROLL for (int s = 0; SINKHORN && s < STREAMS; s++) kept = fmaf(matrix[s][d], x[s][k], kept);
+            UNROLL for (int s = 0; SINKHORN && s < STREAMS; s++)
+                kept = fmaf(matrix[s][d], x[s][k], kept);
             out[k] = fmaf(weight, y[k], kept);
         }
         store_values(streams + d * WIDTH, out);
