@@ -9,6 +9,7 @@ mod backend;
 mod compiler;
 mod driver;
 mod executor;
+mod footprint;
 mod gpu;
 mod kernel;
 mod layout;
@@ -22,8 +23,8 @@ use strata_cpu::Isa;
 use strata_ops::{Backend, Limits, Program, Result};
 
 pub use compiler::{CompiledKernel, compile_all};
+pub use footprint::{Footprint, footprint};
 pub use gpu::{Gpu, Unavailable, probe};
-pub use layout::{Footprint, footprint};
 
 /// Where a backend keeps experts and KV pages.
 #[derive(Clone, Debug)]

@@ -4,7 +4,6 @@ use crate::compiler::in_parallel;
 use crate::driver::{self, Address, PinnedMemory, Stream};
 use crate::layout::Weights;
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
 use strata_ops::{Error, Matrix, Program, Result, tile};
 
 /// More threads than this only wait for the bus.
@@ -59,7 +58,7 @@ fn read(matrix: &Matrix, buffer: &mut Vec<u8>) -> Result<()> {
     let (tensor, (path, offset)) = (&matrix.tensor, matrix.tensor.location());
     let row_bytes = tensor.ty.row_bytes(tensor.columns());
     buffer.resize(matrix.rows.len() * row_bytes, 0);
-    let start = SeekFrom::Start(offset + (matrix.rows.start * row_bytes) as u64);
-    let read = File::open(path).and_then(|mut file| file.seek(start).and_then(|_| file.read_exact(buffer)));
+    let start = offset + (matrix.rows.start * row_bytes) as u64;
+    let read = File::open(path).and_then(|file| strata_system::read_exact_at(&file, buffer, start));
     read.map_err(|source| Error::Io { what: format!("reading {} from {}", tensor.name, path.display()), source })
 }
