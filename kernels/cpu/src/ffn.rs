@@ -43,8 +43,8 @@ pub struct Network<'a> {
 #[repr(align(64))]
 struct Unit {
     network: usize,
+    /// Its place among the rows of all networks, which is also that of its hidden values.
     rows: Range<usize>,
-    first_hidden: usize,
     groups_made: AtomicUsize,
 }
 
@@ -80,6 +80,8 @@ impl<I: Iterator<Item = (usize, Range<usize>)>> Drop for Made<'_, I> {
 #[derive(Default)]
 pub struct Ffn {
     units: Vec<Unit>,
+    /// The rows of all networks. No two have the same output.
+    rows: Vec<(usize, usize)>,
     values: Vec<f32>,
     groups: Vec<Group>,
     taken: Vec<bool>,
@@ -88,13 +90,14 @@ pub struct Ffn {
 impl Ffn {
     /// The scratch of a run with this many rows in all.
     pub fn bytes(down: Shape, rows: usize) -> usize {
-        rows * down.columns / GROUP * if down.ty.is_float() { size_of::<[f32; GROUP]>() } else { size_of::<Group>() }
+        let group = if down.ty.is_float() { size_of::<[f32; GROUP]>() } else { size_of::<Group>() };
+        rows * (down.columns / GROUP * group + size_of::<(usize, usize)>())
     }
 
     /// Computes `down · activation(gate · x, up · x)` for each row of `count` networks.
     ///
     /// # Panics
-    /// If a row is out of range, or an output row is named twice.
+    /// If a row is out of range, an output row is named twice, or `down` is not whole tiles of whole groups.
     pub fn run<'a>(
         &mut self,
         cores: &Cores,
@@ -105,20 +108,22 @@ impl Ffn {
         outputs: &mut [f32],
     ) {
         let down = shapes[2];
+        // Tasks write whole groups and tiles, which would otherwise reach into another task's row.
+        assert!(down.columns.is_multiple_of(GROUP) && down.rows.is_multiple_of(WIDTH), "{down:?} has a ragged edge");
         self.prepare(down, (0..count).map(|index| network(index).rows), outputs.len() / down.rows);
         let run = Run {
             cores,
             shapes,
             activation,
             input,
+            rows: &self.rows,
             values: Parts::new(&mut self.values),
             groups: Parts::new(&mut self.groups),
             outputs: Parts::new(outputs),
         };
         let (units, groups, threads) = (&self.units, down.columns / GROUP, cores.pool.threads());
-        let rows = units.last().map_or(0, |unit| unit.first_hidden + unit.rows.len());
         let share = |each: usize, bytes: usize| {
-            let tasks = (rows * bytes).div_ceil(TASK_BYTES).next_multiple_of(threads);
+            let tasks = (run.rows.len() * bytes).div_ceil(TASK_BYTES).next_multiple_of(threads);
             Share { units: units.len(), each, tasks: tasks.min(units.len() * each) }
         };
         let (hidden, tiles) = (share(groups, shapes[0].bytes() + shapes[1].bytes()), share(down.tiles(), down.bytes()));
@@ -126,12 +131,14 @@ impl Ffn {
             None => {
                 let _made = Made(hidden.of(task), units);
                 for (unit, groups) in hidden.of(task) {
-                    run.make_hidden(&units[unit], network(units[unit].network), groups);
+                    // SAFETY: a share gives each group to one task, which counts it as made only when it ends.
+                    unsafe { run.make_hidden(&units[unit], network(units[unit].network).weights, groups) };
                 }
             }
             Some(task) => {
                 for (unit, tiles) in tiles.of(task) {
-                    run.project_down(&units[unit], network(units[unit].network), tiles);
+                    // SAFETY: a share gives each tile to one task.
+                    unsafe { run.project_down(&units[unit], network(units[unit].network).weights[2], tiles) };
                 }
             }
         });
@@ -139,20 +146,20 @@ impl Ffn {
 
     fn prepare<'a>(&mut self, down: Shape, networks: impl Iterator<Item = &'a [(usize, usize)]>, output_rows: usize) {
         self.units.clear();
+        self.rows.clear();
         self.taken.clear();
         self.taken.resize(output_rows, false);
-        let mut first_hidden = 0;
         for (network, pairs) in networks.enumerate() {
             for &(_, output) in pairs {
                 assert!(!std::mem::replace(&mut self.taken[output], true), "output row {output} is named twice");
             }
-            for first in (0..pairs.len()).step_by(MAX_ROWS) {
-                let rows = first..pairs.len().min(first + MAX_ROWS);
-                self.units.push(Unit { network, rows: rows.clone(), first_hidden, groups_made: AtomicUsize::new(0) });
-                first_hidden += rows.len();
+            for pairs in pairs.chunks(MAX_ROWS) {
+                let rows = self.rows.len()..self.rows.len() + pairs.len();
+                self.units.push(Unit { network, rows, groups_made: AtomicUsize::new(0) });
+                self.rows.extend_from_slice(pairs);
             }
         }
-        let len = first_hidden * down.columns;
+        let len = self.rows.len() * down.columns;
         if down.ty.is_float() {
             self.values.resize(self.values.len().max(len), 0.0);
         } else {
@@ -166,25 +173,32 @@ struct Run<'a> {
     shapes: [Shape; 3],
     activation: Activation,
     input: Input<'a>,
+    rows: &'a [(usize, usize)],
     values: Parts<'a, f32>,
     groups: Parts<'a, Group>,
     outputs: Parts<'a, f32>,
 }
 
 impl Run<'_> {
-    fn make_hidden(&self, unit: &Unit, network: Network, groups: Range<usize>) {
-        let matrices = [0, 1].map(|matrix| Tiled { shape: self.shapes[matrix], bytes: network.weights[matrix] });
+    /// # Safety
+    /// Nothing else may use these groups of the unit's hidden values.
+    unsafe fn make_hidden(&self, unit: &Unit, weights: [&[u8]; 3], groups: Range<usize>) {
+        let matrices = [0, 1].map(|matrix| Tiled { shape: self.shapes[matrix], bytes: weights[matrix] });
         for matrix in matrices {
             Lookahead::of_this_processor().start(matrix.bytes_of(2 * groups.start..2 * groups.end));
         }
         for group in groups.clone() {
-            self.make_group(unit, matrices, &network.rows[unit.rows.clone()], group..groups.end);
+            // SAFETY: the caller has the group alone.
+            unsafe { self.make_group(unit, matrices, group..groups.end) };
         }
     }
 
     /// Makes the first of a task's remaining groups.
-    fn make_group(&self, unit: &Unit, matrices: [Tiled; 2], rows: &[(usize, usize)], groups: Range<usize>) {
-        let (isa, down, group) = (self.cores.isa, self.shapes[2], groups.start);
+    ///
+    /// # Safety
+    /// Nothing else may use that group of the unit's hidden values.
+    unsafe fn make_group(&self, unit: &Unit, matrices: [Tiled; 2], groups: Range<usize>) {
+        let (isa, down, group, rows) = (self.cores.isa, self.shapes[2], groups.start, &self.rows[unit.rows.clone()]);
         let half = |tile, sums| {
             let tiles = matrices.map(|matrix| matrix.first_of(tile..2 * groups.end));
             product(isa, &tiles, self.input, Rows::Listed(rows), sums).split_at(rows.len())
@@ -198,8 +212,8 @@ impl Run<'_> {
             {
                 activate(s, self.activation, s.load(&gate[row]), s.load(&up[row])).store(out);
             }
-            let at = (unit.first_hidden + row) * down.columns / GROUP + group;
-            // SAFETY: this group of the unit's rows is this task's alone, and nothing reads it until it is made.
+            let at = (unit.rows.start + row) * down.columns / GROUP + group;
+            // SAFETY: the caller has this group of the unit's rows alone.
             unsafe {
                 if down.ty.is_float() {
                     self.values.take(at * GROUP, GROUP).copy_from_slice(&hidden);
@@ -210,9 +224,11 @@ impl Run<'_> {
         });
     }
 
-    fn project_down(&self, unit: &Unit, network: Network, tiles: Range<usize>) {
-        let down = Tiled { shape: self.shapes[2], bytes: network.weights[2] };
-        let (width, pairs) = (down.shape.columns, &network.rows[unit.rows.clone()]);
+    /// # Safety
+    /// No other thread may have any of these tiles of the unit, and a group that is counted as made must stay as it is.
+    unsafe fn project_down(&self, unit: &Unit, weights: &[u8], tiles: Range<usize>) {
+        let down = Tiled { shape: self.shapes[2], bytes: weights };
+        let (width, pairs) = (down.shape.columns, &self.rows[unit.rows.clone()]);
         // Tasks start in order, so those awaited are under way. Meanwhile the weights come.
         let ready = || unit.groups_made.load(Acquire) == width / GROUP;
         let streams = streams(tiles.clone()).map(|tiles| down.bytes_of(tiles));
@@ -222,7 +238,7 @@ impl Run<'_> {
             }
         }
         wait_until(ready);
-        let (start, len) = (unit.first_hidden * width, pairs.len() * width);
+        let (start, len) = (unit.rows.start * width, pairs.len() * width);
         // SAFETY: every task that writes the unit's hidden values has finished.
         let hidden = unsafe {
             if down.shape.ty.is_float() {
@@ -233,7 +249,7 @@ impl Run<'_> {
         };
         down.products(self.cores.isa, tiles, hidden, Rows::Consecutive(0..pairs.len()), |tile, lines| {
             for (line, &(_, output)) in lines.iter().zip(pairs) {
-                // SAFETY: no other unit has this output row, and no other task of the unit has this tile.
+                // SAFETY: no other unit has this output row, and the caller has this tile of the unit alone.
                 unsafe { self.outputs.take(output * down.shape.rows + tile * WIDTH, WIDTH) }.copy_from_slice(line);
             }
         });

@@ -30,7 +30,8 @@ struct Shared {
     finished: Apart<AtomicUsize>,
     /// Points at the caller's [`Job`], which lives until every task has finished.
     job: AtomicPtr<()>,
-    panic: Mutex<Option<Box<dyn Any + Send>>>,
+    /// All are kept, since dropping one may panic too, and nothing may unwind from a run that is under way.
+    panics: Mutex<Vec<Box<dyn Any + Send>>>,
     sleepers: AtomicUsize,
     bed: Mutex<()>,
     alarm: Condvar,
@@ -50,7 +51,7 @@ pub struct Pool {
 impl Pool {
     /// Starts a pool of `threads` threads, of which the caller of [`run`](Self::run) is one. If the system refuses a
     /// thread, the pool warns and goes on with fewer.
-    pub fn new(threads: usize) -> Self {
+    pub(crate) fn new(threads: usize) -> Self {
         let shared = Arc::new(Shared::default());
         let start = |thread| {
             let shared = Arc::clone(&shared);
@@ -63,7 +64,7 @@ impl Pool {
     }
 
     /// The number of threads, the caller's included.
-    pub fn threads(&self) -> usize {
+    pub(crate) fn threads(&self) -> usize {
         self.workers.len() + 1
     }
 
@@ -75,10 +76,10 @@ impl Pool {
 
     /// As [`run`](Self::run), also telling each task which thread has it.
     pub(crate) fn run_on_threads(&self, tasks: usize, job: Job) {
+        assert!(tasks <= i32::MAX as usize, "{tasks} tasks are too many for one run");
         if tasks < 2 || self.workers.is_empty() || self.busy.swap(true, Acquire) {
             return (0..tasks).for_each(|index| job(index, 0));
         }
-        assert!(tasks <= i32::MAX as usize, "{tasks} tasks are too many for one run");
         let shared = &*self.shared;
         shared.job.store((&raw const job).cast_mut().cast(), Relaxed);
         shared.finished.0.store(0, Relaxed);
@@ -88,9 +89,9 @@ impl Pool {
         }
         shared.work(0);
         wait_until(|| shared.finished.0.load(Acquire) == tasks);
-        let panic = lock(&shared.panic).take();
+        let panics = std::mem::take(&mut *lock(&shared.panics));
         self.busy.store(false, Release);
-        if let Some(panic) = panic {
+        if let Some(panic) = panics.into_iter().next() {
             resume_unwind(panic);
         }
     }
@@ -134,7 +135,7 @@ impl Shared {
             // SAFETY: the run cannot end, nor its job be replaced, before this thread reports the task it holds.
             let job = unsafe { *self.job.load(Relaxed).cast::<Job>() };
             if let Err(panic) = catch_unwind(AssertUnwindSafe(|| job(index, thread))) {
-                *lock(&self.panic) = Some(panic);
+                lock(&self.panics).push(panic);
             }
             finished += 1;
         }

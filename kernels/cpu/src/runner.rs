@@ -56,7 +56,8 @@ impl ExpertRunner {
     /// rows have the model's width. Rows that no job names are neither read nor written.
     ///
     /// # Panics
-    /// If a row is out of range, an output row is named twice, or a job's weights are too short.
+    /// If a row is out of range, an output row is named twice, a job's weights are too short, or the layer's widths
+    /// are not those of a [`Matrix`](strata_ops::Matrix).
     pub fn run(
         &mut self,
         layer: &ExpertLayer,

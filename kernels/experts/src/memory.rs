@@ -15,7 +15,7 @@ impl Memory {
         if len == 0 {
             return Ok(Self { map: None, len });
         }
-        let map = MmapRaw::from(MmapMut::map_anon(len + HUGE_PAGE).map_err(|error| {
+        let map = MmapRaw::from(MmapMut::map_anon(len.saturating_add(HUGE_PAGE)).map_err(|error| {
             let mib = len >> 20;
             Error::OutOfMemory(format!("{mib} MiB of RAM for experts were refused ({error}); try a lower RAM budget"))
         })?);

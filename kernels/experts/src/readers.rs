@@ -52,7 +52,9 @@ impl Shared {
         self.state.lock().expect(POISONED)
     }
 
-    fn serve(&self, thread: usize) {
+    /// # Safety
+    /// No two calls may have the same `thread`.
+    unsafe fn serve(&self, thread: usize) {
         let len = self.source.scratch_bytes;
         // SAFETY: each thread has its own part of the scratch.
         let scratch = unsafe { self.scratch.bytes_mut(thread * len, len) };
@@ -61,18 +63,21 @@ impl Shared {
             let Some((to, work)) = self.queued.wait_while(self.state(), idle).expect(POISONED).queue.pop_front() else {
                 return;
             };
-            let result = self.perform(to, &work, scratch);
+            // SAFETY: it comes from the queue, and its slot is not reported before `record`.
+            let result = unsafe { self.perform(to, &work, scratch) };
             if self.record(to, &work, result) {
                 self.filled.notify_one();
             }
         }
     }
 
-    fn perform(&self, to: usize, work: &Work, scratch: &mut [u8]) -> Result<()> {
+    /// # Safety
+    /// The work must have been taken from the queue, and not yet recorded.
+    unsafe fn perform(&self, to: usize, work: &Work, scratch: &mut [u8]) -> Result<()> {
         match *work {
             Work::Read { id, piece } => {
                 let piece = &self.source.pieces(id.layer)[piece];
-                // SAFETY: the caller of `read` gave up the slot, and its pieces are disjoint.
+                // SAFETY: the caller of `read` gave up the slot, and `Source::open` saw that its pieces are disjoint.
                 let tiles = unsafe { self.memory.bytes_mut(to + piece.tiles.start, piece.tiles.len()) };
                 self.source.read_piece(id, piece, scratch, tiles)
             }
@@ -124,14 +129,18 @@ impl Readers {
         let mut readers = Self { shared, threads: Vec::new() };
         for thread in 0..threads {
             let shared = readers.shared.clone();
-            let spawned = std::thread::Builder::new().name("strata-read".into()).spawn(move || shared.serve(thread));
+            // SAFETY: each thread has its own number.
+            let serve = move || unsafe { shared.serve(thread) };
+            let spawned = std::thread::Builder::new().name("strata-read".into()).spawn(serve);
             let what = "starting a thread to read experts".into();
             readers.threads.push(spawned.map_err(|source| Error::Io { what, source })?);
         }
         Ok(readers)
     }
 
-    fn start(&self, to: usize, parts: impl ExactSizeIterator<Item = Work>) {
+    /// # Safety
+    /// Until the slot at `to` is reported, nothing may use what the parts write, or write what they read.
+    unsafe fn start(&self, to: usize, parts: impl ExactSizeIterator<Item = Work>) {
         assert!(!self.threads.is_empty());
         let parts_left = parts.len();
         let mut state = self.shared.state();
@@ -154,7 +163,9 @@ impl Readers {
     /// # Safety
     /// Nothing may use the slot at `to` until it is reported.
     pub(crate) unsafe fn read(&self, id: ExpertId, to: usize) {
-        self.start(to, (0..self.shared.source.pieces(id.layer).len()).map(|piece| Work::Read { id, piece }));
+        let parts = (0..self.shared.source.pieces(id.layer).len()).map(|piece| Work::Read { id, piece });
+        // SAFETY: the pieces lie within the slot, which the caller gives up.
+        unsafe { self.start(to, parts) };
     }
 
     /// Starts to copy a slot.
@@ -163,7 +174,9 @@ impl Readers {
     /// Until the slot at `to` is reported, nothing may use it or write the one at `from`.
     pub(crate) unsafe fn copy(&self, from: usize, to: usize, len: usize) {
         let starts = (0..len).step_by(PIECE_BYTES);
-        self.start(to, starts.map(|within| Work::Copy { from, within, len: PIECE_BYTES.min(len - within) }));
+        let parts = starts.map(|within| Work::Copy { from, within, len: PIECE_BYTES.min(len - within) });
+        // SAFETY: the parts lie within the two slots, for which the caller vouches.
+        unsafe { self.start(to, parts) };
     }
 
     /// A slot that is filled or has failed, if there is one.

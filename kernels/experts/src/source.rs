@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use strata_gguf::WeightType;
-use strata_ops::experts::{ExpertId, ExpertTable};
+use strata_ops::experts::{ExpertId, ExpertLayer, ExpertTable};
 use strata_ops::{Error, Result, Stack, tile};
 
 /// The most that one read takes, unless a tile is larger. A piece stays in a core's cache until it is repacked, and
@@ -32,7 +32,7 @@ pub(crate) struct Piece {
 
 /// Whether a read goes through the page cache.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Access {
+enum Access {
     Buffered,
     /// Past the cache, where the file system allows it.
     Direct,
@@ -135,6 +135,13 @@ impl Source {
                     }
                 }));
             }
+            // Threads fill the pieces of a slot at once, and those of its neighbours.
+            let apart = pieces.is_sorted_by(|before, after| before.tiles.end <= after.tiles.start);
+            if !apart || pieces.iter().any(|piece| piece.tiles.is_empty() || piece.tiles.end > layer.bytes) {
+                let ExpertLayer { offsets, bytes, .. } = layer;
+                let problem = format!("an expert's matrices at {offsets:?} do not fit a slot of {bytes} bytes");
+                return Err(Error::Refused(problem));
+            }
             source.pieces.push(pieces);
         }
         Ok(source)
@@ -144,16 +151,10 @@ impl Source {
         &self.pieces[layer]
     }
 
-    fn stored<'a>(
-        &self,
-        id: ExpertId,
-        piece: &Piece,
-        len: usize,
-        access: Access,
-        to: &'a mut [u8],
-    ) -> Result<&'a [u8]> {
+    /// One piece of an expert as the file stores it, somewhere in `scratch`.
+    fn stored<'a>(&self, id: ExpertId, piece: &Piece, access: Access, scratch: &'a mut [u8]) -> Result<&'a [u8]> {
         let (file, offset) = (&self.files[piece.file], piece.start + id.index as u64 * piece.stride);
-        file.read(offset, len, access, to).map_err(|source| {
+        file.read(offset, piece.stored_bytes, access, scratch).map_err(|source| {
             let (ExpertId { layer, index }, path) = (id, file.path.display());
             Error::Io { what: format!("reading expert {index} of layer {layer} at byte {offset} of {path}"), source }
         })
@@ -161,37 +162,29 @@ impl Source {
 
     /// Fills `tiles` with one piece of an expert, as the disk tier does.
     pub(crate) fn read_piece(&self, id: ExpertId, piece: &Piece, scratch: &mut [u8], tiles: &mut [u8]) -> Result<()> {
-        tile::pack(
-            piece.ty,
-            piece.columns,
-            self.stored(id, piece, piece.stored_bytes, Access::Direct, scratch)?,
-            tiles,
-        );
+        tile::pack(piece.ty, piece.columns, self.stored(id, piece, Access::Direct, scratch)?, tiles);
         Ok(())
     }
 
     /// Fills a slot through the page cache, as loading does.
     pub(crate) fn read_expert(&self, id: ExpertId, scratch: &mut [u8], slot: &mut [u8]) -> Result<()> {
         for piece in self.pieces(id.layer) {
-            let rows = self.stored(id, piece, piece.stored_bytes, Access::Buffered, scratch)?;
+            let rows = self.stored(id, piece, Access::Buffered, scratch)?;
             tile::pack(piece.ty, piece.columns, rows, &mut slot[piece.tiles.clone()]);
         }
         Ok(())
     }
 
-    /// A few stored bytes of every layer, which tell two models of one shape apart.
-    pub(crate) fn sample(&self) -> Result<Vec<u8>> {
-        let (mut sample, mut scratch) = (Vec::new(), vec![0; self.scratch_bytes]);
-        for (layer, pieces) in self.pieces.iter().enumerate() {
-            let (id, len) = (ExpertId { layer, index: 0 }, pieces[0].stored_bytes.min(BLOCK));
-            sample.extend(self.stored(id, &pieces[0], len, Access::Buffered, &mut scratch)?);
-        }
-        Ok(sample)
+    /// The start of a layer's first gate matrix as the file stores it: `most` bytes, or its first piece if that is less.
+    pub(crate) fn first_bytes(&self, layer: usize, most: usize) -> Result<Vec<u8>> {
+        let (id, mut scratch) = (ExpertId { layer, index: 0 }, vec![0; self.scratch_bytes]);
+        let stored = self.stored(id, &self.pieces[layer][0], Access::Buffered, &mut scratch)?;
+        Ok(stored[..most.min(stored.len())].to_vec())
     }
 
     /// Fills slots of fresh memory in parallel. Each is an expert, and its range in `memory`; they must be in order.
     pub(crate) fn load(&self, memory: &mut Memory, slots: &[(ExpertId, Range<usize>)], threads: usize) -> Result<()> {
-        assert!(slots.is_sorted_by(|(_, before), (_, after)| before.end <= after.start));
+        assert!(slots.is_sorted_by(|(_, before), (_, after)| before.start <= before.end && before.end <= after.start));
         // Threads take runs of neighbours, since two that touch one new huge page both clear it.
         let runs = slots.chunks((slots.len() / (8 * threads)).clamp(1, 32));
         let threads = threads.min(runs.len());

@@ -95,9 +95,15 @@ impl Store {
     /// affinity.
     pub fn open(table: &ExpertTable, options: &StoreOptions) -> Result<Self> {
         let (layout, source) = (Layout::new(table), Arc::new(Source::open(table)?));
-        let path = options.profile.as_ref().filter(|_| table.total() > 0);
-        let profile = path.map(|path| Profile::new(path, table, &source)).transpose()?;
-        let rates = profile.as_ref().and_then(Profile::load).unwrap_or_else(|| vec![0.0; table.total()]);
+        let profile = match &options.profile {
+            Some(path) if table.total() == 0 => {
+                tracing::warn!("the expert profile {} is not used: the model has no routed experts", path.display());
+                None
+            }
+            path => path.as_ref().map(|path| Profile::new(path, table, &source)).transpose()?,
+        };
+        let mut rates = profile.as_ref().map_or(Ok(Vec::new()), Profile::load)?;
+        rates.resize(table.total(), 0.0);
         let heat = Heat::new(&layout, rates);
         let [vram_slots, ram_slots] = [options.vram_slots, options.ram_slots].map(|slots| slots.min(table.total()));
         let places = Places::new(&layout, &heat, vram_slots, ram_slots);
@@ -199,8 +205,8 @@ impl Store {
         ExpertCounters { disk_bytes, disk_time, vram_slots, ram_slots, ..self.counters }
     }
 
-    /// Writes the experts' usage to the profile, if there is one. A file that is damaged or belongs to something else
-    /// is left as it is, with a warning.
+    /// Writes the experts' usage to the profile, if there is one. A file that is damaged, of a later version or
+    /// another model's is left as it is, with a warning.
     pub fn save_profile(&self) -> Result<()> {
         self.profile.as_ref().map_or(Ok(()), |profile| profile.save(self.heat.lasting()))
     }

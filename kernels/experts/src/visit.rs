@@ -3,7 +3,7 @@
 use crate::Store;
 use crate::layout::Key;
 use crate::tier::Search;
-use strata_ops::{Error, Result};
+use strata_ops::{BatchKind, Error, Result};
 
 /// The fewest and the most slots that a prompt's reads take turns in; between these, an eighth of the pool.
 const PROMPT_SLOTS: (usize, usize) = (4, 32);
@@ -31,7 +31,7 @@ impl Store {
         &mut self,
         layer: usize,
         experts: &[usize],
-        decode: bool,
+        kind: BatchKind,
         f: impl FnMut(&[(usize, &[u8])]),
     ) -> Result<()> {
         let used = self.layout.distinct(layer, experts)?;
@@ -47,7 +47,7 @@ impl Store {
             }
         }
         missing.reverse();
-        let (depth, search) = if decode {
+        let (depth, search) = if kind == BatchKind::Decode {
             self.note_decode(&used, missing.len());
             (used.len(), Search::Quick)
         } else {

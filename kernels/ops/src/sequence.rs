@@ -9,7 +9,7 @@ impl Batch<'_> {
             BatchKind::Prompt => (limits.span, limits.span),
             BatchKind::Decode => (limits.decode_rows, MAX_WINDOW),
         };
-        let rows: usize = self.segments.iter().map(|segment| segment.rows).sum();
+        let rows = self.segments.iter().map(|segment| segment.rows).fold(0, usize::saturating_add);
         if rows != self.tokens.len() || !(1..=most_rows).contains(&rows) {
             let tokens = self.tokens.len();
             return Err(Error::Refused(format!("a batch has {rows} rows and {tokens} tokens; 1 to {most_rows} fit")));
@@ -18,7 +18,7 @@ impl Batch<'_> {
             let fits = segment.slot < limits.sequences
                 && segment.rows <= most_in_segment
                 && segment.tentative < segment.rows
-                && segment.position + segment.rows <= limits.context
+                && segment.position.saturating_add(segment.rows) <= limits.context
                 && self.segments[..index].iter().all(|other| other.slot != segment.slot)
                 && (self.kind == BatchKind::Decode || (index == 0 && segment.tentative == 0));
             if !fits {

@@ -5,6 +5,7 @@ use crate::pass::Pass;
 use crate::programs::{self, NAN_TOKEN};
 use crate::target::Target;
 use crate::{Outcome, Suite, ensure};
+use strata_ops::Segment;
 use strata_ops::kv::{KvFormat, PAGE_CELLS};
 use strata_oracles::identical;
 
@@ -43,10 +44,12 @@ fn refusals(target: Target) -> Outcome {
     for (call, refused) in calls {
         ensure(refused, || format!("{call} was not refused"))?;
     }
+    let wrapping = Segment { position: usize::MAX, ..next[0].segments[0] };
     let batches = [
         ("a slot beyond the last", Pass::decode(&[(rig.setup.limits.sequences, 0, 1)])),
         ("a window of nine", Pass::decode(&[(0, 5, 9)])),
         ("a prompt beyond the context", Pass::prompt(0, 5, 2 * PAGE_CELLS)),
+        ("a position that would wrap around", Pass { segments: vec![wrapping], ..next[0].clone() }),
         ("a token beyond the table", Pass { tokens: vec![1, NAN_TOKEN + 1], ..next[0].clone() }),
         ("a gap in the second of two sequences", Pass::decode(&[(0, 5, 2), (1, 3, 1)])),
         ("more pages than there are", Pass::decode(&[(0, 5, 2), (1, 0, 1), (2, 0, 1)])),

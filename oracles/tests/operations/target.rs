@@ -91,11 +91,11 @@ impl Target {
     }
 
     pub fn open(self, program: &Program, setup: &Setup) -> Outcome<Box<dyn Backend>> {
-        let Setup { ref limits, threads, .. } = *setup;
+        let Setup { ref limits, threads, kv_whole, .. } = *setup;
         let ram_slots = setup.ram_slots.unwrap_or(ExpertTable::new(program).total());
         match self {
             Self::Cpu(isa) => {
-                let options = strata_cpu::Options { threads, isa, ram_slots, kv_whole: false, expert_profile: None };
+                let options = strata_cpu::Options { threads, isa, ram_slots, kv_whole, expert_profile: None };
                 Ok(strata_cpu::open(program, limits, &options)?)
             }
             Self::Cuda => {
@@ -107,7 +107,7 @@ impl Target {
                     vram_slots: setup.vram_slots.unwrap_or(table.total()),
                     ram_slots,
                     kv_vram_pages: setup.kv_vram_pages.unwrap_or(limits.kv_pages),
-                    kv_whole: setup.kv_whole,
+                    kv_whole,
                     cpu_share: Some(setup.cpu_share),
                     threads,
                     isa: Isa::detect()?,

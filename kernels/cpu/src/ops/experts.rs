@@ -78,7 +78,7 @@ impl Mixture {
         let router = pass.weights.matrix(&op.router.matrix);
         if op.router.input != op.input {
             let target = Target::new(router, &mut self.logits, Write::Store(1.0));
-            projector.run(pass.cores, &pass.read(op.router.input), &[target]);
+            projector.run(pass.cores, &pass.read(op.router.input), &mut [target]);
         }
         let input = projector.quantize(pass.cores, &values, pass.buffers.width(op.input));
         self.score(pass, op, input);
@@ -98,8 +98,8 @@ impl Mixture {
         let router = (op.router.input == op.input).then_some(&op.router.matrix);
         let weight = op.shared.as_ref().and_then(|shared| shared.weight.as_ref());
         let target = |(matrix, out)| Some(Target::new(pass.weights.matrix(matrix?), out, Write::Store(1.0)));
-        let targets: Vec<_> = [(router, logits), (weight, shared_logits)].into_iter().filter_map(target).collect();
-        multiply(pass.cores, input, pass.rows.len(), &targets);
+        let mut targets: Vec<_> = [(router, logits), (weight, shared_logits)].into_iter().filter_map(target).collect();
+        multiply(pass.cores, input, pass.rows.len(), &mut targets);
     }
 
     fn route(&mut self, pass: &Pass, op: &Experts) -> Result<()> {
@@ -124,13 +124,13 @@ impl Mixture {
     fn run_routed(&mut self, pass: &Pass, op: &Experts, input: Input) -> Result<usize> {
         let Self { store, table, ffn, results, takers, .. } = self;
         let index = table.layer_of(op);
-        let (layer, decode) = (&table.layers[index], pass.kind == BatchKind::Decode);
-        if !decode {
+        let layer = &table.layers[index];
+        if pass.kind == BatchKind::Prompt {
             store.note_prompt(index, &takers.iter().map(|rows| rows.len() as u32).collect::<Vec<_>>())?;
         }
         let taken: Vec<_> = (0..takers.len()).filter(|&expert| !takers[expert].is_empty()).collect();
         let results = &mut results[..pass.rows.len() * places(op) * op.down.rows.len()];
-        store.visit(index, &taken, decode, |ready| {
+        store.visit(index, &taken, pass.kind, |ready| {
             let network = |at: usize| ExpertJob { weights: ready[at].1, rows: &takers[ready[at].0] }.network(layer);
             ffn.run(
                 pass.cores,

@@ -53,7 +53,7 @@ impl Logits {
             });
         }
         let input = if norm.is_some() { normed } else { input };
-        projector.run(cores, input, &[Target::new(matrix, &mut self.values, Write::Store(head.scale))]);
+        projector.run(cores, input, &mut [Target::new(matrix, &mut self.values, Write::Store(head.scale))]);
         if let Some(cap) = head.cap {
             let values = &mut self.values[..(rows * vocabulary).next_multiple_of(PIECE)];
             cores.for_rows(values, PIECE, |_, logits| with_simd!(cores.isa, |s| soft_cap(s, logits, cap)));

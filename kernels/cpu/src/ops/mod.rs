@@ -167,19 +167,19 @@ impl Kernels {
                 let targets = parts.iter().zip(&mut outs);
                 let targets =
                     targets.map(|((matrix, _), out)| Target::new(pass.weights.matrix(matrix), out, Write::Store(1.0)));
-                ("project", self.projector.run(pass.cores, &pass.read(*input), &targets.collect::<Vec<_>>()))
+                ("project", self.projector.run(pass.cores, &pass.read(*input), &mut targets.collect::<Vec<_>>()))
             }
             Op::ProjectAdd { input, matrix, scale, stream } => {
                 let mut stream = pass.write(*stream);
                 let target = Target::new(pass.weights.matrix(matrix), &mut stream, Write::Add(*scale));
-                ("project and add", self.projector.run(pass.cores, &pass.read(*input), &[target]))
+                ("project and add", self.projector.run(pass.cores, &pass.read(*input), &mut [target]))
             }
             Op::ProjectGroups { input, matrix, groups, out } => {
                 let (shared, mut out) = (matrix.rows.len() < pass.buffers.width(*out), pass.write(*out));
                 let target = Target::new(pass.weights.matrix(matrix), &mut out, Write::Store(1.0));
                 // If one matrix serves all groups, they are so many more rows.
                 let target = if shared { target } else { target.in_groups(*groups) };
-                ("project groups", self.projector.run(pass.cores, &pass.read(*input), &[target]))
+                ("project groups", self.projector.run(pass.cores, &pass.read(*input), &mut [target]))
             }
             Op::Activate { activation, scale, gate, up, out } => {
                 rows::activate(pass, *activation, *scale, *gate, *up, *out);
@@ -219,7 +219,7 @@ impl Kernels {
             Op::ProjectRuns { input, matrix, out } => {
                 let mut out = pass.write(*out);
                 let target = Target::new(pass.weights.matrix(matrix), &mut out, Write::Store(1.0));
-                ("project runs", self.projector.run(pass.cores, &pass.read(*input), &[target]))
+                ("project runs", self.projector.run(pass.cores, &pass.read(*input), &mut [target]))
             }
             Op::Keep { input, ring, last_only } => ("keep", rows::keep(pass, *input, *ring, *last_only, sequences)),
             Op::Previous { ring, batch, out } => ("previous", rows::previous(pass, *ring, *batch, *out, sequences)),

@@ -77,7 +77,8 @@ fn write<S: Simd>(s: S, write: Write, line: &Line, out: &mut [f32]) {
 }
 
 /// Multiplies `rows` rows by every target's matrix, in one run of the pool.
-pub fn multiply(cores: &Cores, input: Input, rows: usize, targets: &[Target]) {
+pub fn multiply(cores: &Cores, input: Input, rows: usize, targets: &mut [Target]) {
+    let targets = &*targets;
     let blocks = rows.div_ceil(MAX_ROWS);
     let block_rows = rows.div_ceil(blocks).next_multiple_of(8);
     let work = blocks * targets.iter().map(|target| target.matrix.bytes.len()).sum::<usize>();
@@ -95,7 +96,7 @@ pub fn multiply(cores: &Cores, input: Input, rows: usize, targets: &[Target]) {
             }
             let first = task * tiles_in_task(target);
             let tiles = first..target.matrix.shape.tiles().min(first + tiles_in_task(target));
-            // SAFETY: tasks differ in their target, tiles or rows.
+            // SAFETY: this call has the targets alone, and its tasks differ in their target, tiles or rows.
             return unsafe { target.compute(cores, tiles, input, first_row..rows.min(first_row + block_rows)) };
         }
     });
@@ -131,7 +132,7 @@ impl Projector {
     }
 
     /// Multiplies every row of `values` by the targets' matrices, and gives the size of those.
-    pub fn run(&mut self, cores: &Cores, values: &[f32], targets: &[Target]) -> usize {
+    pub fn run(&mut self, cores: &Cores, values: &[f32], targets: &mut [Target]) -> usize {
         let Some(width) = targets.first().map(|target| target.matrix.shape.columns) else { return 0 };
         let input = match targets.iter().all(|target| target.matrix.shape.ty.is_float()) {
             true => Input { values, groups: &[], width },

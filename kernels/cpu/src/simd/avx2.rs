@@ -211,6 +211,7 @@ fn pin(mut register: __m256i) -> __m256i {
 impl Ints<Avx2> for I {
     #[inline(always)]
     fn gather<const N: usize>(self, table: &[u32; N]) -> I {
+        const { assert!(N.is_power_of_two()) };
         let (index, table) = (self & (N as u32 - 1), table.as_ptr().cast());
         // SAFETY: `self` proves that the processor has the instructions, and the mask keeps indices within the table.
         unsafe { I(_mm256_i32gather_epi32::<4>(table, index.0), _mm256_i32gather_epi32::<4>(table, index.1)) }

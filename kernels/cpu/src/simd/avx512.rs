@@ -149,6 +149,7 @@ impl Floats<Avx512> for F {
 impl Ints<Avx512> for I {
     #[inline(always)]
     fn gather<const N: usize>(self, table: &[u32; N]) -> I {
+        const { assert!(N.is_power_of_two()) };
         // SAFETY: `self` proves that the processor has the instructions, and the mask keeps indices within the table.
         unsafe { I(_mm512_i32gather_epi32::<4>((self & (N as u32 - 1)).0, table.as_ptr().cast())) }
     }

@@ -74,3 +74,12 @@ fn two_jobs_cannot_write_one_row() {
     let job = ExpertJob { weights: &weights, rows: &[(0, 0)] };
     ExpertRunner::new(2, Isa::Portable).run(&layer, Activation::Silu, &[0.0; GROUP], &[job, job], &mut [0.0; GROUP]);
 }
+
+#[test]
+#[should_panic = "has a ragged edge"]
+fn a_tile_cannot_reach_into_the_next_row() {
+    let (mut layer, weights) = seeded::expert([Q8_0; 3], GROUP, GROUP);
+    layer.stacks[2].rows = 0..24;
+    let job = ExpertJob { weights: &weights, rows: &[(0, 0), (0, 1)] };
+    ExpertRunner::new(2, Isa::Portable).run(&layer, Activation::Silu, &[0.0; GROUP], &[job], &mut [0.0; 3 * 24]);
+}

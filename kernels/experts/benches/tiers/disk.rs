@@ -6,6 +6,7 @@ use std::process::Command;
 use std::time::Instant;
 use strata_experts::{Store, StoreOptions};
 use strata_gguf::Rng;
+use strata_ops::BatchKind::{self, Decode, Prompt};
 use strata_ops::experts::ExpertTable;
 
 const LAYERS: usize = 2;
@@ -31,12 +32,12 @@ fn dd(path: &Path, block: &str) -> Result<f64> {
 }
 
 /// Bytes a second of the caller's time, when layer after layer asks for `count` experts that are nearly all on disk.
-fn misses(table: &ExpertTable, count: usize, decode: bool) -> Result<f64> {
+fn misses(table: &ExpertTable, count: usize, kind: BatchKind) -> Result<f64> {
     let mut store = Store::open(table, &StoreOptions { ram_slots: 8 * LAYERS, ..Default::default() })?;
     let (mut rng, start) = (Rng::new(2), Instant::now());
     for layer in (0..LAYERS).cycle().take(table.total() / count) {
-        let experts: Vec<usize> = (0..count).map(|n| if decode { rng.below(PER_LAYER) } else { n }).collect();
-        store.visit(layer, &experts, decode, |_| {})?;
+        let experts: Vec<usize> = (0..count).map(|n| if kind == Decode { rng.below(PER_LAYER) } else { n }).collect();
+        store.visit(layer, &experts, kind, |_| {})?;
     }
     Ok(store.counters().disk_bytes as f64 / start.elapsed().as_secs_f64())
 }
@@ -50,11 +51,11 @@ pub fn report(folder: Option<&Path>) -> Result {
         ("loading from the page cache", &|| load(&table)),
         ("dd iflag=direct bs=2M", &|| dd(&path, "2M")),
         ("dd iflag=direct bs=16M", &|| dd(&path, "16M")),
-        ("1 miss a layer", &|| misses(&table, 1, true)),
-        ("2 misses a layer", &|| misses(&table, 2, true)),
-        ("3 misses a layer", &|| misses(&table, 3, true)),
-        ("8 misses a layer", &|| misses(&table, 8, true)),
-        ("a prompt", &|| misses(&table, PER_LAYER, false)),
+        ("1 miss a layer", &|| misses(&table, 1, Decode)),
+        ("2 misses a layer", &|| misses(&table, 2, Decode)),
+        ("3 misses a layer", &|| misses(&table, 3, Decode)),
+        ("8 misses a layer", &|| misses(&table, 8, Decode)),
+        ("a prompt", &|| misses(&table, PER_LAYER, Prompt)),
     ];
     let mut rates = measurements.map(|_| [0.0; ROUNDS]);
     for round in 0..ROUNDS {

@@ -4,7 +4,7 @@ use std::path::Path;
 use strata_experts::{Store, StoreOptions};
 use strata_gguf::{Gguf, Metadata, Rng, TensorInfo, WeightType, Writer};
 use strata_ops::experts::{ExpertId, ExpertLayer, ExpertTable};
-use strata_ops::{Stack, tile};
+use strata_ops::{BatchKind, Stack, tile};
 use tempfile::TempDir;
 
 pub struct Model {
@@ -77,13 +77,13 @@ impl Model {
     }
 
     /// Visits experts, and checks that each comes once with its own bytes. Returns the waves.
-    pub fn visit(&self, store: &mut Store, layer: usize, experts: &[usize], decode: bool) -> Vec<Vec<usize>> {
+    pub fn visit(&self, store: &mut Store, layer: usize, experts: &[usize], kind: BatchKind) -> Vec<Vec<usize>> {
         let mut waves: Vec<Vec<usize>> = Vec::new();
         let record = |wave: &[(usize, &[u8])]| {
             wave.iter().for_each(|&(index, bytes)| self.check(ExpertId { layer, index }, bytes));
             waves.push(wave.iter().map(|&(index, _)| index).collect());
         };
-        store.visit(layer, experts, decode, record).unwrap();
+        store.visit(layer, experts, kind, record).unwrap();
         let (mut seen, mut asked) = (waves.concat(), experts.to_vec());
         seen.sort_unstable();
         asked.sort_unstable();

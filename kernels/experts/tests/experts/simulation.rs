@@ -7,6 +7,7 @@ use proptest::prelude::*;
 use std::rc::Rc;
 use strata_experts::{Split, StoreOptions};
 use strata_gguf::WeightType::{F16, Q4_0, Q8_0};
+use strata_ops::BatchKind::{Decode, Prompt};
 
 const PER_LAYER: usize = 8;
 const MOST_USED: usize = 5;
@@ -108,7 +109,7 @@ proptest! {
         let layers = model.table.layers.len();
         let mut store = model.in_ram(between(layers, model.table.total(), ram));
         for (layer, experts, decode) in visits {
-            model.visit(&mut store, layer % layers, &experts, decode);
+            model.visit(&mut store, layer % layers, &experts, if decode { Decode } else { Prompt });
         }
     }
 }

@@ -61,26 +61,30 @@ impl<'a> Reader<'a> {
 pub struct Writer<'a> {
     pub placement: Placement,
     pages: Vec<Parts<'a, u8>>,
-    first_page: usize,
+    positions: Range<usize>,
 }
 
 impl<'a> Writer<'a> {
     pub fn new(placement: Placement, pages: &'a mut [Region<u8>], positions: Range<usize>) -> Self {
+        assert!(positions.len() <= pages.len() * PAGE_CELLS, "two of positions {positions:?} would share a place");
         let (first_page, end) = (positions.start / PAGE_CELLS, positions.end.div_ceil(PAGE_CELLS));
         let (wrapped, from_first) = pages.split_at_mut(first_page % pages.len());
         let pages = from_first.iter_mut().chain(wrapped).take(end - first_page).map(|page| Parts::new(page)).collect();
-        Self { placement, pages, first_page }
+        Self { placement, pages, positions }
     }
 
-    /// Encodes one head of a cell, using up `values`.
+    /// Encodes one head of a cell that ends among the positions, using up `values`.
     ///
     /// # Safety
-    /// No other thread may use this cell's place.
+    /// No other thread may store this cell.
     #[inline(always)]
     pub unsafe fn store(&self, plane: Plane, head: usize, cell: usize, values: &mut [f32]) {
-        let (page, place) = self.placement.spec.locate(cell);
+        let spec = &self.placement.spec;
+        assert!(self.positions.contains(&((cell + 1) * spec.group() - 1)), "cell {cell} is not the writer's");
+        let (page, place) = spec.locate(cell);
+        let page = &self.pages[(page - self.positions.start / PAGE_CELLS) % self.pages.len()];
         plane.rotate(values);
-        // SAFETY: the caller has the place alone.
-        unsafe { plane.store(&self.pages[(page - self.first_page) % self.pages.len()], head, place, values) };
+        // SAFETY: the caller has the cell alone, and no other cell of these positions has its place.
+        unsafe { plane.store(page, head, place, values) };
     }
 }

@@ -64,8 +64,8 @@ pub fn scratch_len(queries: usize, width: usize) -> usize {
     STRIP * width + queries * PAGE_CELLS
 }
 
-pub(super) fn attend(problem: &Problem, partials: &mut [f32]) {
-    let Problem { cores, kv_heads, width, .. } = *problem;
+pub(super) fn attend(problem: Problem, partials: &mut [f32]) {
+    let Problem { cores, kv_heads, width, .. } = problem;
     let (queries, cuts) = (problem.rows * problem.group, Cuts::of(problem.view.reach));
     let splits = cuts.splits(&problem.slots_of(0..queries));
     let (count, task_len) = (splits.len(), queries * partial_len(width));
@@ -77,7 +77,7 @@ pub(super) fn attend(problem: &Problem, partials: &mut [f32]) {
         let partials = unsafe { parts.take((kv_head * count + split) * task_len, task_len) };
         let [start, end] = [split, split + 1].map(|split| cuts.first_tile(splits.start + split) * PAGE_CELLS);
         let scratch = &mut lock(&problem.scratch[thread]);
-        with_simd!(cores.isa, |s| attend_split(s, problem, kv_head, start..end, scratch, partials));
+        with_simd!(cores.isa, |s| attend_split(s, &problem, kv_head, start..end, scratch, partials));
     });
     cores.pool.run(kv_heads * queries, &|task| {
         let (kv_head, query) = (task / queries, task % queries);

@@ -91,7 +91,7 @@ impl Attention {
                     dense => (reach.dense(), most.min(dense)),
                 };
                 let step = piece.part(done, rows);
-                self.store(pass, op, &step, &sequences.writer(step.segment, op.cache));
+                self.store(pass, op, &step, sequences.writer(step.segment, op.cache));
                 bytes += self.attend(pass, op, &step, reach, sequences);
                 done += step.segment.rows;
             }
@@ -105,7 +105,7 @@ impl Attention {
     }
 
     /// Works out the turns of a piece's rows, and stores their keys and values.
-    fn store(&mut self, pass: &Pass, op: &Attend, piece: &Piece, cache: &Writer) {
+    fn store(&mut self, pass: &Pass, op: &Attend, piece: &Piece, cache: Writer) {
         let (placement, CacheSpec { heads, width, .. }) = (&cache.placement, cache.placement.spec);
         let (k, v) = (pass.read(op.k), placement.holds_values().then(|| pass.read(op.v)));
         let (k, v) = (&k[piece.values(heads * width)], v.as_ref().map(|v| &v[piece.values(heads * width)]));
@@ -120,7 +120,7 @@ impl Attention {
             with_simd!(isa, |s| for head in 0..heads {
                 let at = (row * heads + head) * width;
                 turn.apply(s, &op.rope, &k[at..][..width], k_norm, buffer);
-                // SAFETY: each task has its own cell, and a window has a place for each row of a step.
+                // SAFETY: each task has its own cell.
                 unsafe { cache.store(placement.keys, head, cell, buffer) };
                 if let Some(v) = v {
                     copy_normed(s, &v[at..][..width], v_norm, buffer);
@@ -158,14 +158,14 @@ impl Attention {
             group: op.heads / heads,
             width,
         };
-        match pass.kind {
-            BatchKind::Prompt => prompt::attend(&problem),
-            BatchKind::Decode => decode::attend(&problem, &mut self.partials),
-        }
         let cells = match reach.picks {
             Some(_) => (0..rows).map(|row| problem.view.slots(row).len()).sum(),
             None => problem.slots_of(0..rows * problem.group).len(),
         };
+        match pass.kind {
+            BatchKind::Prompt => prompt::attend(problem),
+            BatchKind::Decode => decode::attend(problem, &mut self.partials),
+        }
         cells * heads * own.placement.planes().map(|plane| plane.head_bytes()).sum::<usize>() / PAGE_CELLS
     }
 

@@ -25,7 +25,7 @@ pub fn scratch_len(width: usize) -> usize {
     (2 * width + PAGE_CELLS) * QUERIES + PAGE_CELLS * stride(width) * WIDTH
 }
 
-pub(super) fn attend(problem: &Problem) {
+pub(super) fn attend(problem: Problem) {
     let queries = problem.rows * problem.group;
     let sharing = if problem.view.reach.picks.is_some() { problem.group } else { queries };
     let blocks_sharing = sharing.div_ceil(QUERIES);
@@ -36,7 +36,8 @@ pub(super) fn attend(problem: &Problem) {
         let (start, first) = (block / blocks_sharing * sharing, block % blocks_sharing * QUERIES);
         let (block, scratch) =
             (start + first..start + sharing.min(first + QUERIES), &mut lock(&problem.scratch[thread]));
-        with_simd!(problem.cores.isa, |s| attend_block(s, problem, kv_head, block, scratch));
+        // SAFETY: each task has its own block of a head.
+        with_simd!(problem.cores.isa, |s| unsafe { attend_block(s, &problem, kv_head, block, scratch) });
     });
 }
 
@@ -56,8 +57,11 @@ macro_rules! blocked {
 pub(super) use blocked;
 
 /// The queries, scores and sums all hold a run of lines for one vector of queries, and then for the next.
+///
+/// # Safety
+/// No other thread may have any of these queries of this head.
 #[inline(always)]
-fn attend_block<S: Simd>(s: S, problem: &Problem, kv_head: usize, block: Range<usize>, scratch: &mut Scratch) {
+unsafe fn attend_block<S: Simd>(s: S, problem: &Problem, kv_head: usize, block: Range<usize>, scratch: &mut Scratch) {
     let (width, vectors, placement) = (problem.width, block.len().div_ceil(WIDTH), problem.view.own.placement);
     let (queries, rest) = lines_mut(&mut scratch.floats).split_at_mut(vectors * width);
     let (sums, rest) = rest.split_at_mut(vectors * width);
@@ -98,7 +102,7 @@ fn attend_block<S: Simd>(s: S, problem: &Problem, kv_head: usize, block: Range<u
         sum.iter_mut().zip(&sums[vector * width..]).for_each(|(value, line)| *value = line[lane]);
         softmax[vector].largest.store(&mut largest);
         softmax[vector].total.store(&mut weights);
-        // SAFETY: each task has its own queries.
+        // SAFETY: the caller has the block alone.
         unsafe { problem.finish(s, kv_head, query, sum, Totals { largest: largest[lane], weights: weights[lane] }) };
     }
 }
