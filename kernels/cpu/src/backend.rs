@@ -148,6 +148,11 @@ impl Backend for Cpu {
         };
         let chunks: Vec<(Vec<Piece>, _)> = (0..rows).step_by(step).map(chunk).collect();
         self.last = None;
+        if cfg!(feature = "sanitize") {
+            // Buffers that end with the batch show an overrun of its last row.
+            let exact = Limits { chunk: rows.min(step), span: rows, decode_rows: 0, ..self.limits.clone() };
+            self.buffers = Buffers::new(&self.program, &exact)?;
+        }
         for layer in &self.program[stage].layers {
             for (pieces, rows) in &chunks {
                 let (cores, program, weights, buffers) = (&self.cores, &self.program, &self.weights, &self.buffers);

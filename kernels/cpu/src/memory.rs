@@ -1,9 +1,8 @@
 //! Memory from the system, and its sharing among tasks.
 
-use memmap2::MmapMut;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use strata_ops::{Error, Result};
+use strata_ops::Result;
 
 /// A type for which every pattern of bits is a value.
 ///
@@ -17,23 +16,36 @@ unsafe impl Plain for u8 {}
 unsafe impl Plain for f32 {}
 
 /// An array that starts as zeros on a page boundary, and takes RAM only where it is touched.
+///
+/// With the feature `sanitize` it lies on the heap instead, with no slack, so that a memory checker knows its ends.
 pub struct Region<T> {
-    map: MmapMut,
+    #[cfg(not(feature = "sanitize"))]
+    block: memmap2::MmapMut,
+    #[cfg(feature = "sanitize")]
+    block: Box<[std::mem::MaybeUninit<T>]>,
     len: usize,
     values: PhantomData<T>,
 }
 
 impl<T: Plain> Region<T> {
+    #[cfg(not(feature = "sanitize"))]
     pub fn new(len: usize) -> Result<Self> {
         let bytes = len.saturating_mul(size_of::<T>());
-        let map = MmapMut::map_anon(bytes.max(1))
-            .map_err(|error| Error::OutOfMemory(format!("the system refused {bytes} bytes of RAM: {error}")))?;
+        let map = memmap2::MmapMut::map_anon(bytes.max(1)).map_err(|error| {
+            strata_ops::Error::OutOfMemory(format!("the system refused {bytes} bytes of RAM: {error}"))
+        })?;
         strata_system::prefer_huge_pages(map.as_ptr(), map.len());
-        Ok(Self { map, len, values: PhantomData })
+        Ok(Self { block: map, len, values: PhantomData })
+    }
+
+    #[cfg(feature = "sanitize")]
+    pub fn new(len: usize) -> Result<Self> {
+        Ok(Self { block: Box::new_zeroed_slice(len), len, values: PhantomData })
     }
 
     pub fn bytes_mut(&mut self) -> &mut [u8] {
-        &mut self.map[..self.len * size_of::<T>()]
+        // SAFETY: as in `deref`; and since `T` is plain, all its bytes are initialised and may take any value.
+        unsafe { std::slice::from_raw_parts_mut(self.block.as_mut_ptr().cast(), self.len * size_of::<T>()) }
     }
 }
 
@@ -41,15 +53,15 @@ impl<T: Plain> Deref for Region<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: the mapping is aligned, initialised and long enough, and `T` is plain.
-        unsafe { std::slice::from_raw_parts(self.map.as_ptr().cast(), self.len) }
+        // SAFETY: the block is aligned, initialised and long enough, and `T` is plain.
+        unsafe { std::slice::from_raw_parts(self.block.as_ptr().cast(), self.len) }
     }
 }
 
 impl<T: Plain> DerefMut for Region<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: as in `deref`.
-        unsafe { std::slice::from_raw_parts_mut(self.map.as_mut_ptr().cast(), self.len) }
+        unsafe { std::slice::from_raw_parts_mut(self.block.as_mut_ptr().cast(), self.len) }
     }
 }
 
