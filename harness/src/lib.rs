@@ -10,6 +10,7 @@ mod error;
 mod evidence;
 mod executor;
 mod experiment;
+mod footprint;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod journal;

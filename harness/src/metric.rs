@@ -68,8 +68,14 @@ metrics! {
     FirstToken "first_token_s" Timed Lower "start to first token s";
     VramPeak "vram_peak_mib" Peak Lower "peak VRAM MiB";
     RssPeak "rss_peak_mib" Peak Lower "peak RSS MiB";
+    VramHeld "vram_held_mib" Peak Lower "VRAM held after MiB";
+    RssHeld "rss_held_mib" Peak Lower "RSS held after MiB";
+    VramGrowth "vram_growth_mib" Peak Lower "VRAM growth MiB";
+    RssGrowth "rss_growth_mib" Peak Lower "RSS growth MiB";
     VramPlan "vram_plan_mib" Counted Lower "planned VRAM MiB";
     VramOfPlan "vram_of_plan" Peak Lower "peak / planned VRAM";
+    RamPlan "ram_plan_mib" Counted Lower "planned RAM MiB";
+    RssOfPlan "rss_of_plan" Peak Lower "peak RSS / planned RAM";
     Kv "kv_mib" Counted Lower "KV MiB";
     KvPerToken "kv_bytes_per_token" Counted Lower "KV bytes/token";
     HitRate "expert_hit_rate" Counted Higher "expert hit rate";

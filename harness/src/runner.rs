@@ -5,6 +5,7 @@ use crate::error::Stop;
 use crate::evidence::{Entry, Observation, Sample};
 use crate::executor::Executor;
 use crate::experiment::{Against, Arm, Experiment, Program};
+use crate::footprint::Footprint;
 use crate::journal::Journal;
 use crate::metric::{Metric, Metrics};
 use crate::model::{Model, Models};
@@ -37,6 +38,7 @@ struct Loaded<'a> {
     sizes: Sizes,
     /// The figures of the load itself, which go with each arm's first sample.
     metrics: Metrics,
+    footprint: Footprint,
 }
 
 /// One thing to do for an arm while it is loaded.
@@ -142,7 +144,8 @@ impl<'a> Runner<'a> {
         let (start, first) = (Instant::now(), tasks[0].1);
         let limit = Duration::from_secs_f64(self.experiment.schedule.time_limit_s);
         self.progress.doing(&first.name, "loading");
-        let mut loaded = match self.bring_up(first, limit)? {
+        let samples = tasks.iter().filter(|(task, _)| matches!(task, Task::Sample(_))).count();
+        let mut loaded = match self.bring_up(first, samples, limit)? {
             Ok(loaded) => loaded,
             Err(stop) => return self.stop(first, stop),
         };
@@ -171,7 +174,7 @@ impl<'a> Runner<'a> {
     }
 
     /// The outer error ends the whole run, and the inner one the arm.
-    fn bring_up(&mut self, arm: &Arm, limit: Duration) -> Result<Result<Loaded<'a>, Stop>> {
+    fn bring_up(&mut self, arm: &Arm, samples: usize, limit: Duration) -> Result<Result<Loaded<'a>, Stop>> {
         let (schedule, model) = (self.experiment.schedule, &self.models[&arm.model]);
         let warm_up = arm.workload.warm_up(schedule.warmup_prompt_tokens, schedule.warmup_new_tokens);
         let warm_up = self.library.script(model, &warm_up, 0)?;
@@ -183,7 +186,7 @@ impl<'a> Runner<'a> {
                 self.programs.start(self.experiment, arm, model, &self.journal.log(), start + limit)?;
             let ready = executor.child().map(|_| start.elapsed().as_secs_f64());
             let sizes = Sizes::deserialize(&setup.resolved).unwrap_or_default();
-            let mut loaded = Loaded { executor, model, sizes, metrics };
+            let mut loaded = Loaded { executor, model, sizes, metrics, footprint: Footprint::new(samples) };
             let wait = loaded.measure(&warm_up)?.metrics.get(Metric::Ttft);
             loaded.metrics.set(Metric::Load, ready);
             loaded.metrics.set(Metric::FirstToken, ready.zip(wait).map(|(ready, wait)| ready + wait / 1e3));
@@ -208,8 +211,7 @@ impl<'a> Runner<'a> {
                     let mut sample = Sample { arm: arm.name.clone(), repeat, ..sample };
                     let metrics = &mut sample.metrics;
                     metrics.extend(&loaded.executor.child().map(|child| child.monitor.read()).unwrap_or_default());
-                    let vram = metrics.get(Metric::VramPeak).zip(metrics.get(Metric::VramPlan));
-                    metrics.set(Metric::VramOfPlan, vram.map(|(peak, plan)| peak / plan));
+                    loaded.footprint.complete(metrics);
                     if is_first {
                         metrics.extend(&loaded.metrics);
                     }

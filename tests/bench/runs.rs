@@ -150,6 +150,20 @@ fn each_kind_of_workload_counts_what_it_reads() {
 
 #[test]
 #[cfg(target_os = "linux")]
+fn prompts_of_varied_length_show_whether_memory_grows() {
+    let gate = "[[gate]]\nmetric = 'rss_growth_mib'\nmax = 8";
+    let bench = Bench::with(&format!("repeats = 8\nsamples_per_load = 8{TINY}min_prompt_tokens = 2\n{gate}"));
+    bench.exits(0, "run m.toml --set prompt_tokens=64");
+    let samples = bench.rows("out/m/samples.csv");
+    assert_eq!(column(&samples, "tokens_read"), ["64", "8", "28", "3", "12", "47", "6", "21"]);
+    assert_eq!(column(&samples, "rss_growth_mib")[..2], ["", ""]);
+    // Conversations that are kept for reuse do take more and more, until their budget is full.
+    let kept = bench.exits(1, "run m.toml --set prompt_tokens=70 --set min_prompt_tokens=70 --set reuse=true --set repeats=24 --set samples_per_load=24");
+    assert_has(&kept, &["fails the gate on rss_growth_mib"]);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
 fn the_page_cache_is_set_as_asked_and_recorded() {
     let bench = Bench::with(&format!("repeats = 1{TINY}[sweep]\npage_cache = ['cold', 'warm']"));
     bench.write("own.gguf", std::fs::read(model_file(MODEL)).unwrap());

@@ -58,10 +58,12 @@ fn problems(stored: &Report, folder: &Path) -> Result<Vec<String>> {
     }
     for (name, expected) in again.text_files()? {
         match files::read_text(&folder.join(name)) {
-            Ok(text) if text == expected => {}
             Ok(text) => {
-                let line = text.lines().zip(expected.lines()).take_while(|(a, b)| a == b).count() + 1;
-                problems.push(format!("line {line} of {name} is not what the samples give"));
+                let expected = if name.ends_with(".csv") { report::csv::as_of(&expected, &text)? } else { expected };
+                if text != expected {
+                    let line = text.lines().zip(expected.lines()).take_while(|(a, b)| a == b).count() + 1;
+                    problems.push(format!("line {line} of {name} is not what the samples give"));
+                }
             }
             Err(error) => problems.push(error.to_string()),
         }

@@ -19,6 +19,19 @@ fn text(rows: impl IntoIterator<Item = Vec<String>>) -> Result<String> {
     Ok(String::from_utf8(writer.into_inner()?)?)
 }
 
+/// A table as it was when `stored` was written: without the empty columns that have been added since.
+pub fn as_of(table: &str, stored: &str) -> Result<String> {
+    fn rows(text: &str) -> impl Iterator<Item = csv::Result<csv::StringRecord>> {
+        csv::ReaderBuilder::new().has_headers(false).from_reader(text.as_bytes()).into_records()
+    }
+    let known = rows(stored).next().and_then(Result::ok).unwrap_or_default();
+    let table = rows(table).collect::<Result<Vec<_>, _>>()?;
+    let is_kept =
+        |at: usize| known.iter().any(|name| name == &table[0][at]) || table[1..].iter().any(|row| !row[at].is_empty());
+    let kept: Vec<_> = (0..table.first().map_or(0, csv::StringRecord::len)).filter(|&at| is_kept(at)).collect();
+    text(table.iter().map(|row| kept.iter().map(|&at| row[at].to_owned()).collect()))
+}
+
 /// The names of the columns that tell arms apart, followed by `more`.
 fn header(keys: &[&str], more: &[&str]) -> Vec<String> {
     [&["arm"], keys, more].concat().into_iter().map(cell).collect()

@@ -1,6 +1,6 @@
 //! A finished run, and the files that show it.
 
-mod csv;
+pub mod csv;
 pub mod document;
 pub mod format;
 mod junit;

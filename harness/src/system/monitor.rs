@@ -73,15 +73,17 @@ impl Monitor {
         Self { pid, vram_before, start: (Instant::now(), strata_system::cpu_seconds_except(pid)), peaks, _stop: stop }
     }
 
-    /// The peaks and the other load since the process started.
+    /// What the process holds now, and the peaks and the other load since it started.
     pub fn read(&self) -> Metrics {
         let peaks = poll(&self.peaks, self.pid);
         // A container or a virtual machine hides whose memory it is. The rise of the whole card then stands in.
-        let rise = peaks.device_vram.zip(self.vram_before).map(|(peak, before)| peak.saturating_sub(before));
-        let vram = peaks.process_vram.or(rise).filter(|&bytes| bytes > 0);
+        let rise = |in_use: Option<u64>| Some(in_use?.saturating_sub(self.vram_before?));
+        let mib = |bytes: Option<u64>| bytes.filter(|&bytes| bytes > 0).map(|bytes| bytes as f64 / MIB);
         let mut metrics = Metrics::default();
-        metrics.set(Metric::VramPeak, vram.map(|bytes| bytes as f64 / MIB));
-        metrics.set(Metric::RssPeak, peaks.resident.map(|bytes| bytes as f64 / MIB));
+        metrics.set(Metric::VramPeak, mib(peaks.process_vram.or(rise(peaks.device_vram))));
+        metrics.set(Metric::VramHeld, mib(vram_of(self.pid).or_else(|| rise(vram_in_use()))));
+        metrics.set(Metric::RssPeak, mib(peaks.resident));
+        metrics.set(Metric::RssHeld, mib(strata_system::resident_bytes(self.pid)));
         let others =
             strata_system::cpu_seconds_except(self.pid).zip(self.start.1).map(|(now, then)| (now - then).max(0.0));
         let cores = others.map(|seconds| seconds / self.start.0.elapsed().as_secs_f64());

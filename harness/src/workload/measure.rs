@@ -16,6 +16,7 @@ use strata_text::Token;
 #[serde(default)]
 pub struct Sizes {
     vram_mib: Option<f64>,
+    ram_mib: Option<f64>,
     kv_mib: Option<f64>,
     kv_bytes_per_token: Option<f64>,
     weight_bytes_per_token: Option<f64>,
@@ -141,6 +142,7 @@ fn tiers(metrics: &mut Metrics, before: &Counters, after: &Counters, sizes: Size
 
 fn memory(metrics: &mut Metrics, sizes: Sizes, replies: &[Generation], streams: usize) {
     metrics.set(Metric::VramPlan, sizes.vram_mib.filter(|&mib| mib > 0.0));
+    metrics.set(Metric::RamPlan, sizes.ram_mib);
     metrics.set(Metric::Kv, sizes.kv_mib);
     metrics.set(Metric::KvPerToken, sizes.kv_bytes_per_token);
     if let (Some(weights), Some(kv), 1) = (sizes.weight_bytes_per_token, sizes.kv_bytes_per_token, streams) {

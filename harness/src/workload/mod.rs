@@ -16,6 +16,8 @@ pub struct Workload {
     /// The text, or the conversations. Text defaults to the built-in prose and code.
     pub file: Option<String>,
     pub prompt_tokens: usize,
+    /// Makes the prompts differ in length, from this up to `prompt_tokens`.
+    pub min_prompt_tokens: Option<usize>,
     pub new_tokens: usize,
     /// Tokens before the prompt that were read beforehand, untimed.
     pub prefix_tokens: usize,
@@ -38,6 +40,7 @@ impl Default for Workload {
             prompt: Prompt::Runs,
             file: None,
             prompt_tokens: 512,
+            min_prompt_tokens: None,
             new_tokens: 64,
             prefix_tokens: 0,
             turns: 1,
@@ -83,6 +86,7 @@ impl Workload {
         const MOST_TOKENS: usize = 1 << 24;
         let ranges = [
             ("prompt_tokens", self.prompt_tokens, 1..=MOST_TOKENS),
+            ("min_prompt_tokens", self.min_prompt_tokens.unwrap_or(1), 1..=self.prompt_tokens),
             ("new_tokens", self.new_tokens, 1..=MOST_TOKENS),
             ("prefix_tokens", self.prefix_tokens, 0..=MOST_TOKENS),
             ("turns", self.turns, 1..=1000),
@@ -97,8 +101,10 @@ impl Workload {
                 ("file", "`file` needs prompt = \"text\", \"conversations\" or \"needle\"")
             }
             Prompt::Conversations if self.file.is_none() => ("prompt", "conversations need a JSONL `file`"),
-            Prompt::Conversations | Prompt::Needle if self.turns > 1 || self.prefix_tokens > 0 => {
-                ("prompt", "`turns` and `prefix_tokens` are for runs, scattered ids and text")
+            Prompt::Conversations | Prompt::Needle
+                if self.turns > 1 || self.prefix_tokens > 0 || self.min_prompt_tokens.is_some() =>
+            {
+                ("prompt", "`turns`, `prefix_tokens` and `min_prompt_tokens` are for runs, scattered ids and text")
             }
             Prompt::Needle if self.prompt_tokens < 128 => ("prompt_tokens", "a needle needs at least 128 tokens"),
             _ if self.reuse == Some(false) && self.prefix_tokens > 0 => ("reuse", "`prefix_tokens` needs reuse"),

@@ -62,10 +62,23 @@ pub struct Library {
     texts: HashMap<(PathBuf, Option<String>), Vec<Token>>,
 }
 
-/// The `index`th of a sequence of places in `0..=room`, of which any few are far apart.
-fn spread(origin: f32, index: usize, room: usize) -> usize {
+/// The `index`th of a sequence of fractions, of which any few are far apart.
+fn fraction(origin: f32, index: usize) -> f64 {
     const GOLDEN: f64 = 0.618_033_988_749_895;
-    ((f64::from(origin) + index as f64 * GOLDEN).fract() * (room + 1) as f64) as usize
+    (f64::from(origin) + index as f64 * GOLDEN).fract()
+}
+
+/// The same, as a place in `0..=room`.
+fn spread(origin: f32, index: usize, room: usize) -> usize {
+    (fraction(origin, index) * (room + 1) as f64) as usize
+}
+
+/// The length of prompt number `index`. Each doubling has as many prompts as the next. The first is the longest, so
+/// that a workload which does not fit fails at once.
+fn prompt_length(workload: &Workload, index: usize) -> usize {
+    let longest = workload.prompt_tokens as f64;
+    let shortest = workload.min_prompt_tokens.unwrap_or(workload.prompt_tokens) as f64;
+    (longest * (shortest / longest).powf(fraction(0.0, index))).round() as usize
 }
 
 impl Library {
@@ -96,7 +109,7 @@ impl Library {
 
     fn turns(&mut self, model: &Model, workload: &Workload, rng: &Rng, index: usize) -> Result<Stream> {
         let turn = |turn: usize| {
-            let length = if turn == 0 { workload.prompt_tokens } else { workload.turn_tokens };
+            let length = if turn == 0 { prompt_length(workload, index) } else { workload.turn_tokens };
             let opens = turn == 0 && workload.prefix_tokens == 0;
             let tokens = self.stretch(model, workload, &rng.fork(1 + turn as u64), index, length, opens)?;
             Ok(Turn { tokens, follows: true, boundaries: Vec::new() })
