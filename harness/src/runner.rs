@@ -4,7 +4,7 @@ use crate::assess::{self, Change};
 use crate::error::Stop;
 use crate::evidence::{Entry, Observation, Sample};
 use crate::executor::Executor;
-use crate::experiment::{Against, Arm, Experiment, Program};
+use crate::experiment::{Against, Arm, Experiment, Program, Schedule};
 use crate::footprint::Footprint;
 use crate::journal::Journal;
 use crate::metric::{Metric, Metrics};
@@ -63,10 +63,14 @@ impl<'a> Runner<'a> {
         for (round, first) in (0..schedule.repeats).step_by(schedule.samples_per_load).enumerate() {
             self.round(round, &arms, first..schedule.repeats.min(first + schedule.samples_per_load))?;
         }
-        for round in
-            schedule.repeats.div_ceil(schedule.samples_per_load)..schedule.max_repeats / schedule.samples_per_load
-        {
-            let repeats = round * schedule.samples_per_load..(round + 1) * schedule.samples_per_load;
+        self.until_sure(&arms)
+    }
+
+    /// Gives more rounds to the arms of a gate's inconclusive comparisons.
+    fn until_sure(&mut self, arms: &[&'a Arm]) -> Result<()> {
+        let Schedule { repeats, max_repeats, samples_per_load, .. } = self.experiment.schedule;
+        for round in repeats.div_ceil(samples_per_load)..max_repeats / samples_per_load {
+            let repeats = round * samples_per_load..(round + 1) * samples_per_load;
             let mut unsure = assess::comparisons(self.experiment, &self.journal.run);
             if unsure.iter().any(|comparison| comparison.change == Change::Regressed) {
                 break;

@@ -71,11 +71,8 @@ pub fn compare(args: &Args) -> Result<bool> {
             names(&head)
         );
     }
-    assessment.failures.extend(added.failures.into_iter().chain(assess::verdict_failures(
-        &added.checks,
-        &[],
-        &added.comparisons,
-    )));
+    added.count_failed_verdicts();
+    assessment.failures.extend(added.failures);
     assessment.checks.extend(added.checks);
     assessment.comparisons = added.comparisons;
 

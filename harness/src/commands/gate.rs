@@ -1,7 +1,7 @@
 //! `strata-bench gate`.
 
 use super::run;
-use crate::assess::Change;
+use crate::assess::{Assessment, Change};
 use crate::error::{BadInput, refuse};
 use crate::journal::Destination;
 use crate::manifest::{self, Builds};
@@ -40,9 +40,8 @@ pub struct Leniency {
 }
 
 impl Leniency {
-    pub fn accepts(&self, assessment: &crate::assess::Assessment) -> bool {
-        let is_unsure = assessment.comparisons.iter().any(|comparison| comparison.change == Change::Inconclusive);
-        assessment.failures.is_empty() && !(self.strict && is_unsure)
+    pub fn accepts(&self, assessment: &Assessment) -> bool {
+        assessment.failures.is_empty() && !(self.strict && assessment.has(Change::Inconclusive))
     }
 }
 
@@ -54,7 +53,7 @@ pub fn gate(args: &Args) -> Result<bool> {
     let mut programs = Programs::default();
     programs.add_build("base", &program(&args.base)?)?;
     programs.add_build("head", &args.head.as_deref().map_or_else(|| Ok(std::env::current_exe()?), program)?)?;
-    let arms = experiment.shard(0, 1);
+    let arms = experiment.arms.iter().map(|arm| arm.name.clone()).collect();
     let report = run::execute(experiment, arms, &programs, &folder, args.destination.resume, false)?;
     run::conclude(&report, &folder)?;
     eprintln!("For a pull request, paste {}", folder.join("summary.md").display());

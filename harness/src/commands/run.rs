@@ -1,5 +1,6 @@
 //! `strata-bench run`.
 
+use crate::assess::ArmResult;
 use crate::error::{BadInput, refuse};
 use crate::evidence::Provenance;
 use crate::experiment::{Against, Experiment, Program};
@@ -98,7 +99,7 @@ pub fn conclude(report: &Report, folder: &Path) -> Result<bool> {
     document::print(&report.brief());
     eprintln!("The report is {}", folder.join("report.md").display());
     let mut results = report.assessment.results.iter();
-    if results.len() > 0 && results.all(|result| result.status() == "refused") {
+    if results.len() > 0 && results.all(ArmResult::is_refused) {
         refuse!("every arm was refused");
     }
     Ok(report.assessment.failures.is_empty())

@@ -91,11 +91,9 @@ impl Report {
     }
 
     pub fn verdict(&self) -> String {
-        let assessment = &self.assessment;
-        let has = |change: &Change| assessment.comparisons.iter().any(|comparison| comparison.change == *change);
-        let change =
-            [Change::Regressed, Change::Inconclusive, Change::Improved, Change::Unchanged].into_iter().find(has);
-        match (assessment.failures.is_empty(), change) {
+        let worst_first = [Change::Regressed, Change::Inconclusive, Change::Improved, Change::Unchanged];
+        let change = worst_first.into_iter().find(|&change| self.assessment.has(change));
+        match (self.assessment.failures.is_empty(), change) {
             (true, None) => "Verdict: pass.".to_owned(),
             (true, Some(change)) => format!("Verdict: {change}."),
             (false, Some(Change::Regressed)) => "Verdict: FAIL, regressed.".to_owned(),

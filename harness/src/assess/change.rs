@@ -1,0 +1,164 @@
+//! Decides whether one build differs from another.
+
+use super::figures::{fold, pairs, quotient};
+use crate::error::Stop;
+use crate::evidence::Run;
+use crate::experiment::{Arm, Experiment};
+use crate::metric::{Better, Metric};
+use crate::stats::{self, Estimate};
+use serde::{Deserialize, Serialize};
+
+/// One metric of one arm, head over base.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Comparison {
+    pub metric: Metric,
+    pub arm: String,
+    pub against: String,
+    pub base: Option<f64>,
+    pub head: Option<f64>,
+    pub ratio: Option<Estimate>,
+    pub samples: usize,
+    pub tolerance: f64,
+    pub change: Change,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Change {
+    Improved,
+    #[serde(rename = "no change")]
+    Unchanged,
+    Regressed,
+    Inconclusive,
+}
+
+impl Change {
+    /// A change must be both certain and larger than the tolerance. No change must be certain to be within it.
+    fn of(metric: Metric, ratio: Option<Estimate>, level: f64, tolerance: f64) -> Self {
+        let Some(Estimate { value, interval }) = ratio else { return Self::Inconclusive };
+        let (low, high) = match interval {
+            _ if !metric.is_noisy() => (value, value),
+            Some(interval) if interval.confidence >= level => (interval.low, interval.high),
+            _ => return Self::Inconclusive,
+        };
+        if low >= 1.0 - tolerance && high <= 1.0 + tolerance {
+            Self::Unchanged
+        } else if (low..=high).contains(&1.0) || (value - 1.0).abs() <= tolerance {
+            Self::Inconclusive
+        } else {
+            Self::toward(metric, value > 1.0)
+        }
+    }
+
+    fn toward(metric: Metric, rose: bool) -> Self {
+        if rose == (metric.better() == Better::Higher) { Self::Improved } else { Self::Regressed }
+    }
+}
+
+impl std::fmt::Display for Change {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.pad(["improved", "no change", "regressed", "inconclusive"][*self as usize])
+    }
+}
+
+impl Comparison {
+    /// `ratio` is the estimate for a noisy metric; any other is compared by its two figures.
+    pub fn new(
+        metric: Metric,
+        names: [&str; 2],
+        values: [&[f64]; 2],
+        ratio: Option<Estimate>,
+        level: f64,
+        tolerance: f64,
+    ) -> Self {
+        let [head, base] = values.map(|values| fold(metric, values).map(|estimate| estimate.value));
+        let ratio =
+            if metric.is_noisy() { ratio } else { head.zip(base).and_then(|(head, base)| quotient(head, base)) };
+        let change = match (head, base) {
+            // A rise from nothing has no ratio, and is beyond any tolerance.
+            (Some(head), Some(0.0)) if head > 0.0 && !metric.is_noisy() => Change::toward(metric, true),
+            _ => Change::of(metric, ratio, level, tolerance),
+        };
+        let [arm, against] = names.map(str::to_owned);
+        Self { metric, arm, against, base, head, ratio, samples: values[0].len(), tolerance, change }
+    }
+}
+
+/// Head against base. The samples of one load share its luck, so a round is one pair.
+pub fn comparisons(experiment: &Experiment, run: &Run) -> Vec<Comparison> {
+    let heads: Vec<_> = experiment.arms.iter().filter(|arm| arm.base.is_some() && run.covers(&arm.name)).collect();
+    // The gate looks again after every round, at every comparison, and each look is a chance of a false alarm.
+    let looks = heads.len() * experiment.tolerances.keys().filter(|metric| metric.is_noisy()).count();
+    let level = 1.0 - 0.02 / looks.max(2) as f64;
+    let mut comparisons = Vec::new();
+    for arm in heads.iter().filter(|arm| !run.stops.contains_key(&arm.name)) {
+        let Some(against) = opponent(run, arm) else { continue };
+        for (&metric, &tolerance) in &experiment.tolerances {
+            let names = [arm.name.as_str(), against];
+            let ratio = stats::paired_ratio(&pairs(run, metric, names, experiment.schedule.samples_per_load), level);
+            let [head, base] = names.map(|name| run.values(name, metric));
+            if !head.is_empty() || !base.is_empty() {
+                comparisons.push(Comparison::new(metric, names, [&head, &base], ratio, level, tolerance));
+            }
+        }
+    }
+    comparisons
+}
+
+/// The same arm on the base or, if the base refuses its options, the head's own baseline.
+pub fn opponent<'a>(run: &Run, arm: &'a Arm) -> Option<&'a str> {
+    let base = arm.base.as_ref()?;
+    let opponent = if let Some(Stop::Refused(_)) = run.stops.get(base) { arm.baseline.as_ref()? } else { base };
+    (!run.stops.contains_key(opponent)).then_some(opponent)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::evidence::Sample;
+    use strata_gguf::Rng;
+
+    /// The gate's rounds, on a machine that drifts, has 5% of noise, and halves one sample in ten.
+    fn gate(speed: f64, seed: u64) -> Change {
+        let names = ["base", "head"].map(str::to_owned);
+        let head = Arm { name: names[1].clone(), base: Some(names[0].clone()), ..Arm::default() };
+        let experiment =
+            Experiment { arms: vec![head], tolerances: [(Metric::Decode, 0.05)].into(), ..Experiment::default() };
+        let (mut run, mut rng, mut drift) = (Run::default(), Rng::new(seed), 100.0);
+        run.provenance.arms = names.to_vec();
+        let verdicts = (0..40).map(|repeat| {
+            drift *= 1.0 + 0.05 * f64::from(rng.normal());
+            for (arm, speed) in names.iter().zip([1.0, speed]) {
+                let luck = (1.0 + 0.05 * f64::from(rng.normal())) * if rng.below(10) == 0 { 0.5 } else { 1.0 };
+                let mut sample = Sample { arm: arm.clone(), repeat, ..Sample::default() };
+                sample.metrics.set(Metric::Decode, drift * speed * luck);
+                run.samples.push(sample);
+            }
+            comparisons(&experiment, &run)[0].change
+        });
+        { verdicts }.find(|&change| change != Change::Inconclusive).unwrap_or(Change::Inconclusive)
+    }
+
+    #[test]
+    fn the_gate_tells_a_slowdown_from_noise() {
+        let count = |speed, change| (0..100).filter(|&seed| gate(speed, seed) == change).count();
+        assert!(count(1.0, Change::Regressed) + count(1.0, Change::Improved) <= 5);
+        assert!(count(0.8, Change::Regressed) >= 95);
+        assert!(count(1.25, Change::Improved) >= 95);
+    }
+
+    #[test]
+    fn a_longer_wait_and_a_larger_cache_are_regressions() {
+        let ratio = stats::paired_ratio(&[(1.2, 1.0); 8], 0.99);
+        assert_eq!(Change::of(Metric::Ttft, ratio, 0.99, 0.05), Change::Regressed);
+        assert_eq!(
+            Change::of(Metric::Ttft, stats::paired_ratio(&[(1.2, 1.0); 7], 0.99), 0.99, 0.05),
+            Change::Inconclusive
+        );
+        assert_eq!(Change::of(Metric::Kv, Some(Estimate::point(1.001)), 0.99, 0.0), Change::Regressed);
+        assert_eq!(
+            Comparison::new(Metric::Disk, ["a", "b"], [&[1.0], &[0.0]], None, 0.99, 0.0).change,
+            Change::Regressed
+        );
+    }
+}

@@ -1,0 +1,156 @@
+//! Every statistic and verdict, as a pure function of an experiment and its evidence.
+
+mod bounds;
+mod change;
+mod figures;
+
+pub use change::{Change, Comparison, comparisons};
+pub use figures::{Figures, LEVEL};
+
+use crate::error::Stop;
+use crate::evidence::Run;
+use crate::experiment::{Arm, Experiment, Program};
+use crate::metric::Metric;
+use crate::oracle::{self, Kind, Outcome};
+use bounds::BoundResult;
+use figures::{figures, ratio};
+use serde::{Deserialize, Serialize};
+
+/// The metrics that are shown as a share of the baseline's.
+pub const RELATIVE: [Metric; 7] =
+    [Metric::Decode, Metric::Prefill, Metric::Ttft, Metric::Total, Metric::Kv, Metric::VramPeak, Metric::RssPeak];
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Assessment {
+    /// What makes the run fail. If there is nothing, it passes.
+    pub failures: Vec<String>,
+    pub results: Vec<ArmResult>,
+    pub checks: Vec<CheckResult>,
+    pub bounds: Vec<BoundResult>,
+    pub comparisons: Vec<Comparison>,
+}
+
+impl Assessment {
+    /// Adds a failure for each failed oracle, broken bound and regression.
+    pub fn count_failed_verdicts(&mut self) {
+        for check in self.checks.iter().filter(|check| check.outcome == Outcome::Fail) {
+            self.failures.push(format!("`{}` fails the {} oracle", check.arms.join("`, `"), check.oracle));
+        }
+        for bound in self.bounds.iter().filter(|bound| bound.outcome == Outcome::Fail) {
+            self.failures.push(format!("`{}` fails the gate on {}: {}", bound.arm, bound.metric.name(), bound.detail));
+        }
+        for comparison in self.comparisons.iter().filter(|comparison| comparison.change == Change::Regressed) {
+            self.failures.push(format!("`{}` regressed in {}", comparison.arm, comparison.metric.name()));
+        }
+    }
+
+    pub fn has(&self, change: Change) -> bool {
+        self.comparisons.iter().any(|comparison| comparison.change == change)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ArmResult {
+    pub arm: String,
+    pub stop: Option<Stop>,
+    pub oracle: Outcome,
+    pub samples: usize,
+    pub figures: Figures,
+    pub of_baseline: Figures,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub turns: Vec<Figures>,
+}
+
+impl ArmResult {
+    pub fn is_refused(&self) -> bool {
+        matches!(self.stop, Some(Stop::Refused(_)))
+    }
+
+    pub fn status(&self) -> &'static str {
+        match self.stop {
+            None => "ok",
+            Some(Stop::Refused(_)) => "refused",
+            Some(Stop::Failed(_)) => "failed",
+        }
+    }
+}
+
+/// One oracle's verdict on arms that load alike.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CheckResult {
+    pub oracle: Kind,
+    pub arms: Vec<String>,
+    pub against: Option<String>,
+    pub outcome: Outcome,
+    pub detail: String,
+}
+
+pub fn assess(experiment: &Experiment, runs: &[Run]) -> Assessment {
+    let mut assessment = Assessment::default();
+    for run in runs {
+        let covered = experiment.bounds.iter().filter(|bound| run.covers(&bound.arm));
+        assessment.checks.extend(checks(experiment, run));
+        assessment.bounds.extend(covered.map(|bound| bounds::judge(run, bound)));
+        assessment.comparisons.extend(comparisons(experiment, run));
+    }
+    for arm in &experiment.arms {
+        let Some(run) = runs.iter().find(|run| run.covers(&arm.name)) else { continue };
+        assessment.failures.extend(arm_failure(run, arm));
+        assessment.results.push(arm_result(run, arm, &assessment.checks));
+    }
+    let is_ours = |result: &&ArmResult| experiment.arm(&result.arm).is_some_and(|arm| arm.program == Program::Head);
+    let mut ours = assessment.results.iter().filter(is_ours).peekable();
+    if ours.peek().is_some() && ours.all(ArmResult::is_refused) {
+        assessment.failures.push("every arm was refused".to_owned());
+    }
+    assessment.count_failed_verdicts();
+    assessment
+}
+
+/// Why the way in which an arm ended fails the run, if it does.
+fn arm_failure(run: &Run, arm: &Arm) -> Option<String> {
+    let base_runs = arm.base.as_ref().is_some_and(|base| !run.stops.contains_key(base));
+    let problem = match run.stops.get(&arm.name) {
+        Some(Stop::Failed(why)) => format!("failed: {why}"),
+        Some(Stop::Refused(why)) if base_runs => format!("is refused, though the base runs it: {why}"),
+        None if arm.base.is_some() && change::opponent(run, arm).is_none() => {
+            "has neither a base nor a baseline to be judged against".to_owned()
+        }
+        _ => return None,
+    };
+    Some(format!("`{}` {problem}", arm.name))
+}
+
+fn arm_result(run: &Run, arm: &Arm, checks: &[CheckResult]) -> ArmResult {
+    let samples: Vec<_> = run.samples_of(&arm.name).collect();
+    let turn = |turn| figures(&samples.iter().filter_map(|sample| sample.turns.get(turn)).collect::<Vec<_>>());
+    let of_baseline = |metric| Some((metric, ratio(run, metric, [&arm.name, arm.baseline.as_ref()?])?));
+    let outcomes = checks.iter().filter(|check| check.arms.contains(&arm.name)).map(|check| check.outcome);
+    ArmResult {
+        arm: arm.name.clone(),
+        stop: run.stops.get(&arm.name).cloned(),
+        oracle: outcomes.max().unwrap_or(Outcome::NoReference),
+        samples: samples.len(),
+        figures: figures(&samples.iter().map(|sample| &sample.metrics).collect::<Vec<_>>()),
+        of_baseline: RELATIVE.into_iter().filter_map(of_baseline).collect(),
+        turns: (0..samples.iter().map(|sample| sample.turns.len()).max().unwrap_or(0)).map(turn).collect(),
+    }
+}
+
+fn checks(experiment: &Experiment, run: &Run) -> Vec<CheckResult> {
+    let mut results: Vec<((usize, usize), CheckResult)> = Vec::new();
+    for check in experiment.checks.iter().filter(|check| run.covers(&check.arm)) {
+        let (Some(arm), Some(oracle)) = (experiment.arm(&check.arm), experiment.oracles.get(check.oracle)) else {
+            continue;
+        };
+        let (key, (outcome, detail)) = ((check.oracle, arm.setup), oracle::judge(experiment, run, check));
+        match results.iter_mut().find(|(known, result)| *known == key && result.detail == detail) {
+            Some((_, result)) => result.arms.push(arm.name.clone()),
+            None => {
+                let (arms, against) = (vec![arm.name.clone()], check.against.arm().cloned());
+                results.push((key, CheckResult { oracle: oracle.kind, arms, against, outcome, detail }));
+            }
+        }
+    }
+    results.into_iter().map(|(_, result)| result).collect()
+}
