@@ -4,14 +4,23 @@ use crate::error::{BadInput, refuse};
 use crate::evidence::{Entry, Provenance, Run};
 use crate::experiment::Experiment;
 use crate::report::{self, Report};
+use crate::version;
 use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
 use std::fs::{File, TryLockError};
-use std::io::Write;
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 const FILE: &str = "journal.jsonl";
-const FORMAT: &str = "strata-journal/1";
 const SCRATCH: &str = "journal.scratch";
+
+/// The journal's first line. Each later one is an [`Entry`].
+#[derive(Serialize, Deserialize)]
+struct Header {
+    format: String,
+    experiment: Experiment,
+    provenance: Provenance,
+}
 
 /// Where a run goes.
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -36,14 +45,15 @@ impl Destination {
         let taken = (1..).take_while(|&number| numbered(number).exists()).count();
         let folder =
             self.out.clone().unwrap_or_else(|| numbered(if self.resume || self.force { taken } else { taken + 1 }));
-        if !self.resume && !self.force {
+        let holds_a_run = [FILE, report::FILE].iter().any(|file| folder.join(file).exists());
+        if !(self.force || self.resume && holds_a_run) {
             check_free(&folder)?;
         }
         Ok(folder)
     }
 }
 
-pub fn check_free(folder: &Path) -> Result<()> {
+fn check_free(folder: &Path) -> Result<()> {
     if folder.join(report::FILE).exists() {
         refuse!("{} holds a finished run; choose another --out, or replace it with --force", folder.display());
     }
@@ -73,22 +83,28 @@ impl Journal {
         let unwritable =
             |error| BadInput(format!("cannot write to {}: {error}; choose another --out", folder.display()));
         std::fs::create_dir_all(folder).map_err(unwritable)?;
-        let file = File::options().append(true).create(true).open(&path).map_err(unwritable)?;
+        let mut file =
+            File::options().read(true).write(true).create(true).truncate(false).open(&path).map_err(unwritable)?;
         if let Err(TryLockError::WouldBlock) = file.try_lock() {
             refuse!("another run is writing to {}", folder.display());
         }
         // A kill can cut the last line short.
-        let mut kept = if resume { std::fs::read(&path)? } else { Vec::new() };
+        let mut kept = Vec::new();
+        if resume {
+            file.read_to_end(&mut kept)?;
+        }
         kept.truncate(kept.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1));
-        file.set_len(kept.len() as u64)?;
         let mut journal =
             Self { folder: std::path::absolute(folder)?, file, run: Run { provenance, ..Run::default() } };
         if kept.is_empty() {
-            journal.write(&(FORMAT, experiment, journal.run.provenance.clone()))?;
+            journal.truncate(0)?;
+            let (format, provenance) = (version::JOURNAL.to_string(), journal.run.provenance.clone());
+            journal.write(&Header { format, experiment: experiment.clone(), provenance })?;
         } else {
             let problem =
-                |error| BadInput(format!("cannot resume {}: {error}; start again with --force", folder.display()));
+                |error| BadInput(format!("cannot resume {}: {error}. To start over, use --force", folder.display()));
             journal.replay(&String::from_utf8_lossy(&kept), experiment).map_err(problem)?;
+            journal.truncate(kept.len())?;
         }
         std::fs::create_dir_all(journal.scratch())?;
         Ok(journal)
@@ -96,13 +112,14 @@ impl Journal {
 
     fn replay(&mut self, text: &str, experiment: &Experiment) -> Result<()> {
         let mut lines = text.lines();
-        let (format, began, then): (String, Experiment, Provenance) =
-            serde_json::from_str(lines.next().unwrap_or_default())?;
+        let Header { experiment: began, provenance: then, .. } =
+            version::JOURNAL.parse(lines.next().unwrap_or_default()).map_err(anyhow::Error::msg)?;
+        let entries = lines.map(serde_json::from_str).collect::<Result<Vec<Entry>, _>>();
+        let entries = entries.map_err(|error| anyhow::anyhow!("{FILE} is damaged: {error}"))?;
         let now = &self.run.provenance;
         let changes = [
-            (format != FORMAT, "the journal's format"),
-            (!began.same_as(experiment) || then.arms != now.arms, "the manifest or the arguments"),
             (then.programs != now.programs, "the program"),
+            (!began.same_as(experiment) || then.arms != now.arms, "the manifest or the arguments"),
             (then.models != now.models, "the model"),
             (then.machine.to_string() != now.machine.to_string(), "the machine"),
         ];
@@ -110,11 +127,17 @@ impl Journal {
             anyhow::bail!("{what} changed since it began");
         }
         self.run.provenance = then;
-        lines.try_for_each(|line| serde_json::from_str(line).map(|entry| self.run.add(entry)))?;
+        entries.into_iter().for_each(|entry| self.run.add(entry));
         Ok(())
     }
 
-    fn write(&mut self, line: &impl serde::Serialize) -> Result<()> {
+    /// Cuts the journal to a length, and goes on from there.
+    fn truncate(&mut self, length: usize) -> std::io::Result<()> {
+        self.file.set_len(length as u64)?;
+        self.file.seek(SeekFrom::End(0)).map(drop)
+    }
+
+    fn write(&mut self, line: &impl Serialize) -> Result<()> {
         let line = serde_json::to_string(line)? + "\n";
         self.file.write_all(line.as_bytes()).with_context(|| format!("cannot write to {}", self.folder.display()))
     }

@@ -25,6 +25,7 @@ mod runner;
 mod stats;
 mod stock;
 mod system;
+mod version;
 mod workload;
 
 pub use cli::main;

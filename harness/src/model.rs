@@ -3,6 +3,7 @@
 use crate::error::{BadInput, Stop};
 use crate::evidence::ModelId;
 use crate::experiment::Experiment;
+use crate::manifest::is_path;
 use crate::system::{files, hash};
 use crate::workload::PageCache;
 use anyhow::Result;
@@ -11,11 +12,6 @@ use std::fs::File;
 use std::path::PathBuf;
 use strata_gguf::Gguf;
 use strata_text::{ChatTemplate, Token, Tokenizer};
-
-/// Whether a MODEL is a file or a folder, and not the name of a download or a preset.
-pub fn is_path(model: &str) -> bool {
-    !model.starts_with("synth:") && !model.starts_with("hf:")
-}
 
 pub struct Model {
     /// Its shards, the first one first.
@@ -41,7 +37,8 @@ pub fn open_all(experiment: &Experiment, arms: &[String]) -> Result<Models> {
     for arm in experiment.arms.iter().filter(|arm| arms.contains(&arm.name)) {
         if !models.contains_key(&arm.model) {
             let path = files::resolve(&experiment.root, &arm.model).display().to_string();
-            models.insert(arm.model.clone(), Model::open(if is_path(&arm.model) { &path } else { &arm.model })?);
+            models
+                .insert(arm.model.clone(), Model::open(if is_path("model", &arm.model) { &path } else { &arm.model })?);
         }
     }
     Ok(models)

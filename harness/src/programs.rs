@@ -7,7 +7,7 @@ use crate::executor::http::OpenAi;
 use crate::executor::llama::{self, LlamaServer};
 use crate::executor::worker_client::Worker;
 use crate::experiment::{Arm, Experiment, Program};
-use crate::manifest::Table;
+use crate::manifest::{Table, is_path};
 use crate::model::Model;
 use crate::system::{files, hash};
 use anyhow::Result;
@@ -28,13 +28,7 @@ pub struct Programs {
 pub fn options(experiment: &Experiment, arm: &Arm, model: &Model) -> Table {
     let mut options = arm.engine.clone();
     for (key, value) in &mut options {
-        let is_path = |text: &&str| match key.as_str() {
-            "expert_profile" | "park_dir" => true,
-            "mtp" => *text != "auto",
-            "mmproj" => crate::model::is_path(text),
-            _ => false,
-        };
-        if let Some(path) = value.as_str().filter(is_path) {
+        if let Some(path) = value.as_str().filter(|text| is_path(key, text)) {
             *value = files::resolve(&experiment.root, path).display().to_string().into();
         }
     }

@@ -13,7 +13,13 @@ pub fn cache() -> PathBuf {
     strata_hub::Hub::from_env().cache.join("bench")
 }
 
-fn names() -> impl Iterator<Item = &'static str> {
+/// The name and text of each reference.
+pub fn references() -> impl Iterator<Item = (&'static str, &'static str)> {
+    FILES.iter().filter_map(|(path, text)| Some((path.strip_prefix("oracles/references/")?, *text)))
+}
+
+/// The names of the manifests.
+pub fn names() -> impl Iterator<Item = &'static str> {
     FILES.iter().filter_map(|(path, _)| path.strip_prefix("manifests/")?.strip_suffix(".toml"))
 }
 

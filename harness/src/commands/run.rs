@@ -81,7 +81,7 @@ pub fn execute(
         return Ok(report);
     }
     let machine = machine::Machine::describe();
-    let references = References::read(&experiment.references)?;
+    let references = References::of(&experiment)?;
     let models = model::open_all(&experiment, &arms)?;
     let library = rehearse(&experiment, &arms, &models)?;
     let ids = models.iter().map(|(name, model)| Ok((name.clone(), model.id()?))).collect::<Result<_>>()?;

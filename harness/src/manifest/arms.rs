@@ -93,24 +93,29 @@ fn setting(source: &Source, path: &str, key: &str, value: &Value) -> Result<Valu
 }
 
 fn listed_arms(manifest: &Manifest, source: &Source, baseline: &mut Table) -> Result<Vec<Draft>, BadInput> {
-    let mut drafts = Vec::new();
+    let own_setting = |path: &str, key: &str, value: &Value| {
+        if manifest.sweep.contains_key(key) {
+            return Err(source.error(path, format!("`{key}` is also in [sweep]; keep it in one place")));
+        }
+        setting(source, path, key, value)
+    };
+    let (mut drafts, mut has_baseline) = (Vec::new(), false);
     for (index, table) in manifest.arm.iter().enumerate() {
         let (mut draft, mut is_baseline) = (Draft::default(), index == 0);
         for (key, value) in table {
             let path = join(&join("arm", index), key);
             match (key.as_str(), value) {
                 ("name", _) => draft.label = Some(shown(value)),
-                ("baseline", Value::Bool(flag)) => is_baseline |= flag,
+                ("baseline", Value::Bool(false)) => {}
+                ("baseline", Value::Bool(true)) if !has_baseline => (is_baseline, has_baseline) = (true, true),
+                ("baseline", _) => return Err(source.error(&path, "one arm, and no more, may say `baseline = true`")),
                 ("env", Value::Object(env)) => draft.env = env.clone(),
                 ("engine" | "workload", Value::Object(inner)) => {
                     for (key, value) in inner {
-                        draft = draft.with(key, setting(source, &join(&path, key), key, value)?);
+                        draft = draft.with(key, own_setting(&join(&path, key), key, value)?);
                     }
                 }
-                _ if manifest.sweep.contains_key(key) => {
-                    return Err(source.error(&path, format!("`{key}` is also in [sweep]; keep it in one place")));
-                }
-                _ => draft = draft.with(key, setting(source, &path, key, value)?),
+                _ => draft = draft.with(key, own_setting(&path, key, value)?),
             }
         }
         let words = std::mem::take(&mut draft.words).join(" ");

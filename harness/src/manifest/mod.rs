@@ -11,6 +11,7 @@ pub use source::{Table, shown};
 use crate::error::{BadInput, refuse};
 use crate::experiment::{Experiment, Peer, Schedule};
 use crate::system::{files, hash};
+use crate::{stock, version};
 use anyhow::Result;
 use selector::Selector;
 use serde::Deserialize;
@@ -21,7 +22,7 @@ use std::path::{Path, PathBuf};
 /// A manifest, and what the command line changes in it.
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Request {
-    /// A manifest's file, or the name of a stock one
+    #[arg(help = format!("A manifest's file, or the name of a stock one: {}", stock::names().collect::<Vec<_>>().join(", ")))]
     pub manifest: PathBuf,
     /// Use this model in every arm
     #[arg(short, long)]
@@ -46,6 +47,8 @@ pub enum Builds {
 #[derive(Default, Deserialize, serde::Serialize)]
 #[serde(default, deny_unknown_fields)]
 struct Manifest {
+    /// Without it, the version is 1.
+    format: Option<String>,
     name: Option<String>,
     hypothesis: String,
     model: Option<String>,
@@ -71,10 +74,23 @@ struct Manifest {
 
 const MOST_REPEATS: usize = 1000;
 
+/// Whether this value of this key is the path of a file or a folder.
+pub fn is_path(key: &str, value: &str) -> bool {
+    match key {
+        "file" | "references" | "expert_profile" | "park_dir" => true,
+        "model" | "mmproj" => !value.starts_with("synth:") && !value.starts_with("hf:"),
+        "mtp" => !value.eq_ignore_ascii_case("auto") && value.parse::<usize>().is_err(),
+        _ => false,
+    }
+}
+
 pub fn load(request: &Request, builds: Builds) -> Result<Experiment> {
-    let path = crate::stock::locate(&request.manifest)?;
+    let path = stock::locate(&request.manifest)?;
     let text = files::read_text(&path)?;
     let (mut source, mut table) = Source::parse(&path.display().to_string(), &text)?;
+    if let Some(format) = table.get("format") {
+        version::MANIFEST.check(format).map_err(|problem| source.error("format", problem))?;
+    }
     let overrides = overrides::apply(request, &mut source, &mut table)?;
     let manifest: Manifest = source.typed("", &table)?;
     let root = std::path::absolute(&path)?.parent().map(Path::to_owned).unwrap_or_default();
@@ -91,12 +107,22 @@ pub fn load(request: &Request, builds: Builds) -> Result<Experiment> {
         overrides,
         schedule: schedule(&manifest, &source)?,
         peers: peers.into_iter().map(|(peer, _)| peer).collect(),
-        references: files::resolve(&root, manifest.references.as_deref().unwrap_or("../oracles/references")),
+        references: references(&manifest, &root),
         root,
         ..Experiment::default()
     };
     rules.bind(grid, &mut experiment);
     Ok(experiment)
+}
+
+/// The folder that is named, or that of a checkout or of `init`, or else one beside the manifest.
+fn references(manifest: &Manifest, root: &Path) -> PathBuf {
+    let shared = root.join("../oracles/references");
+    match &manifest.references {
+        Some(folder) => files::resolve(root, folder),
+        None if shared.is_dir() => shared,
+        None => root.join("references"),
+    }
 }
 
 fn schedule(manifest: &Manifest, source: &Source) -> Result<Schedule, BadInput> {

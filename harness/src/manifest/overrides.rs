@@ -3,7 +3,7 @@
 use super::arms::Section;
 use super::selector::Selector;
 use super::source::{Source, Table, join, key_name};
-use super::{Manifest, Request, defaults};
+use super::{Manifest, Request, defaults, is_path};
 use crate::error::refuse;
 use anyhow::Result;
 use serde_json::Value;
@@ -20,7 +20,8 @@ pub fn apply(request: &Request, source: &mut Source, root: &mut Table) -> Result
         let Some((key, value)) = assignment.split_once('=') else {
             refuse!("{argument}: expected KEY=VALUE, as in --set repeats=3");
         };
-        set(source, root, key, parse_value(value), &argument)?;
+        let value = if key.starts_with("env.") { value.into() } else { parse_value(value) };
+        set(source, root, key, value, &argument)?;
         arguments.push(argument);
     }
     arguments.extend(request.only.iter().map(|only| format!("--only {only}")));
@@ -43,14 +44,13 @@ fn set(source: &mut Source, root: &mut Table, key: &str, mut value: Value, argum
             return Err(source.unknown_key("set", &key, known.iter().map(String::as_str)).into());
         }
     };
-    // A path on the command line is relative to where the command runs, not to the manifest.
-    if ["model", "file", "references", "expert_profile", "mtp", "mmproj"].contains(&key.as_str()) {
-        anchor(&mut value);
-    }
+    anchor(&key, &mut value);
     let mut table = home;
     if home != "env" && Section::of(&key).is_some() {
         for arm in root.get_mut("arm").and_then(Value::as_array_mut).into_iter().flatten() {
-            arm.as_object_mut().map(|arm| arm.shift_remove(&key));
+            for place in ["", "/engine", "/workload"] {
+                arm.pointer_mut(place).and_then(Value::as_object_mut).map(|table| table.shift_remove(&key));
+            }
         }
         if value.is_array() || root.get("sweep").is_some_and(|sweep| sweep.get(&key).is_some()) {
             table = "sweep";
@@ -63,11 +63,12 @@ fn set(source: &mut Source, root: &mut Table, key: &str, mut value: Value, argum
     Ok(())
 }
 
-fn anchor(value: &mut Value) {
+/// A path on the command line is relative to where the command runs, not to the manifest.
+fn anchor(key: &str, value: &mut Value) {
     match value {
-        Value::Array(items) => items.iter_mut().for_each(anchor),
-        Value::String(text) if std::fs::exists(&*text).unwrap_or(false) || text.ends_with(".gguf") => {
-            if let (false, Ok(path)) = (text.starts_with('~') || text.starts_with("hf:"), std::path::absolute(&*text)) {
+        Value::Array(items) => items.iter_mut().for_each(|item| anchor(key, item)),
+        Value::String(text) if is_path(key, text) && !text.starts_with('~') => {
+            if let Ok(path) = std::path::absolute(&*text) {
                 *text = path.display().to_string();
             }
         }

@@ -98,6 +98,28 @@ impl Reader<'_> {
         }
         Ok((oracle, scope, required))
     }
+
+    /// A gate's metric, limits, tolerance and scope.
+    fn gate(&self, path: &str, mut table: Table) -> Result<(Metric, Limits, Option<f64>, Scope), BadInput> {
+        self.check_keys(path, &table, &["metric", "min", "max", "min_ratio", "max_ratio", "tolerance"])?;
+        let scope = self.scope(path, &mut table)?;
+        let Gate { metric, min, max, min_ratio, max_ratio, tolerance } = self.source.typed(path, &table)?;
+        let limits = Limits { min, max, min_ratio, max_ratio };
+        let Some(metric) = metric.filter(|_| limits != Limits::default() || tolerance.is_some()) else {
+            let problem = "a gate needs a `metric`, and `min`, `max`, `min_ratio`, `max_ratio` or `tolerance`";
+            return Err(self.source.error(path, problem));
+        };
+        let (key, problem) = if tolerance.is_some_and(|tolerance| !(0.0..1.0).contains(&tolerance)) {
+            ("tolerance", "a tolerance is a share, such as 0.05 or \"5%\"")
+        } else if tolerance.is_some() && scope.arms != Selector::default() {
+            ("arms", "a `tolerance` holds for every arm, so give it a [[gate]] without `arms`")
+        } else if scope.against.is_some() && !limits.is_relative() {
+            ("against", "`against` needs `min_ratio` or `max_ratio`")
+        } else {
+            return Ok((metric, limits, tolerance, scope));
+        };
+        Err(self.source.error(&join(path, key), problem))
+    }
 }
 
 impl Rules {
@@ -124,18 +146,7 @@ impl Rules {
             _ => rules.oracles.retain(|(_, scope, _)| !on_base(scope)),
         }
         for (index, table) in manifest.gate.iter().enumerate() {
-            let (path, mut table) = (join("gate", index), table.clone());
-            reader.check_keys(&path, &table, &["metric", "min", "max", "min_ratio", "max_ratio", "tolerance"])?;
-            let scope = reader.scope(&path, &mut table)?;
-            let Gate { metric, min, max, min_ratio, max_ratio, tolerance } = source.typed(&path, &table)?;
-            let limits = Limits { min, max, min_ratio, max_ratio };
-            let Some(metric) = metric.filter(|_| limits != Limits::default() || tolerance.is_some()) else {
-                let problem = "a gate needs a `metric`, and `min`, `max`, `min_ratio`, `max_ratio` or `tolerance`";
-                return Err(source.error(&path, problem));
-            };
-            if tolerance.is_some_and(|tolerance| !(0.0..1.0).contains(&tolerance)) {
-                return Err(source.error(&join(&path, "tolerance"), "a tolerance is a share, such as 0.05 or \"5%\""));
-            }
+            let (metric, limits, tolerance, scope) = reader.gate(&join("gate", index), table.clone())?;
             rules.tolerances.extend(tolerance.map(|tolerance| (metric, tolerance)));
             if limits != Limits::default() && (builds != Builds::Head || !on_base(&scope)) {
                 rules.gates.push((metric, limits, scope));

@@ -1,12 +1,13 @@
 //! Records references from llama-server.
 
-use super::reference::{self, Case, FORMAT, NEAR_TIE_SHARE, Recorded, Reference, Row};
+use super::reference::{self, Case, NEAR_TIE_SHARE, Recorded, Reference, Row};
 use super::{Kind, Oracle};
 use crate::error::refuse;
 use crate::executor::llama::{self, LlamaServer};
 use crate::experiment::{Against, Arm, Experiment};
 use crate::model::{self, Model};
 use crate::system::{files, hash, machine};
+use crate::version;
 use crate::workload::Library;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
@@ -65,7 +66,7 @@ pub fn record(experiment: &Experiment, server: &Path, force: bool) -> Result<()>
             Recorder { server, model, oracle, margin, library: Library::new(&experiment.root), tried: 0 };
         let cases = (0..oracle.prompts).map(|index| recorder.case(index)).collect::<Result<_>>();
         let reference = Reference {
-            format: FORMAT.to_owned(),
+            format: version::REFERENCE.to_string(),
             model: if arm.model.starts_with("hf:") { arm.model.clone() } else { name.to_owned() },
             model_bytes: model.bytes,
             model_sha256: hash::of_files(&model.paths)?,
@@ -80,8 +81,9 @@ pub fn record(experiment: &Experiment, server: &Path, force: bool) -> Result<()>
             },
             margin,
         };
-        files::write(&experiment.references.join(&file), files::json(&reference)?)?;
-        println!("recorded {file}: {} of {} prompts", oracle.prompts, recorder.tried);
+        let path = experiment.references.join(&file);
+        files::write(&path, files::json(&reference)?)?;
+        println!("recorded {}: {} of {} prompts", path.display(), oracle.prompts, recorder.tried);
     }
     Ok(())
 }

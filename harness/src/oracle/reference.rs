@@ -1,16 +1,16 @@
 //! The file format of a recording from llama.cpp, and the rule by which we agree with one.
 
-use crate::error::{BadInput, refuse};
+use crate::error::BadInput;
 use crate::executor::protocol::Scored;
+use crate::experiment::{Against, Experiment};
 use crate::model::Model;
 use crate::stats;
 use crate::system::{files, hash};
+use crate::{stock, version};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use std::path::Path;
 use strata_text::Token;
-
-pub const FORMAT: &str = "strata-reference/1";
 
 /// Near ties must be under this share of the positions, or too little is being checked.
 pub const NEAR_TIE_SHARE: f64 = 0.1;
@@ -102,21 +102,44 @@ impl Case {
     }
 }
 
-/// The references in a folder, each with its file's name.
+impl Reference {
+    fn parse(text: &str) -> Result<Self, String> {
+        let reference: Self = version::REFERENCE.parse(text)?;
+        if reference.cases.is_empty() || !reference.cases.iter().all(Case::is_whole) {
+            return Err("some of its rows are missing; delete it, and record it again".to_owned());
+        }
+        Ok(reference)
+    }
+}
+
+/// References, each with its file's name.
+#[derive(Default)]
 pub struct References(Vec<(String, Reference)>);
 
 impl References {
+    /// Those that an experiment's oracles may need: its folder's, and then the built-in ones.
+    pub fn of(experiment: &Experiment) -> Result<Self> {
+        if experiment.checks.iter().all(|check| check.against != Against::Recording) {
+            return Ok(Self::default());
+        }
+        let mut references = Self::read(&experiment.references)?;
+        for (name, text) in stock::references() {
+            if references.0.iter().all(|(known, _)| known != name) {
+                references.0.push((name.to_owned(), Reference::parse(text).map_err(anyhow::Error::msg)?));
+            }
+        }
+        Ok(references)
+    }
+
+    /// Those in a folder, if there is one.
     pub fn read(folder: &Path) -> Result<Self> {
         let entries = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
         let mut paths: Vec<_> = entries.filter(|path| path.extension().is_some_and(|end| end == "json")).collect();
         paths.sort();
         let mut references = Vec::new();
         for path in paths {
-            let unreadable = |error| BadInput(format!("{} is not a reference: {error}", path.display()));
-            let reference: Reference = serde_json::from_str(&files::read_text(&path)?).map_err(unreadable)?;
-            if reference.format != FORMAT || reference.cases.is_empty() || !reference.cases.iter().all(Case::is_whole) {
-                refuse!("{} is not a whole reference of format {FORMAT}; record it again", path.display());
-            }
+            let unreadable = |problem| BadInput(format!("cannot read the reference {}: {problem}", path.display()));
+            let reference = Reference::parse(&files::read_text(&path)?).map_err(unreadable)?;
             references.push((path.file_name().unwrap_or_default().to_string_lossy().into_owned(), reference));
         }
         Ok(Self(references))

@@ -13,12 +13,11 @@ use crate::evidence::Run;
 use crate::experiment::Experiment;
 use crate::metric::Metric;
 use crate::system::files;
+use crate::version;
 use anyhow::Result;
 use document::Block;
 use serde::{Deserialize, Serialize};
 use std::path::Path;
-
-const FORMAT: &str = "strata-report/1";
 
 /// The file that has everything; the others are made from it.
 pub const FILE: &str = "report.json";
@@ -41,7 +40,7 @@ pub fn write_samples(folder: &Path, experiment: &Experiment, run: &Run) -> Resul
 
 impl Report {
     pub fn new(experiment: Experiment, runs: Vec<Run>) -> Self {
-        Self { format: FORMAT.to_owned(), assessment: assess::assess(&experiment, &runs), experiment, runs }
+        Self { format: version::REPORT.to_string(), assessment: assess::assess(&experiment, &runs), experiment, runs }
     }
 
     pub fn read(folder: &Path) -> Result<Self> {
@@ -49,12 +48,8 @@ impl Report {
         if !path.exists() {
             refuse!("{} holds no finished run: it has no {FILE}", folder.display());
         }
-        let damaged = |error| BadInput(format!("{} is damaged: {error}", path.display()));
-        let tree: serde_json::Value = serde_json::from_str(&files::read_text(&path)?).map_err(damaged)?;
-        if tree["format"] != FORMAT {
-            refuse!("{} has the format {}, and this program reads {FORMAT}", path.display(), tree["format"]);
-        }
-        Ok(serde_json::from_value(tree).map_err(damaged)?)
+        let unreadable = |problem| BadInput(format!("cannot read {}: {problem}", path.display()));
+        Ok(version::REPORT.parse(&files::read_text(&path)?).map_err(unreadable)?)
     }
 
     /// Writes every file. `report.json` is last, and marks the run as finished.

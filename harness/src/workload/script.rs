@@ -211,10 +211,17 @@ fn read_conversations(path: &Path) -> Result<Vec<Vec<Message>>> {
     }
     let parse = |line: &str| -> Result<Vec<Message>, String> {
         let shape = r#"each line is like {"messages": [{"role": "user", "content": "..."}]}"#;
-        let line: Line = serde_json::from_str(line).map_err(|error| format!("{error}; {shape}"))?;
+        // The parser sees one line at a time, so the line that it names would mislead.
+        let explain = |error: serde_json::Error| format!("{}; {shape}", error.to_string().replace("line 1 ", ""));
+        let line: Line = serde_json::from_str(line).map_err(explain)?;
         let message = |said: Said| {
-            let name = said.role.trim().to_lowercase().replace("human", "user").replace("gpt", "assistant");
-            Ok(Message::new(Role::named(&name).ok_or(format!("unknown role `{}`", said.role))?, said.content))
+            let role = match said.role.trim().to_lowercase().as_str() {
+                "human" => Some(Role::User),
+                "gpt" => Some(Role::Assistant),
+                name => Role::named(name),
+            };
+            let unknown = || format!("unknown role `{}`; the roles are system, user, assistant and tool", said.role);
+            Ok(Message::new(role.ok_or_else(unknown)?, said.content))
         };
         let messages = line.messages.into_iter().map(message).collect::<Result<Vec<_>, String>>()?;
         if messages.iter().any(awaits_reply) { Ok(messages) } else { Err("no message is from a user".to_owned()) }
