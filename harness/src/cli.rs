@@ -1,6 +1,7 @@
 //! The command line.
 
 use crate::commands::{compare, gate, merge, run, verify};
+use crate::console::note;
 use crate::error::BadInput;
 use crate::evidence::Build;
 use crate::manifest::{self, Builds};
@@ -62,11 +63,16 @@ enum Command {
 /// Runs `strata-bench`. `commit` is the one that it was built from, with `-dirty` after it if there were changes.
 pub fn main(commit: Option<&str>) -> ExitCode {
     let command = Cli::parse().command;
-    tracing_subscriber::fmt().with_writer(std::io::stderr).without_time().with_target(false).init();
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .without_time()
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
     match dispatch(command, commit) {
         Ok(passed) => ExitCode::from(u8::from(!passed)),
         Err(error) => {
-            eprintln!("error: {error:#}");
+            note!("error: {error:#}");
             ExitCode::from(if error.is::<BadInput>() { 2 } else { 1 })
         }
     }

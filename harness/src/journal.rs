@@ -1,10 +1,10 @@
 //! The folder of a run that is under way. Each step is on disk before the next begins.
 
-use crate::error::{BadInput, refuse};
+use crate::error::{BadInput, Stop, refuse};
 use crate::evidence::{Entry, Provenance, Run};
 use crate::experiment::Experiment;
 use crate::report::{self, Report};
-use crate::version;
+use crate::{interrupt, version};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use std::fs::{File, TryLockError};
@@ -143,9 +143,19 @@ impl Journal {
     }
 
     pub fn add(&mut self, entry: Entry) -> Result<()> {
+        let _alive = interrupt::postpone();
+        if let Entry::Stop(_, Stop::Failed(_)) = entry {
+            self.check_room()?;
+        }
         self.write(&entry)?;
         self.run.add(entry);
         Ok(())
+    }
+
+    /// A child that fails on a full disk is not to blame, and its arm must be tried again when the run is resumed.
+    fn check_room(&self) -> Result<()> {
+        let written = tempfile::tempfile_in(self.scratch()).and_then(|mut file| file.write_all(&[1; 1 << 16]));
+        written.with_context(|| format!("cannot write to {}", self.folder.display()))
     }
 
     /// Brings `samples.csv` up to date, unless it belongs to a finished run that this one has yet to replace.
@@ -153,6 +163,7 @@ impl Journal {
         if self.folder.join(report::FILE).exists() {
             return Ok(());
         }
+        let _alive = interrupt::postpone();
         report::write_samples(&self.folder, experiment, &self.run)
     }
 
@@ -168,8 +179,9 @@ impl Journal {
 
     pub fn finish(self, experiment: Experiment) -> Result<Report> {
         let report = Report::new(experiment, vec![self.run.clone()]);
-        report.write(&self.folder)?;
+        let _alive = interrupt::postpone();
         std::fs::remove_dir_all(self.scratch())?;
+        report.write(&self.folder)?;
         drop(self.file);
         std::fs::remove_file(self.folder.join(FILE))?;
         Ok(report)

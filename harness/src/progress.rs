@@ -1,5 +1,6 @@
 //! Shows a run's progress on standard error: a bar on a terminal, and a line a sample elsewhere.
 
+use crate::console::note;
 use crate::error::Stop;
 use crate::evidence::Sample;
 use crate::metric::Metric;
@@ -47,6 +48,6 @@ impl Progress {
     }
 
     fn say(&self, line: &str) {
-        self.0.suspend(|| eprintln!("{}", plain(line)));
+        self.0.suspend(|| note!("{}", plain(line)));
     }
 }

@@ -173,8 +173,9 @@ impl<'a> Runner<'a> {
 
     fn stop(&mut self, arm: &Arm, stop: Stop) -> Result<()> {
         let left = self.experiment.schedule.repeats.saturating_sub(self.journal.run.samples_of(&arm.name).count());
+        self.journal.add(Entry::Stop(arm.name.clone(), stop.clone()))?;
         self.progress.stopped(&arm.name, &stop, left);
-        self.journal.add(Entry::Stop(arm.name.clone(), stop))
+        Ok(())
     }
 
     /// The outer error ends the whole run, and the inner one the arm.

@@ -1,5 +1,6 @@
 //! The stock manifests and their references, which are built in so that they run away from a checkout.
 
+use crate::console::say;
 use crate::error::refuse;
 use crate::system::{files, hash};
 use anyhow::Result;
@@ -49,6 +50,6 @@ pub fn init(root: &Path) -> Result<()> {
         refuse!("{} exists and differs from the stock one; choose another folder", root.join(path).display());
     }
     FILES.iter().try_for_each(|(path, text)| files::write(&root.join(path), text))?;
-    println!("wrote {} manifests to {}", names().count(), root.join("manifests").display());
+    say!("wrote {} manifests to {}", names().count(), root.join("manifests").display());
     Ok(())
 }

@@ -1,7 +1,8 @@
 //! `strata-bench compare`.
 
 use super::gate::Leniency;
-use crate::assess::{self, Assessment, CheckResult, Comparison, LEVEL};
+use crate::assess::{self, Assessment, Change, CheckResult, Comparison, LEVEL};
+use crate::console::note;
 use crate::error::refuse;
 use crate::evidence::Run;
 use crate::experiment::Arm;
@@ -81,9 +82,12 @@ pub fn compare(args: &Args) -> Result<bool> {
         let build = base.runs.first().and_then(|run| run.provenance.programs.get("head"));
         run.provenance.programs.extend(build.map(|build| ("base".to_owned(), build.clone())));
     }
-    report.verdict_files().into_iter().try_for_each(|(name, text)| files::write(&args.out.join(name), text))?;
+    files::write_together(&report.verdict_files().map(|(name, text)| (args.out.join(name), text)))?;
     document::print(&report.brief());
-    eprintln!("For a pull request, paste {}", args.out.join("summary.md").display());
+    if report.assessment.has(Change::Inconclusive) {
+        note!("To settle what is inconclusive, run both sides with more repeats (at least 4), or use `gate`.");
+    }
+    note!("For a pull request, paste {}", args.out.join(report::SUMMARY).display());
     Ok(args.leniency.accepts(&report.assessment))
 }
 

@@ -2,10 +2,12 @@
 
 use super::run;
 use crate::assess::{Assessment, Change};
+use crate::console::note;
 use crate::error::{BadInput, refuse};
 use crate::journal::Destination;
 use crate::manifest::{self, Builds};
 use crate::programs::Programs;
+use crate::report;
 use crate::system::files;
 use anyhow::{Context, Result, ensure};
 use std::ffi::OsStr;
@@ -56,7 +58,11 @@ pub fn gate(args: &Args) -> Result<bool> {
     let arms = experiment.arms.iter().map(|arm| arm.name.clone()).collect();
     let report = run::execute(experiment, arms, &programs, &folder, args.destination.resume, false)?;
     run::conclude(&report, &folder)?;
-    eprintln!("For a pull request, paste {}", folder.join("summary.md").display());
+    if report.assessment.failures.is_empty() && report.assessment.has(Change::Inconclusive) {
+        let most = report.experiment.schedule.max_repeats;
+        note!("To settle what is inconclusive, quieten the machine, or raise max_repeats from {most} with --set.");
+    }
+    note!("For a pull request, paste {}", folder.join(report::SUMMARY).display());
     Ok(args.leniency.accepts(&report.assessment))
 }
 
@@ -83,7 +89,7 @@ fn program(typed: &str) -> Result<PathBuf> {
     let lock = std::fs::File::create(home.join("lock"))?;
     lock.lock().ok();
     if !kept.exists() {
-        eprintln!("Building {typed} ({commit:.12}) in {}", home.display());
+        note!("Building {typed} ({commit:.12}) in {}", home.display());
         build(&commit, &home).with_context(|| format!("cannot build {typed}"))?;
         std::fs::rename(home.join("target/release").join(&name), &kept)?;
     }

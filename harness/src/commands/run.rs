@@ -1,22 +1,26 @@
 //! `strata-bench run`.
 
 use crate::assess::ArmResult;
+use crate::console::note;
 use crate::error::{BadInput, refuse};
 use crate::evidence::Provenance;
 use crate::experiment::{Against, Experiment, Program};
+use crate::interrupt;
 use crate::journal::{self, Destination, Journal};
 use crate::manifest::{self, Builds};
 use crate::model::{self, Models};
 use crate::oracle::reference::References;
 use crate::programs::{self, Programs};
 use crate::progress::Progress;
-use crate::report::Report;
 use crate::report::document::{self, Block};
 use crate::report::format::number;
+use crate::report::{self, Report};
 use crate::runner::Runner;
-use crate::system::{files, machine};
+use crate::system::files;
+use crate::system::machine::{self, Machine};
 use crate::workload::Library;
-use anyhow::Result;
+use anyhow::{Result, anyhow};
+use serde_json::json;
 use std::path::{Path, PathBuf};
 use strata_runtime::{Options, Plan};
 
@@ -50,7 +54,7 @@ pub fn run(args: &Args) -> Result<bool> {
     let (shard, count) = args.shard.unwrap_or((1, 1));
     let arms = experiment.shard(shard - 1, count);
     if arms.is_empty() {
-        eprintln!("Shard {shard} of {count} has no arms, as those that are compared stay together.");
+        note!("Shard {shard} of {count} has no arms, as those that are compared stay together.");
     }
     if args.dry_run {
         return dry_run(&experiment, &arms).map(|()| true);
@@ -80,7 +84,8 @@ pub fn execute(
         }
         return Ok(report);
     }
-    let machine = machine::Machine::describe();
+    let machine = Machine::describe();
+    check_gpu(&experiment, &arms, &machine)?;
     let references = References::of(&experiment)?;
     let models = model::open_all(&experiment, &arms)?;
     let library = rehearse(&experiment, &arms, &models)?;
@@ -88,16 +93,35 @@ pub fn execute(
     let provenance =
         Provenance { started: machine::now(), machine, programs: programs.builds.clone(), models: ids, arms };
     let mut journal = Journal::open(folder, &experiment, provenance, resume)?;
+    let advice = format!("What was measured is kept in {}; to go on, run the command with --resume.", folder.display());
+    interrupt::watch(format!("Interrupted. {advice}"))?;
     let (models, references, progress) = (&models, &references, Progress::new());
     Runner { experiment: &experiment, models, programs, references, library, journal: &mut journal, progress, profile }
-        .run()?;
-    journal.finish(experiment)
+        .run()
+        .and_then(|()| journal.finish(experiment))
+        .map_err(|error| if error.is::<BadInput>() { error } else { anyhow!("{error:#}\n{advice}") })
+}
+
+/// Refuses a run that is all for a GPU on a machine with none, before a model of many GiB is fetched for it.
+fn check_gpu(experiment: &Experiment, arms: &[String], machine: &Machine) -> Result<()> {
+    let mut arms = experiment.arms.iter().filter(|arm| arms.contains(&arm.name)).peekable();
+    let Some(first) = arms.peek().copied().filter(|first| !manifest::is_path("model", &first.model)) else {
+        return Ok(());
+    };
+    if machine.gpus.is_empty() && arms.all(|arm| arm.engine.get("device").is_some_and(|device| device == "cuda")) {
+        // NVML may be missing where CUDA works, so the engine has the last word.
+        let options: Options = serde_json::from_value(json!({ "model": first.model, "device": "cuda" }))?;
+        if let Err(error) = Plan::new(&options) {
+            refuse!("every arm of {} needs a GPU: {error}", experiment.name);
+        }
+    }
+    Ok(())
 }
 
 /// Prints a report's tables and verdict.
 pub fn conclude(report: &Report, folder: &Path) -> Result<bool> {
     document::print(&report.brief());
-    eprintln!("The report is {}", folder.join("report.md").display());
+    note!("The report is {}", folder.join(report::WHOLE).display());
     let mut results = report.assessment.results.iter();
     if results.len() > 0 && results.all(ArmResult::is_refused) {
         refuse!("every arm was refused");

@@ -1,5 +1,6 @@
 //! `strata-bench verify`.
 
+use crate::console::say;
 use crate::error::refuse;
 use crate::evidence::{Run, Sample};
 use crate::experiment::Arm;
@@ -21,9 +22,9 @@ pub fn verify(folders: &[PathBuf]) -> Result<bool> {
             let report = Report::read(&folder)?;
             let problems = problems(&report, &folder)?;
             if problems.is_empty() {
-                println!("{}: adds up. {}", folder.display(), report.verdict());
+                say!("{}: adds up. {}", folder.display(), report.verdict());
             }
-            problems.iter().for_each(|problem| println!("{}: does not add up: {problem}", folder.display()));
+            problems.iter().for_each(|problem| say!("{}: does not add up: {problem}", folder.display()));
             all_add_up &= problems.is_empty();
         }
     }

@@ -2,6 +2,7 @@
 
 use super::reference::{self, Case, NEAR_TIE_SHARE, Recorded, Reference, Row};
 use super::{Kind, Oracle};
+use crate::console::say;
 use crate::error::refuse;
 use crate::executor::llama::{self, LlamaServer};
 use crate::experiment::{Against, Arm, Experiment};
@@ -48,7 +49,7 @@ pub fn record(experiment: &Experiment, server: &Path, force: bool) -> Result<()>
         let name = arm.model.trim_end_matches(['/', '\\']).rsplit(['/', '\\']).next().unwrap_or_default();
         let file = match known.find(model, kv)? {
             Some((file, _)) if !force => {
-                println!("{file} is there already; --force records it again");
+                say!("{file} is there already; --force records it again");
                 continue;
             }
             Some((file, _)) => file.clone(),
@@ -83,7 +84,7 @@ pub fn record(experiment: &Experiment, server: &Path, force: bool) -> Result<()>
         };
         let path = experiment.references.join(&file);
         files::write(&path, files::json(&reference)?)?;
-        println!("recorded {}: {} of {} prompts", path.display(), oracle.prompts, recorder.tried);
+        say!("recorded {}: {} of {} prompts", path.display(), oracle.prompts, recorder.tried);
     }
     Ok(())
 }

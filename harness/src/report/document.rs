@@ -1,7 +1,7 @@
 //! A document of a few kinds of block, as Markdown or for a terminal. All escaping is done here.
 
 use super::format::{self, plain};
-use std::io::Write;
+use crate::console::say;
 
 pub enum Block {
     Title(String),
@@ -51,7 +51,7 @@ pub fn markdown(blocks: &[Block]) -> String {
     }))
 }
 
-/// Writes to standard output. A reader that has gone is no reason to change the exit code.
+/// Writes to standard output.
 pub fn print(blocks: &[Block]) {
     let text = joined(blocks.iter().map(|block| match block {
         Block::Title(text) | Block::Heading(text) | Block::Text(text) => plain(text),
@@ -68,5 +68,5 @@ pub fn print(blocks: &[Block]) {
             lines.iter().map(|line| line.trim_end()).collect::<Vec<_>>().join("\n").trim_end().to_owned()
         }
     }));
-    write!(std::io::stdout(), "\n{text}").ok();
+    say!("\n{}", text.trim_end());
 }

@@ -22,8 +22,14 @@ use std::path::Path;
 /// The file that has everything; the others are made from it.
 pub const FILE: &str = "report.json";
 
+const SAMPLES: &str = "samples.csv";
+const RESULTS: &str = "results.csv";
+pub const WHOLE: &str = "report.md";
+pub const SUMMARY: &str = "summary.md";
+const JUNIT: &str = "junit.xml";
+
 /// The others, apart from plots.
-pub const FILES: [&str; 5] = ["samples.csv", "results.csv", "report.md", "summary.md", "junit.xml"];
+pub const FILES: [&str; 5] = [SAMPLES, RESULTS, WHOLE, SUMMARY, JUNIT];
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Report {
@@ -35,7 +41,7 @@ pub struct Report {
 }
 
 pub fn write_samples(folder: &Path, experiment: &Experiment, run: &Run) -> Result<()> {
-    files::write(&folder.join(FILES[0]), csv::samples(experiment, std::slice::from_ref(run))?)
+    files::write(&folder.join(SAMPLES), csv::samples(experiment, std::slice::from_ref(run))?)
 }
 
 impl Report {
@@ -52,28 +58,37 @@ impl Report {
         Ok(version::REPORT.parse(&files::read_text(&path)?).map_err(unreadable)?)
     }
 
-    /// Writes every file. `report.json` is last, and marks the run as finished.
+    /// Writes every file, or none. `report.json` is last, and marks the run as finished.
     pub fn write(&self, folder: &Path) -> Result<()> {
-        for stale in FILES.map(str::to_owned).into_iter().chain(plots::METRICS.map(plots::file)) {
-            std::fs::remove_file(folder.join(stale)).ok();
-        }
-        self.text_files()?.into_iter().try_for_each(|(name, text)| files::write(&folder.join(name), text))?;
+        let mut all: Vec<_> = self.text_files()?.into_iter().map(|(name, text)| (folder.join(name), text)).collect();
         for metric in plots::drawn(self) {
-            files::write(&folder.join(plots::file(metric)), plots::draw(self, metric)?)?;
+            all.push((folder.join(plots::file(metric)), plots::draw(self, metric)?));
         }
-        files::write(&folder.join(FILE), files::json(self)?)
+        all.push((folder.join(FILE), files::json(self)?));
+        files::write_together(&all)?;
+        // An earlier run in the folder may have had files that this one has not.
+        let possible = FILES.map(str::to_owned).into_iter().chain(plots::METRICS.map(plots::file));
+        for stale in possible.map(|name| folder.join(name)).filter(|path| all.iter().all(|(kept, _)| kept != path)) {
+            std::fs::remove_file(stale).ok();
+        }
+        Ok(())
     }
 
     pub fn text_files(&self) -> Result<Vec<(&'static str, String)>> {
-        let whole = document::markdown(&sections::whole(self));
-        let texts = [csv::samples(&self.experiment, &self.runs)?, csv::results(self)?, whole];
-        let is_gate = self.experiment.arms.iter().any(|arm| arm.base.is_some());
-        Ok(FILES.into_iter().zip(texts).chain(is_gate.then(|| self.verdict_files()).into_iter().flatten()).collect())
+        let mut files = vec![
+            (SAMPLES, csv::samples(&self.experiment, &self.runs)?),
+            (RESULTS, csv::results(self)?),
+            (WHOLE, document::markdown(&sections::whole(self))),
+        ];
+        if self.experiment.arms.iter().any(|arm| arm.base.is_some()) {
+            files.extend(self.verdict_files());
+        }
+        Ok(files)
     }
 
     /// The summary for a pull request, and the same for a CI system.
     pub fn verdict_files(&self) -> [(&'static str, String); 2] {
-        [(FILES[3], document::markdown(&self.brief())), (FILES[4], junit::junit(self))]
+        [(SUMMARY, document::markdown(&self.brief())), (JUNIT, junit::junit(self))]
     }
 
     /// The main tables and the verdict.

@@ -1,7 +1,7 @@
 //! A bar chart for each main metric. They are SVG, whose text the viewer draws, so no font is needed here.
 
 use super::Report;
-use super::format::{number, plain};
+use super::format::{estimate, number, plain};
 use crate::assess::ArmResult;
 use crate::manifest::shown;
 use crate::metric::{Better, Fold, Metric};
@@ -85,6 +85,9 @@ pub fn draw(report: &Report, metric: Metric) -> Result<String> {
     let top = |figure: &Estimate| figure.interval.map_or(figure.value, |interval| interval.high);
     let most = bars.iter().filter_map(|bar| bar.result.figures.get(&metric)).map(top).fold(1e-9, f64::max);
 
+    // The figures stand to the right of their bars.
+    let room = if metric.fold() == Fold::Timed { 1.4 } else { 1.14 };
+
     let mut svg = String::new();
     let size = ((left + 560 + right).max(860), 124 + (rows * f64::from(ROW)) as u32);
     let root = SVGBackend::with_string(&mut svg, size).into_drawing_area();
@@ -99,7 +102,7 @@ pub fn draw(report: &Report, metric: Metric) -> Result<String> {
         .margin_right(right)
         .margin_bottom(12)
         .x_label_area_size(50)
-        .build_cartesian_2d(0.0..most * 1.14, -rows..0.0)?;
+        .build_cartesian_2d(0.0..most * room, -rows..0.0)?;
     chart
         .configure_mesh()
         .disable_y_mesh()
@@ -121,7 +124,7 @@ pub fn draw(report: &Report, metric: Metric) -> Result<String> {
         };
         root.draw_text(&label(bar), &text(15, HPos::Right), beside(0.0, -8))?;
         let absent = if bar.result.stop.is_some() { bar.result.status() } else { "not measured" };
-        let value = figure.map_or(absent.to_owned(), |figure| number(figure.value));
+        let value = figure.map_or(absent.to_owned(), |figure| estimate(figure, number));
         root.draw_text(&value, &text(15, HPos::Left), beside(figure.map_or(0.0, top), 6))?;
         let Some(figure) = figure else { continue };
         chart.draw_series([Rectangle::new([(0.0, y + 0.4), (figure.value, y - 0.4)], colour(&bar.series))])?;

@@ -28,14 +28,21 @@ pub fn read_text(path: &Path) -> Result<String> {
 }
 
 pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
-    let partial = path.with_added_extension(format!("{}.partial", std::process::id()));
-    let folder = path.parent().map_or(Ok(()), std::fs::create_dir_all);
-    let written =
-        folder.and_then(|()| std::fs::write(&partial, contents)).and_then(|()| std::fs::rename(&partial, path));
-    if written.is_err() {
-        std::fs::remove_file(&partial).ok();
-    }
-    written.with_context(|| format!("cannot write {}", path.display()))
+    write_together(&[(path.to_owned(), contents)])
+}
+
+/// Writes files so that a full disk changes none of them. They take their names in order.
+pub fn write_together(files: &[(PathBuf, impl AsRef<[u8]>)]) -> Result<()> {
+    let partial = |path: &Path| path.with_added_extension(format!("{}.partial", std::process::id()));
+    let failed = |path: &Path| format!("cannot write {}", path.display());
+    let write = || {
+        for (path, contents) in files {
+            let folder = path.parent().map_or(Ok(()), std::fs::create_dir_all);
+            folder.and_then(|()| std::fs::write(partial(path), contents)).with_context(|| failed(path))?;
+        }
+        files.iter().try_for_each(|(path, _)| std::fs::rename(partial(path), path).with_context(|| failed(path)))
+    };
+    write().inspect_err(|_| files.iter().for_each(|(path, _)| drop(std::fs::remove_file(partial(path)))))
 }
 
 /// A name reduced to what is safe in a file's name.
