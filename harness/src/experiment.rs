@@ -30,6 +30,9 @@ pub struct Experiment {
     /// The folder of recorded references.
     #[serde(skip)]
     pub references: PathBuf,
+    /// Whether the built-in references count too, as they do unless the manifest names its folder.
+    #[serde(skip)]
+    pub stock_references: bool,
 }
 
 impl Experiment {

@@ -5,12 +5,12 @@ use crate::support::*;
 use std::os::unix::fs::PermissionsExt;
 
 /// Only an exact quantity is compared, so that no verdict depends on a timing.
-fn manifest(tables: &str) -> String {
+pub fn manifest(tables: &str) -> String {
     let oracle = "[[oracle]]\nkind = 'exact'\nagainst = 'base'\nprompts = 1\nprompt_tokens = 100";
     format!("repeats = 1{TINY}{tables}\n{oracle}\n[[gate]]\nmetric = 'kv_mib'\ntolerance = 0")
 }
 
-fn write_base(bench: &Bench, edit: &str) {
+pub fn write_base(bench: &Bench, edit: &str) {
     let filter = format!("while IFS= read -r line; do printf '%s\\n' \"$line\" | sed '{edit}'; done");
     bench.write("base", format!("#!/bin/sh\n{filter} | '{PROGRAM}' worker\n"));
     std::fs::set_permissions(bench.path("base"), std::fs::Permissions::from_mode(0o755)).unwrap();
@@ -78,45 +78,6 @@ fn a_base_that_dies_is_a_row_and_a_missing_one_is_bad_input() {
     bench.write("base", format!("#!/bin/sh\n'{PROGRAM}' worker </dev/null\necho no memory left >&2\nkill -9 $$\n"));
     assert_has(&bench.exits(1, "gate m.toml --base base"), &["SIGKILL", "no memory left"]);
     assert_eq!(column(&bench.rows("out/m-gate/results.csv"), "status"), ["failed", "ok"]);
-}
-
-#[test]
-#[cfg(target_os = "linux")]
-fn a_killed_run_leaves_no_child_and_resumes() {
-    use std::io::Read;
-
-    // In the second round the base reads a pipe and ignores the harness, so the run cannot end before it is killed.
-    let bench = Bench::with(&manifest("").replace("repeats = 1", "repeats = 2"));
-    write_base(&bench, "");
-    let hold = r#"[ -n "$HOLD" ] && [ -e out/m-gate/samples.csv ] && exec cat "$HOLD" 3>&1 >/dev/null"#;
-    bench.write("base", format!("#!/bin/sh\n{hold}\nexec '{PROGRAM}' worker\n"));
-    assert!(std::process::Command::new("mkfifo").arg(bench.path("pipe")).status().unwrap().success());
-    let mut command = bench.command("gate m.toml --base base");
-    let mut run = command.env("HOLD", "pipe").stderr(std::process::Stdio::null()).spawn().unwrap();
-    let (opened, waiting) = std::sync::mpsc::channel();
-    let path = bench.path("pipe");
-    std::thread::spawn(move || opened.send(std::fs::File::options().write(true).open(path).unwrap()));
-    let pipe = loop {
-        assert_eq!(run.try_wait().unwrap(), None, "the run ended before its last round");
-        if let Ok(pipe) = waiting.recv_timeout(std::time::Duration::from_millis(50)) {
-            break pipe;
-        }
-    };
-    let second = bench.command("gate m.toml --base base --resume").output().unwrap();
-    run.kill().unwrap();
-    run.wait().unwrap();
-    assert_has(&String::from_utf8_lossy(&second.stderr), &["another run"]);
-    // Writing fails once the child, which is the only reader, is gone.
-    assert!(std::io::copy(&mut std::io::repeat(0).take(64 << 20), &mut &pipe).is_err());
-
-    let kept = bench.rows("out/m-gate/samples.csv");
-    bench.write("out/m-gate/journal.jsonl", bench.read("out/m-gate/journal.jsonl") + "{\"sample\":{\"ar");
-    assert_has(&bench.exits(2, "gate m.toml --base base --out out/m-gate"), &["--resume"]);
-    assert_has(&bench.exits(2, "gate m.toml --base base --resume --set kv=q8_0"), &["changed"]);
-    bench.exits(0, "gate m.toml --base base --resume");
-    let samples = bench.rows("out/m-gate/samples.csv");
-    assert_eq!((samples.len(), &samples[..3]), (4, &kept[..]));
-    bench.exits(0, "verify out/m-gate");
 }
 
 #[test]

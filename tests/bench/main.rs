@@ -1,7 +1,10 @@
 //! `strata-bench`, driven as a user would. No test depends on how long anything takes.
 
+mod formats;
 #[cfg(unix)]
 mod gate;
+#[cfg(target_os = "linux")]
+mod interruptions;
 mod manifests;
 mod oracles;
 mod peers;

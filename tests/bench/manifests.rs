@@ -26,6 +26,33 @@ fn an_encoder_is_found_beside_the_manifest() {
 }
 
 #[test]
+fn the_command_line_is_taken_as_typed_and_wins() {
+    let bench = Bench::with("");
+    bench.write("sub/m.toml", format!("repeats = 1{TINY}[[arm]]\nengine.kv = 'f32'"));
+    bench.exits(0, "run sub/m.toml --set kv=q8_0 --set env.CARDS=0,1 --set expert_profile=new.bin");
+    let arm = &bench.report("out/m")["experiment"]["arms"][0];
+    assert_eq!([&arm["engine"]["kv"], &arm["env"]["CARDS"]], ["q8_0", "0,1"]);
+    assert!(bench.path("new.bin").exists(), "a new file is made where the command runs");
+}
+
+#[test]
+fn a_manifest_anywhere_has_the_stock_references() {
+    let bench = Bench::with(&format!("repeats = 1{TINY}[[oracle]]\nkind = 'exact'\nrequired = true"));
+    assert_has(&bench.exits(0, "run m.toml"), &["prompts match"]);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_manifest_for_a_gpu_is_refused_at_once_without_one() {
+    if std::path::Path::new("/dev/nvidiactl").exists() {
+        return eprintln!("skipped: this machine has a GPU");
+    }
+    let bench = Bench::with(&TINY.replace("cpu", "cuda"));
+    assert_has(&bench.exits(2, "run m.toml"), &["m runs on a GPU", "NVIDIA"]);
+    assert!(!bench.path("out").exists());
+}
+
+#[test]
 fn a_mistake_is_named_with_its_line_and_a_suggestion() {
     let cases = [
         ("repeets = 3", "line 2", "`repeats`"),
@@ -48,6 +75,12 @@ fn a_mistake_is_named_with_its_line_and_a_suggestion() {
         ("[[oracle]]\nkind = 'quality'", "line 2", "max_kl"),
         ("[[gate]]\nmetric = 'decode_toks'\nmin = 1", "line 3", "`decode_tok_s`"),
         ("[[gate]]\nmetric = 'kv_mib'", "line 2", "`min`"),
+        ("[[gate]]\nmetric = 'kv_mib'\nmax = 1\nagainst = 'base'", "line 5", "`max_ratio`"),
+        ("[[gate]]\nmetric = 'kv_mib'\ntolerance = 0\narms = { kv = 'f16' }", "line 5", "every arm"),
+        ("[[arm]]\nbaseline = true\n[[arm]]\nbaseline = true", "line 5", "no more"),
+        ("[sweep]\nkv = ['f16']\n[[arm]]\nengine.kv = 'f32'", "line 5", "also in [sweep]"),
+        ("[workload]\nmin_prompt_tokens = 513", "line 3", "to 512"),
+        ("format = 1", "line 2", "strata-manifest/1"),
         ("[[peer]]\nurl = 'localhost'", "line 2", "http://"),
     ];
     for (text, line, hint) in cases {

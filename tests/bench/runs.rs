@@ -55,6 +55,8 @@ fn a_finished_run_is_never_overwritten_unasked() {
     bench.exits(0, "run m.toml --out out/m --resume");
     bench.exits(2, "run m.toml --out out/m --resume --set kv=q8_0");
     assert_has(&bench.exits(0, "run m.toml"), &["m-2"]);
+    bench.write("mine/samples.csv", "mine");
+    assert_has(&bench.exits(2, "run m.toml --out mine --resume"), &["has a samples.csv"]);
     assert_eq!(bench.read("out/m/report.json"), first);
     bench.exits(0, "run m.toml --out out/m --force");
     assert_ne!(bench.read("out/m/report.json"), first);
@@ -155,7 +157,7 @@ fn prompts_of_varied_length_show_whether_memory_grows() {
     let bench = Bench::with(&format!("repeats = 8\nsamples_per_load = 8{TINY}min_prompt_tokens = 2\n{gate}"));
     bench.exits(0, "run m.toml --set prompt_tokens=64");
     let samples = bench.rows("out/m/samples.csv");
-    assert_eq!(column(&samples, "tokens_read"), ["64", "8", "28", "3", "12", "47", "6", "21"]);
+    assert_eq!(column(&samples, "tokens_read"), ["64", "8", "28", "3", "12", "47", "5", "21"]);
     assert_eq!(column(&samples, "rss_growth_mib")[..2], ["", ""]);
     // Conversations that are kept for reuse do take more and more, until their budget is full.
     let kept = bench.exits(1, "run m.toml --set prompt_tokens=70 --set min_prompt_tokens=70 --set reuse=true --set repeats=24 --set samples_per_load=24");

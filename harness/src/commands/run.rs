@@ -112,7 +112,7 @@ fn check_gpu(experiment: &Experiment, arms: &[String], machine: &Machine) -> Res
         // NVML may be missing where CUDA works, so the engine has the last word.
         let options: Options = serde_json::from_value(json!({ "model": first.model, "device": "cuda" }))?;
         if let Err(error) = Plan::new(&options) {
-            refuse!("every arm of {} needs a GPU: {error}", experiment.name);
+            refuse!("{} runs on a GPU, and cannot start: {error}", experiment.name);
         }
     }
     Ok(())

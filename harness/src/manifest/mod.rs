@@ -108,6 +108,7 @@ pub fn load(request: &Request, builds: Builds) -> Result<Experiment> {
         schedule: schedule(&manifest, &source)?,
         peers: peers.into_iter().map(|(peer, _)| peer).collect(),
         references: references(&manifest, &root),
+        stock_references: manifest.references.is_none(),
         root,
         ..Experiment::default()
     };

@@ -117,13 +117,13 @@ impl Reference {
 pub struct References(Vec<(String, Reference)>);
 
 impl References {
-    /// Those that an experiment's oracles may need: its folder's, and then the built-in ones.
+    /// Those that an experiment's oracles may need: its folder's, and then any built-in ones.
     pub fn of(experiment: &Experiment) -> Result<Self> {
         if experiment.checks.iter().all(|check| check.against != Against::Recording) {
             return Ok(Self::default());
         }
         let mut references = Self::read(&experiment.references)?;
-        for (name, text) in stock::references() {
+        for (name, text) in stock::references().filter(|_| experiment.stock_references) {
             if references.0.iter().all(|(known, _)| known != name) {
                 references.0.push((name.to_owned(), Reference::parse(text).map_err(anyhow::Error::msg)?));
             }
