@@ -1,9 +1,9 @@
 //! What a run observes, before anything is computed from it.
 
 use crate::error::Stop;
+use crate::host::machine::Machine;
 use crate::metric::{Metric, Metrics};
 use crate::oracle::Finding;
-use crate::system::machine::Machine;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -36,7 +36,7 @@ pub struct Build {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ModelId {
     pub bytes: u64,
-    /// See [`crate::system::hash::identity`].
+    /// See [`crate::host::hash::identity`].
     pub digest: String,
 }
 

@@ -18,6 +18,7 @@ mod experiment;
 mod footprint;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod host;
 mod interrupt;
 mod journal;
 mod manifest;
@@ -30,7 +31,6 @@ mod report;
 mod runner;
 mod stats;
 mod stock;
-mod system;
 mod version;
 mod workload;
 

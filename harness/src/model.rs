@@ -3,8 +3,8 @@
 use crate::error::{BadInput, Stop};
 use crate::evidence::ModelId;
 use crate::experiment::Experiment;
+use crate::host::{files, hash};
 use crate::manifest::is_path;
-use crate::system::{files, hash};
 use crate::workload::PageCache;
 use anyhow::Result;
 use std::collections::BTreeMap;

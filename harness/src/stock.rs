@@ -2,7 +2,7 @@
 
 use crate::console::say;
 use crate::error::refuse;
-use crate::system::{files, hash};
+use crate::host::{files, hash};
 use anyhow::Result;
 use std::path::{Path, PathBuf};
 

@@ -6,10 +6,10 @@ use crate::console::note;
 use crate::error::refuse;
 use crate::evidence::Run;
 use crate::experiment::Arm;
+use crate::host::files;
 use crate::oracle::{self, Kind, Outcome};
 use crate::report::{self, Report, document};
 use crate::stats;
-use crate::system::files;
 use anyhow::Result;
 use std::path::PathBuf;
 

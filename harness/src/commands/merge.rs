@@ -3,9 +3,9 @@
 use super::run;
 use crate::error::refuse;
 use crate::evidence::Run;
+use crate::host::files;
 use crate::journal::Destination;
 use crate::report::Report;
-use crate::system::files;
 use anyhow::Result;
 use std::path::PathBuf;
 

@@ -1,7 +1,7 @@
 //! A process that cannot outlive its handle or the harness.
 
 use crate::error::Stop;
-use crate::system::monitor::{self, Monitor};
+use crate::host::monitor::{self, Monitor};
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};

@@ -10,7 +10,7 @@ pub use source::{Table, shown};
 
 use crate::error::{BadInput, refuse};
 use crate::experiment::{Experiment, Peer, Schedule};
-use crate::system::{files, hash};
+use crate::host::{files, hash};
 use crate::{stock, version};
 use anyhow::Result;
 use selector::Selector;

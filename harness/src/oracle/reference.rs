@@ -3,9 +3,9 @@
 use crate::error::BadInput;
 use crate::executor::protocol::Scored;
 use crate::experiment::{Against, Experiment};
+use crate::host::{files, hash};
 use crate::model::Model;
 use crate::stats;
-use crate::system::{files, hash};
 use crate::{stock, version};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};

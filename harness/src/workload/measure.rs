@@ -5,9 +5,9 @@ use super::Script;
 use crate::error::Stop;
 use crate::evidence::Sample;
 use crate::executor::{Counters, Executor, Generation, Request};
+use crate::host::hash;
 use crate::metric::{MIB, Metric, Metrics};
 use crate::stats;
-use crate::system::hash;
 use serde::Deserialize;
 use strata_text::Token;
 

@@ -2,8 +2,8 @@
 
 use super::{Prompt, Workload};
 use crate::error::{BadInput, refuse};
+use crate::host::{files, hash};
 use crate::model::Model;
-use crate::system::{files, hash};
 use anyhow::Result;
 use serde::Deserialize;
 use std::collections::HashMap;
