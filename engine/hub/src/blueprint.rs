@@ -1,6 +1,7 @@
 //! A model that is described but not yet written.
 
 use crate::{Result, progress};
+use indicatif::HumanBytes;
 use rayon::prelude::*;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -30,10 +31,17 @@ impl Blueprint<'_> {
 
     /// Writes the file on every core. Its bytes do not depend on their number.
     pub(crate) fn write(&self, path: &Path) -> Result<()> {
+        let size = self.tensors.iter().map(|(info, _)| info.bytes() as u64).sum();
+        let advice = "or use another disk (STRATA_CACHE moves the cache)";
+        self.fill(path, size)
+            .map_err(|error| error.if_no_room(format!("make room for its {}, {advice}", HumanBytes(size))))
+    }
+
+    fn fill(&self, path: &Path, size: u64) -> Result<()> {
         let table = self.table();
         let writer = Writer::create(path, &self.metadata, &table)?;
         let name = path.file_name().unwrap_or_default().display();
-        let bar = progress::bytes(format!("writing {name}"), table.iter().map(|info| info.bytes() as u64).sum());
+        let bar = progress::bytes(format!("writing {name}"), size);
         let work = table.iter().enumerate().flat_map(|(index, info)| pieces(info).map(move |rows| (index, rows)));
         // Taken in order, so that a source on disk is read from front to back.
         work.par_bridge().try_for_each_init(Vec::new, |bytes, (index, rows)| -> Result<()> {

@@ -28,6 +28,17 @@ pub(crate) fn get_or_make(root: &Path, name: &str, make: impl FnOnce(&Path) -> R
     Ok(path)
 }
 
+/// Opens the file that `write` leaves in a folder, which is gone by the time that this returns. The file stays mapped.
+///
+/// A process that is killed meanwhile leaves the folder behind, so `write` must have nothing to wait for.
+pub(crate) fn open_in_passing(write: impl FnOnce(&Path) -> Result<PathBuf>) -> Result<Gguf> {
+    let open = || {
+        let folder = tempfile::tempdir().map_err(Error::io("create a folder in", &std::env::temp_dir()))?;
+        Ok(Gguf::open(write(folder.path())?)?)
+    };
+    open().map_err(|error: Error| error.if_no_room("make room there, or set TMPDIR to a folder on another disk"))
+}
+
 /// Waits for a lock, which the system frees when the file is dropped or the process dies.
 pub(crate) fn lock(path: &Path) -> Result<File> {
     create_parent(path)?;

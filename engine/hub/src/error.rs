@@ -20,6 +20,9 @@ pub enum Error {
     /// The system refused an operation on a file.
     #[error("cannot {action} {}: {cause}", path.display())]
     Io { action: &'static str, path: PathBuf, cause: io::Error },
+    /// A file cannot be written, as the disk is full or limits its size.
+    #[error("cannot write {}: {cause}; {advice}", path.display())]
+    NoRoom { path: PathBuf, cause: io::Error, advice: String },
     /// A GGUF file cannot be read or written.
     #[error(transparent)]
     Gguf(#[from] strata_gguf::Error),
@@ -30,10 +33,13 @@ impl Error {
     pub fn is_bad_input(&self) -> bool {
         match self {
             Self::Input { .. } => true,
-            Self::Download { .. } => false,
+            Self::Download { .. } | Self::NoRoom { .. } => false,
             Self::Io { cause, .. } => {
                 use io::ErrorKind::*;
-                matches!(cause.kind(), NotFound | PermissionDenied | IsADirectory | NotADirectory | InvalidFilename)
+                matches!(
+                    cause.kind(),
+                    NotFound | PermissionDenied | IsADirectory | NotADirectory | InvalidFilename | ReadOnlyFilesystem
+                )
             }
             Self::Gguf(error) => error.is_bad_input(),
         }
@@ -41,6 +47,19 @@ impl Error {
 
     pub(crate) fn input(subject: impl ToString, problem: impl ToString) -> Self {
         Self::Input { subject: subject.to_string(), problem: problem.to_string() }
+    }
+
+    /// Says what to do, if the error is for want of room.
+    pub(crate) fn if_no_room(self, advice: impl ToString) -> Self {
+        use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+        match self {
+            Self::Io { path, cause, .. } | Self::Gguf(strata_gguf::Error::Write { path, cause })
+                if matches!(cause.kind(), StorageFull | QuotaExceeded | FileTooLarge) =>
+            {
+                Self::NoRoom { path, cause, advice: advice.to_string() }
+            }
+            other => other,
+        }
     }
 
     /// For `map_err`.

@@ -128,17 +128,18 @@ impl Hub {
     ///
     /// The result is for planning and inspection: its weights may read as zeros, and its paths may not exist.
     pub fn headers(&self, model: &str) -> Result<Gguf> {
-        // The files in it stay mapped after it is gone.
-        let scratch = || tempfile::tempdir().map_err(Error::io("create a folder in", &std::env::temp_dir()));
         let found = match Source::parse(model)? {
             Source::Synth { preset, quant } => {
-                let (synth, scratch) = (Synth::new(preset, quant)?, scratch()?);
-                let path = scratch.path().join(synth.cache_name() + ".gguf");
-                Some(Gguf::open(synth.blueprint().write_header(&path)?)?)
+                let synth = Synth::new(preset, quant)?;
+                let write = |folder: &Path| synth.blueprint().write_header(&folder.join(synth.cache_name() + ".gguf"));
+                cache::get(&self.cache, &synth.cache_name())
+                    .is_none()
+                    .then(|| cache::open_in_passing(write))
+                    .transpose()?
             }
             Source::Hf { address, label } => {
                 Repository::peek(self, address, |repository| match repository.choose(label) {
-                    Ok(Choice::Gguf(shards)) => repository.download_headers(&shards, scratch()?.path()),
+                    Ok(Choice::Gguf(shards)) => repository.download_headers(&shards),
                     _ => Ok(None),
                 })?
             }

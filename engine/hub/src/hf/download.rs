@@ -50,14 +50,19 @@ pub(super) fn fetch(client: &Client, url: &str, name: &str, blob: &Blob, path: &
     }
 }
 
-/// Writes a sparse file of the blob's size with only its first `len` bytes, which no checksum covers.
-pub(super) fn fetch_start(client: &Client, url: &str, blob: &Blob, len: u64, path: &Path) -> Result<()> {
+/// The first `len` bytes of a file, which no checksum covers.
+pub(super) fn fetch_start(client: &Client, url: &str, blob: &Blob, len: u64) -> Result<Vec<u8>> {
     let mut start = vec![0; len.min(blob.size) as usize];
     let mut body = client.get(url, 0, None)?.into_body().into_reader();
     body.read_exact(&mut start).map_err(|cause| failure(url, cause))?;
+    Ok(start)
+}
+
+/// Writes a file of the blob's size, with a hole after its `start`.
+pub(super) fn write_start(start: &[u8], blob: &Blob, path: &Path) -> Result<()> {
     cache::create_parent(path)?;
     let mut file = File::create(path).map_err(Error::io("create", path))?;
-    file.write_all(&start).and_then(|()| file.set_len(blob.size)).map_err(Error::io("write", path))
+    file.write_all(start).and_then(|()| file.set_len(blob.size)).map_err(Error::io("write", path))
 }
 
 /// The start of a file, and its hash so far.

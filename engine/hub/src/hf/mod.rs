@@ -9,9 +9,10 @@ pub(crate) use choose::model_files;
 
 use crate::{Error, Hub, Result, cache, import, source};
 use client::{Blob, Client};
+use indicatif::HumanBytes;
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use strata_gguf::Gguf;
 
 /// Starts a label that picks among the encoders of pictures.
@@ -132,25 +133,38 @@ impl<'a> Repository<'a> {
         Ok(self.snapshot().join(&shards[0]))
     }
 
-    /// Opens copies of the shards in `scratch` that hold only their starts, unless the cache has all there is to get.
-    pub(crate) fn download_headers(&self, shards: &[String], scratch: &Path) -> Result<Option<Gguf>> {
-        // The first is enough for the largest vocabularies; the second for any header that the reader accepts.
-        const STARTS: [u64; 2] = [16 << 20, 96 << 20];
+    /// Opens copies of the shards that hold only their starts, unless the cache has all there is to get.
+    pub(crate) fn download_headers(&self, shards: &[String]) -> Result<Option<Gguf>> {
+        // Of the first shard, which has the keys, and of each other. The first try is enough for the largest
+        // vocabularies, and the second for any header that the reader accepts.
+        const STARTS: [[u64; 2]; 2] = [[16 << 20, 1 << 20], [96 << 20, 16 << 20]];
         let blobs: Option<Vec<_>> = shards.iter().map(|name| Some((name, self.files.get(name)?.as_ref()?))).collect();
         let is_missing = |(name, blob): &(&String, &Blob)| !blob.has_size_of(&self.snapshot().join(name));
         let Some(blobs) = blobs.filter(|blobs| blobs.iter().any(is_missing)) else { return Ok(None) };
         let client = Client::new(self.hub);
-        let open = |len| -> Result<_> {
-            for (name, blob) in &blobs {
+        let open = |[first, others]: [u64; 2]| {
+            let starts = blobs.iter().enumerate().map(|(index, (name, blob))| {
                 let url = client.file_url(self.address, &self.commit, name);
-                download::fetch_start(&client, &url, blob, len, &scratch.join(name))?;
-            }
-            Ok(Gguf::open(scratch.join(&shards[0])))
+                download::fetch_start(&client, &url, blob, if index == 0 { first } else { others })
+            });
+            let starts = starts.collect::<Result<Vec<_>>>()?;
+            cache::open_in_passing(|folder| {
+                for ((name, blob), start) in blobs.iter().zip(&starts) {
+                    download::write_start(start, blob, &folder.join(name))?;
+                }
+                Ok(folder.join(&shards[0]))
+            })
         };
-        Ok(Some(match open(STARTS[0])? {
-            Ok(model) => model,
-            Err(_) => open(STARTS[1])??,
-        }))
+        let opened = match open(STARTS[0]) {
+            Err(Error::Gguf(_)) => open(STARTS[1]),
+            opened => opened,
+        };
+        opened.map(Some).map_err(|error| match error {
+            Error::Gguf(strata_gguf::Error::Invalid { path, problem }) => {
+                self.error(format!("{}: {problem}", path.file_name().unwrap_or_default().display()))
+            }
+            other => other,
+        })
     }
 
     /// Gives the folder.
@@ -175,7 +189,10 @@ impl<'a> Repository<'a> {
             }
             let stored = self.root().join("blobs").join(&blob.hash);
             if !blob.has_size_of(&stored) {
-                download::fetch(&client, &client.file_url(self.address, &self.commit, name), name, blob, &stored)?;
+                let (url, size) = (client.file_url(self.address, &self.commit, name), HumanBytes(blob.size));
+                let advice = "and run again to resume, or set HF_HUB_CACHE to a folder on another disk";
+                download::fetch(&client, &url, name, blob, &stored)
+                    .map_err(|error| error.if_no_room(format!("make room for the {size} of {name} {advice}")))?;
             }
             cache::create_parent(&link)?;
             let relative = format!("{}blobs/{}", "../".repeat(name.split('/').count() + 1), blob.hash);

@@ -1,6 +1,6 @@
 //! The tensors of a folder of safetensors files.
 
-use super::json::Json;
+use super::json::{Json, shown};
 use crate::{Error, Result};
 use memmap2::Mmap;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
@@ -44,10 +44,14 @@ impl Values<'_> {
 /// The names of the files that hold the weights.
 pub(crate) fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
     let index = Json::read_optional(folder, INDEX_FILE)?;
-    let Some(map) = index.root["weight_map"].as_object() else { return Ok(["model.safetensors".into()].into()) };
+    if index.root.is_null() {
+        return Ok(["model.safetensors".into()].into());
+    }
+    let map = index.root["weight_map"].as_object().ok_or_else(|| index.must_be("weight_map", "an object"))?;
     let name = |file: &serde_json::Value| {
         let name = file.as_str().filter(|name| Path::new(name).file_name() == Some(name.as_ref()));
-        name.map(String::from).ok_or_else(|| index.error(format!("{file} is not the name of a file in this folder")))
+        name.map(String::from)
+            .ok_or_else(|| index.error(format!("{} is not the name of a file in this folder", shown(file))))
     };
     map.values().map(name).collect()
 }

@@ -1,9 +1,8 @@
 //! A model's geometry, from `config.json`.
 
-use super::json::Json;
+use super::json::{Json, shown};
 use crate::Result;
 use crate::shape::{Experts, Family, Hybrid, Scales, Shape};
-use serde_json::Value;
 use std::path::Path;
 
 const MAX_BLOCKS: usize = 1024;
@@ -20,8 +19,9 @@ impl Config {
         let json = Json::read(folder, "config.json")?.text_config();
         let kind = json.root["model_type"].as_str().unwrap_or("unnamed").trim_end_matches("_text");
         if !matches!(kind, "llama" | "mistral" | "mixtral" | "granitemoe" | "qwen3_5" | "qwen3_5_moe") {
+            let kind = kind.escape_debug().to_string();
             return Err(json.error(format!(
-                "a model of type `{kind}` cannot be imported (llama, mistral, mixtral, granitemoe, qwen3_5 and \
+                "a model of type `{kind:.80}` cannot be imported (llama, mistral, mixtral, granitemoe, qwen3_5 and \
                  qwen3_5_moe can); look for a GGUF of it"
             )));
         }
@@ -37,6 +37,9 @@ impl Config {
         let blocks = json.count_up_to("num_hidden_layers", None, MAX_BLOCKS)?;
         // Transformers 5 gathers under one key what earlier versions kept apart.
         let rope = if json.get("rope_parameters").is_some() { "rope_parameters" } else { "rope_scaling" };
+        if json.get("rope_scaling").is_some() && scaling(&json, "rope_scaling")? != scaling(&json, rope)? {
+            return Err(json.error("`rope_scaling` and `rope_parameters` name different scalings; keep one of them"));
+        }
         let default_base = if kind == "mixtral" { 1e6 } else { 1e4 };
         let rope_base = json.number(&format!("{rope}.rope_theta"), json.number("rope_theta", default_base)?)?;
         let family = match kind {
@@ -49,6 +52,9 @@ impl Config {
             "qwen3_5" | "qwen3_5_moe" => Family::Qwen35(hybrid(&json, rope, blocks, head_width)?),
             _ => Family::Llama,
         };
+        if !matches!(family, Family::Qwen35(_)) && rotary_share(&json, rope, 1.0)? != 1.0 {
+            return Err(json.error(format!("a `partial_rotary_factor` cannot be imported in a model of type `{kind}`")));
+        }
         let experts = |count_key, shared_width| -> Result<_> {
             let count = json.count(count_key, None)?;
             Ok(Some(Experts { count, used: json.count_up_to("num_experts_per_tok", None, count)?, shared_width }))
@@ -75,7 +81,7 @@ impl Config {
             experts,
             vocabulary: json.count("vocab_size", None)?,
             context,
-            tied: json.root["tie_word_embeddings"] != false,
+            tied: json.flag("tie_word_embeddings", true)?,
         };
         Ok(Self { shape, rope_divisors: rope_divisors(&json, rope, rope_base, head_width)? })
     }
@@ -86,18 +92,49 @@ fn refuse_variants(json: &Json, context: usize) -> Result<()> {
     if json.get("quantization_config").or(json.get("quantization")).is_some() {
         return Err(json.error("this checkpoint is already quantized; use the original one, or a GGUF"));
     }
-    if let Some(activation) = json.get("hidden_act").filter(|name| *name != "silu") {
-        return Err(json.error(format!("`hidden_act` is {activation}, but only \"silu\" can be imported")));
+    if json.get("hidden_act").is_some_and(|name| name != "silu") {
+        return Err(json.must_be("hidden_act", "\"silu\": no other can be imported"));
     }
-    match json.get("sliding_window").and_then(Value::as_u64) {
-        Some(window) if window < context as u64 && json.root["use_sliding_window"] != false => {
-            Err(json.error(format!("`sliding_window` is {window}, but only full attention can be imported")))
-        }
-        _ => Ok(()),
+    let slides = json.get("sliding_window").is_some_and(|window| window.as_u64() < Some(context as u64));
+    if slides && json.flag("use_sliding_window", true)? {
+        return Err(json.must_be("sliding_window", "the whole context: only full attention can be imported"));
+    }
+    Ok(())
+}
+
+/// The share of each head that turns.
+fn rotary_share(json: &Json, rope: &str, default: f64) -> Result<f64> {
+    let share =
+        json.number(&format!("{rope}.partial_rotary_factor"), json.number("partial_rotary_factor", default)?)?;
+    if share > 1.0 {
+        Err(json.error(format!("`partial_rotary_factor` is {share}, but must be at most 1")))
+    } else {
+        Ok(share)
+    }
+}
+
+#[derive(PartialEq)]
+enum Scaling {
+    None,
+    Llama3,
+}
+
+/// The scaling of positions that the object under the key `rope` names.
+fn scaling(json: &Json, rope: &str) -> Result<Scaling> {
+    let Some(keys) = json.get(rope) else { return Ok(Scaling::None) };
+    match json.get(&format!("{rope}.rope_type")).or(json.get(&format!("{rope}.type"))) {
+        Some(kind) if kind == "llama3" => Ok(Scaling::Llama3),
+        Some(kind) if kind == "default" => Ok(Scaling::None),
+        Some(kind) => Err(json.error(format!("RoPE scaling {} cannot be imported; only \"llama3\" can", shown(kind)))),
+        None if keys.is_object() && keys["factor"].is_null() => Ok(Scaling::None),
+        None => Err(json.must_be(rope, "an object with a `rope_type`")),
     }
 }
 
 fn hybrid(json: &Json, rope: &str, blocks: usize, head_width: usize) -> Result<Hybrid> {
+    if json.get("layer_types").is_some_and(|types| !types.is_array()) {
+        return Err(json.must_be("layer_types", "a list"));
+    }
     let attends: Option<Vec<_>> =
         json.root["layer_types"].as_array().map(|types| types.iter().map(|ty| ty == "full_attention").collect());
     let attention_interval = match attends.as_ref().and_then(|attends| attends.iter().position(|&attends| attends)) {
@@ -113,32 +150,32 @@ fn hybrid(json: &Json, rope: &str, blocks: usize, head_width: usize) -> Result<H
     if json.count("linear_value_head_dim", None)? != state_width || !value_heads.is_multiple_of(key_heads) {
         return Err(json.error("DeltaNet's value heads must be as wide as its key heads, and a multiple of them"));
     }
-    let share = json.number(&format!("{rope}.partial_rotary_factor"), json.number("partial_rotary_factor", 0.25)?)?;
+    let share = rotary_share(json, rope, 0.25)?;
     let sections = json.get(&format!("{rope}.mrope_section")).cloned().map_or(Ok([11, 11, 10]), serde_json::from_value);
-    let [time, row, column] = sections.map_err(|_| json.error("`mrope_section` must be three whole numbers"))?;
+    let [time, row, column]: [u8; 3] =
+        sections.map_err(|_| json.must_be(&format!("{rope}.mrope_section"), "three counts of pairs"))?;
     Ok(Hybrid {
         attention_interval,
         key_heads,
         value_heads,
         state_width,
         conv_taps: json.count("linear_conv_kernel_dim", Some(4))?,
-        rope_width: (head_width as f64 * share.min(1.0)) as usize,
-        rope_sections: [time, row, column, 0],
+        rope_width: (head_width as f64 * share) as usize,
+        rope_sections: [time, row, column, 0].map(i32::from),
     })
 }
 
 /// Llama 3 slows the pairs that turn less than `low` times in its original context, leaves those that turn more than
 /// `high` times, and blends between.
 fn rope_divisors(json: &Json, rope: &str, base: f64, head_width: usize) -> Result<Option<Vec<f32>>> {
-    match json.get(&format!("{rope}.rope_type")).or(json.get(&format!("{rope}.type"))) {
-        Some(kind) if kind == "llama3" => {}
-        Some(kind) if kind != "default" => {
-            return Err(json.error(format!("RoPE scaling {kind} cannot be imported; only \"llama3\" can")));
-        }
-        _ => return Ok(None),
+    if scaling(json, rope)? == Scaling::None {
+        return Ok(None);
     }
     let number = |key, default| json.number(&format!("{rope}.{key}"), default);
     let (low, high) = (number("low_freq_factor", 1.0)?, number("high_freq_factor", 4.0)?);
+    if low >= high {
+        return Err(json.error(format!("`low_freq_factor` is {low}, but must be below `high_freq_factor`, {high}")));
+    }
     let (factor, context) = (number("factor", 8.0)?, number("original_max_position_embeddings", 8192.0)?);
     let divisor = |pair| {
         let turns = context * base.powf(-2.0 * pair as f64 / head_width as f64) / std::f64::consts::TAU;

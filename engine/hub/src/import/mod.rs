@@ -77,8 +77,8 @@ fn describe(folder: &Path) -> Result<(Config, Metadata)> {
 
 /// Copies a GGUF model into one file, converting its matrices if `quant` is given.
 pub(crate) fn gguf(model: &Gguf, quant: Option<WeightType>, out: &Path) -> Result<()> {
-    const KEPT: [&str; 10] =
-        ["norm", "conv", "ffn_gate_inp", "ssm_alpha", "ssm_beta", "rope_freqs", "tid2eid", "indexer", "_ape", "_fn."];
+    const KEPT: [&str; 9] =
+        ["norm", "conv", "ffn_gate_inp", "ssm_alpha", "ssm_beta", "rope_freqs", "indexer", "_ape", "_fn."];
     let mut metadata = model.metadata().clone();
     if let Some(quant) = quant {
         set_file_type(&mut metadata, check_quant(quant)?);
@@ -86,7 +86,8 @@ pub(crate) fn gguf(model: &Gguf, quant: Option<WeightType>, out: &Path) -> Resul
     let head = if model.tensor("output.weight").is_some() { "output.weight" } else { "token_embd.weight" };
     let tensors = model.tensors().iter().map(|tensor| {
         let (mut info, name) = (tensor.info(), &tensor.name);
-        let is_matrix = tensor.rows() > 1 && name.ends_with(".weight") && !KEPT.iter().any(|kept| name.contains(kept));
+        let is_weights = tensor.ty != I32 && name.ends_with(".weight");
+        let is_matrix = is_weights && tensor.rows() > 1 && !KEPT.iter().any(|kept| name.contains(kept));
         if let Some(quant) = quant.filter(|_| is_matrix) {
             info.ty = matrix_type(quant, tensor.columns(), name == head || name.contains("eh_proj"));
         }

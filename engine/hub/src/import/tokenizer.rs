@@ -1,6 +1,6 @@
 //! A checkpoint's vocabulary, special tokens, chat template and sampling defaults, as GGUF keys.
 
-use super::json::{Json, optional_text};
+use super::json::{Json, optional_text, shown};
 use crate::Result;
 use crate::token_type::*;
 use serde_json::Value;
@@ -80,13 +80,22 @@ fn steps(stage: &Value) -> impl Iterator<Item = &Value> {
 fn vocabulary(json: &Json, settings: &Json, size: usize) -> Result<(Vec<String>, Vec<i32>)> {
     let model = &json.root["model"];
     let Some(vocabulary) = model["vocab"].as_object().filter(|_| model["merges"].is_array()) else {
-        return Err(json.error(format!("only BPE tokenizers can be imported, and this one is {}", model["type"])));
+        return Err(
+            json.error(format!("only BPE tokenizers can be imported, and this one is {}", shown(&model["type"])))
+        );
     };
     let mut tokens: Vec<_> = (0..size).map(|id| (format!("[PAD{id}]"), UNUSED)).collect();
     let mut place = |id: Option<u64>, text: &str, ty| {
         let Some(token) = id.and_then(|id| tokens.get_mut(id as usize)) else {
-            return Err(json.error(format!("token {text:?} has no id below the model's `vocab_size` of {size}")));
+            return Err(
+                json.error(format!("token {} has no id below the model's `vocab_size` of {size}", shown(&text.into())))
+            );
         };
+        // An added token may take the place of an ordinary one.
+        if matches!(ty, NORMAL | BYTE) && token.1 != UNUSED {
+            let [first, second] = [token.0.as_str(), text].map(|text| shown(&text.into()));
+            return Err(json.error(format!("the tokens {first} and {second} have the same id")));
+        }
         *token = (text.into(), if model["unk_token"] == text && model["byte_fallback"] == true { UNKNOWN } else { ty });
         Ok(())
     };
@@ -110,7 +119,7 @@ fn vocabulary(json: &Json, settings: &Json, size: usize) -> Result<(Vec<String>,
 fn merges(json: &Json) -> Result<Vec<(&str, &str)>> {
     let pairs = items(&json.root["model"]["merges"]).iter().map(|merge| {
         let pair = merge.as_str().map_or(merge[0].as_str().zip(merge[1].as_str()), |text| text.split_once(' '));
-        pair.ok_or_else(|| json.error(format!("the merge {merge} is not a pair of tokens")))
+        pair.ok_or_else(|| json.error(format!("the merge {} is not a pair of tokens", shown(merge))))
     });
     pairs.collect()
 }

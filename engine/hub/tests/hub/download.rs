@@ -162,14 +162,21 @@ fn an_unknown_architecture_is_refused_before_its_weights_come() {
 }
 
 #[test]
+fn a_damaged_header_is_named_by_its_repository() {
+    let (dir, server) = (tempdir().unwrap(), serve(&["m.gguf"]));
+    assert_refused(server.hub(dir.path()).headers(MODEL), "hf:owner/repo: m.gguf: this is not a GGUF file");
+}
+
+#[test]
 fn headers_are_read_without_the_weights() {
     let dir = tempdir().unwrap();
     let whole = Gguf::open(crate::hub(dir.path()).resolve("synth:granitemoe-small").unwrap()).unwrap();
     let server = Server::start([("m.gguf".into(), fs::read(&whole.paths()[0]).unwrap())].into());
     server.state().faults = [Fault::CutAfter(17 << 20)].into();
     let hub = server.hub(dir.path());
-    for model in [MODEL, "synth:granitemoe-small"] {
-        let outline = hub.headers(model).unwrap();
+    let empty = tempdir().unwrap();
+    for outline in [hub.headers(MODEL), crate::hub(empty.path()).headers("synth:granitemoe-small")] {
+        let outline = outline.unwrap();
         assert_eq!(outline.metadata(), whole.metadata());
         assert!(
             outline.tensors().iter().map(|tensor| tensor.info()).eq(whole.tensors().iter().map(|tensor| tensor.info()))

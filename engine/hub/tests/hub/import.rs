@@ -163,6 +163,13 @@ fn what_would_be_ignored_is_refused() {
         ("hidden_act", json!("gelu"), "gelu"),
         ("sliding_window", json!(16), "sliding_window"),
         ("rope_scaling", json!({"type": "yarn"}), "yarn"),
+        ("rope_scaling", json!({"factor": 4.0}), "with a `rope_type`"),
+        ("rope_scaling", json!("yarn"), "with a `rope_type`"),
+        ("rope_scaling", json!({"type": "llama3", "low_freq_factor": 4.0}), "must be below"),
+        ("partial_rotary_factor", json!(0.5), "partial_rotary_factor"),
+        ("sliding_window", json!("16"), "sliding_window"),
+        ("tie_word_embeddings", json!("no"), "true or false"),
+        ("rms_norm_eps", json!(1e-300), "a positive number"),
         ("hidden_size", json!(null), "`hidden_size` is missing"),
         ("num_hidden_layers", json!(1u64 << 40), "from 1 to"),
         ("num_key_value_heads", json!(0), "from 1 to"),
@@ -175,6 +182,11 @@ fn what_would_be_ignored_is_refused() {
         checkpoint.config[key] = value;
         assert_refused(try_import(&checkpoint, F32, |_| {}), cause);
     }
+    // A model's card may say to add this key, though its configuration has the newer one.
+    let mut checkpoint = Checkpoint::qwen();
+    checkpoint.config["text_config"]["rope_scaling"] = json!({"rope_type": "yarn", "factor": 4.0});
+    assert_refused(try_import(&checkpoint, F32, |_| {}), "yarn");
+
     let mut checkpoint = Checkpoint::llama();
     assert_refused(try_import(&checkpoint, IQ2_XS, |_| {}), "read but not written");
     checkpoint.add("model.layers.0.", &[("self_attn.q_proj.bias", &[32])]);
@@ -193,10 +205,15 @@ fn damaged_checkpoints_are_named() {
         ("model-1.safetensors", &with_nan, "holds NaN"),
         ("model-1.safetensors", b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         ("model.safetensors.index.json", br#"{"weight_map": {"a": "../b"}}"#, "not the name of a file"),
+        ("model.safetensors.index.json", b"{}", "`weight_map` is missing"),
         ("config.json", b"{", "not valid JSON"),
+        ("tokenizer_config.json", b"[1]", "no JSON object"),
+        ("tokenizer.json", br#"{"model": {"vocab": {"a": 1, "b": 1}, "merges": []}}"#, "the same id"),
     ] {
         assert_refused(try_import(&checkpoint, Q8_0, |folder| fs::write(folder.join(name), bytes).unwrap()), cause);
     }
+    let swell = |folder: &Path| fs::File::create(folder.join("config.json")).unwrap().set_len(81 << 20).unwrap();
+    assert_refused(try_import(&checkpoint, Q8_0, swell), "at most 80 MiB");
     for name in ["model-0.safetensors", "tokenizer.json"] {
         assert_refused(try_import(&checkpoint, Q8_0, |folder| fs::remove_file(folder.join(name)).unwrap()), name);
     }

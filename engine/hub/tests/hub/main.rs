@@ -3,6 +3,8 @@
 mod checkpoint;
 mod download;
 mod import;
+#[cfg(unix)]
+mod interrupted;
 mod server;
 mod sources;
 

@@ -14,6 +14,9 @@ pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 /// What happens to one request for a file.
 pub enum Fault {
     CutAfter(usize),
+    /// The same, but the connection stays open.
+    #[cfg(unix)]
+    StallAfter(usize),
     IgnoreRange,
     FlipLastByte,
     Status(u16),
@@ -25,6 +28,7 @@ pub struct State {
     pub faults: VecDeque<Fault>,
     pub token: Option<&'static str>,
     pub is_down: bool,
+    is_stalled: bool,
     /// The name and the first byte of each request for a file.
     pub fetched: Vec<(String, usize)>,
 }
@@ -41,11 +45,13 @@ impl Server {
         let state = Arc::new(Mutex::new(State { files, ..State::default() }));
         let shared = state.clone();
         std::thread::spawn(move || {
+            let mut stalled = Vec::new();
             for mut stream in listener.incoming().flatten() {
                 let lines = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
                 let request: Vec<_> = lines.collect();
                 let response = shared.lock().unwrap().answer(&request);
                 let _ = stream.write_all(&response);
+                stalled.extend(std::mem::take(&mut shared.lock().unwrap().is_stalled).then_some(stream));
             }
         });
         Self { endpoint, state }
@@ -107,8 +113,14 @@ impl State {
         let bytes = &self.files[name];
         let range = format!("content-range: bytes {start}-{}/{}\r\n", bytes.len() - 1, bytes.len());
         let mut reply = if start == 0 { response(200, "", bytes) } else { response(206, &range, &bytes[start..]) };
+        let head = reply.len() - (bytes.len() - start);
         match self.faults.pop_front() {
-            Some(Fault::CutAfter(sent)) => reply.truncate(reply.len() - (bytes.len() - start) + sent),
+            Some(Fault::CutAfter(sent)) => reply.truncate(head + sent),
+            #[cfg(unix)]
+            Some(Fault::StallAfter(sent)) => {
+                reply.truncate(head + sent);
+                self.is_stalled = true;
+            }
             Some(Fault::IgnoreRange) => reply = response(200, "", bytes),
             Some(Fault::FlipLastByte) => *reply.last_mut().unwrap() ^= 1,
             Some(Fault::Status(status)) => reply = response(status, "", b""),
