@@ -76,7 +76,7 @@ impl Engine {
         }
         // What cannot run is refused before a download that may take hours.
         if !Path::new(&options.model).exists() {
-            Layout::new(&Files::headers(options)?.model(options)?, options, &machine)?;
+            Layout::new(&Files::outline(options)?, options, &machine)?;
         }
         let files = Files::open(options)?;
         let model = files.model(options)?;

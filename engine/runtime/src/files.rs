@@ -25,6 +25,14 @@ impl Files {
         Self::open_with(options, |model| Ok(strata_hub::headers(model)?))
     }
 
+    /// The model that the headers describe, with all checked that they can show.
+    pub(crate) fn outline(options: &Options) -> Result<Model> {
+        let files = Self::headers(options)?;
+        let model = files.model(options)?;
+        files.text(model.vocabulary)?;
+        Ok(model)
+    }
+
     fn open_with(options: &Options, open: fn(&str) -> Result<Gguf>) -> Result<Self> {
         if options.model.trim().is_empty() {
             refuse!("no model is given; name one with -m, such as a GGUF file or synth:qwen35moe-small");
@@ -61,7 +69,7 @@ impl Files {
         if tokenizer.len() > vocabulary {
             let tokens = tokenizer.len();
             return Err(Error::Model(format!(
-                "{path}: the tokenizer has {tokens} tokens, and the embedding {vocabulary}"
+                "{path}: the tokenizer has {tokens} tokens, but `token_embd.weight` has rows for only {vocabulary}"
             )));
         }
         let chat_template = ChatTemplate::from_gguf(metadata, &tokenizer)?;

@@ -1,7 +1,7 @@
 //! A program under construction, and the small steps that every sublayer is made of.
 
 use super::block::Block;
-use super::source::Source;
+use super::source::{EPSILONS, Source};
 use super::{Ngrams, Passes};
 use crate::Result;
 use std::collections::HashMap;
@@ -54,7 +54,7 @@ impl Builder {
             program: Program::default(),
             width,
             embedding: source.matrix(EMBEDDING, width, vocabulary)?.tensor,
-            eps: source.positive("attention.layer_norm_rms_epsilon")?,
+            eps: source.number("attention.layer_norm_rms_epsilon", EPSILONS)?,
             ngrams: None,
             experts: None,
             locals: Vec::new(),

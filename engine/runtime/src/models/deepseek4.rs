@@ -2,7 +2,7 @@
 
 use super::block::Block;
 use super::builder::{Builder, Io, Sink};
-use super::parts::attention::{Attention, head_width};
+use super::parts::attention::{Attention, head_width, shared_cache, window};
 use super::parts::mtp::{self, Mtp};
 use super::parts::residual::{Residual, Scheme};
 use super::parts::sparse::{Indexer, Pooling, Queries};
@@ -10,7 +10,7 @@ use super::parts::{feed_forward, rope};
 use super::source::Source;
 use super::{Passes, WithMtp};
 use crate::Result;
-use strata_ops::{Buffer, Cache, CacheSpec, Cells, Holds, Pairing, PoolScores, Rope, Scoring, Sight};
+use strata_ops::{Buffer, Cache, CacheSpec, Cells, Pairing, PoolScores, Rope, Scoring, Sight};
 
 /// Groups of this size overlap, and an indexer selects among them.
 const SELECTED: usize = 4;
@@ -55,8 +55,7 @@ fn attention(b: &mut Builder, block: Block, io: Io) -> Result<()> {
     source.require(key, ratio, matches!(ratio, 0 | SELECTED | COARSE), format_args!("0, {SELECTED} or {COARSE}"))?;
     let head = head_width(b, block, "")?;
     let mut attention = Attention::new(block, head, positions(source, ratio, head)?)?;
-    let cells = Cells::Window(source.size("attention.sliding_window")?);
-    attention.cache = CacheSpec { heads: 1, width: head, holds: Holds::Keys, cells };
+    attention.cache = shared_cache(block, head, window(source)?)?;
     attention.q_norm = Some(b.norm_with(None));
     attention.k_norm = Some(b.norm(block, "attn_kv_a_norm", head)?);
     attention.sinks = Some(block.tensor("attn_sinks", &[attention.heads])?);
@@ -89,7 +88,11 @@ fn positions(source: &Source, ratio: usize, head: usize) -> Result<Rope> {
     source.require(key, turned, turned.is_multiple_of(32), "a multiple of 32")?;
     let frequencies = match ratio {
         0 => rope::plain(rope::base(source, "rope.freq_base")?, turned / 2),
-        _ => rope::with_yarn(source, source.positive("attention.compress_rope_freq_base")?.into(), turned / 2)?,
+        _ => rope::with_yarn(
+            source,
+            source.number("attention.compress_rope_freq_base", rope::BASES)?.into(),
+            turned / 2,
+        )?,
     };
     Ok(Rope { pairing: Pairing::Adjacent, offset: head - turned, frequencies, positions: None })
 }

@@ -3,13 +3,13 @@
 use super::Passes;
 use super::block::Block;
 use super::builder::{Builder, Io, Sink};
-use super::parts::attention::{Attention, head_width};
+use super::parts::attention::{Attention, head_width, window};
 use super::parts::residual::{Residual, Scheme};
 use super::parts::{feed_forward, rope};
-use super::source::Source;
+use super::source::{FACTORS, Source};
 use crate::Result;
 use strata_gguf::Metadata;
-use strata_ops::{Activation, Buffer, Cells, Head, Op, Pairing, Rope, Router, Scoring};
+use strata_ops::{Activation, Buffer, Head, Op, Pairing, Rope, Router, Scoring};
 
 pub(super) fn build(b: &mut Builder, source: &Source) -> Result<Passes> {
     source.without("attention.shared_kv_layers", "blocks that share a cache")?;
@@ -40,7 +40,8 @@ pub(super) fn build(b: &mut Builder, source: &Source) -> Result<Passes> {
         b.end_layer();
     }
     let key = "final_logit_softcapping";
-    let cap = source.get(key, Metadata::optional_f32)?.map_or(Ok(Some(30.0)), |_| source.optional_positive(key))?;
+    let cap =
+        source.get(key, Metadata::optional_f32)?.map_or(Ok(Some(30.0)), |_| source.optional_number(key, FACTORS))?;
     let head = b.head(source, Some("output_norm"), stream)?;
     Ok(b.finish(Head { cap, ..head }))
 }
@@ -54,11 +55,10 @@ fn add_normed(b: &mut Builder, block: Block, norm: &str, [input, stream]: [Buffe
 fn attention(b: &mut Builder, block: Block, io: Io) -> Result<()> {
     let (source, key) = (block.source, "attention.sliding_window_pattern");
     // A single number would be the period of a pattern, which this architecture does not have.
-    source.require(
+    source.require_stored(
         key,
-        "no list",
         source.value(key).is_some_and(|list| list.as_array().is_some()),
-        "one of booleans",
+        "a list of booleans",
     )?;
     let plain = if block.optional_flag(key)? == Some(true) { windowed(b, block)? } else { global(b, block)? };
     let attention = Attention { scale: 1.0, v_norm: Some(b.norm_with(None)), ..plain.with_norms(b, block)? };
@@ -75,7 +75,7 @@ fn attention(b: &mut Builder, block: Block, io: Io) -> Result<()> {
 fn global(b: &Builder, block: Block) -> Result<Attention> {
     let attention = Attention::read(b, block, Pairing::Halves)?;
     // Without these divisors every pair would turn.
-    block.source.tensor("rope_freqs.weight", &[attention.rope.frequencies.len()])?;
+    block.source.tensor(rope::DIVISORS, &[attention.rope.frequencies.len()])?;
     Ok(attention)
 }
 
@@ -86,7 +86,7 @@ fn windowed(b: &Builder, block: Block) -> Result<Attention> {
     let frequencies = rope::plain(rope::base(source, "rope.freq_base_swa")?, pairs);
     let mut attention =
         Attention::new(block, head, Rope { pairing: Pairing::Halves, offset: 0, frequencies, positions: None })?;
-    attention.cache.cells = Cells::Window(source.size("attention.sliding_window")?);
+    attention.cache.cells = window(source)?;
     Ok(attention)
 }
 

@@ -2,18 +2,17 @@
 
 use super::block::Block;
 use super::builder::{Builder, Io, Sink};
-use super::parts::attention::{Attention, check_width};
+use super::parts::attention::{Attention, check_width, shared_cache};
 use super::parts::mtp::{self, Mtp};
 use super::parts::residual::{Residual, Scheme};
 use super::parts::sparse::{Indexer, Pooling, Queries};
 use super::parts::{feed_forward, rope};
-use super::source::Source;
+use super::source::{EPSILONS, Source};
 use super::{Passes, WithMtp};
 use crate::Result;
 use strata_gguf::Metadata;
 use strata_ops::{
-    Blend, Cache, CacheSpec, Cells, DELTA_HEAD, DELTA_TAPS, Decay, DeltaRule, Gate, Holds, LayerNorm, Op, PoolScores,
-    Scoring, StateSpec,
+    Blend, Cache, Cells, DELTA_HEAD, DELTA_TAPS, Decay, DeltaRule, Gate, LayerNorm, Op, PoolScores, Scoring, StateSpec,
 };
 
 const INDEXER_TYPES: &str = "attention.indexer.types";
@@ -67,7 +66,7 @@ fn delta_attention(b: &mut Builder, block: Block, io: Io) -> Result<()> {
     source.expect("kda.head_dim", DELTA_HEAD)?;
     source.expect("ssm.conv_kernel", DELTA_TAPS)?;
     let floor = source.get("kda.gate_lower_bound", Metadata::optional_f32)?;
-    source.require("kda.gate_lower_bound", floor.unwrap_or(0.0), floor.is_none_or(|floor| floor < 0.0), "negative")?;
+    source.require_stored("kda.gate_lower_bound", floor.is_none_or(|floor| floor < 0.0), "negative")?;
 
     let inner = heads * DELTA_HEAD;
     let qkv = block.matrices("attn_qkv", b.width, ["attn_q", "attn_k", "attn_v"].map(|name| (name, inner)))?;
@@ -100,14 +99,17 @@ fn delta_attention(b: &mut Builder, block: Block, io: Io) -> Result<()> {
 fn latent_attention(b: &mut Builder, block: Block, io: Io) -> Result<()> {
     let source = block.source;
     source.without("rope.dimension_count", "rotary positions in this architecture")?;
+    rope::linear_stretch(source)?;
     let key = "attention.indexer.kpool_select_tail";
     let tail = source.get(key, Metadata::optional_bool)?.unwrap_or(true);
     source.require(key, tail, tail, "true: attention that skips the latest positions is not implemented")?;
     let indexer = Indexer::of_blocks(source, "attention.indexer.kpool", source.size("attention.indexer.kpool")?)?;
     let latent = check_width(source, source.size("attention.kv_lora_rank")?)?;
+    let stated = source.optional_size("attention.key_length")?.unwrap_or(latent);
+    source.require("attention.key_length", stated, stated == latent, format_args!("{latent}, as the latent is"))?;
     let (keys, values) = (source.size("attention.key_length_mla")?, source.size("attention.value_length_mla")?);
     let attention = Attention {
-        cache: CacheSpec { heads: 1, width: latent, holds: Holds::Keys, cells: Cells::Every },
+        cache: shared_cache(block, latent, Cells::Every)?,
         sight: indexer.blocks(b),
         scale: (keys as f32).sqrt().recip(),
         k_norm: Some(b.norm(block, "attn_kv_a_norm", latent)?),
@@ -144,7 +146,7 @@ fn index(b: &mut Builder, block: Block, io: Io, indexer: Indexer) -> Result<Cach
     let value_norm = Some(LayerNorm {
         weight: block.tensor("indexer.k_norm", &[width])?,
         bias: block.vector("indexer.k_norm.bias", width)?,
-        eps: block.source.optional_positive("attention.layer_norm_epsilon")?.unwrap_or(1e-6),
+        eps: block.source.optional_number("attention.layer_norm_epsilon", EPSILONS)?.unwrap_or(1e-6),
     });
     let scores = Some(PoolScores { scores, bias: block.tensor("indexer_compressor_ape", &[width, group])? });
     Ok(Pooling { values, value_norm, scores, norm: None, rope: rope::NONE }.push(b, block, indexer.cache))

@@ -3,15 +3,15 @@
 use super::Passes;
 use super::builder::Builder;
 use super::llama::{self, Scales};
-use super::source::Source;
+use super::source::{FACTORS, Source};
 use crate::Result;
 
 pub(super) fn build(b: &mut Builder, source: &Source) -> Result<Passes> {
     let scales = Scales {
-        embedding: source.optional_positive("embedding_scale")?.unwrap_or(1.0),
-        residual: source.optional_positive("residual_scale")?.unwrap_or(1.0),
-        attention: source.optional_positive("attention.scale")?,
-        logits: source.positive("logit_scale")?.recip(),
+        embedding: source.optional_number("embedding_scale", FACTORS)?.unwrap_or(1.0),
+        residual: source.optional_number("residual_scale", FACTORS)?.unwrap_or(1.0),
+        attention: source.optional_number("attention.scale", FACTORS)?,
+        logits: source.number("logit_scale", FACTORS)?.recip(),
     };
     llama::build_scaled(b, source, scales)
 }

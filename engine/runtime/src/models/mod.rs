@@ -23,7 +23,7 @@ use self::vision::Vision;
 use crate::Result;
 use crate::error::refuse;
 use std::sync::Arc;
-use strata_gguf::Gguf;
+use strata_gguf::{Gguf, Tensor};
 use strata_ops::{Buffer, Program, StageId};
 
 type Build = fn(&mut Builder, &Source, WithMtp<&Source>) -> Result<Passes>;
@@ -72,6 +72,9 @@ pub(crate) struct Model {
     pub(crate) vocabulary: usize,
     /// The context that it was trained for.
     pub(crate) context: usize,
+    /// Keys in its file that have no effect in this architecture, though they have in others.
+    pub(crate) unread_keys: Vec<String>,
+    rope_divisors: Option<Tensor>,
 }
 
 impl Model {
@@ -100,6 +103,11 @@ impl Model {
             return Err(side.error(format_args!("this is a {theirs} file, so it has no MTP block for a {ours} model")));
         }
         let mut builder = Builder::new(&source)?;
+        if let WithMtp::From(side) = mtp {
+            let (key, width) = ("embedding_length", builder.width);
+            let rule = format_args!("the model's {width}; give the MTP file that came with the model");
+            side.require_stored(key, side.size(key)? == width, rule)?;
+        }
         let passes = build(&mut builder, &source, mtp)?;
         source.finish()?;
         if let (WithMtp::From(side), Some(_)) = (mtp, passes.draft) {
@@ -114,6 +122,8 @@ impl Model {
             vision: None,
             positions: None,
             context: source.size("context_length")?,
+            unread_keys: source.unread_keys(),
+            rope_divisors: source.peek(parts::rope::DIVISORS).cloned(),
         })
     }
 
@@ -131,6 +141,7 @@ impl Model {
 
     /// Checks what headers alone cannot tell, and a backend must be able to trust.
     pub(crate) fn check_contents(&self) -> Result<()> {
+        self.rope_divisors.iter().try_for_each(parts::rope::check_divisors)?;
         parts::feed_forward::check_chosen_experts(&self.program)
     }
 }

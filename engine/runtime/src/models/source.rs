@@ -12,19 +12,45 @@ use strata_ops::{Matrix, exact};
 /// No size in a real model comes near this, and products of two such sizes cannot overflow.
 pub(super) const MAX_SIZE: usize = 1 << 28;
 
-/// Hands out keys and tensors, and remembers which tensors were taken.
+// Each range reaches far beyond real models, and keeps what is computed from it finite.
+pub(super) const EPSILONS: RangeInclusive<f32> = 1e-30..=0.1;
+pub(super) const FACTORS: RangeInclusive<f32> = 1e-6..=1e6;
+
+/// Keys that change the answers of the architectures that have them. Others, in llama.cpp too, do not read them.
+const TELLING_KEYS: [&str; 9] = [
+    "attention.sliding_window",
+    "attention.scale",
+    "attention.max_alibi_bias",
+    "attention.clamp_kqv",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "logit_scale",
+    "embedding_scale",
+    "residual_scale",
+];
+
+/// Hands out keys and tensors, and remembers which were taken.
 pub(super) struct Source<'a> {
     file: &'a Gguf,
     pub(super) architecture: &'a str,
     /// Goes before the names of the tensors that are handed out, as backends tell weights apart by name.
     label: &'static str,
     taken: RefCell<HashSet<String>>,
+    read: RefCell<HashSet<String>>,
 }
 
 impl<'a> Source<'a> {
     pub(super) fn new(file: &'a Gguf) -> Result<Self> {
-        let architecture = file.metadata().string("general.architecture")?;
-        Ok(Self { file, architecture, label: "", taken: RefCell::default() })
+        let key = "general.architecture";
+        let architecture = file.metadata().string(key)?;
+        // Every message about the file prints it.
+        if !(1..=64).contains(&architecture.len()) || architecture.contains(char::is_control) {
+            return Err(file
+                .metadata()
+                .error(key, format!("is {}, which is no name", Value::from(architecture)))
+                .into());
+        }
+        Ok(Self { file, architecture, label: "", taken: RefCell::default(), read: RefCell::default() })
     }
 
     /// A file beside the model's, whose tensors may have the same names and other values.
@@ -45,24 +71,38 @@ impl<'a> Source<'a> {
         Error::Model(format!("{}: {problem}", self.file.paths()[0].display()))
     }
 
+    /// The whole name of one of the architecture's own keys, which now counts as read.
+    fn key(&self, key: &str) -> String {
+        self.read.borrow_mut().insert(key.into());
+        format!("{}.{key}", self.architecture)
+    }
+
     /// An error about one of the architecture's own keys. `problem` continues its name.
     pub(super) fn key_error(&self, key: &str, problem: impl Display) -> Error {
-        self.file.metadata().error(&format!("{}.{key}", self.architecture), problem.to_string()).into()
+        self.file.metadata().error(&self.key(key), problem.to_string()).into()
     }
 
     /// One of the architecture's own keys, of whatever kind.
     pub(super) fn value(&self, key: &str) -> Option<&'a Value> {
-        self.file.metadata().get(&format!("{}.{key}", self.architecture))
+        self.file.metadata().get(&self.key(key))
     }
 
     /// Reads one of the architecture's own keys with a getter of [`Metadata`].
     pub(super) fn get<T>(&self, key: &str, get: fn(&'a Metadata, &str) -> strata_gguf::Result<T>) -> Result<T> {
-        Ok(get(self.file.metadata(), &format!("{}.{key}", self.architecture))?)
+        Ok(get(self.file.metadata(), &self.key(key))?)
     }
 
     /// Refuses the value of `key` unless it is `sound`; `rule` continues "but must be".
     pub(super) fn require(&self, key: &str, value: impl Display, sound: bool, rule: impl Display) -> Result<()> {
         if sound { Ok(()) } else { Err(self.key_error(key, format_args!("is {value}, but must be {rule}"))) }
+    }
+
+    /// As [`require`](Self::require), with the value as the file has it. Text and lists are cut short.
+    pub(super) fn require_stored(&self, key: &str, sound: bool, rule: impl Display) -> Result<()> {
+        if sound {
+            return Ok(());
+        }
+        self.require(key, self.value(key).map_or("missing".into(), Value::to_string), sound, rule)
     }
 
     pub(super) fn within(&self, key: &str, range: RangeInclusive<usize>) -> Result<usize> {
@@ -92,15 +132,18 @@ impl<'a> Source<'a> {
         self.require(key, size, size == 0, format_args!("0: {what} are not implemented"))
     }
 
-    pub(super) fn positive(&self, key: &str) -> Result<f32> {
-        let value = self.get(key, Metadata::f32)?;
-        self.require(key, value, value > 0.0, "positive")?;
+    pub(super) fn number(&self, key: &str, range: RangeInclusive<f32>) -> Result<f32> {
+        let (value, least, most) = (self.get(key, Metadata::f32)?, range.start(), range.end());
+        self.require_stored(key, range.contains(&value), format_args!("from {least:?} to {most:?}"))?;
         Ok(value)
     }
 
-    /// Converters write 0 for a factor that does not apply.
-    pub(super) fn optional_positive(&self, key: &str) -> Result<Option<f32>> {
-        self.get(key, Metadata::optional_f32)?.filter(|&value| value != 0.0).map(|_| self.positive(key)).transpose()
+    /// Converters write 0 for a number that does not apply.
+    pub(super) fn optional_number(&self, key: &str, range: RangeInclusive<f32>) -> Result<Option<f32>> {
+        self.get(key, Metadata::optional_f32)?
+            .filter(|&value| value != 0.0)
+            .map(|_| self.number(key, range))
+            .transpose()
     }
 
     pub(super) fn peek(&self, name: &str) -> Option<&'a Tensor> {
@@ -183,6 +226,13 @@ impl<'a> Source<'a> {
     pub(super) fn skip(&self, spare: impl Fn(&str) -> bool) {
         let names = self.file.tensors().iter().map(|tensor| &tensor.name);
         self.taken.borrow_mut().extend(names.filter(|name| spare(name)).cloned());
+    }
+
+    /// The keys that are set, and that would matter to some architecture, but that this one has not read.
+    pub(super) fn unread_keys(&self) -> Vec<String> {
+        let unread = TELLING_KEYS.into_iter().filter(|&key| !self.read.borrow().contains(key));
+        let is_set = |key: &&str| self.value(key).is_some_and(|value| value.as_f32() != Some(0.0));
+        unread.filter(is_set).map(|key| self.key(key)).collect()
     }
 
     /// Refuses a file with a tensor that the forward pass would leave out, such as a bias.

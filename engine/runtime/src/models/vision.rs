@@ -2,7 +2,7 @@
 //! which a model reads those.
 
 use super::parts::rope;
-use super::source::Source;
+use super::source::{EPSILONS, Source};
 use crate::Result;
 use std::ops::RangeInclusive;
 use strata_gguf::{Gguf, Metadata, Tensor};
@@ -62,7 +62,7 @@ impl Vision {
         let rule = format_args!("the model's width of {model_width}; give the mmproj file that came with the model");
         source.require("vision.projection_dim", made, made == model_width, rule)?;
         source.require("vision.projection_dim", made, made.is_multiple_of(16 * run), "a multiple of 64")?;
-        let eps = source.positive("vision.attention.layer_norm_epsilon")?;
+        let eps = source.number("vision.attention.layer_norm_epsilon", EPSILONS)?;
 
         let mut program = Program::default();
         let (stream, places, out) = (program.stream(width), program.stream(2), program.stream(made / run));
@@ -142,7 +142,7 @@ fn check_kind(source: &Source) -> Result<()> {
         return Err(source.error(format_args!("this is a {kind} file; --mmproj takes the model's mmproj file")));
     }
     let kind = source.get("projector_type", Metadata::string)?;
-    source.require("projector_type", kind, kind == "qwen3vl_merger", "qwen3vl_merger: no other is implemented")?;
+    source.require_stored("projector_type", kind == "qwen3vl_merger", "qwen3vl_merger: no other is implemented")?;
     let gelu = source.get("use_gelu", Metadata::optional_bool)? == Some(true);
     source.require("use_gelu", gelu, gelu, "true")?;
     let merge = source.optional_size("vision.spatial_merge_size")?.unwrap_or(MERGE);
@@ -153,7 +153,7 @@ fn colours(source: &Source) -> Result<[(f32, f32); 3]> {
     let three = |key, least: f32| -> Result<Vec<f32>> {
         let values = source.get(key, Metadata::optional_f32s)?.unwrap_or_default();
         let sound = values.len() == 3 && values.iter().all(|value| (least..=1.0).contains(value));
-        source.require(key, format_args!("{values:?}"), sound, format_args!("three numbers from {least} to 1"))?;
+        source.require_stored(key, sound, format_args!("three numbers from {least} to 1"))?;
         Ok(values)
     };
     let (means, deviations) = (three("vision.image_mean", 0.0)?, three("vision.image_std", 0.01)?);
@@ -171,18 +171,11 @@ fn tokens(source: &Source, patch: usize, given: Option<usize>) -> Result<RangeIn
 
 /// Makes every rotary pair of a model turn by one axis of the positions that the batch feeds, and gives their stream.
 pub(super) fn feed_positions(program: &mut Program, source: &Source) -> Result<Buffer> {
-    let key = "rope.dimension_sections";
-    let sections = source.get(key, Metadata::optional_ints)?.unwrap_or_default();
-    let sound = sections.len() >= AXES && sections[0] > 0 && sections.iter().all(|pairs| (0..=256).contains(pairs));
-    source.require(
-        key,
-        format_args!("{sections:?}"),
-        sound,
-        "three counts of pairs, for a model that takes pictures",
-    )?;
+    let sections = rope::sections(source)?.unwrap_or_default();
+    source.require_stored(rope::SECTIONS, sections[0] > 0, "three counts of pairs, for a model that takes pictures")?;
     // The axes take the pairs in turn. Time takes those of an axis that has had its share.
-    let all = sections[..AXES].iter().sum::<i64>() as usize;
-    let axis = |pair: usize| Some(pair % all % AXES).filter(|&axis| pair % all / AXES < sections[axis] as usize);
+    let all: usize = sections.iter().sum();
+    let axis = |pair: usize| Some(pair % all % AXES).filter(|&axis| pair % all / AXES < sections[axis]);
 
     let stream = program.stream(AXES * GROUP_SIZES);
     for stage in &mut program.stages {

@@ -88,8 +88,7 @@ impl Plan {
     /// VRAM budget, it needs no GPU.
     pub fn new(options: &Options) -> Result<Self> {
         options.check()?;
-        let files = Files::headers(options)?;
-        Ok(Layout::new(&files.model(options)?, options, &Machine::probe_for(options.device))?.plan)
+        Ok(Layout::new(&Files::outline(options)?, options, &Machine::probe_for(options.device))?.plan)
     }
 }
 

@@ -84,7 +84,11 @@ impl Layout {
             drafting: Drafting::new(model, options, sequences)?,
             encoder: Part::new("picture encoder, with its workspace", 0, 0),
             notes: Vec::new(),
-            warnings: Vec::new(),
+            warnings: model
+                .unread_keys
+                .iter()
+                .map(|key| format!("the key `{key}` has no effect in this architecture"))
+                .collect(),
         };
         let gpu = planner.choose_gpu()?;
         let encoder = model.vision.as_ref().map(|it| EncoderLayout::new(it, gpu.as_ref(), planner.threads, sequences));

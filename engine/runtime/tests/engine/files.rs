@@ -2,7 +2,8 @@
 
 use crate::support::*;
 use serde_json::json;
-use strata_gguf::{Value, WeightType, Writer};
+use strata_gguf::{Gguf, Value, WeightType, Writer};
+use strata_runtime::Plan;
 
 /// Joins tensors row-wise wherever a block has all of them, within each expert if they are stacks.
 fn merge(edit: &mut Edit, parts: &[&str], merged: &str) {
@@ -137,7 +138,7 @@ fn shards_run_with_an_empty_first_one_and_a_layer_across_two() {
 
 #[test]
 fn keys_that_cannot_be_honoured_are_named() {
-    let cases: [(&str, Value, &str); 17] = [
+    let cases: [(&str, Value, &str); 23] = [
         (
             "general.architecture",
             "mamba".into(),
@@ -151,22 +152,80 @@ fn keys_that_cannot_be_honoured_are_named() {
         ("qwen35moe.attention.key_length", 96u32.into(), "96 wide"),
         ("qwen35moe.attention.layer_norm_rms_epsilon", f32::NAN.into(), "epsilon"),
         ("qwen35moe.attention.recurrent_layers", vec![true].into(), "recurrent_layers"),
-        ("qwen35moe.rope.scaling.type", "yarn".into(), "is yarn"),
+        ("qwen35moe.rope.scaling.type", "yarn".into(), "is \"yarn\""),
         ("qwen35moe.rope.dimension_count", 66u32.into(), "at most 64"),
         ("qwen35moe.expert_used_count", 17u32.into(), "at most 16"),
         ("qwen35moe.ssm.state_size", 64u32.into(), "must be 128"),
         ("qwen35moe.nextn_predict_layers", 5u32.into(), "less than the 5 blocks"),
         ("qwen35moe.nextn_predict_layers", 2u32.into(), "block 3 is no MTP block"),
         ("qwen35moe.rope.dimension_count", 0u32.into(), "dimension_count` is 0"),
-        ("qwen35moe.rope.freq_base", 0f32.into(), "freq_base` is 0"),
+        ("qwen35moe.rope.freq_base", 1f32.into(), "freq_base` is 1.0, but must be from 2.0"),
+        ("qwen35moe.attention.layer_norm_rms_epsilon", 1f32.into(), "epsilon` is 1.0"),
+        ("qwen35moe.rope.dimension_sections", vec![6, -5, 5, 0].into(), "three counts of pairs"),
+        ("qwen35moe.rope.dimension_sections", vec![1; 9999].into(), "...] (9999 items)"),
+        ("general.architecture", "\u{1b}[2J".into(), "is \"\\u{1b}[2J\""),
+        ("tokenizer.ggml.pre", "klingon".into(), "klingon"),
+        ("tokenizer.chat_template", 7u32.into(), "must be a string"),
     ];
-    let mut edit = Edit::of(MOE);
-    let metadata = edit.metadata.clone();
     for (key, value, text) in cases {
-        edit.metadata = metadata.clone();
-        edit.metadata.set(key, value);
-        assert_says(&refusal(&edit.write().path, json!({})), &["model.gguf", text]);
+        let header = headers_with(MOE, |metadata, _| _ = metadata.set(key, value));
+        let said = refusal(&header.path, json!({}));
+        assert_says(&said, &["model.gguf", text]);
+        assert_eq!(Plan::new(&options(&header.path, json!({}))).unwrap_err().to_string(), said);
     }
+}
+
+#[test]
+fn no_key_of_any_family_takes_an_impossible_value() {
+    // The converter writes these, and llama.cpp has no use for them either.
+    const UNUSED: [&str; 2] = ["glm5-next.attention.value_length", "glm5-next.rope.freq_base"];
+    for preset in strata_hub::presets().filter(|name| name.ends_with("-small")) {
+        let model = resolve(&format!("synth:{preset}:q8_0"));
+        let metadata = Gguf::open(&model).unwrap().metadata().clone();
+        let family = metadata.string("general.architecture").unwrap();
+        let own = metadata.iter().filter(|(key, _)| key.starts_with(family) && !UNUSED.contains(key));
+        let cases = own.flat_map(|(key, value)| {
+            let wrong = match value {
+                Value::F32(_) => [f32::NAN.into(), 3e38f32.into()],
+                Value::Array(_) => [Vec::<i32>::new().into(), "text".into()],
+                _ => [(1u64 << 40).into(), (-1).into()],
+            };
+            wrong.map(|value| (key.to_owned(), value))
+        });
+        let scaling = format!("{family}.rope.scaling.type");
+        let unknown = Value::from(if family == "deepseek4" { "longrope" } else { "yarn" });
+        for (key, value) in cases.chain([(scaling, unknown)]) {
+            let what = format!("{key} = {value}");
+            let header = headers_with(&model, |metadata, _| _ = metadata.set(&key, value));
+            let error = Plan::new(&options(&header.path, json!({ "mtp": "auto" }))).expect_err(&what);
+            assert!(error.is_bad_input() && error.to_string().contains(&key), "{what}: {error}");
+        }
+    }
+}
+
+#[test]
+fn a_key_of_another_architecture_gets_a_warning() {
+    let warnings = |model: &str| Plan::new(&options(model, json!({}))).unwrap().warnings.join("\n");
+    let header = headers_with(LLAMA, |metadata, _| _ = metadata.set("llama.attention.sliding_window", 16u32));
+    assert_says(&warnings(&header.path), &["`llama.attention.sliding_window` has no effect"]);
+    for model in [GRANITE, &small("gemma4"), &small("deepseek4")] {
+        assert!(!warnings(model).contains("no effect"), "{model}");
+    }
+}
+
+#[test]
+fn rope_divisors_must_be_positive() {
+    for divisor in [0.0, f32::NAN] {
+        let mut edit = Edit::of(LLAMA);
+        edit.put("rope_freqs.weight", &[64], WeightType::F32, &[divisor; 64]);
+        assert_says(&refusal(&edit.write().path, json!({})), &["model.gguf", "`rope_freqs.weight` holds"]);
+    }
+}
+
+#[test]
+fn the_mtp_file_of_a_wider_model_is_named() {
+    let side = headers_with(MOE, |metadata, _| _ = metadata.set("qwen35moe.embedding_length", 512u32));
+    assert_says(&refusal(MOE, json!({ "mtp": side.path })), &[&side.path, "the MTP file that came with the model"]);
 }
 
 #[test]

@@ -6,7 +6,12 @@ use crate::models::block::Block;
 use crate::models::builder::{Builder, Io, Sink};
 use crate::models::source::Source;
 use strata_gguf::{Metadata, Tensor};
-use strata_ops::{Attend, Buffer, CacheSpec, HEAD_WIDTHS, Norm, Op, Pairing, Rope, Sight};
+use strata_ops::{Attend, Buffer, CacheSpec, Cells, HEAD_WIDTHS, Holds, Norm, Op, Pairing, Rope, Sight};
+
+const KV_HEADS: &str = "attention.head_count_kv";
+
+/// A window is allocated whole, whatever the context.
+const MAX_WINDOW: usize = 1 << 17;
 
 /// An [`Attend`] without its buffers. Architectures start from the plain form, and change what differs.
 pub(crate) struct Attention {
@@ -40,13 +45,25 @@ pub(crate) fn head_width(b: &Builder, block: Block, suffix: &str) -> Result<usiz
     Ok(head)
 }
 
+/// The cells of a block that sees only the latest positions.
+pub(crate) fn window(source: &Source) -> Result<Cells> {
+    source.within("attention.sliding_window", 1..=MAX_WINDOW).map(Cells::Window)
+}
+
+/// A cache of one vector for each cell, which is the key and the value of every head.
+pub(crate) fn shared_cache(block: Block, width: usize, cells: Cells) -> Result<CacheSpec> {
+    let heads = block.optional_size(KV_HEADS)?.unwrap_or(1);
+    block.source.require(KV_HEADS, heads, heads == 1, "1: all heads share one key in this architecture")?;
+    Ok(CacheSpec { heads, width, holds: Holds::Keys, cells })
+}
+
 impl Attention {
     /// Grouped-query attention with heads of this width.
     pub(crate) fn new(block: Block, head: usize, rope: Rope) -> Result<Self> {
         let (source, heads) = (block.source, block.size("attention.head_count")?);
-        let kv_heads = block.optional_size("attention.head_count_kv")?.unwrap_or(heads);
+        let kv_heads = block.optional_size(KV_HEADS)?.unwrap_or(heads);
         let divides = heads.is_multiple_of(kv_heads);
-        source.require("attention.head_count_kv", kv_heads, divides, format_args!("a divisor of the {heads} heads"))?;
+        source.require(KV_HEADS, kv_heads, divides, format_args!("a divisor of the {heads} heads"))?;
         let causal = source.get("attention.causal", Metadata::optional_bool)?.unwrap_or(true);
         source.require("attention.causal", causal, causal, "true in a model that generates text")?;
         Ok(Self {

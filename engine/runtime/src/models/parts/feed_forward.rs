@@ -2,6 +2,7 @@
 
 use crate::models::block::Block;
 use crate::models::builder::{Builder, Io, Sink};
+use crate::models::source::FACTORS;
 use crate::{Error, Result};
 use strata_gguf::{Metadata, WeightType};
 use strata_ops::experts::ExpertTable;
@@ -83,7 +84,7 @@ pub(crate) fn router(b: &mut Builder, block: Block, input: Buffer, scoring: Scor
     let gating = source.optional_size("expert_gating_func")?.unwrap_or(code);
     let rule = format_args!("{code}: only {name} routing is implemented for this architecture");
     source.require("expert_gating_func", gating, gating == code, rule)?;
-    let scale = source.optional_positive("expert_weights_scale")?.unwrap_or(1.0);
+    let scale = source.optional_number("expert_weights_scale", FACTORS)?.unwrap_or(1.0);
     let sound = scale == 1.0 || !matches!(scoring, Scoring::Softmax { .. });
     source.require("expert_weights_scale", scale, sound, "1: this architecture has no other scale")?;
     let matrix = block.matrix("ffn_gate_inp", b.width, experts)?;

@@ -28,14 +28,14 @@ pub(crate) struct Ngrams {
 }
 
 impl Ngrams {
-    fn read(source: &Source) -> Result<Self> {
+    fn read(source: &Source, vocabulary: usize) -> Result<Self> {
         let length = source.within("ple.ngram_size", 2..=MAX_LENGTH)?;
         let heads = (length - 1) * source.within("ple.heads_per_ngram", 1..=MAX_HEADS_FOR_A_LENGTH)?;
         let list = |key, count: usize, least: i64| -> Result<Vec<u64>> {
             let list = source.get(key, Metadata::ints)?;
             let sound = list.get(..count).is_some_and(|list| list.iter().all(|&entry| entry >= least));
             let rule = format_args!("a list of {count} numbers from {least} up");
-            source.require(key, source.value(key).expect("it was just read"), sound, rule)?;
+            source.require_stored(key, sound, rule)?;
             Ok(list[..count].iter().map(|&entry| entry as u64).collect())
         };
         let (offsets, sizes) = (list("ple.head_offsets", heads, 0)?, list("ple.head_vocab_sizes", heads, 1)?);
@@ -43,13 +43,14 @@ impl Ngrams {
         // Converters pad the table beyond the rows that the heads reach.
         let reached = heads.iter().map(|(first, rows)| (first + rows) as usize).max();
         let rows = reached.max(source.peek(TABLE).map(Tensor::rows)).expect("there is a head");
-        let end = source.within("ple.eos_token_id", 0..=Token::MAX as usize)? as Token;
+        let token = |key| source.within(key, 0..=vocabulary - 1).map(|token| token as Token);
+        let (end, picture) = (token("ple.eos_token_id")?, "ple.image_token_id");
         Ok(Self {
             table: source.tensor(TABLE, &[source.size("embedding_length_per_layer_input")?, rows])?,
             multipliers: list("ple.layer_multipliers", length, 0)?,
             heads,
             end,
-            picture: source.optional_size("ple.image_token_id")?.map_or(end, |token| token as Token),
+            picture: source.optional_size(picture)?.map_or(Ok(end), |_| token(picture))?,
         })
     }
 
@@ -77,15 +78,19 @@ impl Ngrams {
 /// The one of the trunk's `blocks` before which the n-grams join the streams, if the model has a table.
 pub(crate) fn place(source: &Source, blocks: usize) -> Result<Option<usize>> {
     let listed = source.get("ple.layers", Metadata::optional_ints)?.unwrap_or_default();
-    let sound = listed.len() <= 1 && listed.iter().all(|block| (0..blocks as i64).contains(block));
-    source.require("ple.layers", format_args!("{listed:?}"), sound, format_args!("one of the {blocks} blocks"))?;
+    let sound = match listed[..] {
+        [] => !source.has(TABLE),
+        [block] => (0..blocks as i64).contains(&block),
+        _ => false,
+    };
+    source.require_stored("ple.layers", sound, format_args!("one of the {blocks} blocks"))?;
     Ok(listed.first().map(|&block| block as usize))
 }
 
 /// The rows give a value, which each stream gains as far as it agrees with their key, and then its convolution.
 pub(crate) fn sublayer(b: &mut Builder, block: Block, streams: Buffer) -> Result<()> {
     let (source, width) = (block.source, STREAMS * b.width);
-    let ngrams = Ngrams::read(source)?;
+    let ngrams = Ngrams::read(source, b.embedding.rows())?;
     let (rows, dilation) = (b.local(ngrams.heads() * ngrams.table.columns()), ngrams.multipliers.len());
     b.ngrams = Some(ngrams);
     b.push(Op::Feed { out: rows });

@@ -3,7 +3,7 @@
 use crate::Result;
 use crate::models::block::Block;
 use crate::models::builder::{Builder, Io, Sink};
-use crate::models::source::Source;
+use crate::models::source::{EPSILONS, Source};
 use strata_ops::{Activation, Blend, Buffer, Matrix, Norm, Op, ReadStreams, STREAMS, Sinkhorn, WriteStreams};
 
 const MAX_SINKHORN_ROUNDS: usize = 256;
@@ -29,7 +29,7 @@ impl Scheme {
     pub(crate) fn sinkhorn(source: &Source) -> Result<Self> {
         source.expect("hyper_connection.count", STREAMS)?;
         let rounds = source.within("hyper_connection.sinkhorn_iterations", 1..=MAX_SINKHORN_ROUNDS)?;
-        Ok(Self::Sinkhorn { rounds, eps: source.positive("hyper_connection.epsilon")? })
+        Ok(Self::Sinkhorn { rounds, eps: source.number("hyper_connection.epsilon", EPSILONS)? })
     }
 
     pub(crate) fn streams(self) -> usize {
