@@ -217,8 +217,8 @@ impl Backend for Cpu {
         self.sequences.save_state(slot)
     }
 
-    fn load_state(&mut self, slot: usize, saved: &[u8]) -> Result<()> {
-        self.sequences.load_state(slot, saved)
+    fn load_state(&mut self, slot: usize, position: usize, saved: &[u8]) -> Result<()> {
+        self.sequences.load_state(slot, position, saved)
     }
 
     fn save_pages(&mut self, slot: usize, first: usize, out: &mut [u8]) -> Result<()> {

@@ -204,7 +204,8 @@ impl Sequences {
         Ok(saved)
     }
 
-    pub fn load_state(&mut self, slot: usize, saved: &[u8]) -> Result<()> {
+    pub fn load_state(&mut self, slot: usize, position: usize, saved: &[u8]) -> Result<()> {
+        let position = (!self.states.is_empty()).then_some(position);
         let sequence = self.slot(slot)?;
         let parts = saved.strip_prefix(STATE_TAG).and_then(<[u8]>::split_first_chunk);
         let size: usize = sequence.state_parts().map(|part| part.len()).sum();
@@ -212,7 +213,7 @@ impl Sequences {
             let len = saved.len();
             return Err(Error::Refused(format!("a state of {len} bytes was not saved by this model on the CPU")));
         };
-        sequence.progress = Progress::from_bytes(*progress);
+        sequence.progress = Progress::from_bytes(*progress, position)?;
         for part in sequence.state_parts() {
             part.copy_from_slice(rest.split_off(..part.len()).expect("the size was checked"));
         }

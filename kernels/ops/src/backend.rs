@@ -165,7 +165,7 @@ pub trait Backend: Send {
     /// The logits of one of the batch's rows that the last call of [`head`](Self::head) covered.
     fn logits(&mut self, row: usize) -> Result<Vec<f32>>;
 
-    /// Waits until the last batch has finished.
+    /// Waits until the last batch has finished. Once the device is of no more use, every call fails.
     fn finish(&mut self) -> Result<()>;
 
     /// The last batch's rows of a buffer, one after another. A local buffer is whole only if the batch fits a chunk.
@@ -177,8 +177,9 @@ pub trait Backend: Send {
     /// The recurrent states, rings and windows of a sequence. Only the same kind of backend can load them.
     fn save_state(&mut self, slot: usize) -> Result<Vec<u8>>;
 
-    /// Restores what [`save_state`](Self::save_state) gave, to any slot.
-    fn load_state(&mut self, slot: usize, saved: &[u8]) -> Result<()>;
+    /// Restores what [`save_state`](Self::save_state) gave, to any slot. It refuses a recurrent state that cannot
+    /// continue at `position`.
+    fn load_state(&mut self, slot: usize, position: usize, saved: &[u8]) -> Result<()>;
 
     /// Copies out consecutive [pages](crate::kv) of a sequence: as many as fill `out`.
     fn save_pages(&mut self, slot: usize, first: usize, out: &mut [u8]) -> Result<()>;

@@ -14,6 +14,7 @@ pub const PAGE_CELLS: usize = 64;
 #[allow(non_camel_case_types)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 #[serde(into = "&str", try_from = "String")]
+#[non_exhaustive]
 pub enum KvFormat {
     /// Half precision.
     #[default]
@@ -32,6 +33,7 @@ pub enum KvFormat {
 
 impl KvFormat {
     /// Every format.
+    #[doc(hidden)]
     pub const ALL: [Self; 6] = [Self::F16, Self::Q8_0, Self::Int8, Self::K8V4, Self::Q4_0, Self::F32];
 
     /// The name that options use.
@@ -40,7 +42,7 @@ impl KvFormat {
     }
 
     /// The encodings of keys and of values.
-    pub const fn encodings(self) -> [Encoding; 2] {
+    const fn encodings(self) -> [Encoding; 2] {
         match self {
             Self::F16 => [Encoding::F16; 2],
             Self::Q8_0 => [Encoding::Q8_0; 2],

@@ -48,16 +48,18 @@ impl Progress {
 
     /// Moves past a segment, and returns how many logged rows must be replayed before it.
     pub fn advance(&mut self, segment: &Segment) -> Result<usize> {
-        let reach = self.firm..=self.firm + self.tentative;
-        let replay = match segment.position {
-            0 => 0,
-            position if reach.contains(&position) => position - self.firm,
-            position => {
-                return Err(Error::Refused(format!("a recurrent state at {reach:?} cannot continue at {position}")));
-            }
-        };
+        let replay = self.replay(segment.position)?;
         *self = Self { firm: segment.position + segment.rows - segment.tentative, tentative: segment.tentative };
         Ok(replay)
+    }
+
+    fn replay(self, position: usize) -> Result<usize> {
+        let reach = self.firm..=self.firm + self.tentative;
+        match position {
+            0 => Ok(0),
+            _ if reach.contains(&position) => Ok(position - self.firm),
+            _ => Err(Error::Refused(format!("a recurrent state at {reach:?} cannot continue at {position}"))),
+        }
     }
 
     /// Its form in a saved state.
@@ -65,10 +67,12 @@ impl Progress {
         ((self.firm * MAX_WINDOW + self.tentative) as u64).to_le_bytes()
     }
 
-    /// The inverse of [`to_bytes`](Self::to_bytes).
-    pub fn from_bytes(bytes: [u8; Self::BYTES]) -> Self {
+    /// The inverse of [`to_bytes`](Self::to_bytes). A sequence with recurrent states gives the position where it will
+    /// continue, and is refused if it cannot.
+    pub fn from_bytes(bytes: [u8; Self::BYTES], position: Option<usize>) -> Result<Self> {
         let packed = u64::from_le_bytes(bytes) as usize;
-        Self { firm: packed / MAX_WINDOW, tentative: packed % MAX_WINDOW }
+        let progress = Self { firm: packed / MAX_WINDOW, tentative: packed % MAX_WINDOW };
+        position.map_or(Ok(0), |position| progress.replay(position)).map(|_| progress)
     }
 }
 
@@ -82,7 +86,8 @@ mod tests {
         let mut progress = Progress::default();
         assert_eq!(progress.advance(&segment(0, 10, 0)).unwrap(), 0);
         assert_eq!(progress.advance(&segment(10, 4, 3)).unwrap(), 0);
-        assert_eq!(Progress::from_bytes(progress.to_bytes()), progress);
+        assert_eq!(Progress::from_bytes(progress.to_bytes(), Some(12)).unwrap(), progress);
+        assert!(Progress::from_bytes(progress.to_bytes(), Some(15)).is_err());
         assert!(progress.advance(&segment(10, 1, 0)).is_err());
         assert!(progress.advance(&segment(15, 1, 0)).is_err());
         assert_eq!(progress.advance(&segment(13, 1, 0)).unwrap(), 2);

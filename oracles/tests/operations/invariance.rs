@@ -225,7 +225,7 @@ fn restored(rig: &Rig, change: fn(&mut Setup)) -> Outcome {
 
     let mut second = rig.open(change)?;
     rig.model.run(&mut *second, &[Pass::decode(&[(1, 0, 2), (5, 0, 4)]).drafted()])?;
-    second.load_state(5, &state)?;
+    second.load_state(5, PROMPT + 6, &state)?;
     second.load_pages(5, 0, &pages[..page])?;
     second.load_pages(5, 1, &pages[page..])?;
     same(&rig.model.run(&mut *second, &rest.map(|pass| pass.moved_to(5)))?, &expected)

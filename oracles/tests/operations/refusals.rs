@@ -38,7 +38,8 @@ fn refusals(target: Target) -> Outcome {
     let calls = [
         ("a head beyond the batch", backend.head(3..6).is_err()),
         ("logits beyond the batch", backend.logits(5).is_err()),
-        ("a state that is cut short", backend.load_state(0, &state[..state.len() - 1]).is_err()),
+        ("a state that is cut short", backend.load_state(0, 5, &state[..state.len() - 1]).is_err()),
+        ("a state from another position", backend.load_state(0, 6, &state).is_err()),
         ("part of a page", backend.load_pages(0, 0, &[0; 100]).is_err()),
     ];
     for (call, refused) in calls {

@@ -190,7 +190,7 @@ impl Conversations {
         let Slot { history, checkpoints, .. } = &self.slots[slot];
         let live = in_place && position == history.tokens.len();
         if let Some(checkpoint) = checkpoints.iter().find(|checkpoint| !live && checkpoint.position == position) {
-            match (backend.load_state(slot, &checkpoint.state), self.disk.as_mut().zip(file)) {
+            match (backend.load_state(slot, position, &checkpoint.state), self.disk.as_mut().zip(file)) {
                 // A build that lays out its states otherwise may have written the file. If it stayed, every request
                 // that starts like it would fail.
                 (Err(strata_ops::Error::Refused(cause)), Some((disk, file))) => {

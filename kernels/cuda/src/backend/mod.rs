@@ -177,13 +177,14 @@ impl Backend for Cuda {
         self.executor.stream.download(state, sequences.start + slot * sequences.slot_bytes).map(|()| saved)
     }
 
-    fn load_state(&mut self, slot: usize, saved: &[u8]) -> Result<()> {
+    fn load_state(&mut self, slot: usize, position: usize, saved: &[u8]) -> Result<()> {
         self.enter(slot)?;
         let sequences = &self.setup.layout.sequences;
         let parts = saved.split_first_chunk().filter(|(_, state)| state.len() == sequences.slot_bytes);
         let foreign = || Error::Refused(format!("a saved state of {} bytes is not this model's", saved.len()));
         let (&progress, state) = parts.ok_or_else(foreign)?;
-        self.progress[slot] = Progress::from_bytes(progress);
+        let position = (!self.setup.program.states.is_empty()).then_some(position);
+        self.progress[slot] = Progress::from_bytes(progress, position)?;
         self.executor.stream.upload(sequences.start + slot * sequences.slot_bytes, state)
     }
 
