@@ -11,6 +11,7 @@ use strata::{Engine, Event, KvFormat, Options, Request};
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut options = Options::new(std::env::args().nth(1).ok_or("usage: ask MODEL")?);
     options.kv = KvFormat::Q8_0;
+    options.max_context = 2048.into();
     let engine = Engine::open(&options)?;
     println!("{}", engine.plan().summary());
 

@@ -1,7 +1,7 @@
 //! The `strata` program, from the command line.
 
 use serde_json::Value;
-use std::io::Write;
+use std::io::{BufRead, BufReader, Read, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -53,6 +53,7 @@ fn strata(arguments: &str) -> Outcome {
 fn run_prints_the_same_answer_as_text_and_as_json() {
     let json = strata(&format!("run {SMALL} -p hello -n 12 --json")).json();
     assert_eq!((json["tokens"].as_array().unwrap().len(), &json["finish"]), (12, &"length".into()));
+    assert!(json["format"] == "strata-run/1" && json["plan"]["format"] == "strata-plan/1");
     let text = strata(&format!("run {SMALL} -p hello -n 12 --cap 1 --mtp 2"));
     assert_eq!(text.out, format!("{}\n", json["text"].as_str().unwrap()));
     assert!(text.log.contains("tok/s") && text.log.contains("from disk"), "{}", text.log);
@@ -67,9 +68,9 @@ fn a_profile_lists_the_operations_of_both_kinds() {
     let run = strata(&format!("run {SMALL} --synthetic 70 -n 4 --repeat 2 --profile --json"));
     assert_eq!(run.out.lines().count(), 3);
     let operations = run.json()["profile"]["operations"].take();
-    for kind in ["prompt", "decode"] {
+    for phase in ["prompt", "decode"] {
         let mut operations = operations.as_array().unwrap().iter();
-        assert!(operations.any(|op| op["kind"] == kind && op["name"] == "experts" && op["bytes"].as_u64() > Some(0)));
+        assert!(operations.any(|op| op["phase"] == phase && op["name"] == "experts" && op["bytes"].as_u64() > Some(0)));
     }
 }
 
@@ -85,7 +86,6 @@ fn a_chat_answers_each_line_and_reuses_the_turns_before() {
 #[test]
 #[cfg(target_os = "linux")]
 fn memory_stays_flat_and_within_the_plan_over_hundreds_of_prompts() {
-    use std::io::{BufRead, BufReader};
     let options = format!("{SMALL} --max-context 256 --cap 8 --park-mib 4");
     let planned = strata(&format!("plan {options} --json")).json()["ram_mib"].as_f64().unwrap();
     // Writing the model into the cache is not part of the plan.
@@ -161,9 +161,105 @@ fn bad_input_exits_with_two() {
         ("--pack x", "GGUF itself"),
         ("--max-context 4", "the context holds 4"),
         ("--top-p 2", "top_p is 2"),
+        ("-n -1", "`-1` is not a count"),
+        ("-c 4096", "--max-context"),
+        ("-ngl 99", "--vram-budget-mib"),
+        ("world", "in quotes"),
     ];
     cases.iter().for_each(|(option, text)| strata(&format!("run {SMALL} -p hello {option}")).is_refused(text));
     strata("run -p hello").is_refused("--model");
+    strata("inspect -m a.gguf").is_refused("strata inspect MODEL");
+}
+
+#[test]
+fn an_answer_that_fills_the_context_says_so() {
+    let run = strata(&format!("run {SMALL} --tokens 1,2 --ignore-eos --max-context 8"));
+    assert!(run.code == Some(0) && run.log.contains("warning: the answer ended because the context"), "{}", run.log);
+}
+
+#[test]
+fn a_weight_that_is_not_finite_fails_the_run_with_the_reason() {
+    let folder = tempfile::tempdir().unwrap();
+    assert_eq!(strata_in(folder.path(), "import synth:granitemoe-small -o a.gguf").code, Some(0));
+    let whole = std::fs::read(folder.path().join("a.gguf")).unwrap();
+    let file = strata_gguf::Gguf::open(folder.path().join("a.gguf")).unwrap();
+    for (name, value) in [
+        ("blk.0.attn_k.weight", f32::NAN),
+        ("blk.1.ffn_gate_inp.weight", f32::NAN),
+        ("blk.0.attn_v.weight", f32::INFINITY),
+    ] {
+        let (mut bytes, tensor) = (whole.clone(), file.tensors().iter().find(|it| it.name == name).unwrap());
+        bytes[tensor.location().1 as usize..][..4].copy_from_slice(&value.to_le_bytes());
+        std::fs::write(folder.path().join("b.gguf"), bytes).unwrap();
+        let run = strata_in(folder.path(), "run -m b.gguf --threads 1 --tokens 1,2 -n 2");
+        assert!(run.code == Some(1) && run.out.is_empty() && run.log.contains("not finite"), "{name}: {}", run.log);
+    }
+}
+
+#[test]
+fn a_closed_pipe_ends_a_command_quietly() {
+    let endless = format!("run {SMALL} -p hello --ignore-eos");
+    for arguments in [&endless, "plan -m synth:llama-small", "inspect synth:llama-small", "doctor", "completions zsh"] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let output = command(&std::env::temp_dir(), arguments).stdout(writer).output().unwrap();
+        let log = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success() && !log.contains("error"), "{arguments}: {log}");
+    }
+}
+
+/// Options that leave two files when the engine ends.
+#[cfg(unix)]
+const SAVING: &str = "--park-dir parked --expert-profile parked/usage";
+
+#[test]
+#[cfg(unix)]
+fn a_signal_ends_a_run_or_a_server_after_it_has_saved() {
+    let message = "some words ".repeat(20) + "\n";
+    // What to run, the line of its log after which it gets a signal, the signal, the exit code and the files.
+    for (arguments, ready, signal, code, files) in [
+        ("run -n 2", "prompt", "-INT", 130, 2),
+        ("run -p hello --ignore-eos --json", "loaded", "-TERM", 143, 1),
+        ("serve --port 0", "serving", "-INT", 0, 1),
+        ("serve --port 0", "serving", "-TERM", 0, 1),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        let mut command = command(folder.path(), &format!("{arguments} {SMALL} {SAVING}"));
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+        let (mut input, mut log) = (child.stdin.take().unwrap(), BufReader::new(child.stderr.take().unwrap()));
+        input.write_all(message.as_bytes()).unwrap();
+        assert!(log.by_ref().lines().any(|line| line.unwrap().starts_with(ready)));
+        assert!(Command::new("sh").args(["-c", &format!("kill {signal} {}", child.id())]).status().unwrap().success());
+        let rest = std::io::read_to_string(log).unwrap();
+        assert!(child.wait().unwrap().code() == Some(code) && !rest.contains("error"), "{arguments}: {rest}");
+        assert_eq!(std::fs::read_dir(folder.path().join("parked")).unwrap().count(), files, "{arguments}");
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_disk_that_takes_no_more_is_reported_and_keeps_what_it_had() {
+    let (folder, first) = (tempfile::tempdir().unwrap(), "some words ".repeat(20) + "\n");
+    let files = || {
+        let paths = std::fs::read_dir(folder.path().join("parked")).unwrap().map(|file| file.unwrap().path());
+        paths.map(|path| (std::fs::read(&path).unwrap(), path)).collect::<std::collections::BTreeSet<_>>()
+    };
+    assert_eq!(strata_in(folder.path(), "import synth:qwen35moe-small:q8_0 -o a.gguf").code, Some(0));
+    let mut chat = command(folder.path(), &format!("run -m a.gguf --threads 1 {SAVING} -n 2 --temp 0"));
+    assert_eq!(finish(&mut chat, &first).code, Some(0));
+    let before = files();
+
+    // A limit on the size of files makes a write fail as a full disk does. The profile is smaller than one block.
+    for (blocks, reports) in [(0, "writing the expert profile"), (64, "cannot park a conversation")] {
+        let mut limited = Command::new("sh");
+        limited.args(["-c", &format!("ulimit -f {blocks}; exec \"$@\""), "sh"]);
+        limited.arg(chat.get_program()).args(chat.get_args()).current_dir(folder.path());
+        limited.envs(chat.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        let run = finish(&mut limited, &format!("{first}and then?\n"));
+        assert!(run.code == Some(0) && run.log.contains(reports), "{}", run.log);
+        let changed: Vec<_> = files().symmetric_difference(&before).map(|(_, path)| path.clone()).collect();
+        assert!(changed.iter().all(|path| blocks > 0 && path.ends_with("usage")), "{changed:?}");
+    }
 }
 
 #[test]

@@ -14,7 +14,7 @@ pub use cgroup::cgroup_room;
 pub use files::{read_at, read_exact_at, symlink, write_all_at};
 pub use os::{
     cached_share, cpu_seconds_except, create_unnamed, drop_pages, evict, expect_random_reads, link_unnamed,
-    open_direct, peak_resident_bytes, prefer_huge_pages, resident_bytes, tie_to_parent,
+    open_direct, peak_resident_bytes, prefer_huge_pages, resident_bytes, survive_large_files, tie_to_parent,
 };
 
 /// The size of a huge page.

@@ -111,6 +111,12 @@ pub fn tie_to_parent(command: &mut Command) {
     }
 }
 
+/// Makes a write beyond the process's limit on the size of files fail, as on a full disk, and not end the process.
+pub fn survive_large_files() {
+    // SAFETY: ignoring a signal installs no handler.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+}
+
 fn status_bytes(pid: u32, field: &str) -> Option<u64> {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
     let kib: u64 = status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse().ok())?;

@@ -34,6 +34,8 @@ pub unsafe fn drop_pages(_: &[u8]) {}
 
 pub fn tie_to_parent(_: &mut Command) {}
 
+pub fn survive_large_files() {}
+
 pub fn resident_bytes(_: u32) -> Option<u64> {
     None
 }

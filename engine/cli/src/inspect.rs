@@ -1,8 +1,9 @@
 //! `strata inspect`.
 
+use crate::output::print;
 use anyhow::Result;
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::fmt::Write;
 use strata_gguf::Tensor;
 
 #[derive(clap::Args)]
@@ -25,7 +26,7 @@ fn printable(text: &str) -> String {
 
 pub(crate) fn inspect(args: &Args) -> Result<()> {
     let file = strata_hub::headers(&args.model)?;
-    let mut out = io::stdout().lock();
+    let mut out = String::new();
     for (key, value) in file.metadata().iter() {
         writeln!(out, "{:<48} {}", printable(key), printable(&value.to_string()))?;
     }
@@ -48,5 +49,5 @@ pub(crate) fn inspect(args: &Args) -> Result<()> {
             writeln!(out, "{name:<16}{:>8}{weights:>18}{mib:>12.1}{bits:>8.2}", tensors.len())?;
         }
     }
-    Ok(())
+    Ok(print(out)?)
 }

@@ -2,22 +2,33 @@
 
 mod inspect;
 mod log;
+mod output;
 mod run;
+mod signals;
+mod tips;
 
+use crate::output::{Unwritable, print};
+use crate::signals::Signal;
 use anyhow::Result;
-use clap::{CommandFactory, Parser};
-use std::io::{self, Write};
+use clap::{CommandFactory, FromArgMatches, Parser};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use strata_gguf::WeightType;
-use strata_runtime::{Error, Machine, Options, Plan};
+use strata_runtime::{Engine, Error, Machine, Options, Plan};
+use strata_serve::Server;
+
+const AFTER_HELP: &str = "\
+Try:
+  strata run -m hf:HuggingFaceTB/SmolLM2-135M-Instruct -p \"What is the capital of France?\"
+
+Exit codes: 0 done, 1 a run failed, 2 bad input.";
 
 /// Runs mixture-of-experts language models on a GPU that is too small for them
 #[derive(Parser)]
-#[command(name = "strata", version, after_help = "Exit codes: 0 done, 1 a run failed, 2 bad input.")]
+#[command(name = "strata", version, after_help = AFTER_HELP)]
 enum Command {
     /// Serve a model over the OpenAI, Anthropic and llama.cpp protocols
-    #[command(long_flag = "serve")]
+    #[command(long_flag = "serve", override_usage = "strata serve -m <MODEL> [OPTIONS]")]
     Serve {
         #[command(flatten)]
         options: Box<Options>,
@@ -25,8 +36,10 @@ enum Command {
         server: strata_serve::Args,
     },
     /// Answer a prompt, or chat in the terminal
+    #[command(override_usage = "strata run -m <MODEL> [-p <TEXT>] [OPTIONS]")]
     Run(Box<run::Args>),
     /// Show where every MiB would go, from the model's headers alone
+    #[command(override_usage = "strata plan -m <MODEL> [OPTIONS]")]
     Plan {
         #[command(flatten)]
         options: Box<Options>,
@@ -55,30 +68,36 @@ enum Command {
 
 /// Runs the command line.
 pub fn main() -> ExitCode {
-    let command = Command::parse();
+    let command = parse().unwrap_or_else(|error| error.exit());
     log::start();
-    match execute(command) {
-        Ok(()) => ExitCode::SUCCESS,
-        // A reader such as `head` has all that it wanted.
-        Err(error) if error.downcast_ref().is_some_and(|e: &io::Error| e.kind() == io::ErrorKind::BrokenPipe) => {
-            ExitCode::SUCCESS
-        }
-        Err(error) => {
-            tracing::error!("{error}");
-            ExitCode::from(if is_bad_input(&error) { 2 } else { 1 })
-        }
+    let Err(error) = execute(command) else { return ExitCode::SUCCESS };
+    if let Some(signal) = error.downcast_ref::<Signal>() {
+        return ExitCode::from(signal.exit_code());
     }
+    if error.downcast_ref().is_some_and(Unwritable::is_closed) {
+        return ExitCode::SUCCESS;
+    }
+    tracing::error!("{error}");
+    ExitCode::from(if is_bad_input(&error) { 2 } else { 1 })
+}
+
+fn parse() -> Result<Command, clap::Error> {
+    // So that `-n -1` is refused as a value, and not as an unknown option.
+    let signed = |arg: clap::Arg| if arg.get_action().takes_values() { arg.allow_negative_numbers(true) } else { arg };
+    let matches = Command::command().mut_subcommands(|command| command.mut_args(signed)).try_get_matches();
+    let arguments = || std::env::args_os().skip(1).map(|it| it.to_string_lossy().into()).collect::<Vec<_>>();
+    Command::from_arg_matches(&matches.map_err(|error| tips::add(error, &arguments()))?)
 }
 
 fn execute(command: Command) -> Result<()> {
     match command {
-        Command::Serve { options, server } => strata_serve::run(&options, &server)?,
+        Command::Serve { options, server } => serve(&options, &server)?,
         Command::Run(args) => run::run(&args)?,
         Command::Plan { options, json } => {
             let plan = Plan::new(&options)?;
             let text = if json { serde_json::to_string_pretty(&plan)? } else { plan.to_string() };
             plan.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-            writeln!(io::stdout(), "{}", text.trim_end())?;
+            print(format_args!("{}\n", text.trim_end()))?;
         }
         Command::Import { model, output, quant } => {
             strata_hub::import(&model, &output, quant)?;
@@ -89,21 +108,28 @@ fn execute(command: Command) -> Result<()> {
             // The generator panics when its writer fails.
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "strata", &mut script);
-            io::stdout().write_all(&script)?;
+            print(String::from_utf8_lossy(&script))?;
         }
         Command::Doctor => {
             let hub = strata_hub::Hub::from_env();
-            let mut out = io::stdout();
-            write!(out, "strata    {}\n{}", env!("CARGO_PKG_VERSION"), Machine::probe())?;
-            writeln!(out, "models    {}\ndownloads {}", hub.cache.display(), hub.hf_cache.display())?;
+            print(format_args!("strata    {}\n{}", env!("CARGO_PKG_VERSION"), Machine::probe()))?;
+            print(format_args!("models    {}\ndownloads {}\n", hub.cache.display(), hub.hf_cache.display()))?;
         }
     }
     Ok(())
+}
+
+/// Loads the model and serves it until SIGTERM or Ctrl-C. A second signal ends the requests under way.
+fn serve(options: &Options, args: &strata_serve::Args) -> Result<()> {
+    options.check()?;
+    let server = Server::bind(args)?;
+    let (engine, stopper) = (Engine::open(options)?, server.stopper());
+    signals::watch(move |_| stopper.stop())?;
+    Ok(server.serve(engine)?)
 }
 
 fn is_bad_input(error: &anyhow::Error) -> bool {
     error.downcast_ref().is_some_and(Error::is_bad_input)
         || error.downcast_ref().is_some_and(strata_hub::Error::is_bad_input)
         || error.downcast_ref().is_some_and(strata_gguf::Error::is_bad_input)
-        || error.is::<strata_runtime::text::TextError>()
 }

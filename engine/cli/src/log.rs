@@ -23,12 +23,16 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
 
 /// Logs at the level that `STRATA_LOG` names, or at `info`. Errors are always shown.
 pub(crate) fn start() {
-    let level = std::env::var("STRATA_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(Level::INFO);
+    let named = std::env::var("STRATA_LOG").ok().filter(|name| !name.is_empty());
+    let level = named.as_ref().map_or(Some(Level::INFO), |name| name.parse().ok());
     // Reporting a failed write would panic, and a server must outlive the reader of its log.
     tracing_subscriber::fmt()
         .log_internal_errors(false)
-        .with_max_level(level)
+        .with_max_level(level.unwrap_or(Level::INFO))
         .with_writer(std::io::stderr)
         .event_format(Plain)
         .init();
+    if let (Some(name), None) = (named, level) {
+        tracing::warn!("STRATA_LOG={name} is not error, warn or info, so the level is info");
+    }
 }

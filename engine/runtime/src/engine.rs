@@ -6,17 +6,17 @@ use crate::files::Files;
 use crate::ngram_table::NgramTable;
 use crate::pictures::{Pictures, Placer};
 use crate::plan::{Layout, MIB, Machine};
-use crate::scheduler::{Job, Scheduler, SharedStats, Task};
+use crate::scheduler::{Job, Scheduler, Shared, Task};
 use crate::{
     Completion, Error, Event, OpTime, Options, Picture, Plan, Request, Result, Sampling, Stats, Token, backend,
 };
+use std::fmt::{self, Debug, Formatter};
 use std::ops::ControlFlow;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
-use strata_gguf::Gguf;
 use strata_ops::kv::PAGE_CELLS;
 use strata_text::{ChatTemplate, Tokenizer};
 
@@ -28,16 +28,23 @@ const DEFAULT_PARK_DISK_MIB: usize = 16384;
 /// places for them, and frees the memory.
 pub struct Engine {
     plan: Plan,
-    file: Gguf,
+    path: PathBuf,
     name: String,
     vocabulary: usize,
+    sampling: Sampling,
     tokenizer: Arc<Tokenizer>,
     chat_template: Arc<ChatTemplate>,
     placer: Option<Placer>,
-    stats: SharedStats,
+    shared: Arc<Shared>,
     // The sender is dropped first, which ends the thread that the next field waits for.
     jobs: Sender<Job>,
-    _worker: Worker,
+    worker: Worker,
+}
+
+impl Debug for Engine {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Engine").field("path", &self.path).field("plan", &self.plan).finish_non_exhaustive()
+    }
 }
 
 struct Worker(Option<JoinHandle<()>>);
@@ -63,7 +70,7 @@ impl Drop for Ticket {
 }
 
 fn stopped<Cause>(_: Cause) -> Error {
-    Error::Failed("the engine's thread has stopped".into())
+    Error::Stopped("its thread has ended".into())
 }
 
 impl Engine {
@@ -101,13 +108,13 @@ impl Engine {
         let placer = model.vision.clone().map(|vision| Placer::new(vision, &tokenizer, filler));
 
         let ((jobs, inbox), (report, loaded)) = (mpsc::channel(), mpsc::channel());
-        let stats = SharedStats::default();
-        let (options, shared, ends) = (options.clone(), stats.clone(), tokenizer.end_tokens().to_vec());
+        let shared = Arc::<Shared>::default();
+        let (options, published, ends) = (options.clone(), shared.clone(), tokenizer.end_tokens().to_vec());
         let work = move || match backend::open(&model.program, &layout, &options)
             .and_then(|backend| Ok((backend, backend::open_encoder(&model, &layout)?)))
         {
             Ok(backends) => {
-                let scheduler = Scheduler::new(backends, model, table, layout, ends, disk, shared);
+                let scheduler = Scheduler::new(backends, model, table, layout, ends, disk, published);
                 let _ = report.send(Ok(()));
                 scheduler.run(&inbox);
             }
@@ -115,11 +122,12 @@ impl Engine {
         };
         let worker = thread::Builder::new().name("strata-engine".into()).spawn(work);
         let worker = worker.map_err(|cause| Error::Failed(format!("cannot start the engine's thread: {cause}")))?;
-        let _worker = Worker(Some(worker));
+        let worker = Worker(Some(worker));
         loaded.recv().map_err(stopped)??;
-        let (name, file) = (files.name(), files.model);
+        let (name, path) = (files.name(), files.model.paths()[0].clone());
+        let sampling = Sampling::of_model(files.model.metadata());
         let (tokenizer, chat_template) = (Arc::new(tokenizer), Arc::new(chat_template));
-        Ok(Self { plan, file, name, vocabulary, tokenizer, chat_template, placer, stats, jobs, _worker })
+        Ok(Self { plan, path, name, vocabulary, sampling, tokenizer, chat_template, placer, shared, jobs, worker })
     }
 
     /// The plan that it was loaded with.
@@ -127,9 +135,9 @@ impl Engine {
         &self.plan
     }
 
-    /// The model's file: its metadata, tensors and paths.
-    pub fn file(&self) -> &Gguf {
-        &self.file
+    /// The model's GGUF file, or its first shard. After a download or an import, it lies in the cache.
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     /// The model's name: the one in its metadata, or else its file's.
@@ -154,12 +162,22 @@ impl Engine {
 
     /// The sampling that the model's file recommends, with llama.cpp's defaults where it is silent.
     pub fn default_sampling(&self) -> Sampling {
-        Sampling::of_model(self.file.metadata())
+        self.sampling.clone()
     }
 
     /// What it is doing. This never waits for a step.
     pub fn stats(&self) -> Stats {
-        self.stats.lock().clone()
+        self.shared.stats().clone()
+    }
+
+    /// Whether it can answer requests. After [`Error::Stopped`] it never will again: drop it, and open another. A
+    /// device that has failed may need a new process. This never waits for a step.
+    pub fn health(&self) -> Result<()> {
+        match self.shared.fault.get() {
+            Some(fault) => Err(fault.clone()),
+            None if self.worker.0.as_ref().is_some_and(JoinHandle::is_finished) => Err(stopped(())),
+            None => Ok(()),
+        }
     }
 
     /// The length of a prompt with its pictures. It checks their sizes, and decodes none.
@@ -179,6 +197,7 @@ impl Engine {
         mut request: Request,
         sink: impl FnMut(Event) -> ControlFlow<()> + Send + 'static,
     ) -> Result<Ticket> {
+        self.health()?;
         let pictures = match request.pictures.is_empty() {
             true => Pictures::default(),
             false => self.placer()?.place(&mut request, self.plan.max_context)?,
@@ -187,7 +206,7 @@ impl Engine {
         request.sampling.check(self.vocabulary)?;
         let cancelled = Arc::new(AtomicBool::new(false));
         let task = Task::new(request, pictures, Box::new(sink), cancelled.clone());
-        self.stats.lock().queued += 1;
+        self.shared.stats().queued += 1;
         self.jobs.send(Job::Request(Box::new(task))).map_err(stopped)?;
         Ok(Ticket(cancelled))
     }
@@ -245,12 +264,16 @@ impl Engine {
     }
 
     /// Queues work for the engine's thread, which does it when no request is active.
-    fn call<T: Send + 'static>(
+    pub(crate) fn call<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Scheduler) -> Result<T> + Send + 'static,
     ) -> Result<Receiver<Result<T>>> {
+        self.health()?;
         let (sender, result) = mpsc::channel();
-        self.jobs.send(Job::Call(Box::new(move |scheduler| drop(sender.send(work(scheduler)))))).map_err(stopped)?;
+        let call = move |scheduler: &mut Scheduler| {
+            let _ = sender.send(work(scheduler).map_err(|error| scheduler.diagnose(error)));
+        };
+        self.jobs.send(Job::Call(Box::new(call))).map_err(stopped)?;
         Ok(result)
     }
 

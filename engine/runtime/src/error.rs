@@ -3,7 +3,7 @@
 /// The result of the engine's calls.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Why a model cannot be loaded, or a request cannot be answered.
+/// Why a model cannot be loaded, or a request cannot be answered. The texts are for people, and may change.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -27,12 +27,15 @@ pub enum Error {
     /// The device, a disk, the network or a request's constraint failed, or the logits are not finite.
     #[error("{0}")]
     Failed(String),
+    /// The engine can answer no more requests; see [`Engine::health`](crate::Engine::health).
+    #[error("the engine has stopped: {0}")]
+    Stopped(String),
 }
 
 impl Error {
     /// Whether the caller's input is at fault, and not the run. The programs then exit with code 2.
     pub fn is_bad_input(&self) -> bool {
-        !matches!(self, Self::Failed(_))
+        !matches!(self, Self::Failed(_) | Self::Stopped(_))
     }
 
     fn of_model(cause: impl ToString, bad_input: bool) -> Self {
@@ -40,18 +43,28 @@ impl Error {
     }
 }
 
+#[doc(hidden)]
 impl From<strata_gguf::Error> for Error {
     fn from(error: strata_gguf::Error) -> Self {
         Self::of_model(&error, error.is_bad_input())
     }
 }
 
+#[doc(hidden)]
 impl From<strata_hub::Error> for Error {
     fn from(error: strata_hub::Error) -> Self {
         Self::of_model(&error, error.is_bad_input())
     }
 }
 
+/// A chat that its template refuses is the caller's fault.
+impl From<strata_text::TextError> for Error {
+    fn from(error: strata_text::TextError) -> Self {
+        Self::Refused(error.to_string())
+    }
+}
+
+#[doc(hidden)]
 impl From<strata_ops::Error> for Error {
     fn from(error: strata_ops::Error) -> Self {
         match error {

@@ -57,7 +57,8 @@ impl Parking {
         disk().write_records(records).unwrap();
         let mut conversations = Conversations::new(1, budget, page_bytes, self.stateful, Some(disk()));
         for prompt in prompts {
-            let start = conversations.begin(backend, Some(prompt)).unwrap();
+            let arrival = conversations.begin(Some(prompt.clone()));
+            let start = conversations.complete(backend, arrival).unwrap();
             assert!(start.position < prompt.len());
             let history = History { tokens: prompt[..start.position].into(), prompt: start.position };
             conversations.end(backend, start.slot, Some(history)).unwrap();

@@ -31,15 +31,28 @@ mod plan;
 mod request;
 mod sampling;
 mod scheduler;
+mod stats;
 
 pub use engine::{Engine, Ticket};
 pub use error::{Error, Result};
 pub use options::{Auto, Count, Device, ExpertCache, Mtp, Options, Percent, PleIo};
-pub use pictures::{MAX_PICTURE_BYTES, MAX_PICTURE_PIXELS};
-pub use plan::{Machine, Part, Plan};
-pub use request::{Completion, Constraint, Event, Finish, Generated, Request, Stats, Summary};
+pub use pictures::MAX_PICTURE_BYTES;
+pub use plan::{Machine, MemoryPart, Plan};
+pub use request::{Completion, Constraint, Event, Finish, Generated, Request, Summary};
 pub use sampling::Sampling;
+pub use stats::{ExpertStats, OpTime, Phase, Stats};
 pub use strata_ops::kv::KvFormat;
-pub use strata_ops::{BatchKind, ExpertCounters, OpTime};
-pub use strata_text as text;
 pub use strata_text::{Picture, Token};
+
+/// Text on its way into and out of a model.
+///
+/// A [`ChatTemplate`](text::ChatTemplate) and a [`Tokenizer`](text::Tokenizer) turn a [`Chat`](text::Chat) into a
+/// [`Prompt`](text::Prompt). A [`TextStream`](text::TextStream) turns generated tokens back into valid UTF-8 that ends
+/// at a stop string, and a [`ReplyParser`](text::ReplyParser) splits that into reasoning, answer and tool calls while
+/// it arrives.
+pub mod text {
+    pub use strata_text::{
+        Chat, ChatTemplate, Delta, Encode, Message, Prompt, Reply, ReplyParser, Role, Syntax, TextError, TextStream,
+        Tokenizer, Tool, ToolCall,
+    };
+}

@@ -1,7 +1,8 @@
 //! A request, and what comes back.
 
 use crate::{Error, Picture, Sampling, Token};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
+use std::fmt::{self, Debug, Formatter};
 
 /// A prompt to continue. It is always the whole conversation: the engine finds what it has read before.
 #[non_exhaustive]
@@ -22,7 +23,7 @@ pub struct Request {
     pub boundaries: Vec<usize>,
     /// Reports each token's log-probability, and this many of the likeliest tokens.
     pub logprobs: Option<usize>,
-    /// Reports a hash of the logits from which each token was chosen.
+    /// Reports a hash of the logits from which each token was chosen, to compare runs of one version of Strata.
     pub digests: bool,
     /// Limits which tokens may be chosen.
     pub constraint: Option<Box<dyn Constraint>>,
@@ -46,6 +47,14 @@ impl Request {
     }
 }
 
+impl Debug for Request {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Request");
+        fields.field("tokens", &self.tokens).field("max_tokens", &self.max_tokens).field("sampling", &self.sampling);
+        fields.finish_non_exhaustive()
+    }
+}
+
 /// A rule for which tokens may come next, such as a grammar. An error fails its own request and no other.
 pub trait Constraint: Send {
     /// The tokens allowed now: token `t` is bit `t mod 32` of word `t div 32`, and those beyond the last word are not
@@ -61,6 +70,7 @@ pub trait Constraint: Send {
 #[non_exhaustive]
 pub enum Event {
     /// The request has left the queue, or has read a part of its prompt and has more to read.
+    #[non_exhaustive]
     Progress {
         /// The tokens that were reused.
         cached: usize,
@@ -92,8 +102,9 @@ pub struct Generated {
 }
 
 /// Why a request ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Finish {
     /// The model gave an end token.
     End,
@@ -106,7 +117,7 @@ pub enum Finish {
 }
 
 /// The counts and times of a request.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Summary {
     /// Why it ended.
@@ -165,32 +176,4 @@ impl Completion {
     pub fn ids(&self) -> Vec<Token> {
         self.tokens.iter().map(|token| token.id).collect()
     }
-}
-
-/// What an engine is doing, and has done since it loaded.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Stats {
-    /// Requests being answered.
-    pub active: usize,
-    /// Requests that wait for their turn.
-    pub queued: usize,
-    /// Prompt tokens read.
-    pub prompt_tokens: u64,
-    /// Prompt tokens reused.
-    pub cached_tokens: u64,
-    /// Tokens generated.
-    pub generated_tokens: u64,
-    /// Decode steps: passes of the model over one batch.
-    pub steps: u64,
-    /// Drafts verified.
-    pub drafted: u64,
-    /// Drafts accepted.
-    pub accepted: u64,
-    /// The bytes of KV that sequences hold now.
-    pub kv_bytes: usize,
-    /// The bytes of checkpoints and parked conversations in RAM.
-    pub parked_bytes: usize,
-    /// The work of the expert tiers: exact when no request is active, and up to a second old otherwise.
-    pub experts: crate::ExpertCounters,
 }

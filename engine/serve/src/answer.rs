@@ -98,9 +98,9 @@ impl Answer {
                     (Some(stop), _) => Ending::Stop(stop),
                     (None, Finish::Length) => Ending::Length,
                     (None, Finish::Context) => Ending::Context,
-                    (None, Finish::Cancelled) => return Err(ApiError::internal("the engine cancelled the request")),
                     (None, Finish::End) if self.calls().next().is_some() => Ending::Calls,
                     (None, Finish::End) => Ending::Turn,
+                    (None, _) => return Err(ApiError::internal("the engine cancelled the request")),
                 };
                 step.outcome = Some(Outcome { ending, summary });
             }

@@ -64,6 +64,7 @@ impl ApiError {
             (413, Dialect::Anthropic) => "request_too_large",
             (429, _) => "rate_limit_error",
             (500.., Dialect::Anthropic) => "api_error",
+            (503, Dialect::Llama) => "unavailable_error",
             (500.., _) => "server_error",
             _ => "invalid_request_error",
         };
@@ -98,6 +99,7 @@ impl From<strata_runtime::Error> for ApiError {
             strata_runtime::Error::ContextOverflow { prompt, context } => {
                 Self { cause: Cause::Context { prompt, context }, ..Self::invalid(error.to_string()) }
             }
+            strata_runtime::Error::Stopped(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, error.to_string()),
             _ if error.is_bad_input() => Self::invalid(error.to_string()),
             _ => Self::internal(error.to_string()),
         }

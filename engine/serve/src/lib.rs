@@ -16,4 +16,4 @@ mod server;
 mod service;
 
 pub use args::{Args, ReasoningDefault};
-pub use server::{Server, run};
+pub use server::{Server, Stopper};

@@ -7,9 +7,8 @@ use std::time::Duration;
 
 use axum::serve::ListenerExt;
 use futures_util::future::{Either, select};
-use futures_util::{Stream, StreamExt, stream};
-use strata_runtime::{Engine, Error, Options, Result};
-use tokio::sync::oneshot;
+use strata_runtime::{Engine, Error, Result};
+use tokio::sync::{mpsc, oneshot};
 
 use crate::service::Service;
 use crate::{Args, http};
@@ -18,13 +17,8 @@ use crate::{Args, http};
 const PREPARING_THREADS: usize = 2;
 /// Compiling a schema recurses through its references.
 const PREPARING_STACK_BYTES: usize = 64 << 20;
-
-/// Loads the model and serves it until SIGTERM or Ctrl-C. A second signal ends the requests under way.
-pub fn run(options: &Options, args: &Args) -> Result<()> {
-    options.check()?;
-    let server = Server::bind(args)?;
-    server.serve_until(Engine::open(options)?, signals)
-}
+/// How often the engine is asked whether it still works.
+const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A bound port. Binding comes before the model is loaded, so that a port in use is reported at once.
 #[derive(Debug)]
@@ -33,6 +27,19 @@ pub struct Server {
     address: SocketAddr,
     args: Args,
     template: Option<String>,
+    stopper: Stopper,
+    stops: mpsc::UnboundedReceiver<()>,
+}
+
+/// Stops a [`Server`].
+#[derive(Clone, Debug)]
+pub struct Stopper(mpsc::UnboundedSender<()>);
+
+impl Stopper {
+    /// The first call lets the requests under way finish, and the second cancels them.
+    pub fn stop(&self) {
+        let _ = self.0.send(());
+    }
 }
 
 impl Server {
@@ -57,7 +64,8 @@ impl Server {
         if let Some(warning) = exposure(address, args) {
             tracing::warn!("{warning}");
         }
-        Ok(Self { listener, address, args: args.clone(), template })
+        let (stopper, stops) = mpsc::unbounded_channel();
+        Ok(Self { listener, address, args: args.clone(), template, stopper: Stopper(stopper), stops })
     }
 
     /// The address that it listens on.
@@ -65,17 +73,13 @@ impl Server {
         self.address
     }
 
-    /// Serves on this thread until `stop` is ready, then lets the requests under way finish.
-    pub fn serve(self, engine: Engine, stop: impl Future<Output = ()>) -> Result<()> {
-        self.serve_until(engine, || Ok(stream::once(stop).chain(stream::pending())))
+    /// A handle that stops it from any thread.
+    pub fn stopper(&self) -> Stopper {
+        self.stopper.clone()
     }
 
-    /// The first item of the stream starts the drain, and the second ends it.
-    fn serve_until<S: Stream<Item = ()>>(
-        self,
-        engine: Engine,
-        stops: impl FnOnce() -> std::io::Result<S>,
-    ) -> Result<()> {
+    /// Serves on this thread until it is [stopped](Stopper::stop). If the engine stops for good, that is the error.
+    pub fn serve(mut self, engine: Engine) -> Result<()> {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .max_blocking_threads(PREPARING_THREADS)
@@ -85,7 +89,6 @@ impl Server {
         let patience = Duration::from_secs(self.args.drain_seconds.into());
         let service = Arc::new(Service::new(engine, self.args, self.template.as_deref())?);
         let served = runtime.block_on(async {
-            let mut stops = pin!(stops()?);
             self.listener.set_nonblocking(true)?;
             // Without this, a token may wait for the acknowledgement of the one before.
             let listener = tokio::net::TcpListener::from_std(self.listener)?.tap_io(|tcp| drop(tcp.set_nodelay(true)));
@@ -95,12 +98,17 @@ impl Server {
             });
             let mut serving = pin!(serving.into_future());
             tracing::info!("serving {} at http://{}", service.name, self.address);
-            if let Either::Left((ended, _)) = select(&mut serving, stops.next()).await {
+            let stopped = async {
+                while tokio::time::timeout(HEALTH_INTERVAL, self.stops.recv()).await.is_err()
+                    && service.engine.health().is_ok()
+                {}
+            };
+            if let Either::Left((ended, _)) = select(&mut serving, pin!(stopped)).await {
                 return ended;
             }
             drop(drain);
             tracing::info!("stopping: the requests under way have {} s to finish", patience.as_secs());
-            match select(serving, pin!(tokio::time::timeout(patience, stops.next()))).await {
+            match select(serving, pin!(tokio::time::timeout(patience, self.stops.recv()))).await {
                 Either::Left((ended, _)) => return ended,
                 Either::Right(_) => tracing::warn!("cancelling the requests that are left"),
             }
@@ -108,7 +116,7 @@ impl Server {
         });
         // The connections hold the engine, which must be dropped to save its parked conversations.
         drop(runtime);
-        served.map_err(failed)
+        served.map_err(failed).and(service.engine.health())
     }
 }
 
@@ -119,22 +127,6 @@ fn failed(cause: std::io::Error) -> Error {
 fn exposure(address: SocketAddr, args: &Args) -> Option<String> {
     (!address.ip().to_canonical().is_loopback() && args.api_key.is_none())
         .then(|| format!("anyone who can reach {address} can use this model; set --api-key"))
-}
-
-#[cfg(unix)]
-fn signals() -> std::io::Result<impl Stream<Item = ()>> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let (mut term, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    Ok(stream::poll_fn(move |context| match term.poll_recv(context) {
-        std::task::Poll::Pending => interrupt.poll_recv(context),
-        ready => ready,
-    }))
-}
-
-#[cfg(windows)]
-fn signals() -> std::io::Result<impl Stream<Item = ()>> {
-    let mut interrupt = tokio::signal::windows::ctrl_c()?;
-    Ok(stream::poll_fn(move |context| interrupt.poll_recv(context)))
 }
 
 #[test]

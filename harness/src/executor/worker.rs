@@ -115,8 +115,8 @@ fn counters(engine: &Engine) -> Counters {
 
 fn profile(engine: &Engine, on: bool) -> Result<Profile, Stop> {
     let operation = |time: strata_runtime::OpTime| Operation {
-        phase: format!("{:?}", time.kind).to_lowercase(),
-        name: time.name.to_owned(),
+        phase: time.phase.to_string(),
+        name: time.name,
         calls: time.calls,
         seconds: time.time.as_secs_f64(),
         bytes: time.bytes,

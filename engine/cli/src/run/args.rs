@@ -47,13 +47,13 @@ pub(crate) struct Args {
     /// Print a line of JSON for each run, with the text, the tokens and the timings
     #[arg(long, requires = "input")]
     pub(super) json: bool,
+    #[command(flatten)]
+    pub(super) options: Options,
     #[command(
         flatten,
         next_help_heading = "Sampling (as the model recommends; with a prompt and none of these, greedy)"
     )]
     sampling: SamplingArgs,
-    #[command(flatten, next_help_heading = "Engine")]
-    pub(super) options: Options,
 }
 
 #[derive(clap::Args, Default, PartialEq)]
@@ -74,10 +74,10 @@ struct SamplingArgs {
     #[arg(long, value_name = "X")]
     repeat_penalty: Option<f32>,
     /// Take this from the logits of recent tokens
-    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    #[arg(long, value_name = "X")]
     presence_penalty: Option<f32>,
     /// Take this from the logits of recent tokens, for each time that they came
-    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    #[arg(long, value_name = "X")]
     frequency_penalty: Option<f32>,
     /// The same seed gives the same answer
     #[arg(long, value_name = "N")]
@@ -92,17 +92,19 @@ impl Args {
     pub(super) fn sampling(&self, engine: &Engine) -> Sampling {
         let given = &self.sampling;
         let greedy = !self.is_chat() && *given == SamplingArgs::default();
-        let base = if greedy { Sampling::default() } else { engine.default_sampling() };
-        Sampling {
-            temperature: given.temperature.unwrap_or(base.temperature),
-            top_k: given.top_k.or(base.top_k).filter(|&k| k > 0),
-            top_p: given.top_p.unwrap_or(base.top_p),
-            min_p: given.min_p.unwrap_or(base.min_p),
-            repeat_penalty: given.repeat_penalty.unwrap_or(base.repeat_penalty),
-            presence_penalty: given.presence_penalty.unwrap_or(base.presence_penalty),
-            frequency_penalty: given.frequency_penalty.unwrap_or(base.frequency_penalty),
-            seed: given.seed,
-            ..base
+        let mut sampling = if greedy { Sampling::default() } else { engine.default_sampling() };
+        for (value, given) in [
+            (&mut sampling.temperature, given.temperature),
+            (&mut sampling.top_p, given.top_p),
+            (&mut sampling.min_p, given.min_p),
+            (&mut sampling.repeat_penalty, given.repeat_penalty),
+            (&mut sampling.presence_penalty, given.presence_penalty),
+            (&mut sampling.frequency_penalty, given.frequency_penalty),
+        ] {
+            *value = given.unwrap_or(*value);
         }
+        sampling.top_k = given.top_k.or(sampling.top_k).filter(|&k| k > 0);
+        sampling.seed = given.seed;
+        sampling
     }
 }

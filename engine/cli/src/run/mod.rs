@@ -1,25 +1,24 @@
 //! `strata run`.
 
 mod args;
+mod chat;
+mod console;
 mod report;
 
 pub(crate) use self::args::Args;
+use self::console::Console;
 use self::report::{Profile, Report};
+use crate::output::print;
 use anyhow::Result;
 use std::fs::File;
-use std::io::{self, BufRead, IsTerminal, Read, Write};
-use std::ops::ControlFlow;
+use std::io::{self, Read};
 use std::path::Path;
-use std::sync::mpsc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use strata_gguf::Rng;
-use strata_runtime::text::{Chat, Message, Reply, ReplyParser, TextStream};
-use strata_runtime::{Count, Engine, Error, Event, MAX_PICTURE_BYTES, Picture, Request, Summary, Token};
+use strata_runtime::text::{Chat, Message};
+use strata_runtime::{Count, Engine, Error, MAX_PICTURE_BYTES, Picture, Request, Token};
 
 const DEFAULT_TOKENS_AFTER_IDS: usize = 128;
-
-/// Text is printed this often. Waking for every token would take a core from the kernels.
-const PRINT_INTERVAL: Duration = Duration::from_millis(30);
 
 pub(crate) fn run(args: &Args) -> Result<()> {
     let pictures = args.image.iter().map(|path| picture(path)).collect::<Result<Vec<_>, _>>()?;
@@ -29,9 +28,11 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let started = Instant::now();
     let engine = Engine::open(&args.options)?;
     let load_seconds = started.elapsed().as_secs_f64();
+    // Until here a signal simply ends the process. From here on the engine has things to save when it is dropped.
+    let console = Console::open()?;
     tracing::info!("loaded in {load_seconds:.2} s");
     if args.is_chat() {
-        return chat(args, &engine, pictures);
+        return chat::chat(args, &engine, &console, pictures);
     }
 
     for round in 0..u64::from(args.repeat) + u64::from(args.profile) {
@@ -44,17 +45,16 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         }
         let before = engine.stats();
         // Timing wants no printing, and ids that were made up are not answered with text.
-        let (tokens, summary) = if args.json || profiled || args.synthetic.is_some() {
-            engine.generate(request).map(|answer| (answer.ids(), answer.summary))?
-        } else {
-            stream(&engine, request)?
-        };
+        let shown = !(args.json || profiled || args.synthetic.is_some());
+        let (tokens, summary) = console.answer(&engine, request, shown)?;
+        console.check()?;
         let report = Report::new(&engine, tokens, summary, &before);
+        report.warn();
         let profile = profiled.then(|| Profile::take(&engine)).transpose()?;
         match (args.json, profile) {
-            (true, profile) => writeln!(io::stdout(), "{}", report.json(load_seconds, profile.as_ref()))?,
-            (false, Some(profile)) => write!(io::stdout(), "{profile}")?,
-            (false, None) if args.synthetic.is_some() => writeln!(io::stdout(), "{report}")?,
+            (true, profile) => print(format_args!("{}\n", report.json(load_seconds, profile.as_ref())))?,
+            (false, Some(profile)) => print(profile)?,
+            (false, None) if args.synthetic.is_some() => print(format_args!("{report}\n"))?,
             (false, None) => tracing::info!("{report}"),
         }
     }
@@ -93,24 +93,19 @@ fn prompt(
         None => (args.tokens.clone().unwrap_or_default(), pictures),
         Some(text) if args.raw => (engine.tokenizer().encode(text), pictures),
         Some(text) => {
-            let mut chat = new_chat(args);
-            chat.messages.push(question(text, pictures));
-            let prompt = engine.chat_template().encode(engine.tokenizer(), &chat)?;
+            let (mut chat, mut message) = (new_chat(args), Message::user(text));
+            message.pictures = pictures;
+            chat.messages.push(message);
+            let prompt = engine.chat_template().encode(engine.tokenizer(), &chat).map_err(Error::from)?;
             (prompt.tokens, prompt.pictures)
         }
     })
 }
 
 fn new_chat(args: &Args) -> Chat {
-    let mut chat = Chat::from(Vec::from_iter(args.system.iter().map(Message::system)));
+    let mut chat = Chat::from(args.system.iter().map(Message::system).collect::<Vec<_>>());
     chat.enable_thinking = args.no_think.then_some(false);
     chat
-}
-
-fn question(text: &str, pictures: Vec<Picture>) -> Message {
-    let mut message = Message::user(text);
-    message.pictures = pictures;
-    message
 }
 
 fn request(args: &Args, engine: &Engine, tokens: Vec<Token>) -> Request {
@@ -119,91 +114,4 @@ fn request(args: &Args, engine: &Engine, tokens: Vec<Token>) -> Request {
     request.sampling = args.sampling(engine);
     request.ignore_eos = args.ignore_eos || args.synthetic.is_some();
     request
-}
-
-/// Prints the answer as it comes.
-fn stream(engine: &Engine, request: Request) -> Result<(Vec<Token>, Summary)> {
-    let (sender, events) = mpsc::channel();
-    let _ticket = engine
-        .submit(request, move |event| sender.send(event).map_or(ControlFlow::Break(()), ControlFlow::Continue))?;
-    let (mut text, mut tokens, mut out) = (TextStream::new(engine.tokenizer(), &[]), Vec::new(), io::stdout());
-    while let Ok(first) = events.recv() {
-        for event in std::iter::once(first).chain(events.try_iter()) {
-            match event {
-                Event::Token(token) => {
-                    tokens.push(token.id);
-                    write!(out, "{}", text.push(token.id))?;
-                }
-                Event::Done(summary) => {
-                    writeln!(out, "{}", text.finish())?;
-                    return Ok((tokens, summary));
-                }
-                Event::Failed(error) => return Err(error.into()),
-                _ => {}
-            }
-        }
-        out.flush()?;
-        std::thread::sleep(PRINT_INTERVAL);
-    }
-    anyhow::bail!("the engine stopped before the answer ended")
-}
-
-/// Answers each line of standard input as the next message of one conversation.
-fn chat(args: &Args, engine: &Engine, mut pictures: Vec<Picture>) -> Result<()> {
-    let mut chat = new_chat(args);
-    let interactive = io::stdin().is_terminal();
-    if interactive {
-        eprintln!(
-            "Type a message. /image FILE adds a picture to the next, /clear starts afresh, and /quit or Ctrl-D ends."
-        );
-    }
-    let mut lines = io::stdin().lock().split(b'\n');
-    loop {
-        if interactive {
-            eprint!("\n> ");
-        }
-        let Some(line) = lines.next().transpose()? else { return Ok(()) };
-        match String::from_utf8_lossy(&line).trim() {
-            "" => {}
-            "/quit" | "/exit" => return Ok(()),
-            "/clear" => (chat, pictures) = (new_chat(args), Vec::new()),
-            line if line.starts_with("/image ") => {
-                let read = picture(line["/image ".len()..].trim().as_ref());
-                match read.and_then(|picture| engine.count_tokens(&[], std::slice::from_ref(&picture)).map(|_| picture))
-                {
-                    Ok(picture) => pictures.push(picture),
-                    Err(error) if interactive => tracing::error!("{error}"),
-                    Err(error) => return Err(error.into()),
-                }
-            }
-            line => {
-                chat.messages.push(question(line, std::mem::take(&mut pictures)));
-                match turn(args, engine, &chat) {
-                    Ok(answer) => chat.messages.push(answer),
-                    Err(error) if interactive && error.downcast_ref().is_some_and(Error::is_bad_input) => {
-                        tracing::error!("{error}; the message is dropped, and /clear starts afresh");
-                        chat.messages.pop();
-                    }
-                    Err(error) => return Err(error),
-                }
-            }
-        }
-    }
-}
-
-fn turn(args: &Args, engine: &Engine, chat: &Chat) -> Result<Message> {
-    let prompt = engine.chat_template().encode(engine.tokenizer(), chat)?;
-    let mut request = request(args, engine, prompt.tokens);
-    (request.boundaries, request.pictures) = (prompt.boundaries, prompt.pictures);
-    let before = engine.stats();
-    let (tokens, summary) = stream(engine, request)?;
-
-    let mut text = TextStream::new(engine.tokenizer(), &[]).keeping(prompt.syntax.markers());
-    let (mut parser, mut reply) = (ReplyParser::new(prompt.syntax, &[]), Reply::default());
-    tokens.iter().for_each(|&token| reply.extend(parser.push(&text.push(token))));
-    reply.extend(parser.finish());
-    tracing::info!("{}", Report::new(engine, tokens, summary, &before));
-    let mut answer = Message::assistant(reply.text);
-    answer.reasoning = Some(reply.reasoning).filter(|reasoning| !reasoning.is_empty());
-    Ok(answer)
 }

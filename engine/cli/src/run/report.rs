@@ -4,8 +4,10 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use std::fmt::{self, Display, Formatter};
 use strata_runtime::text::TextStream;
-use strata_runtime::{BatchKind, Engine, ExpertCounters, OpTime, Stats, Summary, Token};
+use strata_runtime::{Engine, ExpertStats, Finish, OpTime, Phase, Stats, Summary, Token};
 
+/// Changes when a key of `--json` goes or changes its meaning, but not when one is added.
+const FORMAT: &str = "strata-run/1";
 const GB: f64 = 1e9;
 
 pub(super) struct Report<'a> {
@@ -14,7 +16,7 @@ pub(super) struct Report<'a> {
     summary: Summary,
     steps: u64,
     /// This run's share of the counters.
-    experts: ExpertCounters,
+    experts: ExpertStats,
 }
 
 impl<'a> Report<'a> {
@@ -28,6 +30,14 @@ impl<'a> Report<'a> {
         experts.bus_bytes -= before.experts.bus_bytes;
         experts.disk_bytes -= before.experts.disk_bytes;
         Self { engine, tokens, summary, steps: after.steps - before.steps, experts }
+    }
+
+    /// Says so if the answer was cut short by something that nobody asked for.
+    pub(super) fn warn(&self) {
+        if self.summary.finish == Finish::Context {
+            let context = self.engine.plan().max_context;
+            tracing::warn!("the answer ended because the context of {context} tokens is full; see --max-context");
+        }
     }
 
     fn hit_rate(&self) -> Option<f64> {
@@ -46,6 +56,7 @@ impl<'a> Report<'a> {
         let (summary, mut stream) = (&self.summary, TextStream::new(self.engine.tokenizer(), &[]));
         let text = self.tokens.iter().map(|&token| stream.push(token)).collect::<String>() + &stream.finish();
         json!({
+            "format": FORMAT,
             "text": text,
             "tokens": self.tokens,
             "finish": summary.finish,
@@ -112,30 +123,22 @@ impl Profile {
 
     fn json(&self) -> Value {
         let op = |op: &OpTime| {
-            let (kind, ms) = (kind_name(op.kind), 1e3 * op.time.as_secs_f64());
-            json!({ "kind": kind, "name": op.name, "calls": op.calls, "ms": ms, "bytes": op.bytes })
+            let (phase, ms) = (op.phase.to_string(), 1e3 * op.time.as_secs_f64());
+            json!({ "phase": phase, "name": op.name, "calls": op.calls, "ms": ms, "bytes": op.bytes })
         };
         json!({ "bandwidth_gb_s": self.bandwidth / GB, "operations": self.ops.iter().map(op).collect::<Value>() })
     }
 }
 
-fn kind_name(kind: BatchKind) -> &'static str {
-    match kind {
-        BatchKind::Prompt => "prompt",
-        BatchKind::Decode => "decode",
-    }
-}
-
 impl Display for Profile {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        for kind in [BatchKind::Prompt, BatchKind::Decode] {
-            let ops = || self.ops.iter().filter(|op| op.kind == kind);
+        for phase in [Phase::Prompt, Phase::Decode] {
+            let ops = || self.ops.iter().filter(|op| op.phase == phase);
             let total: f64 = ops().map(|op| op.time.as_secs_f64()).sum();
             if total == 0.0 {
                 continue;
             }
-            let name = kind_name(kind);
-            writeln!(f, "\n{name:<26}   calls         ms  share    us/call        MB     GB/s  of bandwidth")?;
+            writeln!(f, "\n{phase:<26}   calls         ms  share    us/call        MB     GB/s  of bandwidth")?;
             for op in ops() {
                 let (seconds, bytes) = (op.time.as_secs_f64(), op.bytes as f64);
                 let (share, each, rate) = (100.0 * seconds / total, 1e6 * seconds / op.calls as f64, bytes / seconds);

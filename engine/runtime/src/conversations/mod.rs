@@ -1,22 +1,26 @@
 //! Which conversation each sequence holds, and those that wait in RAM or on disk.
 //!
 //! A request takes up whichever of them spares it the most reading. What it displaces is parked in RAM, and what RAM
-//! cannot keep goes to disk, the least recently used first.
+//! cannot keep goes to disk, the least recently used first. Files are written and read a record at a time, and the
+//! scheduler decodes in between.
 
+mod arrival;
 mod disk;
+mod file;
 mod history;
 mod stops;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use self::arrival::{Arrival, Start};
 pub(crate) use self::disk::Disk;
+use self::disk::Leaving;
 pub(crate) use self::history::History;
 use self::history::{Checkpoint, thin};
 pub(crate) use self::stops::stops;
 use crate::{Result, Token};
 use std::sync::Arc;
 use strata_ops::Backend;
-use strata_ops::kv::PAGE_CELLS;
 
 const MAX_CHECKPOINTS: usize = 8;
 
@@ -33,16 +37,6 @@ struct Parked {
     history: History,
     checkpoints: Vec<Checkpoint>,
     pages: Vec<u8>,
-}
-
-/// Where a request starts.
-pub(crate) struct Start {
-    pub(crate) slot: usize,
-    /// The tokens that the slot holds already.
-    pub(crate) position: usize,
-    /// The longest start that the prompt shares with any conversation.
-    shared: usize,
-    last_checkpoint: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -83,6 +77,11 @@ impl Conversations {
 
     /// The RAM that checkpoints and parked conversations take.
     pub(crate) fn bytes(&self) -> usize {
+        self.staying_bytes() + self.disk.as_ref().map_or(0, Disk::held_bytes)
+    }
+
+    /// The same, without those that are on their way to disk.
+    fn staying_bytes(&self) -> usize {
         self.slots.iter().map(|slot| bytes_of(&slot.checkpoints)).chain(self.parked.iter().map(Parked::bytes)).sum()
     }
 
@@ -100,27 +99,19 @@ impl Conversations {
         self.slots.iter().enumerate().filter(|(_, slot)| !slot.busy)
     }
 
-    /// Takes an idle slot, of which there must be one, and gives it as much of `prompt` as is known. With no prompt the
-    /// slot starts empty.
-    pub(crate) fn begin(&mut self, backend: &mut dyn Backend, prompt: Option<&[Token]>) -> Result<Start> {
-        let (found, shared) = prompt.map_or((None, 0), |prompt| self.search(prompt));
-        let prompt = prompt.unwrap_or_default();
-        let slot = match found {
-            Some((Source::Slot(slot), _)) => slot,
-            _ => {
-                let spare = self.idle().min_by_key(|(_, slot)| (slot.history.outlives(prompt), slot.last_used));
-                spare.expect("a request is admitted only when a slot is idle").0
-            }
-        };
-        let restored = self.restore(backend, slot, prompt, found);
-        self.slots[slot].history = History::default();
-        let position = restored.inspect_err(|_| self.slots[slot] = Slot::default())?;
-        let checkpoints = &mut self.slots[slot].checkpoints;
-        checkpoints.retain(|checkpoint| checkpoint.position <= position && checkpoint.position % PAGE_CELLS == 0);
-        let last_checkpoint = checkpoints.last().map_or(0, |checkpoint| checkpoint.position);
-        self.slots[slot].busy = true;
-        self.trim();
-        Ok(Start { slot, position, shared, last_checkpoint })
+    /// Whether some conversations wait for [`write_next`](Self::write_next).
+    pub(crate) fn is_writing(&self) -> bool {
+        self.disk.as_ref().is_some_and(Disk::is_writing)
+    }
+
+    /// Whether they hold RAM beyond the budget until then.
+    pub(crate) fn is_overfull(&self) -> bool {
+        self.is_writing() && self.bytes() > self.budget
+    }
+
+    /// Writes one record of a conversation that is on its way to disk, if there is one.
+    pub(crate) fn write_next(&mut self, backend: &mut dyn Backend) {
+        self.disk.iter_mut().for_each(|disk| disk.write_next(backend));
     }
 
     /// The best source with the position that it gives, and the longest shared start.
@@ -152,70 +143,18 @@ impl Conversations {
         (best, shared)
     }
 
-    /// Parks what `slot` holds if it is worth it, fills the slot from the source, and returns how far that goes.
-    fn restore(
-        &mut self,
-        backend: &mut dyn Backend,
-        slot: usize,
-        prompt: &[Token],
-        found: Option<(Source, usize)>,
-    ) -> Result<usize> {
-        // The source is taken out first, so that making room for the displaced conversation cannot evict it.
-        let source = found.map(|(source, _)| source);
-        let parked = if let Some(Source::Parked(index)) = source { Some(self.parked.remove(index)) } else { None };
-        let file = match (source, &mut self.disk) {
-            (Some(Source::Disk(index)), Some(disk)) => Some(disk.touch(index)),
-            _ => None,
-        };
-        if self.slots[slot].history.outlives(prompt) {
-            self.park(backend, slot, parked.as_ref().map_or(0, Parked::bytes))?;
-        }
-
-        let mut position = found.map_or(0, |(_, position)| position);
-        let in_place = matches!(source, Some(Source::Slot(_)));
-        backend.release(slot, if in_place { position } else { 0 })?;
-        if let Some(parked) = parked {
-            backend.load_pages(slot, 0, &parked.pages[..position.div_ceil(PAGE_CELLS) * self.page_bytes])?;
-            self.slots[slot].checkpoints = parked.checkpoints.clone();
-            self.parked.extend(parked.history.outlives(prompt).then_some(parked));
-        } else if let Some((disk, file)) = self.disk.as_mut().zip(file.as_ref()) {
-            let checkpoints =
-                disk.read(file, position, &mut |page, bytes| Ok(backend.load_pages(slot, page, bytes)?))?;
-            if checkpoints.is_none() {
-                position = 0;
-                backend.release(slot, 0)?;
-            }
-            self.slots[slot].checkpoints = checkpoints.unwrap_or_default();
-        }
-        let Slot { history, checkpoints, .. } = &self.slots[slot];
-        let live = in_place && position == history.tokens.len();
-        if let Some(checkpoint) = checkpoints.iter().find(|checkpoint| !live && checkpoint.position == position) {
-            match (backend.load_state(slot, position, &checkpoint.state), self.disk.as_mut().zip(file)) {
-                // A build that lays out its states otherwise may have written the file. If it stayed, every request
-                // that starts like it would fail.
-                (Err(strata_ops::Error::Refused(cause)), Some((disk, file))) => {
-                    disk.drop_damaged(&file.path, &cause);
-                    backend.release(slot, 0)?;
-                    self.slots[slot].checkpoints.clear();
-                    position = 0;
-                }
-                (loaded, _) => loaded?,
-            }
-        }
-        Ok(position)
-    }
-
     fn parking_bytes(&self, history: &History) -> usize {
         history.pages() * self.page_bytes + self.state_bytes + size_of_val(&*history.tokens)
     }
 
-    /// Copies a slot's conversation to RAM, where `held` bytes are in other hands, or else to disk.
-    fn park(&mut self, backend: &mut dyn Backend, slot: usize, held: usize) -> Result<()> {
+    /// Makes room in RAM for a slot's conversation, where `held` bytes are in other hands, and returns it without its
+    /// pages. If RAM cannot keep it, it is sent to disk.
+    fn displace(&mut self, backend: &mut dyn Backend, slot: usize, held: usize) -> Result<Option<Parked>> {
         let others = self.slots.iter().enumerate().filter(|(index, _)| *index != slot);
         let pinned = held + others.map(|(_, slot)| bytes_of(&slot.checkpoints)).sum::<usize>();
         let fits = |this: &Self| pinned + this.parking_bytes(&this.slots[slot].history) <= this.budget;
         if !fits(self) && self.disk.is_none() {
-            return Ok(());
+            return Ok(None);
         }
         let (history, mut checkpoints) = (self.slots[slot].history.clone(), self.slots[slot].checkpoints.clone());
         checkpoints.retain(|checkpoint| checkpoint.position < history.tokens.len());
@@ -223,20 +162,17 @@ impl Conversations {
         if !fits(self) {
             checkpoints.extend(last);
             if let Some(disk) = &mut self.disk {
-                disk.write(&history, &checkpoints, &mut |page, bytes| Ok(backend.save_pages(slot, page, bytes)?));
+                disk.send(Leaving::Slot(slot, history, checkpoints));
             }
-            return Ok(());
+            return Ok(None);
         }
         while pinned + self.parking_bytes(&history) + bytes_of(&checkpoints) > self.budget {
             thin(&mut checkpoints);
         }
         // The slot's own checkpoints are the same ones, and are counted already.
         self.evict(held + self.parking_bytes(&history));
-        let mut pages = strata_system::zeroed_bytes(history.pages() * self.page_bytes);
-        backend.save_pages(slot, 0, &mut pages)?;
         checkpoints.extend(last);
-        self.parked.push(Parked { history, checkpoints, pages });
-        Ok(())
+        Ok(Some(Parked { history, checkpoints, pages: Vec::new() }))
     }
 
     fn save_state(&mut self, backend: &mut dyn Backend, slot: usize, position: usize) -> Result<Checkpoint> {
@@ -247,13 +183,10 @@ impl Conversations {
 
     /// Sends parked conversations to disk, or drops them, until `bytes` more fit or none is left.
     fn evict(&mut self, bytes: usize) {
-        while !self.parked.is_empty() && self.bytes().saturating_add(bytes) > self.budget {
-            let Parked { history, checkpoints, pages } = self.parked.remove(0);
+        while !self.parked.is_empty() && self.staying_bytes().saturating_add(bytes) > self.budget {
+            let oldest = self.parked.remove(0);
             if let Some(disk) = &mut self.disk {
-                disk.write(&history, &checkpoints, &mut |page, bytes| {
-                    bytes.copy_from_slice(&pages[page * bytes.len()..][..bytes.len()]);
-                    Ok(())
-                });
+                disk.send(Leaving::Ram(oldest));
             }
         }
     }
@@ -261,7 +194,7 @@ impl Conversations {
     /// Gets back within the budget. Parked conversations go before checkpoints do.
     fn trim(&mut self) {
         self.evict(0);
-        while self.bytes() > self.budget {
+        while self.staying_bytes() > self.budget {
             let fullest = self.slots.iter_mut().max_by_key(|slot| (slot.checkpoints.len(), !slot.busy));
             thin(&mut fullest.expect("there is a slot").checkpoints);
         }
@@ -297,9 +230,16 @@ impl Conversations {
         }
         self.budget = 0;
         self.evict(0);
+        self.write_all(backend);
         let mut slots: Vec<_> = self.idle().filter(|(_, slot)| slot.history.outlives(&[])).collect();
         slots.sort_by_key(|(_, slot)| slot.last_used);
         let slots: Vec<_> = slots.into_iter().map(|(index, _)| index).collect();
-        slots.into_iter().try_for_each(|slot| self.park(backend, slot, 0))
+        slots.into_iter().try_for_each(|slot| self.displace(backend, slot, 0).map(|_| self.write_all(backend)))
+    }
+
+    fn write_all(&mut self, backend: &mut dyn Backend) {
+        while self.is_writing() {
+            self.write_next(backend);
+        }
     }
 }

@@ -63,7 +63,7 @@ fn check(preset: &str, length: usize, recorded: Recorded) {
     strata_hub::import(preset, &path, None).unwrap();
     let mut options = Options::new(path.to_str().unwrap());
     options.device = std::env::var("STRATA_TEST_DEVICE").unwrap_or("cpu".into()).parse().unwrap();
-    (options.threads, options.max_context) = (Some(Count(1)), Auto::Is(Count(192)));
+    (options.threads, options.max_context) = (Some(1), Auto::Is(Count(192)));
     let model = Files::open(&options).unwrap().model(&options).unwrap();
     let layout = Layout::new(&model, &options, &Machine::probe_for(options.device)).unwrap();
     let mut backend = backend::open(&model.program, &layout, &options).unwrap();

@@ -12,6 +12,7 @@ use strata_ops::kv::PAGE_CELLS;
 use strata_ops::{MAX_DECODE_ROWS, MAX_WINDOW};
 
 const MAX_THREADS: usize = 1024;
+const MAX_PREFILL: usize = 32768;
 
 /// What to load, and how. The same type reads a command line (through clap) and a table (through serde, with
 /// underscores in its keys). An option is honoured, or refused by name.
@@ -22,89 +23,89 @@ const MAX_THREADS: usize = 1024;
 pub struct Options {
     /// A GGUF file, a first shard, a safetensors folder, `hf:owner/repo[:quant]` or `synth:preset`
     #[arg(short, long, alias = "native", required = false, required_unless_present = "pack", default_value = "")]
-    #[arg(hide_default_value = true)]
+    #[arg(hide_default_value = true, help_heading = "Model")]
     pub model: String,
     /// The model's encoder of pictures: a GGUF file, `hf:owner/repo[:quant]` or `synth:preset`
-    #[arg(long, value_name = "MMPROJ")]
+    #[arg(long, value_name = "MMPROJ", help_heading = "Model")]
     pub mmproj: Option<String>,
     /// Scale pictures down to at most this many tokens; by default 4096
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = "Model")]
     pub image_max_tokens: Option<usize>,
     /// Where the model runs
-    #[arg(long, value_name = "auto|cpu|cuda", default_value_t)]
+    #[arg(long, value_name = "auto|cpu|cuda", default_value_t, help_heading = "Model")]
     pub device: Device,
     /// Threads that compute on the CPU; by default one for each core
-    #[arg(long, value_name = "N")]
-    pub threads: Option<Count>,
+    #[arg(long, value_name = "N", help_heading = "Model")]
+    pub threads: Option<usize>,
     /// Tokens in one conversation; by default the model's own limit, or the most that fits
-    #[arg(long, value_name = "auto|N", default_value_t)]
+    #[arg(long, value_name = "auto|N", default_value_t, help_heading = "Model")]
     pub max_context: Auto<Count>,
     /// The format of the KV cache
-    #[arg(long, value_name = "f16|q8_0|int8|k8v4|q4_0|f32", default_value_t)]
+    #[arg(long, value_name = "f16|q8_0|int8|k8v4|q4_0|f32", default_value_t, help_heading = "KV cache")]
     pub kv: KvFormat,
     /// Allocate all KV at load; by default it grows, and the expert cache gives way
-    #[arg(long)]
+    #[arg(long, help_heading = "KV cache")]
     pub kv_whole: bool,
     /// Keep this many cells of KV in VRAM, and the rest in RAM
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = "KV cache")]
     pub kv_resident: Option<Count>,
     /// A cap on all that the process takes on the card, CUDA's own context included
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = "Memory")]
     pub vram_budget_mib: Option<usize>,
     /// VRAM to leave free for other programs; by default 512, or 0 with a budget
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = "Memory")]
     pub vram_reserve_mib: Option<usize>,
     /// The share of the GPU's misses that the CPU computes
-    #[arg(long, value_name = "auto|P%", default_value_t)]
+    #[arg(long, value_name = "auto|P%", default_value_t, help_heading = "Memory")]
     pub cpu_share: Auto<Percent>,
     /// Experts in VRAM: slots in all, or a share
-    #[arg(long, value_name = "auto|N|P%", default_value_t)]
+    #[arg(long, value_name = "auto|N|P%", default_value_t, help_heading = "Memory")]
     pub expert_cache: Auto<ExpertCache>,
     /// Experts in RAM, by size; the rest stream from disk
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = "Memory")]
     pub resident_budget_gib: Option<f64>,
     /// Experts in RAM, by slots for each layer; 0 is auto
-    #[arg(long, value_name = "auto|N", default_value_t)]
+    #[arg(long, value_name = "auto|N", default_value_t, help_heading = "Memory")]
     pub cap: Auto<Count>,
     /// Experts in RAM, from a budget in GB for the whole process; by default `RAM_GB`, or 88% of what is available
-    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, help_heading = "Memory")]
     pub ram_gb: Option<f64>,
     /// Start the expert cache from the usage saved in this file, and update it
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", help_heading = "Memory")]
     pub expert_profile: Option<PathBuf>,
     /// The rows that a prompt's kernels take at once: a multiple of 64
-    #[arg(long, value_name = "auto|N", default_value_t)]
+    #[arg(long, value_name = "auto|N", default_value_t, help_heading = "Model")]
     pub prefill: Auto<Count>,
     /// Drafts a step from the model's MTP block (0 to 7), or a side file that holds the block
-    #[arg(long, value_name = "auto|N|FILE", default_value_t)]
+    #[arg(long, value_name = "auto|N|FILE", default_value_t, help_heading = "Drafts")]
     pub mtp: Auto<Mtp>,
     /// Tokens verified a step, the known one included (1 to 8); with no MTP block, drafts come from the prompt
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = "Drafts")]
     pub spec: Option<usize>,
     /// Stop drafting at a token that the MTP block gives less than this probability
-    #[arg(long, value_name = "P")]
+    #[arg(long, value_name = "P", help_heading = "Drafts")]
     pub spec_min_p: Option<f32>,
     /// Draft nothing, and do not load the MTP block
-    #[arg(long)]
+    #[arg(long, help_heading = "Drafts")]
     pub no_draft: bool,
     /// Requests answered at once; by default 1
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = "Model")]
     pub parallel: Option<usize>,
     /// RAM for checkpoints and parked conversations; by default up to 4096 of what the experts leave
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = "Conversations")]
     pub park_mib: Option<usize>,
     /// Also park conversations in this folder, where they outlive the process
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", help_heading = "Conversations")]
     pub park_dir: Option<PathBuf>,
     /// The most that the folder of parked conversations may hold; by default 16384
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = "Conversations")]
     pub park_disk_mib: Option<usize>,
     /// How a model's n-gram table is read; by default direct, which keeps none of it in the process
-    #[arg(long, value_name = "direct|mmap|ram")]
+    #[arg(long, value_name = "direct|mmap|ram", help_heading = "Memory")]
     pub ple_io: Option<PleIo>,
     /// Refused: experts are read from the GGUF itself
     #[arg(long, hide = true, num_args = 0..=1, default_missing_value = "")]
-    pub pack: Option<String>,
+    pack: Option<String>,
 }
 
 impl Options {
@@ -120,8 +121,9 @@ impl Options {
         }
         let most = u32::MAX as usize;
         let ranges = [
-            ("threads", self.threads.map(|count| count.0), 1..=MAX_THREADS),
+            ("threads", self.threads, 1..=MAX_THREADS),
             ("max-context", self.max_context.given().map(|count| count.0), 1..=most),
+            ("prefill", self.prefill.given().map(|count| count.0), PAGE_CELLS..=MAX_PREFILL),
             ("vram-budget-mib", self.vram_budget_mib, 1..=most),
             ("vram-reserve-mib", self.vram_reserve_mib, 0..=most),
             ("image-max-tokens", self.image_max_tokens, 1..=MOST_TOKENS),
@@ -136,11 +138,14 @@ impl Options {
                 refuse!("--{name} is {value}, but must be from {} to {}", range.start(), range.end());
             }
         }
-        if let Some(Count(rows)) = self.prefill.given().filter(|rows| rows.0 == 0 || rows.0 % PAGE_CELLS != 0) {
-            refuse!("--prefill is {rows}, but must be a multiple of 64, such as {}", (rows + 1).next_multiple_of(64));
+        if let Some(Count(rows)) = self.prefill.given().filter(|rows| rows.0 % PAGE_CELLS != 0) {
+            refuse!("--prefill is {rows}, but must be a multiple of 64, such as {}", rows.next_multiple_of(64));
         }
-        if let Some(Count(rows @ 32_769..)) = self.prefill.given() {
-            refuse!("--prefill is {rows}, but must be at most 32768");
+        let cache = if let Auto::Is(ExpertCache::Share(share)) = &self.expert_cache { Some(share) } else { None };
+        for (name, share) in [("cpu-share", self.cpu_share.given()), ("expert-cache", cache)] {
+            if let Some(share) = share.filter(|share| !(0.0..=100.0).contains(&share.0)) {
+                refuse!("--{name} is {share}, but must be from 0% to 100%");
+            }
         }
         if let Some(gib) = self.resident_budget_gib.filter(|gib| !(gib.is_finite() && *gib >= 0.0)) {
             refuse!("--resident-budget-gib is {gib}, but must be a number from 0 up");

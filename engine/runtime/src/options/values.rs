@@ -27,7 +27,7 @@ pub struct Count(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Percent(pub f64);
 
-/// A value, or `auto` to leave it to the engine.
+/// A value, or `auto` to leave it to the engine. `into()` makes one of a value, and of a plain number for a [`Count`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Auto<T> {
     /// The engine chooses.
@@ -39,6 +39,7 @@ pub enum Auto<T> {
 
 /// How many experts VRAM holds.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum ExpertCache {
     /// Slots, over all layers.
     Slots(usize),
@@ -48,6 +49,7 @@ pub enum ExpertCache {
 
 /// How the model's MTP block drafts.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Mtp {
     /// This many drafts a step.
     Drafts(usize),
@@ -57,6 +59,7 @@ pub enum Mtp {
 
 /// How a model's n-gram table is read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum PleIo {
     /// Each row from the file, when it is needed.
     #[default]
@@ -74,6 +77,18 @@ impl<T> Auto<T> {
             Self::Auto => None,
             Self::Is(value) => Some(value),
         }
+    }
+}
+
+impl<T> From<T> for Auto<T> {
+    fn from(value: T) -> Self {
+        Self::Is(value)
+    }
+}
+
+impl From<usize> for Auto<Count> {
+    fn from(count: usize) -> Self {
+        Self::Is(Count(count))
     }
 }
 

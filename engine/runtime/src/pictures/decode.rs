@@ -10,7 +10,7 @@ use std::io::Cursor;
 pub const MAX_PICTURE_BYTES: usize = 20 << 20;
 
 /// The most pixels in a picture, before it is scaled.
-pub const MAX_PICTURE_PIXELS: usize = 52_000_000;
+const MAX_PICTURE_PIXELS: usize = 52_000_000;
 
 /// The most that one side may be longer than the other, as in the model's own preprocessing.
 const MAX_ASPECT: usize = 200;

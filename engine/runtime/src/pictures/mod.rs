@@ -7,7 +7,7 @@ mod encoder;
 mod resize;
 
 use self::decode::Header;
-pub use self::decode::{MAX_PICTURE_BYTES, MAX_PICTURE_PIXELS};
+pub use self::decode::MAX_PICTURE_BYTES;
 pub(crate) use self::encoder::Encoder;
 use crate::error::refuse;
 use crate::models::vision::{AXES, MERGE, Vision};

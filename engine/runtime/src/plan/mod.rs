@@ -15,14 +15,18 @@ pub use self::machine::Machine;
 pub(crate) use self::planner::{Layout, Target};
 use crate::files::Files;
 use crate::{Device, KvFormat, Options, Result};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 pub(crate) const MIB: usize = 1 << 20;
 
 /// Where every byte goes, with no `auto` left. Memory is counted for the context when it is full.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+///
+/// It serializes as `strata plan --json` prints it, with the key `format` set to `strata-plan/1`.
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Plan {
+    /// Changes when a key goes or changes its meaning, but not when one is added.
+    format: &'static str,
     /// The model's architecture.
     pub architecture: String,
     /// The device: never [`Device::Auto`].
@@ -64,7 +68,7 @@ pub struct Plan {
     /// The weights that decoding one token reads, without drafts.
     pub weight_bytes_per_token: usize,
     /// The parts of `vram_mib` and `ram_mib`.
-    pub memory: Vec<Part>,
+    pub memory: Vec<MemoryPart>,
     /// What was derived, and why.
     pub notes: Vec<String>,
     /// What the user may want to mend.
@@ -72,10 +76,10 @@ pub struct Plan {
 }
 
 /// One row of a [`Plan`]'s table.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
-pub struct Part {
-    /// What the memory holds.
+pub struct MemoryPart {
+    /// What the memory holds, for people to read. The rows differ between devices and between versions.
     pub name: String,
     /// Its bytes in VRAM.
     pub vram_bytes: usize,

@@ -1,7 +1,7 @@
 //! The plan as a function of the model, the options and the machine.
 
 use super::encoder::EncoderLayout;
-use super::{Drafting, Machine, Part, Plan, mib};
+use super::{Drafting, Machine, MemoryPart, Plan, mib};
 use crate::error::refuse;
 use crate::models::Model;
 use crate::{Count, Device, Error, KvFormat, Options, Result};
@@ -49,7 +49,7 @@ pub(super) struct Planner<'a> {
     pub(super) threads: usize,
     drafting: Drafting,
     /// What the encoder of pictures takes.
-    pub(super) encoder: Part,
+    pub(super) encoder: MemoryPart,
     pub(super) notes: Vec<String>,
     pub(super) warnings: Vec<String>,
 }
@@ -58,14 +58,14 @@ pub(super) struct Planner<'a> {
 pub(super) struct Placement {
     pub(super) limits: Limits,
     pub(super) target: Target,
-    pub(super) memory: Vec<Part>,
+    pub(super) memory: Vec<MemoryPart>,
     /// Experts in VRAM when the context is full.
     pub(super) vram_slots: usize,
     /// Whether no expert ever needs a slot in RAM.
     pub(super) all_in_vram: bool,
 }
 
-impl Part {
+impl MemoryPart {
     pub(super) fn new(name: &str, vram_bytes: usize, ram_bytes: usize) -> Self {
         Self { name: name.into(), vram_bytes, ram_bytes }
     }
@@ -80,9 +80,9 @@ impl Layout {
             machine,
             experts: ExpertTable::new(&model.program),
             sequences,
-            threads: options.threads.map_or(machine.cores, |count| count.0),
+            threads: options.threads.unwrap_or(machine.cores),
             drafting: Drafting::new(model, options, sequences)?,
-            encoder: Part::new("picture encoder, with its workspace", 0, 0),
+            encoder: MemoryPart::new("picture encoder, with its workspace", 0, 0),
             notes: Vec::new(),
             warnings: model
                 .unread_keys
@@ -102,6 +102,7 @@ impl Layout {
         };
         let (ram_expert_slots, park_bytes) = planner.share_ram(&mut placement, budget)?;
         planner.remark_on_context(placement.limits.context);
+        planner.remark_on_dense_model();
 
         let Placement { limits, target, mut memory, vram_slots, .. } = placement;
         memory.retain(|part| part.vram_bytes + part.ram_bytes > 0);
@@ -117,6 +118,7 @@ impl Layout {
             (false, None) => PAGE_CELLS,
         };
         let plan = Plan {
+            format: "strata-plan/1",
             architecture: model.architecture.clone(),
             device: if gpu.is_some() { Device::Cuda } else { Device::Cpu },
             device_name: gpu.map_or_else(|| machine.cpu.clone(), |gpu| gpu.name),
@@ -176,6 +178,19 @@ impl Planner<'_> {
                 "the context is {context} of the model's {own} tokens, to fit the memory; --max-context changes that, \
                  and a smaller --kv makes room"
             ));
+        }
+    }
+
+    fn remark_on_dense_model(&mut self) {
+        let options = self.options;
+        let given = [
+            ("--cap", options.slots_per_layer().is_some()),
+            ("--resident-budget-gib", options.resident_budget_gib.is_some()),
+            ("--cpu-share", options.cpu_share.given().is_some()),
+            ("--expert-profile", options.expert_profile.is_some()),
+        ];
+        for (name, _) in given.into_iter().filter(|&(_, given)| given && self.experts.total() == 0) {
+            self.warnings.push(format!("{name} has no effect, as the model has no routed experts"));
         }
     }
 

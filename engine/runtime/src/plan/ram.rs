@@ -1,7 +1,7 @@
 //! The plan of RAM: the process's budget, all of a run on the CPU, and the experts and conversations that RAM holds.
 
 use super::planner::{Placement, Planner, Target, USEFUL_CONTEXT, largest_context};
-use super::{MIB, Part, mib};
+use super::{MIB, MemoryPart, mib};
 use crate::error::refuse;
 use crate::{Error, ExpertCache, KvFormat, Percent, PleIo, Result};
 use strata_experts::StoreOptions;
@@ -111,14 +111,14 @@ impl Planner<'_> {
         if self.model.passes.draft.is_some() { "weights, with the draft block's" } else { "weights" }
     }
 
-    fn cpu_memory(&self, limits: &Limits) -> Vec<Part> {
+    fn cpu_memory(&self, limits: &Limits) -> Vec<MemoryPart> {
         let footprint = strata_cpu::footprint(&self.model.program, limits, self.threads);
         let store = StoreOptions { threads: self.threads, ..StoreOptions::default() };
         vec![
-            Part::new(self.weights_name(), 0, footprint.weights),
-            Part::new(self.state_name(), 0, footprint.state),
-            Part::new("scratch", 0, footprint.scratch + strata_experts::overhead_bytes(&self.experts, &store)),
-            Part::new("KV cache", 0, limits.kv_pages * self.page_bytes(limits.kv)),
+            MemoryPart::new(self.weights_name(), 0, footprint.weights),
+            MemoryPart::new(self.state_name(), 0, footprint.state),
+            MemoryPart::new("scratch", 0, footprint.scratch + strata_experts::overhead_bytes(&self.experts, &store)),
+            MemoryPart::new("KV cache", 0, limits.kv_pages * self.page_bytes(limits.kv)),
             self.encoder.clone(),
         ]
     }
@@ -210,16 +210,21 @@ impl Planner<'_> {
         let park = self.options.park_mib.map_or(derived, |mib| mib * MIB);
         let [needs, has] =
             [fixed + experts + park, budget.bytes].map(|bytes| mib(bytes + self.program_bytes() + self.table_bytes()));
-        if (given.is_some() && slots > layers || self.options.park_mib.is_some())
-            && fixed + experts + park > budget.ceiling
-        {
-            let most = self.experts.slots_in(budget.ceiling.saturating_sub(fixed + park));
+        let experts_given = given.is_some() && slots > layers;
+        if (experts_given || self.options.park_mib.is_some()) && fixed + experts + park > budget.ceiling {
+            let advice = if experts_given && fixed + self.floor_bytes() + park <= budget.ceiling {
+                let most = self.experts.slots_in(budget.ceiling - fixed - park) / layers;
+                format!("lower --resident-budget-gib or --cap (at most --cap {most} fits)")
+            } else {
+                let most = budget.ceiling.saturating_sub(fixed + experts) / MIB;
+                format!("lower --park-mib (at most {most} fits)")
+            };
             return Err(Error::DoesNotFit(format!(
-                "{slots} experts and {:.0} MiB of parked conversations bring RAM to {needs:.0} MiB, and {:.0} are \
-                 available; lower --park-mib, --resident-budget-gib or --cap (at most {} fits)",
+                "{:.0} MiB of experts and {:.0} of parked conversations bring RAM to {needs:.0} MiB, and {:.0} are \
+                 available; {advice}",
+                mib(experts),
                 mib(park),
-                mib(budget.ceiling),
-                most / layers.max(1)
+                mib(budget.ceiling)
             )));
         }
         if wanted < slots {
@@ -234,15 +239,15 @@ impl Planner<'_> {
             self.notes.push(format!("{on_disk} of {total} experts stream from disk when the context is full"));
         }
         placement.memory.extend([
-            Part::new("expert slots", self.experts.bytes_of(placement.vram_slots), experts),
-            Part::new("n-gram table", 0, self.table_bytes()),
-            Part::new("checkpoints and parked conversations", 0, park),
-            Part::new("program and tokenizer", 0, self.program_bytes()),
+            MemoryPart::new("expert slots", self.experts.bytes_of(placement.vram_slots), experts),
+            MemoryPart::new("n-gram table", 0, self.table_bytes()),
+            MemoryPart::new("checkpoints and parked conversations", 0, park),
+            MemoryPart::new("program and tokenizer", 0, self.program_bytes()),
         ]);
         Ok((slots, park))
     }
 }
 
-fn ram_bytes(memory: &[Part]) -> usize {
+fn ram_bytes(memory: &[MemoryPart]) -> usize {
     memory.iter().map(|part| part.ram_bytes).sum()
 }

@@ -146,6 +146,8 @@ fn a_dense_model_has_no_expert_cache() {
     let plan = plan_of(&model("synth:qwen3.5-4b", WithMtp::Own), &machine(Some(16), 28), json!({})).unwrap();
     assert_eq!((plan.experts, plan.vram_expert_slots, plan.ram_expert_slots, vram_of(&plan, "expert")), (0, 0, 0, 0));
     assert!(plan.warnings.is_empty(), "{:?}", plan.warnings);
+    let capped = plan_of(&model("synth:llama-small", WithMtp::No), &machine(None, 28), json!({ "cap": 3 })).unwrap();
+    assert!(capped.warnings[0].starts_with("--cap has no effect"));
 }
 
 #[test]

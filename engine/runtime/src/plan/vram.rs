@@ -5,7 +5,7 @@
 
 use super::planner::{Placement, Planner, Target, USEFUL_CONTEXT, largest_context};
 use super::ram::Budget;
-use super::{MIB, Part, mib};
+use super::{MIB, MemoryPart, mib};
 use crate::{Error, ExpertCache, KvFormat, Percent, Result};
 use strata_cuda::{Footprint, Gpu};
 use strata_ops::Limits;
@@ -23,7 +23,7 @@ const BRISK_SPAN: usize = 16384;
 struct Sizes {
     limits: Limits,
     footprint: Footprint,
-    encoder: Part,
+    encoder: MemoryPart,
     kv_vram_pages: usize,
     kv_vram: usize,
     kv_ram: usize,
@@ -174,14 +174,14 @@ impl Planner<'_> {
         let slots = self.experts.bytes_of(vram_slots);
         let Footprint { context, weights, state, scratch, graphs, host, .. } = sizes.footprint;
         let memory = vec![
-            Part::new("CUDA context, host buffers", context, host),
-            Part::new(self.weights_name(), weights, 0),
-            Part::new(self.state_name(), state, 0),
-            Part::new("scratch", scratch, 0),
-            Part::new("graphs", graphs, 0),
+            MemoryPart::new("CUDA context, host buffers", context, host),
+            MemoryPart::new(self.weights_name(), weights, 0),
+            MemoryPart::new(self.state_name(), state, 0),
+            MemoryPart::new("scratch", scratch, 0),
+            MemoryPart::new("graphs", graphs, 0),
             sizes.encoder,
-            Part::new("KV cache", sizes.kv_vram, sizes.kv_ram),
-            Part::new("prompt workspace, beyond what it borrows", arena_bytes - sizes.kv_vram - slots, 0),
+            MemoryPart::new("KV cache", sizes.kv_vram, sizes.kv_ram),
+            MemoryPart::new("prompt workspace, beyond what it borrows", arena_bytes - sizes.kv_vram - slots, 0),
         ];
         let target = Target::Cuda { arena_bytes, most_slots, kv_vram_pages: sizes.kv_vram_pages };
         Ok(Placement { limits: sizes.limits, target, memory, vram_slots, all_in_vram })

@@ -7,13 +7,18 @@ pub(crate) use self::row::log_probabilities;
 pub(crate) use self::sampler::Sampler;
 use crate::error::refuse;
 use crate::{Result, Token};
-use serde::{Deserialize, Serialize};
 use strata_gguf::Metadata;
 
 /// How tokens are chosen. The steps apply in llama.cpp's order: bias, penalties, top-k, top-p, min-p, temperature.
-/// The default is greedy.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+///
+/// The default is greedy. Change its fields, or those of [`Engine::default_sampling`](crate::Engine::default_sampling):
+///
+/// ```no_run
+/// let mut sampling = strata_runtime::Sampling::default();
+/// sampling.temperature = 0.7;
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Sampling {
     /// Divides the logits; 0 takes the best token.
     pub temperature: f32,

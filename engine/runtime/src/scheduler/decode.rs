@@ -4,9 +4,9 @@ use super::feed::Piece;
 use super::task::Ends;
 use super::{Active, Scheduler};
 use crate::drafts::Step;
-use crate::{ExpertCounters, Result, Token};
+use crate::{Result, Token};
 use std::time::Instant;
-use strata_ops::{BatchKind, Segment, StageId};
+use strata_ops::{BatchKind, ExpertCounters, Segment, StageId};
 
 /// A sequence's known token, and its drafts.
 type Window = Vec<Token>;
@@ -73,7 +73,7 @@ impl Scheduler {
         let cpu_seconds = (after.cpu_time - before.cpu_time).as_secs_f64();
         let step = Step { drafts: longest - 1, seconds, lookups, misses: lookups - hits, cpu_misses, cpu_seconds };
         self.pacers[pacer].stepped(step);
-        let mut stats = self.stats.lock();
+        let mut stats = self.shared.stats();
         stats.steps += 1;
         stats.generated_tokens += generated;
         stats.drafted += (tokens.len() - batch.len()) as u64;

@@ -1,25 +1,28 @@
 //! Continuous batching, on the engine's own thread.
 //!
-//! Each turn admits what has a slot, reads one batch of one prompt, and decodes one step for every request that is
-//! past its prompt.
+//! Each turn admits what has a slot, moves a part of a conversation to or from disk, reads one batch of one prompt,
+//! and decodes one step for every request that is past its prompt.
 
+mod admit;
 mod decode;
 mod feed;
 mod prompt;
 mod task;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use self::task::Task;
 use self::task::guarded;
-use crate::conversations::{Conversations, Disk, History, stops};
+use crate::conversations::{Arrival, Conversations, Disk, History};
 use crate::drafts::Pacer;
 use crate::models::Model;
 use crate::ngram_table::NgramTable;
 use crate::pictures::Encoder;
 use crate::plan::Layout;
-use crate::{Event, OpTime, Result, Stats, Token};
+use crate::{Error, ExpertStats, OpTime, Result, Stats, Token};
 use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, TryRecvError};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 use strata_ops::Backend;
 use strata_ops::kv::PAGE_CELLS;
@@ -33,13 +36,17 @@ pub(crate) enum Job {
     Call(Box<dyn FnOnce(&mut Scheduler) + Send>),
 }
 
-/// The statistics that other threads read.
-#[derive(Clone, Default)]
-pub(crate) struct SharedStats(Arc<Mutex<Stats>>);
+/// What other threads read.
+#[derive(Default)]
+pub(crate) struct Shared {
+    stats: Mutex<Stats>,
+    /// Why no request can be answered any more.
+    pub(crate) fault: OnceLock<Error>,
+}
 
-impl SharedStats {
-    pub(crate) fn lock(&self) -> MutexGuard<'_, Stats> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+impl Shared {
+    pub(crate) fn stats(&self) -> MutexGuard<'_, Stats> {
+        self.stats.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -57,6 +64,10 @@ impl Active {
     fn is_reading(&self) -> bool {
         self.held < self.task.summary.prompt_tokens
     }
+
+    fn is_at_a_stop(&self) -> bool {
+        self.stops.front() == Some(&self.held)
+    }
 }
 
 pub(crate) struct Scheduler {
@@ -70,8 +81,12 @@ pub(crate) struct Scheduler {
     /// One for each number of sequences in a step.
     pacers: Vec<Pacer>,
     queue: VecDeque<Job>,
+    /// The request whose slot is being emptied to disk, or filled from there.
+    arriving: Option<(Task, Arrival)>,
     active: Vec<Active>,
-    stats: SharedStats,
+    /// What the disk gets of the next turn.
+    disk_time: Duration,
+    shared: Arc<Shared>,
     counted: Instant,
 }
 
@@ -83,7 +98,7 @@ impl Scheduler {
         layout: Layout,
         end_tokens: Vec<Token>,
         disk: Option<Disk>,
-        stats: SharedStats,
+        shared: Arc<Shared>,
     ) -> Self {
         let plan = &layout.plan;
         let page_bytes = plan.kv_bytes_per_token * PAGE_CELLS;
@@ -103,8 +118,10 @@ impl Scheduler {
             layout,
             end_tokens,
             queue: VecDeque::new(),
+            arriving: None,
             active: Vec::new(),
-            stats,
+            disk_time: Duration::ZERO,
+            shared,
             counted: Instant::now(),
         };
         scheduler.publish(true);
@@ -114,15 +131,19 @@ impl Scheduler {
     /// Works until the sender of `jobs` is dropped, which cancels all that is left.
     pub(crate) fn run(mut self, jobs: &Receiver<Job>) {
         loop {
-            let idle = self.active.is_empty() && self.queue.is_empty();
+            let idle = self.active.is_empty() && self.queue.is_empty() && !self.waits_for_disk();
             match if idle { jobs.recv().map_err(TryRecvError::from) } else { jobs.try_recv() } {
                 Ok(job) => self.queue.push_back(job),
                 Err(TryRecvError::Empty) => self.turn(),
                 Err(TryRecvError::Disconnected) => break,
             }
         }
+        self.use_disk(Duration::MAX);
         self.retire(|_| true);
-        let saved = self.conversations.close(&mut *self.backend);
+        let saved = self
+            .conversations
+            .close(&mut *self.backend)
+            .map_err(|cause| Error::Failed(format!("cannot park the conversations that the sequences hold: {cause}")));
         for error in [saved.err(), self.backend.save_expert_profile().err().map(Into::into)].into_iter().flatten() {
             tracing::warn!("{error}");
         }
@@ -134,54 +155,19 @@ impl Scheduler {
         if let Some(encoder) = &mut self.encoder {
             times.extend(encoder.profile(on)?);
         }
-        Ok(times)
+        Ok(times.into_iter().map(OpTime::new).collect())
     }
 
     fn turn(&mut self) {
         self.admit();
+        self.use_disk(self.disk_time);
+        // While both have work, the disk and the model get the same time.
+        let started = self.waits_for_disk().then(Instant::now);
         self.read_a_prompt();
         self.retire(Task::is_over);
         self.decode_a_step();
         self.retire(Task::is_over);
-    }
-
-    fn admit(&mut self) {
-        while let Some(job) = self.queue.pop_front() {
-            match job {
-                Job::Request(task) if self.active.len() < self.layout.plan.parallel => self.start(*task),
-                Job::Call(call) if self.active.is_empty() => call(self),
-                job => return self.queue.push_front(job),
-            }
-        }
-    }
-
-    fn start(&mut self, mut task: Task) {
-        task.summary.queue_seconds = task.age();
-        self.stats.lock().queued -= 1;
-        if task.is_over() {
-            return task.close();
-        }
-        let request = &task.request;
-        let prompt = request.cache_prompt.then(|| task.pictures.marked(&request.tokens));
-        let start = match guarded("the engine", || self.conversations.begin(&mut *self.backend, prompt.as_deref())) {
-            Ok(start) => start,
-            Err(error) => {
-                task.outcome = Some(Err(error));
-                return task.close();
-            }
-        };
-        let mut checkpoints = Vec::new();
-        if request.cache_prompt && self.conversations.takes_checkpoints() {
-            let (length, span) = (request.tokens.len(), self.layout.limits.span);
-            checkpoints = stops(&start, length, &request.boundaries, span, self.layout.checkpoint_spacing);
-        }
-        task.summary.cached_tokens = start.position;
-        let mut stats = self.stats.lock();
-        stats.active += 1;
-        stats.cached_tokens += start.position as u64;
-        drop(stats);
-        task.emit(Event::Progress { cached: start.position, read: start.position });
-        self.active.push(Active { task, slot: start.slot, held: start.position, stops: checkpoints.into() });
+        self.disk_time = started.map_or(Duration::ZERO, |started| started.elapsed());
     }
 
     /// Runs `work` on the active requests that `chosen` picks. If it fails, they all do.
@@ -202,33 +188,56 @@ impl Scheduler {
     /// Closes the requests that are `over`, active or queued. The statistics count each before its caller hears of it.
     fn retire(&mut self, over: impl Fn(&Task) -> bool) {
         let mut closed = Vec::new();
-        for Active { task, slot, held, .. } in self.active.extract_if(.., |active| over(&active.task)) {
+        let ended: Vec<_> = self.active.extract_if(.., |active| over(&active.task)).collect();
+        for Active { task, slot, held, .. } in ended {
             let keep = task.request.cache_prompt && !matches!(task.outcome, Some(Err(_)));
             let prompt = held.min(task.summary.prompt_tokens);
             let history = keep.then(|| History { tokens: task.pictures.marked(&task.request.tokens[..held]), prompt });
-            if let Err(error) = self.conversations.end(&mut *self.backend, slot, history) {
-                tracing::warn!("cannot free a sequence: {error}");
-            }
+            self.free(slot, history);
             closed.push(task);
         }
         while let Some(index) = self.queue.iter().position(|job| matches!(job, Job::Request(task) if over(task))) {
             if let Some(Job::Request(task)) = self.queue.remove(index) {
-                self.stats.lock().queued -= 1;
+                self.shared.stats().queued -= 1;
                 closed.push(*task);
             }
         }
         self.publish(!closed.is_empty());
-        closed.into_iter().for_each(Task::close);
+        closed.into_iter().for_each(|task| self.close(task));
+    }
+
+    /// Makes a slot idle, with what it now holds, or empty.
+    fn free(&mut self, slot: usize, history: Option<History>) {
+        let ended = guarded("the engine", || self.conversations.end(&mut *self.backend, slot, history));
+        match ended.map_err(|error| self.diagnose(error)) {
+            Ok(()) | Err(Error::Stopped(_)) => {}
+            Err(error) => tracing::warn!("cannot free a sequence: {error}"),
+        }
+    }
+
+    fn close(&mut self, mut task: Task) {
+        task.outcome = task.outcome.map(|outcome| outcome.map_err(|error| self.diagnose(error)));
+        task.close();
+    }
+
+    /// After a failure, finds out whether the device can still be used. If not, that is the error from now on.
+    pub(crate) fn diagnose(&mut self, error: Error) -> Error {
+        // The first wait may only report what went wrong in the last batch.
+        let mut wait = || guarded("the engine", || Ok(self.backend.finish()?));
+        match wait().or_else(|_| wait()) {
+            Ok(()) => error,
+            Err(cause) => self.shared.fault.get_or_init(|| Error::Stopped(cause.to_string())).clone(),
+        }
     }
 
     /// Reading the experts' counters may wait for the device, so that is done seldom unless `exact` asks for it.
     fn publish(&mut self, exact: bool) {
         let experts = (exact || self.counted.elapsed() > COUNTERS_INTERVAL).then(|| {
             self.counted = Instant::now();
-            self.backend.counters()
+            ExpertStats::new(self.backend.counters())
         });
         let pages = self.active.iter().map(|active| active.held.div_ceil(PAGE_CELLS)).sum::<usize>();
-        let mut stats = self.stats.lock();
+        let mut stats = self.shared.stats();
         stats.active = self.active.len();
         stats.kv_bytes = (pages + self.conversations.idle_pages()) * PAGE_CELLS * self.layout.plan.kv_bytes_per_token;
         stats.parked_bytes = self.conversations.bytes();

@@ -16,16 +16,24 @@ fn batch_end(start: usize, goal: usize, rows: usize) -> usize {
 }
 
 impl Scheduler {
-    /// Reads one batch for the request that has waited longest for one.
+    /// Reads one batch for the request that has waited longest for one. A checkpoint takes RAM, so it waits until the
+    /// disk is done.
     pub(super) fn read_a_prompt(&mut self) {
-        let slot = self.active.iter().find(|active| active.is_reading()).map(|active| active.slot);
+        let must_wait =
+            |active: &Active| self.waits_for_disk() && (active.is_at_a_stop() || self.conversations.is_overfull());
+        let slot =
+            self.active.iter().find(|active| active.is_reading() && !must_wait(active)).map(|active| active.slot);
         self.work_on(|active| Some(active.slot) == slot, |this, batch| this.read(&mut batch[0]));
     }
 
     fn read(&mut self, active: &mut Active) -> Result<()> {
         self.pacers.iter_mut().for_each(Pacer::interrupted);
-        if active.stops.pop_front_if(|stop| *stop == active.held).is_some() {
+        if active.is_at_a_stop() {
+            active.stops.pop_front();
             self.conversations.checkpoint(&mut *self.backend, active.slot, active.held)?;
+            if self.conversations.is_overfull() {
+                return Ok(());
+            }
         }
         let (task, limits) = (&mut active.task, &self.layout.limits);
         // A whole span would hold up the answers of the others for seconds.
@@ -39,7 +47,7 @@ impl Scheduler {
         self.run_rows(BatchKind::Prompt, active.slot, &task.request.tokens, &task.pictures, range.clone())?;
         task.pictures.release(range.end);
         active.held = range.end;
-        self.stats.lock().prompt_tokens += range.len() as u64;
+        self.shared.stats().prompt_tokens += range.len() as u64;
 
         if range.end < length || task.request.max_tokens == 0 {
             self.backend.finish()?;
@@ -54,7 +62,7 @@ impl Scheduler {
             let choice = self.backend.head(row..row + 1)?[0];
             let ends = Ends { tokens: &self.end_tokens, context: self.layout.limits.context };
             let token = task.advance(&mut *self.backend, row, choice, ends);
-            self.stats.lock().generated_tokens += u64::from(token.is_some());
+            self.shared.stats().generated_tokens += u64::from(token.is_some());
         }
         Ok(())
     }
@@ -79,9 +87,11 @@ impl Scheduler {
         first: usize,
         mut each: impl FnMut(usize, Vec<f32>) -> ControlFlow<()>,
     ) -> Result<()> {
-        let slot = self.conversations.begin(&mut *self.backend, None)?.slot;
+        let arrival = self.conversations.begin(None);
+        let slot = arrival.slot();
         let (span, head_rows) = (self.layout.limits.span, self.layout.limits.decode_rows);
         let scored = guarded("the engine", || {
+            self.conversations.complete(&mut *self.backend, arrival)?;
             let mut start = 0;
             while start < tokens.len() {
                 let (kind, end) = if start < prompt {
@@ -103,8 +113,8 @@ impl Scheduler {
             }
             Ok(self.backend.finish()?)
         });
-        let ended = self.conversations.end(&mut *self.backend, slot, None);
+        self.free(slot, None);
         self.publish(true);
-        scored.and(ended)
+        scored
     }
 }

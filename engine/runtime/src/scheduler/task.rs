@@ -33,7 +33,8 @@ pub(super) fn check_finite(choice: Choice, position: usize) -> Result<()> {
         return Ok(());
     }
     Err(Error::Failed(format!(
-        "the logits at position {position} are not finite; the model's file may be damaged, so check its checksum"
+        "the logits at position {position} are not finite; a weight may be NaN or infinite, so compare the \
+         model's checksum with its source's, or download it again"
     )))
 }
 

@@ -14,7 +14,7 @@ fn run(model: &str, changes: Value, sampling: &Sampling) -> Completion {
 fn greedy_logits_are_the_same_for_any_number_of_drafts() {
     let model = two_tokens(MOE).write();
     // Left alone the model soon repeats one token. The penalty keeps drafts failing, at every depth.
-    let greedy = Sampling { frequency_penalty: 0.7, penalty_window: 7, ..Sampling::default() };
+    let greedy = sampling(|it| (it.frequency_penalty, it.penalty_window) = (0.7, 7));
     for greedy in [&Sampling::default(), &greedy] {
         let plain = run(&model.path, json!({ "mtp": 0 }), greedy);
         assert_eq!(plain.summary.drafted, 0);
@@ -32,8 +32,7 @@ fn greedy_logits_are_the_same_for_any_number_of_drafts() {
 
 #[test]
 fn models_with_no_mtp_block_draft_from_the_prompt() {
-    let two =
-        Sampling { logit_bias: vec![(300, 50.0), (301, 50.0)], temperature: 3.0, seed: Some(1), ..Sampling::default() };
+    let two = sampling(|it| (it.logit_bias, it.temperature, it.seed) = (vec![(300, 50.0), (301, 50.0)], 3.0, Some(1)));
     for model in [DENSE, GRANITE] {
         let plain = run(model, json!({}), &two);
         assert_same_with_some_accepted(&run(model, json!({ "spec": 8 }), &two), &plain);
@@ -50,9 +49,7 @@ fn sampled_requests_draft_and_keep_their_distribution() {
     for seed in 0..6 {
         let [plain, drafted] = engines.each_ref().map(|engine| {
             let mut request = request(&prompt(seed, 4), 64);
-            let logit_bias = vec![(300, 50.0), (301, 50.0)];
-            request.sampling =
-                Sampling { temperature: 8.0, top_k: Some(2), seed: Some(seed), logit_bias, ..Sampling::default() };
+            request.sampling = tossing_two(50.0, 8.0, seed);
             request.logprobs = Some(1024);
             engine.generate(request).unwrap()
         });

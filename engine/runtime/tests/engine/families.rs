@@ -5,7 +5,7 @@ use crate::support::*;
 use serde_json::{Value, json};
 use std::collections::HashSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use strata_runtime::{Completion, Engine, KvFormat, Picture, Plan, Request, Sampling, Token};
+use strata_runtime::{Completion, Engine, KvFormat, Picture, Plan, Request, Token};
 
 const FAMILIES: [&str; 9] =
     ["qwen35moe", "qwen35", "qwen4exp", "lfm2moe", "gemma4", "deepseek4", "glm5-next", "granitemoe", "llama"];
@@ -143,8 +143,7 @@ fn coin_tosses(model: &str, changes: Value) -> Completion {
     let tosses = prompt(2, 20).into_iter().map(|token| 300 + token % 2);
     let mut request: Request =
         request(&prompt(1, BEFORE_A_GROUP_ENDS - 20).into_iter().chain(tosses).collect::<Vec<_>>(), 20);
-    let logit_bias = vec![(300, 500.0), (301, 500.0)];
-    request.sampling = Sampling { logit_bias, temperature: 20.0, top_k: Some(2), seed: Some(1), ..Sampling::default() };
+    request.sampling = tossing_two(500.0, 20.0, 1);
     open(model, changes).generate(request).unwrap()
 }
 

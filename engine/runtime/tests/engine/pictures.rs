@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use strata_runtime::{
-    Constraint, Engine, Error, Generated, KvFormat, MAX_PICTURE_BYTES, Picture, Plan, Request, Sampling, Token,
+    Constraint, Engine, Error, Generated, KvFormat, MAX_PICTURE_BYTES, Picture, Plan, Request, Token,
 };
 
 const FAMILIES: [(&str, &str); 3] = [
@@ -148,9 +148,7 @@ fn drafts_batches_chunks_and_threads_keep_the_bits() {
         let plain = open(&model.path, seeing(family, json!({ "kv_whole": true })));
         // Two tokens are drawn at random, so that some drafts are right and some wrong.
         let tossing = |mut request: Request| {
-            let logit_bias = vec![(300, 500.0), (301, 500.0)];
-            request.sampling =
-                Sampling { logit_bias, temperature: 20.0, top_k: Some(2), seed: Some(1), ..Sampling::default() };
+            request.sampling = tossing_two(500.0, 20.0, 1);
             request
         };
         let text = || tossing(request(&prompt(2, 70), 8));

@@ -40,12 +40,12 @@ fn bad_requests_are_refused_before_they_queue() {
     assert_says(&error(&[], plain()).to_string(), &["empty"]);
     assert_says(&error(&[1024], plain()).to_string(), &["token 1024"]);
     let bad = [
-        (Sampling { temperature: f32::NAN, ..plain() }, "temperature"),
-        (Sampling { top_p: 1.5, ..plain() }, "top_p"),
-        (Sampling { top_k: Some(0), ..plain() }, "top_k"),
-        (Sampling { repeat_penalty: 0.0, ..plain() }, "repeat_penalty"),
-        (Sampling { logit_bias: vec![(5000, 1.0)], ..plain() }, "5000"),
-        (Sampling { logit_bias: vec![(5, f32::INFINITY)], ..plain() }, "inf"),
+        (sampling(|it| it.temperature = f32::NAN), "temperature"),
+        (sampling(|it| it.top_p = 1.5), "top_p"),
+        (sampling(|it| it.top_k = Some(0)), "top_k"),
+        (sampling(|it| it.repeat_penalty = 0.0), "repeat_penalty"),
+        (sampling(|it| it.logit_bias = vec![(5000, 1.0)]), "5000"),
+        (sampling(|it| it.logit_bias = vec![(5, f32::INFINITY)]), "inf"),
     ];
     bad.into_iter().for_each(|(sampling, name)| assert_says(&error(&[1], sampling).to_string(), &[name]));
     assert_eq!(engine.stats().prompt_tokens, 0);
@@ -62,12 +62,16 @@ fn bad_options_are_refused_by_name() {
         (json!({ "mtp": 7, "parallel": 16 }), "at most 3 drafts"),
         (json!({ "cap": 2, "resident_budget_gib": 1 }), "--cap 2"),
         (json!({ "ple_io": "mmap" }), "--ple-io"),
+        (json!({ "park_mib": 1 << 30 }), "lower --park-mib (at most"),
         (json!({ "pack": "x" }), "--pack"),
         (json!({ "park_disk_mib": 5 }), "--park-dir"),
         (json!({ "device": "cpu", "expert_cache": "30%" }), "--expert-cache 30% needs a GPU"),
         (json!({ "device": "cpu", "kv_resident": "1K" }), "--kv-resident 1024 needs a GPU"),
     ];
     cases.into_iter().for_each(|(changes, text)| assert_says(&refusal(MOE, changes), &[text]));
+    let mut beyond = options(MOE, json!({}));
+    beyond.cpu_share = strata_runtime::Percent(150.0).into();
+    assert_says(&beyond.check().unwrap_err().to_string(), &["--cpu-share is 150%"]);
     let typed = options(MOE, json!({ "max_context": "32K", "kv": "Q8_0", "cpu_share": "12.5%", "mtp": "a/b.gguf" }));
     assert_eq!(serde_json::from_value::<strata_runtime::Options>(json!(typed)).unwrap(), typed);
 }

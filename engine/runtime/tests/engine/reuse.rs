@@ -2,7 +2,9 @@
 
 use crate::support::*;
 use serde_json::json;
-use strata_runtime::{Engine, KvFormat, Token};
+use std::ops::ControlFlow;
+use std::sync::{Arc, mpsc};
+use strata_runtime::{Engine, Event, KvFormat, Token};
 
 /// The tokens reused, and the answer.
 fn ask(engine: &Engine, tokens: &[Token], boundaries: &[usize]) -> (usize, Bits) {
@@ -101,6 +103,66 @@ fn conversations_outlive_the_process_and_a_damaged_file_is_dropped() {
     }
     assert_eq!(ask(&start("int8"), &tokens, &[]).0, 0);
     assert_eq!(files().len(), 2);
+}
+
+#[test]
+fn a_later_version_is_left_alone_and_an_abandoned_file_is_not() {
+    let folder = tempfile::tempdir().unwrap();
+    let start = || open(MOE, json!({ "park_dir": folder.path(), "park_disk_mib": 4 }));
+    ask(&start(), &prompt(1, 80), &[]);
+    let path = std::fs::read_dir(folder.path()).unwrap().next().unwrap().unwrap().path();
+    let mut later = std::fs::read(&path).unwrap();
+    later[8] += 1;
+    later.resize(5 << 20, 0);
+    let [renamed, abandoned, in_use] =
+        ["other", "part-a", "part-b"].map(|name| folder.path().join(format!("{name}.strata-kv")));
+    for (path, bytes) in [(&path, &later[..]), (&renamed, &later), (&abandoned, b"STRA"), (&in_use, b"STRA")] {
+        std::fs::write(path, bytes).unwrap();
+    }
+    let writer = std::fs::File::open(&in_use).unwrap();
+    writer.lock().unwrap();
+
+    assert_eq!(ask(&start(), &prompt(1, 80), &[]).0, 0);
+    assert!([path, renamed].iter().all(|path| std::fs::read(path).unwrap() == later));
+    assert!(!abandoned.exists() && in_use.exists());
+}
+
+#[test]
+fn an_answer_goes_on_while_another_conversation_is_written_and_read() {
+    for park_mib in [0, 3] {
+        let folder = tempfile::tempdir().unwrap();
+        let engine = open(MOE, json!({ "parallel": 2, "park_mib": park_mib, "park_dir": folder.path() }));
+        let (engine, first) = (Arc::new(engine), prompt(1, 70));
+        let alone = fresh(&engine, &[7], 40);
+        let second = next_turn(&first, &ask(&engine, &first, &[]).1);
+        (2..6).for_each(|seed| drop(ask(&engine, &prompt(seed, 70), &[])));
+
+        // The first token of the running answer submits the conversation that lies on disk.
+        let ((sender, events), mut resumed, mut _ticket) = (mpsc::channel(), Some(request(&second, 1)), None);
+        let weak = Arc::downgrade(&engine);
+        let sink = move |event: Event| {
+            if let (Event::Token(_), Some(engine)) = (&event, weak.upgrade())
+                && let Some(request) = resumed.take()
+            {
+                let sender = sender.clone();
+                let sink = move |event| sender.send((1, event)).map_or(ControlFlow::Break(()), ControlFlow::Continue);
+                _ticket = Some(engine.submit(request, sink).unwrap());
+            }
+            sender.send((0, event)).map_or(ControlFlow::Break(()), ControlFlow::Continue)
+        };
+        let _running = engine.submit(request(&[7], 40), sink).unwrap();
+        let (mut running, mut started) = (Bits::new(), None);
+        for event in events {
+            match event {
+                (0, Event::Token(token)) => running.push((token.id, token.digest.unwrap())),
+                (1, Event::Progress { cached, .. }) => started = started.or(Some((cached, running.len()))),
+                _ => {}
+            }
+        }
+        // The turn that gave the first token gave a second, before the other request was looked at.
+        assert!(matches!(started, Some((75, 3..))), "{started:?} with {park_mib} MiB");
+        assert_eq!(running, alone);
+    }
 }
 
 #[test]

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use std::ops::ControlFlow;
 use std::path::Path;
 use strata_gguf::{Gguf, Metadata, Rng, Tensor, TensorInfo, WeightType, Writer};
-use strata_runtime::{Completion, Engine, Options, Request, Token};
+use strata_runtime::{Completion, Engine, Options, Request, Sampling, Token};
 use tempfile::TempDir;
 
 pub const MOE: &str = "synth:qwen35moe-small:q4_k";
@@ -54,6 +54,21 @@ pub fn request(tokens: &[Token], max_tokens: usize) -> Request {
     let mut request = Request::new(tokens, max_tokens);
     (request.ignore_eos, request.digests) = (true, true);
     request
+}
+
+/// Greedy sampling, after a change.
+pub fn sampling(change: impl FnOnce(&mut Sampling)) -> Sampling {
+    let mut sampling = Sampling::default();
+    change(&mut sampling);
+    sampling
+}
+
+/// Sampling that draws one of two tokens.
+pub fn tossing_two(bias: f32, temperature: f32, seed: u64) -> Sampling {
+    sampling(|it| {
+        it.logit_bias = vec![(300, bias), (301, bias)];
+        (it.temperature, it.top_k, it.seed) = (temperature, Some(2), Some(seed));
+    })
 }
 
 /// Each token with the hash of its logits.

@@ -77,7 +77,7 @@ pub fn props(service: &Service) -> Value {
         "default_generation_settings": { "n_ctx": engine.plan().max_context, "params": params },
         "total_slots": engine.plan().parallel,
         "model_alias": service.name,
-        "model_path": engine.file().paths().first().map(|path| path.to_string_lossy()),
+        "model_path": engine.path().to_string_lossy(),
         "modalities": { "vision": service.engine.plan().image_max_tokens.is_some(), "video": false, "audio": false },
         "endpoint_metrics": true,
         "chat_template": service.template.source(),

@@ -37,7 +37,7 @@ pub fn router(service: &Shared) -> Router {
         ("/chat/completions", generate(chat::read)),
         ("/responses", generate(responses::read)),
         ("/models", describe(models::list)),
-        ("/health", describe(|_| json!({ "status": "ok" }))),
+        ("/health", get(health)),
     ]
     .into_iter()
     .fold(Router::new(), both)
@@ -91,6 +91,13 @@ fn describe(answer: fn(&Service) -> Value) -> MethodRouter<Shared> {
     get(async move |State(service): State<Shared>| json_response(answer(&service).to_string()))
 }
 
+async fn health(State(service): State<Shared>) -> Response {
+    match service.engine.health() {
+        Ok(()) => json_response(json!({ "status": "ok" }).to_string()),
+        Err(error) => refusal(&error.into(), Dialect::Llama),
+    }
+}
+
 async fn metrics(State(service): State<Shared>) -> Response {
     ([(CONTENT_TYPE, "text/plain; version=0.0.4")], service.metrics.render(&service.engine)).into_response()
 }
@@ -124,7 +131,12 @@ fn refuse(error: ApiError, request: Request) -> Response {
 }
 
 fn refusal(error: &ApiError, dialect: Dialect) -> Response {
-    tracing::info!("answered {}: {:?}", error.status.as_u16(), error.message);
+    let (status, message) = (error.status.as_u16(), &error.message);
+    if error.status.is_server_error() {
+        tracing::warn!("answered {status}: {message:?}");
+    } else {
+        tracing::info!("answered {status}: {message:?}");
+    }
     let mut response = (error.status, json_response(error.body(dialect).to_string())).into_response();
     if error.status == StatusCode::TOO_MANY_REQUESTS {
         response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));

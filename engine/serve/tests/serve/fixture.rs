@@ -9,8 +9,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use strata_runtime::{Engine, Options};
-use strata_serve::{Args, Server};
-use tokio::sync::oneshot;
+use strata_serve::{Args, Server, Stopper};
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const CONTEXT: usize = 8192;
@@ -18,7 +17,7 @@ pub const CONTEXT: usize = 8192;
 const PATIENCE: Duration = Duration::from_secs(300);
 
 /// The model, and its encoder of pictures.
-static FILES: LazyLock<[PathBuf; 2]> = LazyLock::new(|| {
+pub static FILES: LazyLock<[PathBuf; 2]> = LazyLock::new(|| {
     let hub = strata_hub::Hub::from_vars(|name| (name == "STRATA_CACHE").then(|| env!("CARGO_TARGET_TMPDIR").into()));
     ["synth:qwen35moe-small:q8_0", "synth:qwen35moe-small-mmproj"].map(|name| hub.resolve(name).unwrap())
 });
@@ -28,8 +27,8 @@ pub static SHARED: LazyLock<Fixture> = LazyLock::new(|| Fixture::start(4, |_| {}
 
 pub struct Fixture {
     pub address: SocketAddr,
-    stop: Option<oneshot::Sender<()>>,
-    thread: Option<JoinHandle<()>>,
+    stop: Option<Stopper>,
+    thread: Option<JoinHandle<strata_runtime::Result<()>>>,
 }
 
 pub struct Response {
@@ -39,25 +38,32 @@ pub struct Response {
     pub body: BufReader<TcpStream>,
 }
 
+pub fn engine(model: &Path, parallel: usize) -> Engine {
+    let options = json!({
+        "model": model, "mmproj": FILES[1], "image_max_tokens": 16,
+        "device": "cpu", "threads": 1, "max_context": CONTEXT, "parallel": parallel,
+    });
+    Engine::open(&serde_json::from_value::<Options>(options).unwrap()).unwrap()
+}
+
 impl Fixture {
     pub fn start(parallel: usize, configure: impl FnOnce(&mut Args)) -> Self {
+        Self::around(engine(&FILES[0], parallel), configure)
+    }
+
+    pub fn around(engine: Engine, configure: impl FnOnce(&mut Args)) -> Self {
         let mut args = Args::default();
         args.port = 0;
         args.chat_template_file = Some(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/serve/reasoning.jinja"));
         configure(&mut args);
-        let options = json!({
-            "model": FILES[0], "mmproj": FILES[1], "image_max_tokens": 16,
-            "device": "cpu", "threads": 1, "max_context": CONTEXT, "parallel": parallel,
-        });
-        let engine = Engine::open(&serde_json::from_value::<Options>(options).unwrap()).unwrap();
         let server = Server::bind(&args).unwrap();
-        let (address, (stop, stopped)) = (server.address(), oneshot::channel());
-        let thread = std::thread::spawn(move || server.serve(engine, async { _ = stopped.await }).unwrap());
+        let (address, stop) = (server.address(), server.stopper());
+        let thread = std::thread::spawn(move || server.serve(engine));
         Self { address, stop: Some(stop), thread: Some(thread) }
     }
 
     pub fn drain(&mut self) {
-        self.stop = None;
+        self.stop.take().iter().for_each(Stopper::stop);
     }
 
     /// HTTP/1.0, so that a streamed body is not cut into chunks.
@@ -121,7 +127,7 @@ impl Drop for Fixture {
     fn drop(&mut self) {
         self.drain();
         let ended = self.thread.take().map(JoinHandle::join);
-        assert!(matches!(ended, Some(Ok(()))) || std::thread::panicking());
+        assert!(matches!(ended, Some(Ok(Ok(())))) || std::thread::panicking());
     }
 }
 

@@ -3,6 +3,7 @@
 
 mod anthropic;
 mod constraints;
+mod failures;
 mod fixture;
 mod limits;
 mod llama;

@@ -1,0 +1,84 @@
+//! From the queue to a slot, and the disk's share of a turn.
+
+use super::task::guarded;
+use super::{Active, Job, Scheduler, Task};
+use crate::Event;
+use crate::conversations::{Arrival, Start, stops};
+use std::time::{Duration, Instant};
+
+impl Scheduler {
+    /// Whether a conversation is on its way to or from disk. No other request is admitted meanwhile.
+    pub(super) fn waits_for_disk(&self) -> bool {
+        self.arriving.is_some() || self.conversations.is_writing()
+    }
+
+    pub(super) fn admit(&mut self) {
+        while !self.waits_for_disk()
+            && let Some(job) = self.queue.pop_front()
+        {
+            match job {
+                Job::Request(task) if self.active.len() < self.layout.plan.parallel => self.begin(*task),
+                Job::Call(call) if self.active.is_empty() => call(self),
+                job => return self.queue.push_front(job),
+            }
+        }
+    }
+
+    /// Writes or reads one record, and more until `time` has passed.
+    pub(super) fn use_disk(&mut self, time: Duration) {
+        let started = Instant::now();
+        while self.waits_for_disk() {
+            let write = || {
+                self.conversations.write_next(&mut *self.backend);
+                Ok(())
+            };
+            guarded("parking a conversation", write).unwrap_or_else(|error| tracing::warn!("{error}"));
+            if let Some((task, arrival)) = self.arriving.take() {
+                self.proceed(task, arrival);
+            }
+            if started.elapsed() >= time {
+                break;
+            }
+        }
+    }
+
+    fn begin(&mut self, mut task: Task) {
+        task.summary.queue_seconds = task.age();
+        if task.is_over() {
+            self.shared.stats().queued -= 1;
+            return self.close(task);
+        }
+        let prompt = task.request.cache_prompt.then(|| task.pictures.marked(&task.request.tokens));
+        let arrival = self.conversations.begin(prompt);
+        self.proceed(task, arrival);
+    }
+
+    fn proceed(&mut self, mut task: Task, mut arrival: Arrival) {
+        match guarded("the engine", || self.conversations.proceed(&mut *self.backend, &mut arrival)) {
+            Ok(None) => self.arriving = Some((task, arrival)),
+            Ok(Some(start)) => self.start(task, start),
+            Err(error) => {
+                self.free(arrival.slot(), None);
+                self.shared.stats().queued -= 1;
+                task.outcome = Some(Err(error));
+                self.close(task);
+            }
+        }
+    }
+
+    fn start(&mut self, mut task: Task, start: Start) {
+        let (request, mut checkpoints) = (&task.request, Vec::new());
+        if request.cache_prompt && self.conversations.takes_checkpoints() {
+            let (length, span) = (request.tokens.len(), self.layout.limits.span);
+            checkpoints = stops(&start, length, &request.boundaries, span, self.layout.checkpoint_spacing);
+        }
+        task.summary.cached_tokens = start.position;
+        let mut stats = self.shared.stats();
+        stats.queued -= 1;
+        stats.active += 1;
+        stats.cached_tokens += start.position as u64;
+        drop(stats);
+        task.emit(Event::Progress { cached: start.position, read: start.position });
+        self.active.push(Active { task, slot: start.slot, held: start.position, stops: checkpoints.into() });
+    }
+}

@@ -1,0 +1,83 @@
+//! A device that fails, which the CPU never does.
+
+use crate::{Device, Engine, Error, Options, Request};
+use std::ops::Range;
+use strata_ops::{Backend, Batch, Buffer, Choice, ExpertCounters, OpTime, Result, StageId};
+
+/// Fails every batch. Its next `failures` waits fail too.
+struct Faulty {
+    failures: usize,
+}
+
+fn fault<T>() -> Result<T> {
+    Err(strata_ops::Error::Device("the card fell off the bus".into()))
+}
+
+impl Backend for Faulty {
+    fn finish(&mut self) -> Result<()> {
+        let Some(left) = self.failures.checked_sub(1) else { return Ok(()) };
+        self.failures = left;
+        fault()
+    }
+    fn release(&mut self, _: usize, _: usize) -> Result<()> {
+        Ok(())
+    }
+    fn counters(&mut self) -> ExpertCounters {
+        ExpertCounters::default()
+    }
+    fn run(&mut self, _: StageId, _: &Batch) -> Result<()> {
+        fault()
+    }
+    fn head(&mut self, _: Range<usize>) -> Result<Vec<Choice>> {
+        fault()
+    }
+    fn logits(&mut self, _: usize) -> Result<Vec<f32>> {
+        fault()
+    }
+    fn read(&mut self, _: Buffer) -> Result<Vec<f32>> {
+        fault()
+    }
+    fn save_state(&mut self, _: usize) -> Result<Vec<u8>> {
+        fault()
+    }
+    fn load_state(&mut self, _: usize, _: usize, _: &[u8]) -> Result<()> {
+        fault()
+    }
+    fn save_pages(&mut self, _: usize, _: usize, _: &mut [u8]) -> Result<()> {
+        fault()
+    }
+    fn load_pages(&mut self, _: usize, _: usize, _: &[u8]) -> Result<()> {
+        fault()
+    }
+    fn save_expert_profile(&mut self) -> Result<()> {
+        fault()
+    }
+    fn profile(&mut self, _: bool) -> Result<Vec<OpTime>> {
+        fault()
+    }
+    fn measure_bandwidth(&mut self) -> Result<f64> {
+        fault()
+    }
+}
+
+#[test]
+fn the_engine_stops_only_for_a_device_that_keeps_failing() {
+    let cache = std::env::temp_dir().join("strata-test-models");
+    let hub = strata_hub::Hub::from_vars(|name| (name == "STRATA_CACHE").then(|| cache.clone().into()));
+    let mut options = Options::new(hub.resolve("synth:llama-small:q8_0").unwrap().to_str().unwrap());
+    (options.device, options.threads) = (Device::Cpu, Some(1));
+    let engine = Engine::open(&options).unwrap();
+    let ask_with = |failures| {
+        let swapped =
+            engine.call(move |scheduler| Ok(std::mem::replace(&mut scheduler.backend, Box::new(Faulty { failures }))));
+        swapped.unwrap().recv().unwrap().unwrap();
+        engine.generate(Request::new([1, 2], 1)).unwrap_err()
+    };
+    for failures in [0, 1] {
+        assert!(matches!(ask_with(failures), Error::Failed(_)) && engine.health().is_ok());
+    }
+    let stopped = Error::Stopped("the card fell off the bus".into());
+    assert_eq!(ask_with(usize::MAX), stopped);
+    assert_eq!(engine.health(), Err(stopped.clone()));
+    assert_eq!(engine.generate(Request::new([1], 1)), Err(stopped));
+}
