@@ -40,7 +40,7 @@ pub fn open(model: &str, changes: Value) -> Engine {
 
 /// The text of a refusal that counts as bad input.
 pub fn refusal(model: &str, changes: Value) -> String {
-    let error = Engine::open(&options(model, changes)).err().expect("it is refused");
+    let error = Engine::open(&options(model, changes)).expect_err("it is refused");
     assert!(error.is_bad_input(), "{error}");
     error.to_string()
 }
