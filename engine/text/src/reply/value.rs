@@ -1,35 +1,36 @@
 //! An argument's value as JSON, with the type that the tool's schema asks for.
 
+use std::collections::{BTreeSet, HashSet};
+use std::ptr;
+
 use serde_json::Value;
 
 /// The JSON types that a schema allows. There are none if it does not say.
 #[derive(Debug, Default)]
-pub(super) struct Types(Vec<String>);
+pub(super) struct Types(BTreeSet<String>);
 
 impl Types {
     /// Those of one of a tool's parameters.
     pub fn of(parameters: &Value, key: &str) -> Self {
-        let mut types = Self::default();
-        types.collect(&parameters["properties"][key], parameters, 0);
-        types
-    }
-
-    fn collect(&mut self, schema: &Value, root: &Value, depth: usize) {
         const MAX_DEPTH: usize = 3;
-        let list = |key: &str| schema[key].as_array().into_iter().flatten();
-        let declared = list("type").chain([&schema["type"]]).filter_map(Value::as_str);
-        let implied = list("enum").chain(schema.get("const")).map(type_name);
-        self.0.extend(declared.map(|name| name.replace("integer", "number")).chain(implied.map(str::to_owned)));
-        let target = schema["$ref"].as_str().and_then(|reference| root.pointer(reference.strip_prefix('#')?));
-        if depth < MAX_DEPTH {
-            for part in list("anyOf").chain(list("oneOf")).chain(list("allOf")).chain(target) {
-                self.collect(part, root, depth + 1);
+        // References may lead to one part by very many ways, so each is read once.
+        let (mut types, mut seen) = (BTreeSet::new(), HashSet::new());
+        let mut level = vec![&parameters["properties"][key]];
+        for _ in 0..=MAX_DEPTH {
+            for schema in std::mem::take(&mut level).into_iter().filter(|&schema| seen.insert(ptr::from_ref(schema))) {
+                let list = |key: &str| schema[key].as_array().into_iter().flatten();
+                let declared = list("type").chain([&schema["type"]]).filter_map(Value::as_str);
+                let implied = list("enum").chain(schema.get("const")).map(type_name);
+                types.extend(declared.map(|name| name.replace("integer", "number")).chain(implied.map(str::to_owned)));
+                let target = schema["$ref"].as_str().and_then(|path| parameters.pointer(path.strip_prefix('#')?));
+                level.extend(list("anyOf").chain(list("oneOf")).chain(list("allOf")).chain(target));
             }
         }
+        Self(types)
     }
 
     fn allow(&self, name: &str) -> bool {
-        self.0.is_empty() || self.0.iter().any(|allowed| allowed == name)
+        self.0.is_empty() || self.0.contains(name)
     }
 
     fn only_string(&self) -> bool {
@@ -114,4 +115,11 @@ impl Pending {
 /// Writes a key of an object, up to its value.
 pub(super) fn write_key(key: &str, json: &mut String) {
     json.extend([&Value::from(key).to_string(), ":"]);
+}
+
+/// Following every way would read 400 million parts.
+#[test]
+fn a_schema_that_refers_to_itself_is_read_once() {
+    let parts = vec![serde_json::json!({ "type": "string", "$ref": "#/properties/a" }); 20_000];
+    assert!(Types::of(&serde_json::json!({ "properties": { "a": { "anyOf": parts } } }), "a").only_string());
 }
