@@ -26,6 +26,9 @@ use std::sync::Arc;
 use strata_gguf::{Gguf, Tensor};
 use strata_ops::{Buffer, Program, StageId};
 
+/// Some scratch memory grows with the context, and by default that is the model's own.
+const MAX_CONTEXT: usize = 1 << 24;
+
 type Build = fn(&mut Builder, &Source, WithMtp<&Source>) -> Result<Passes>;
 
 const ARCHITECTURES: [(&str, Build); 9] = [
@@ -121,7 +124,7 @@ impl Model {
             ngrams: builder.ngrams,
             vision: None,
             positions: None,
-            context: source.size("context_length")?,
+            context: source.within("context_length", 1..=MAX_CONTEXT)?,
             unread_keys: source.unread_keys(),
             rope_divisors: source.peek(parts::rope::DIVISORS).cloned(),
         })

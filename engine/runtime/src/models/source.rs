@@ -97,12 +97,15 @@ impl<'a> Source<'a> {
         if sound { Ok(()) } else { Err(self.key_error(key, format_args!("is {value}, but must be {rule}"))) }
     }
 
-    /// As [`require`](Self::require), with the value as the file has it. Text and lists are cut short.
+    /// The refusal of `key`, with its value as the file has it. Text and lists are cut short.
+    pub(super) fn must_be(&self, key: &str, rule: impl Display) -> Error {
+        let value = self.value(key).map_or("missing".into(), Value::to_string);
+        self.key_error(key, format_args!("is {value}, but must be {rule}"))
+    }
+
+    /// As [`require`](Self::require), with the value as the file has it.
     pub(super) fn require_stored(&self, key: &str, sound: bool, rule: impl Display) -> Result<()> {
-        if sound {
-            return Ok(());
-        }
-        self.require(key, self.value(key).map_or("missing".into(), Value::to_string), sound, rule)
+        if sound { Ok(()) } else { Err(self.must_be(key, rule)) }
     }
 
     pub(super) fn within(&self, key: &str, range: RangeInclusive<usize>) -> Result<usize> {

@@ -146,7 +146,7 @@ fn keys_that_cannot_be_honoured_are_named() {
         ),
         ("qwen35moe.block_count", 4_000_000u32.into(), "is missing"),
         ("qwen35moe.embedding_length", 512u32.into(), "`token_embd.weight` has the shape [256, 1024]"),
-        ("qwen35moe.context_length", 0u32.into(), "context_length` is 0"),
+        ("qwen35moe.context_length", (1u32 << 28).into(), "context_length` is 268435456"),
         ("qwen35moe.attention.head_count", u64::MAX.into(), "head_count"),
         ("qwen35moe.attention.head_count_kv", 3u32.into(), "a divisor"),
         ("qwen35moe.attention.key_length", 96u32.into(), "96 wide"),

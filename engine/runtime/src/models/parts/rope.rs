@@ -44,7 +44,7 @@ pub(crate) fn sections(source: &Source) -> Result<Option<[usize; 3]>> {
         Some(&[time @ 0..=256, row @ 0..=256, column @ 0..=256, ref rest @ ..]) if matches!(rest, [] | [0]) => {
             Ok(Some([time, row, column].map(|pairs| pairs as usize)))
         }
-        Some(_) => source.require_stored(SECTIONS, false, "three counts of pairs, and then 0").map(|()| None),
+        Some(_) => Err(source.must_be(SECTIONS, "three counts of pairs, and then 0")),
     }
 }
 
