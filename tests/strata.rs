@@ -164,6 +164,7 @@ fn bad_input_exits_with_two() {
         ("-n -1", "`-1` is not a count"),
         ("-c 4096", "--max-context"),
         ("-ngl 99", "--vram-budget-mib"),
+        ("-hf a/b", "hf:owner/repo"),
         ("world", "in quotes"),
     ];
     cases.iter().for_each(|(option, text)| strata(&format!("run {SMALL} -p hello {option}")).is_refused(text));

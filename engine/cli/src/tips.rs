@@ -23,9 +23,9 @@ const FOREIGN: [(&[&str], &str); 9] = [
 
 /// Adds a tip to the refusal of `arguments`, which start with the command, if one applies.
 pub(crate) fn add(mut error: Error, arguments: &[String]) -> Error {
-    if let Some(tip) = tip(&error, arguments).filter(|_| error.use_stderr()) {
+    if let Some(tip) = tip(&error, arguments) {
         if error.kind() != ErrorKind::UnknownArgument {
-            // Clap reads `-ngl` as `-n gl`, and shows no tip for a wrong value.
+            // Clap reads `-ngl` as `-n gl` and `-hf` as `-h -f`, and shows tips only for what it does not know.
             return Error::raw(ErrorKind::UnknownArgument, format!("{tip}\n\nFor more information, try '--help'.\n"));
         }
         error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
@@ -40,11 +40,13 @@ fn tip(error: &Error, arguments: &[String]) -> Option<String> {
         let flagged = matches!(unknown.as_deref(), Some("-m" | "--model"));
         return flagged.then(|| format!("the model takes no option here: strata {command} MODEL"));
     }
-    let foreign = arguments.iter().find_map(|argument| {
-        let name = argument.split('=').next()?;
-        let (_, tip) = FOREIGN.iter().find(|(names, _)| names.contains(&name))?;
-        Some(format!("{name} is an option of llama.cpp; here, {tip}"))
-    });
+    let options = arguments.array_windows().filter(|[before, _]| before != "-p" && before != "--prompt");
+    let foreign =
+        options.map(|[_, argument]| argument).filter(|it| error.use_stderr() || *it == "-hf").find_map(|argument| {
+            let name = argument.split('=').next()?;
+            let (_, tip) = FOREIGN.iter().find(|(names, _)| names.contains(&name))?;
+            Some(format!("{name} is an option of llama.cpp; here, {tip}"))
+        });
     foreign.or(match (command, unknown.filter(|unknown| !unknown.starts_with('-'))) {
         ("run", Some(_)) => Some("give the model with -m, and the prompt in quotes with -p".into()),
         ("serve" | "--serve" | "plan", Some(_)) => Some("give the model with -m".into()),

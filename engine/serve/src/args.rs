@@ -29,8 +29,8 @@ pub struct Args {
     /// The model's name in replies; by default the name in its file
     #[arg(long, value_name = "NAME")]
     pub alias: Option<String>,
-    /// Whether the model reasons when a request does not say
-    #[arg(long, value_enum, default_value_t)]
+    /// Whether the model reasons when a request does not say; auto leaves it to the chat template
+    #[arg(long, value_name = "auto|on|off", value_enum, default_value_t, hide_possible_values = true)]
     pub reasoning: ReasoningDefault,
     /// A Jinja chat template to use in place of the model's
     #[arg(long, value_name = "FILE")]
