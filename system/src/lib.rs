@@ -23,6 +23,6 @@ pub const HUGE_PAGE: usize = 2 << 20;
 /// Zeros that are about to be overwritten. They ask for huge pages, which spare the copy most of its page faults.
 pub fn zeroed_bytes(len: usize) -> Vec<u8> {
     let bytes = vec![0; len];
-    prefer_huge_pages(bytes.as_ptr(), len);
+    prefer_huge_pages(&bytes);
     bytes
 }

@@ -68,7 +68,8 @@ pub fn evict(file: &File) -> io::Result<()> {
 ///
 /// # Safety
 /// The advice must change no byte of those pages.
-unsafe fn advise(start: *const u8, len: usize, advice: libc::c_int) {
+unsafe fn advise(bytes: &[u8], advice: libc::c_int) {
+    let (start, len) = (bytes.as_ptr(), bytes.len());
     // SAFETY: the kernel checks the range, and the caller answers for the advice.
     unsafe {
         let before = start.addr() % libc::sysconf(libc::_SC_PAGESIZE) as usize;
@@ -77,17 +78,17 @@ unsafe fn advise(start: *const u8, len: usize, advice: libc::c_int) {
 }
 
 /// Asks for huge pages, without which streaming weights misses the TLB every 4 KiB.
-pub fn prefer_huge_pages(start: *const u8, len: usize) {
-    if len >= HUGE_PAGE {
+pub fn prefer_huge_pages(bytes: &[u8]) {
+    if bytes.len() >= HUGE_PAGE {
         // SAFETY: this advice changes no byte.
-        unsafe { advise(start, len, libc::MADV_HUGEPAGE) }
+        unsafe { advise(bytes, libc::MADV_HUGEPAGE) }
     }
 }
 
 /// Stops reading ahead in a mapped file.
 pub fn expect_random_reads(mapped: &[u8]) {
     // SAFETY: this advice changes no byte.
-    unsafe { advise(mapped.as_ptr(), mapped.len(), libc::MADV_RANDOM) }
+    unsafe { advise(mapped, libc::MADV_RANDOM) }
 }
 
 /// Takes the pages under some bytes of a mapped file out of the process's resident set.
@@ -96,7 +97,7 @@ pub fn expect_random_reads(mapped: &[u8]) {
 /// They must lie in a read-only mapping of a file, whose pages come back unchanged when they are next touched.
 pub unsafe fn drop_pages(mapped: &[u8]) {
     // SAFETY: a mapping holds whole pages, and the caller says that these are a file's.
-    unsafe { advise(mapped.as_ptr(), mapped.len(), libc::MADV_DONTNEED) }
+    unsafe { advise(mapped, libc::MADV_DONTNEED) }
 }
 
 /// Has the kernel kill the child when the calling thread ends, however it ends.

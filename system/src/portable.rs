@@ -26,7 +26,7 @@ pub fn evict(_: &File) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
-pub fn prefer_huge_pages(_: *const u8, _: usize) {}
+pub fn prefer_huge_pages(_: &[u8]) {}
 
 pub fn expect_random_reads(_: &[u8]) {}
 

@@ -228,7 +228,7 @@ fn misses(criterion: &mut Criterion) {
     let (layer, expert) = expert([Q4_K, Q4_K, Q5_K], WIDTH, 512);
     let slots = LazyCell::new(|| {
         let mut slots = memmap2::MmapMut::map_anon(COPIES * layer.bytes).unwrap();
-        strata_system::prefer_huge_pages(slots.as_ptr(), slots.len());
+        strata_system::prefer_huge_pages(&slots);
         slots.chunks_mut(layer.bytes).for_each(|slot| slot.copy_from_slice(&expert));
         slots
     });

@@ -34,7 +34,7 @@ impl<T: Plain> Region<T> {
         let map = memmap2::MmapMut::map_anon(bytes.max(1)).map_err(|error| {
             strata_ops::Error::OutOfMemory(format!("the system refused {bytes} bytes of RAM: {error}"))
         })?;
-        strata_system::prefer_huge_pages(map.as_ptr(), map.len());
+        strata_system::prefer_huge_pages(&map);
         Ok(Self { block: map, len, values: PhantomData })
     }
 

@@ -15,12 +15,12 @@ impl Memory {
         if len == 0 {
             return Ok(Self { map: None, len });
         }
-        let map = MmapRaw::from(MmapMut::map_anon(len.saturating_add(HUGE_PAGE)).map_err(|error| {
+        let map = MmapMut::map_anon(len.saturating_add(HUGE_PAGE)).map_err(|error| {
             let mib = len >> 20;
             Error::OutOfMemory(format!("{mib} MiB of RAM for experts were refused ({error}); try a lower RAM budget"))
-        })?);
-        strata_system::prefer_huge_pages(map.as_ptr(), map.len());
-        Ok(Self { map: Some(map), len })
+        })?;
+        strata_system::prefer_huge_pages(&map);
+        Ok(Self { map: Some(map.into()), len })
     }
 
     pub(crate) fn len(&self) -> usize {
