@@ -77,6 +77,7 @@ fn bench_shapes(
             bencher.iter_custom(|runs| subject.time(name, shape, position, runs));
         });
     }
+    programs::remove_files();
 }
 
 fn main() {

@@ -32,6 +32,7 @@ fn compile(arch: u32) {
         _ => vec![layer(flash_next)],
     };
     let programs: Vec<_> = std::iter::once(every_operation()).chain(types).chain(formats).chain(own).collect();
+    programs::remove_files();
     for (index, kernel) in strata_cuda::compile_all(&programs, arch).unwrap().iter().enumerate() {
         let number = |unit| kernel.log.split_once(unit).and_then(|(before, _)| before.split_whitespace().last());
         let (registers, spilled) = (number(" registers").unwrap_or("?"), number(" bytes spill stores").unwrap_or("?"));

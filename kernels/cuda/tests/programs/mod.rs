@@ -4,15 +4,24 @@ pub mod encoder;
 pub mod families;
 pub mod sights;
 
+use std::sync::Mutex;
 use strata_gguf::{Gguf, Metadata, Tensor, TensorInfo, WeightType, Writer, random_blocks};
 use strata_ops::kv::KvFormat;
 use strata_ops::*;
+use tempfile::TempDir;
 
 /// The size of the vocabulary.
 pub const TOKENS: u32 = 64;
 const WIDTH: usize = 2048;
 
-/// A seeded tensor, in a file of its own that lasts as long as the mapping.
+static FOLDERS: Mutex<Vec<TempDir>> = Mutex::new(Vec::new());
+
+/// Removes the files of the programs made so far. A backend can no longer load them, but their kernels can be compiled.
+pub fn remove_files() {
+    FOLDERS.lock().unwrap().clear();
+}
+
+/// A seeded tensor, in a file of its own.
 fn tensor(name: &str, shape: &[usize], ty: WeightType) -> Tensor {
     let (folder, info) = (tempfile::tempdir().unwrap(), TensorInfo::new(name, shape, ty));
     let mut writer =
@@ -20,7 +29,9 @@ fn tensor(name: &str, shape: &[usize], ty: WeightType) -> Tensor {
     let mut bytes = vec![0; info.bytes()];
     random_blocks(ty, 1, 0.05, &mut bytes);
     writer.write(&bytes).unwrap();
-    Gguf::open(writer.finish().unwrap()).unwrap().tensor(name).unwrap().clone()
+    let file = Gguf::open(writer.finish().unwrap()).unwrap();
+    FOLDERS.lock().unwrap().push(folder);
+    file.tensor(name).unwrap().clone()
 }
 
 fn matrix(name: &str, columns: usize, rows: usize, ty: WeightType) -> Matrix {
