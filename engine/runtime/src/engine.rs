@@ -92,8 +92,8 @@ impl Engine {
         let (plan, vocabulary) = (layout.plan.clone(), model.vocabulary);
         let (tokenizer, chat_template) = files.text(vocabulary)?;
         let disk = options.park_dir.as_deref().map(|folder| {
-            let identity =
-                format!("{} {} {} {} {}", env!("CARGO_PKG_VERSION"), files.identity(), plan.device, plan.kv, plan.mtp);
+            // Parked files are named by this, so it must come out the same in every release.
+            let identity = format!("{} {} {} {}", files.identity()?, plan.device, plan.kv, plan.mtp);
             let limit = options.park_disk_mib.unwrap_or(DEFAULT_PARK_DISK_MIB) * MIB;
             Disk::open(folder, &identity, limit, plan.kv_bytes_per_token * PAGE_CELLS)
         });

@@ -4,6 +4,10 @@ use crate::error::refuse;
 use crate::hash::Hasher;
 use crate::models::{Model, WithMtp};
 use crate::{Auto, Error, Mtp, Options, Result};
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+use std::time::UNIX_EPOCH;
 use strata_gguf::Gguf;
 use strata_text::{ChatTemplate, Tokenizer};
 
@@ -84,21 +88,24 @@ impl Files {
         )
     }
 
-    /// Changes when the files do. It reads only their headers, sizes and dates.
-    pub(crate) fn identity(&self) -> u64 {
+    /// Changes when the files do. It reads only their names, sizes, dates and first MiB.
+    pub(crate) fn identity(&self) -> Result<u64> {
         let mut hasher = Hasher::default();
-        for file in std::iter::once(&self.model).chain(&self.side).chain(&self.mmproj) {
-            for path in file.paths() {
-                let stamp = path.metadata().map(|file| (file.len(), file.modified().ok()));
-                hasher.write(format!("{:?} {:?}", path.file_name(), stamp.ok()).as_bytes());
-            }
-            for (key, value) in file.metadata().iter() {
-                hasher.write(format!("{key} {value}").as_bytes());
-            }
-            for tensor in file.tensors() {
-                hasher.write(format!("{:?}", tensor.info()).as_bytes());
-            }
+        for path in std::iter::once(&self.model).chain(&self.side).chain(&self.mmproj).flat_map(Gguf::paths) {
+            hash_outline(path, &mut hasher)
+                .map_err(|cause| Error::Failed(format!("cannot read {}: {cause}", path.display())))?;
         }
-        hasher.finish()
+        Ok(hasher.finish())
     }
+}
+
+fn hash_outline(path: &Path, hasher: &mut Hasher) -> io::Result<()> {
+    let (file, mut start) = (File::open(path)?, Vec::new());
+    let facts = file.metadata()?;
+    let date = facts.modified().ok().and_then(|date| date.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    file.take(1 << 20).read_to_end(&mut start)?;
+    hasher.write(format!("{name} {} {}", facts.len(), date.as_nanos()).as_bytes());
+    hasher.write(&start);
+    Ok(())
 }

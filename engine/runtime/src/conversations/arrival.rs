@@ -15,6 +15,8 @@ pub(crate) struct Start {
     pub(crate) slot: usize,
     /// The tokens that the slot holds already.
     pub(crate) position: usize,
+    /// How many of those were the last prompt of their conversation.
+    pub(crate) prompt: usize,
     /// The longest start that the prompt shares with any conversation.
     pub(super) shared: usize,
     pub(super) last_checkpoint: usize,
@@ -58,6 +60,7 @@ impl Conversations {
         let (prompt, position) = (prompt.unwrap_or_default(), found.map_or(0, |(_, position)| position));
         let spare = self.idle().min_by_key(|(_, slot)| (slot.history.outlives(&prompt), slot.last_used));
         let spare = spare.expect("a request is admitted only when a slot is idle").0;
+        let last_prompt = found.map_or(0, |(source, _)| self.history(source).prompt);
         let (slot, origin) = match found.map(|(source, _)| source) {
             None => (spare, Origin::Nothing),
             Some(Source::Slot(slot)) => (slot, Origin::InPlace),
@@ -69,7 +72,23 @@ impl Conversations {
         };
         self.slots[slot].busy = true;
         let position = if matches!(origin, Origin::Nothing) { 0 } else { position };
-        Arrival { prompt, start: Start { slot, position, shared, last_checkpoint: 0 }, origin, stage: Stage::Displace }
+        let start = Start { slot, position, prompt: last_prompt, shared, last_checkpoint: 0 };
+        Arrival { prompt, start, origin, stage: Stage::Displace }
+    }
+
+    fn history(&self, source: Source) -> &History {
+        match source {
+            Source::Slot(slot) => &self.slots[slot].history,
+            Source::Parked(index) => &self.parked[index].history,
+            Source::Disk(index) => &self.disk.as_ref().expect("a file was found").files()[index].history,
+        }
+    }
+
+    /// Takes back the conversation of an arrival that has failed. Parking it on disk needs no device.
+    pub(crate) fn abandon(&mut self, arrival: Arrival) {
+        if let Origin::Ram(parked) = arrival.origin {
+            self.parked.push(parked);
+        }
     }
 
     /// Goes on until the slot is ready, it has read one record of a file, or it must wait for
@@ -115,10 +134,11 @@ impl Conversations {
             Origin::InPlace if position == self.slots[slot].history.tokens.len() => {}
             Origin::InPlace => self.load_state(backend, slot, position)?,
             Origin::Ram(parked) => {
-                backend.load_pages(slot, 0, &parked.pages[..position.div_ceil(PAGE_CELLS) * self.page_bytes])?;
                 self.slots[slot].checkpoints = parked.checkpoints.clone();
-                self.parked.extend(parked.history.outlives(&arrival.prompt).then_some(parked));
-                self.load_state(backend, slot, position)?;
+                let pages = &parked.pages[..position.div_ceil(PAGE_CELLS) * self.page_bytes];
+                let loaded = backend.load_pages(slot, 0, pages).and_then(|()| self.load_state(backend, slot, position));
+                self.parked.extend((loaded.is_err() || parked.history.outlives(&arrival.prompt)).then_some(parked));
+                loaded?;
             }
             Origin::File(path, mut reader) => match self.read_next(backend, arrival.start, &mut reader)? {
                 Ok(true) => {}
@@ -166,6 +186,6 @@ impl Conversations {
         slot.checkpoints.retain(|saved| saved.position <= start.position && saved.position % PAGE_CELLS == 0);
         let last_checkpoint = slot.checkpoints.last().map_or(0, |checkpoint| checkpoint.position);
         self.trim();
-        Start { last_checkpoint, ..start }
+        Start { prompt: start.prompt.min(start.position), last_checkpoint, ..start }
     }
 }

@@ -39,12 +39,12 @@ mod tests {
 
     #[test]
     fn stops_are_few_and_thicken_toward_the_end() {
-        let fresh = Start { slot: 0, position: 0, shared: 0, last_checkpoint: 0 };
+        let fresh = Start { slot: 0, position: 0, prompt: 0, shared: 0, last_checkpoint: 0 };
         assert_eq!(stops(&fresh, 4096, &[], 4096, 64), [4032]);
         assert_eq!(stops(&fresh, 64, &[10, usize::MAX], 4096, 64), [0; 0]);
         assert_eq!(stops(&fresh, 1000, &[200, 300, 500, 990], 4096, 64), [192, 448, 960]);
         assert_eq!(stops(&fresh, 65536, &[], 4096, 64), [32768, 49152, 57344, 61440, 65472]);
-        let turn = Start { slot: 0, position: 16384, shared: 16400, last_checkpoint: 16384 };
+        let turn = Start { slot: 0, position: 16384, prompt: 0, shared: 16400, last_checkpoint: 16384 };
         assert_eq!(stops(&turn, 16600, &[100, 16590], 32768, 1024), [0; 0]);
         assert_eq!(stops(&turn, 16600, &[100, 16590], 4096, 64), [16576]);
     }

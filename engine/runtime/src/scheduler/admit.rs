@@ -59,6 +59,7 @@ impl Scheduler {
             Ok(Some(start)) => self.start(task, start),
             Err(error) => {
                 self.free(arrival.slot(), None);
+                self.conversations.abandon(arrival);
                 self.shared.stats().queued -= 1;
                 task.outcome = Some(Err(error));
                 self.close(task);
@@ -79,6 +80,7 @@ impl Scheduler {
         stats.cached_tokens += start.position as u64;
         drop(stats);
         task.emit(Event::Progress { cached: start.position, read: start.position });
-        self.active.push(Active { task, slot: start.slot, held: start.position, stops: checkpoints.into() });
+        let Start { slot, position: held, prompt, .. } = start;
+        self.active.push(Active { task, slot, held, prompt, stops: checkpoints.into() });
     }
 }

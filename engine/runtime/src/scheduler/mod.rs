@@ -56,6 +56,8 @@ struct Active {
     slot: usize,
     /// The tokens that the slot holds.
     held: usize,
+    /// Where the last prompt among them ends. Until a batch is read, that is the earlier turn's.
+    prompt: usize,
     /// The checkpoints still to save.
     stops: VecDeque<usize>,
 }
@@ -189,9 +191,8 @@ impl Scheduler {
     fn retire(&mut self, over: impl Fn(&Task) -> bool) {
         let mut closed = Vec::new();
         let ended: Vec<_> = self.active.extract_if(.., |active| over(&active.task)).collect();
-        for Active { task, slot, held, .. } in ended {
+        for Active { task, slot, held, prompt, .. } in ended {
             let keep = task.request.cache_prompt && !matches!(task.outcome, Some(Err(_)));
-            let prompt = held.min(task.summary.prompt_tokens);
             let history = keep.then(|| History { tokens: task.pictures.marked(&task.request.tokens[..held]), prompt });
             self.free(slot, history);
             closed.push(task);

@@ -21,8 +21,8 @@ impl Scheduler {
     pub(super) fn read_a_prompt(&mut self) {
         let must_wait =
             |active: &Active| self.waits_for_disk() && (active.is_at_a_stop() || self.conversations.is_overfull());
-        let slot =
-            self.active.iter().find(|active| active.is_reading() && !must_wait(active)).map(|active| active.slot);
+        let is_due = |active: &&Active| active.is_reading() && !active.task.is_over() && !must_wait(active);
+        let slot = self.active.iter().find(is_due).map(|active| active.slot);
         self.work_on(|active| Some(active.slot) == slot, |this, batch| this.read(&mut batch[0]));
     }
 
@@ -46,7 +46,7 @@ impl Scheduler {
         }
         self.run_rows(BatchKind::Prompt, active.slot, &task.request.tokens, &task.pictures, range.clone())?;
         task.pictures.release(range.end);
-        active.held = range.end;
+        (active.held, active.prompt) = (range.end, range.end);
         self.shared.stats().prompt_tokens += range.len() as u64;
 
         if range.end < length || task.request.max_tokens == 0 {

@@ -4,7 +4,7 @@ use crate::{Device, Engine, Error, Options, Request};
 use std::ops::Range;
 use strata_ops::{Backend, Batch, Buffer, Choice, ExpertCounters, OpTime, Result, StageId};
 
-/// Fails every batch. Its next `failures` waits fail too.
+/// Fails every batch. Its next `failures` waits fail too, and with more than one so does every other call.
 struct Faulty {
     failures: usize,
 }
@@ -20,7 +20,7 @@ impl Backend for Faulty {
         fault()
     }
     fn release(&mut self, _: usize, _: usize) -> Result<()> {
-        Ok(())
+        if self.failures > 1 { fault() } else { Ok(()) }
     }
     fn counters(&mut self) -> ExpertCounters {
         ExpertCounters::default()
@@ -60,17 +60,25 @@ impl Backend for Faulty {
     }
 }
 
-#[test]
-fn the_engine_stops_only_for_a_device_that_keeps_failing() {
+fn options() -> Options {
     let cache = std::env::temp_dir().join("strata-test-models");
     let hub = strata_hub::Hub::from_vars(|name| (name == "STRATA_CACHE").then(|| cache.clone().into()));
     let mut options = Options::new(hub.resolve("synth:llama-small:q8_0").unwrap().to_str().unwrap());
     (options.device, options.threads) = (Device::Cpu, Some(1));
-    let engine = Engine::open(&options).unwrap();
+    options
+}
+
+fn break_device(engine: &Engine, failures: usize) {
+    let swapped =
+        engine.call(move |scheduler| Ok(std::mem::replace(&mut scheduler.backend, Box::new(Faulty { failures }))));
+    swapped.unwrap().recv().unwrap().unwrap();
+}
+
+#[test]
+fn the_engine_stops_only_for_a_device_that_keeps_failing() {
+    let engine = Engine::open(&options()).unwrap();
     let ask_with = |failures| {
-        let swapped =
-            engine.call(move |scheduler| Ok(std::mem::replace(&mut scheduler.backend, Box::new(Faulty { failures }))));
-        swapped.unwrap().recv().unwrap().unwrap();
+        break_device(&engine, failures);
         engine.generate(Request::new([1, 2], 1)).unwrap_err()
     };
     for failures in [0, 1] {
@@ -80,4 +88,17 @@ fn the_engine_stops_only_for_a_device_that_keeps_failing() {
     assert_eq!(ask_with(usize::MAX), stopped);
     assert_eq!(engine.health(), Err(stopped.clone()));
     assert_eq!(engine.generate(Request::new([1], 1)), Err(stopped));
+}
+
+#[test]
+fn a_conversation_in_ram_outlives_the_device() {
+    let (folder, mut options) = (tempfile::tempdir().unwrap(), options());
+    options.park_dir = Some(folder.path().into());
+    let ask = |engine: &Engine, token| engine.generate(Request::new([token; 70], 1));
+    let engine = Engine::open(&options).unwrap();
+    assert!(ask(&engine, 1).is_ok() && ask(&engine, 2).is_ok());
+    break_device(&engine, usize::MAX);
+    assert!(matches!(ask(&engine, 1), Err(Error::Stopped(_))));
+    drop(engine);
+    assert_eq!(ask(&Engine::open(&options).unwrap(), 1).unwrap().summary.cached_tokens, 64);
 }

@@ -106,6 +106,41 @@ fn conversations_outlive_the_process_and_a_damaged_file_is_dropped() {
 }
 
 #[test]
+fn a_turn_that_is_cancelled_before_its_prompt_leaves_the_conversation_as_it_was() {
+    let (folder, first) = (tempfile::tempdir().unwrap(), prompt(1, 70));
+    let start = || open(MOE, json!({ "park_dir": folder.path() }));
+    let second = next_turn(&first, &ask(&start(), &first, &[]).1);
+    let (engine, (sender, events)) = (start(), mpsc::channel());
+    let _ticket = engine.submit(request(&second, 6), move |event| {
+        sender.send(event).unwrap();
+        ControlFlow::Break(())
+    });
+    let Some(Event::Done(summary)) = events.iter().last() else { panic!("it did not end") };
+    assert_eq!((summary.cached_tokens, engine.stats().prompt_tokens), (75, 0));
+    drop(engine);
+    assert_eq!(ask(&start(), &second, &[]).0, 75);
+}
+
+/// `tests/parked` has a file of each version, which users' folders hold too. Never write one again to pass this.
+#[test]
+fn a_file_of_each_version_continues() {
+    let (folder, tokens) = (tempfile::tempdir().unwrap(), prompt(1, 70));
+    let model = folder.path().join("model.gguf");
+    std::fs::copy(resolve(MOE), &model).unwrap();
+    let date = std::time::UNIX_EPOCH + std::time::Duration::from_secs(1_000_000_000);
+    std::fs::File::options().write(true).open(&model).unwrap().set_modified(date).unwrap();
+    let frozen = [("21345fb62638818b-7d515bf3296d916d.strata-kv", &include_bytes!("../parked/1.strata-kv")[..])];
+    for (name, bytes) in frozen {
+        let parked = tempfile::tempdir().unwrap();
+        std::fs::write(parked.path().join(name), bytes).unwrap();
+        let engine = open(model.to_str().unwrap(), json!({ "device": "cpu", "kv": "q8_0", "park_dir": parked.path() }));
+        let ids = |bits: Bits| bits.into_iter().map(|(id, _)| id).collect::<Vec<_>>();
+        let (cached, answer) = ask(&engine, &tokens, &[]);
+        assert_eq!((cached, ids(answer)), (64, ids(fresh(&engine, &tokens, 6))));
+    }
+}
+
+#[test]
 fn a_later_version_is_left_alone_and_an_abandoned_file_is_not() {
     let folder = tempfile::tempdir().unwrap();
     let start = || open(MOE, json!({ "park_dir": folder.path(), "park_disk_mib": 4 }));
