@@ -105,12 +105,12 @@ pub fn execute(
 /// Refuses a run that is all for a GPU on a machine with none, before a model of many GiB is fetched for it.
 fn check_gpu(experiment: &Experiment, arms: &[String], machine: &Machine) -> Result<()> {
     let mut arms = experiment.arms.iter().filter(|arm| arms.contains(&arm.name)).peekable();
-    let Some(first) = arms.peek().copied().filter(|first| !manifest::is_path("model", &first.model)) else {
+    if arms.peek().is_none_or(|first| manifest::is_path("model", &first.model)) {
         return Ok(());
-    };
+    }
     if machine.gpus.is_empty() && arms.all(|arm| arm.engine.get("device").is_some_and(|device| device == "cuda")) {
-        // NVML may be missing where CUDA works, so the engine has the last word.
-        let options: Options = serde_json::from_value(json!({ "model": first.model, "device": "cuda" }))?;
+        // NVML may be missing where CUDA works, so the engine has the last word. A preset's plan fetches nothing.
+        let options: Options = serde_json::from_value(json!({ "model": "synth:llama-small", "device": "cuda" }))?;
         if let Err(error) = Plan::new(&options) {
             refuse!("{} runs on a GPU, and cannot start: {error}", experiment.name);
         }
