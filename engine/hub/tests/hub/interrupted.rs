@@ -117,5 +117,6 @@ fn a_model_whose_writer_is_killed_leaves_nothing() {
     let handles = format!("/proc/{}/fd", child.id());
     let is_model = |handle: fs::DirEntry| handle.path().metadata().is_ok_and(|file| file.len() > 1 << 30);
     kill_when(child, || fs::read_dir(&handles).into_iter().flatten().flatten().any(is_model));
-    assert!(files(dir.path()).iter().all(|(path, _)| path.extension().unwrap() == "partial"));
+    let unnamed = strata_system::create_unnamed(dir.path()).is_some();
+    assert!(files(dir.path()).iter().all(|(path, _)| !unnamed && path.extension().unwrap() == "partial"));
 }
