@@ -47,8 +47,10 @@ fn whole(len: usize, stalled: ErrorKind, mut transfer: impl FnMut(usize) -> io::
 pub fn symlink(target: &Path, link: &Path) -> io::Result<()> {
     #[cfg(unix)]
     return std::os::unix::fs::symlink(target, link);
+    // Windows can be set not to follow the links that it makes, and Wine only claims to make them.
     #[cfg(windows)]
-    return std::os::windows::fs::symlink_file(target.components().collect::<std::path::PathBuf>(), link);
+    return std::os::windows::fs::symlink_file(target.components().collect::<std::path::PathBuf>(), link)
+        .and_then(|()| link.metadata().map(drop));
 }
 
 #[test]

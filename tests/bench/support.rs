@@ -65,7 +65,8 @@ impl Bench {
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(PROGRAM);
         command.args(arguments.split_whitespace()).current_dir(&self.0);
-        command.env("STRATA_CACHE", cache()).env("HOME", self.0.path()).env_remove("RAM_GB");
+        command.env("STRATA_CACHE", cache()).env_remove("RAM_GB");
+        command.env(if cfg!(windows) { "USERPROFILE" } else { "HOME" }, self.0.path());
         command
     }
 

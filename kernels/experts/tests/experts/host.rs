@@ -41,6 +41,7 @@ fn an_expert_of_many_pieces_comes_after_those_at_hand_and_is_counted() {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "a mapped file cannot be cut short")]
 fn a_short_read_is_an_error_and_spoils_no_slot() {
     let model = Model::new(&[Q8_0; 2], 8);
     let mut store = model.in_ram(4);

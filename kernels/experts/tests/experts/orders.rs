@@ -74,6 +74,7 @@ fn shrinking_keeps_the_hottest_and_returned_slots_fill_first() {
 }
 
 #[test]
+#[cfg_attr(windows, ignore = "a mapped file cannot be cut short")]
 fn failures_leave_the_books_right() {
     let model = Model::new(&[Q8_0], 8);
     for ram_slots in [0, 3] {
