@@ -80,12 +80,13 @@ fn check(path: &Path) {
 
 fuzz_target!(
     init: {
-        // Unedited, each must get past its plans. Only a table of experts that is all zeros is refused after that.
+        // Unedited, each must get past its plans. After that, only tensors that may not be zeros are refused.
+        let is_zeros = |error: &str| ["tid2eid", "rope_freqs"].iter().any(|name| error.contains(name));
         for preset in &*PRESETS {
             assert!(preset.tensors().iter().all(|it| it.location().1 as usize + it.data().len() <= FILE_BYTES));
             let folder = tempfile::tempdir().unwrap();
             let error = fuzzing::plan(&write_edited(folder.path(), preset, &[]).unwrap()).err();
-            assert!(error.as_ref().is_none_or(|error| error.to_string().contains("tid2eid")), "{error:?}");
+            assert!(error.as_ref().is_none_or(|error| is_zeros(&error.to_string())), "{error:?}");
         }
         let edited = (0..PRESETS.len() as u8).map(|preset| vec![preset, 7, 0, 0, 64, 0]);
         seed("gguf", PRESETS.iter().map(header).chain(edited));
