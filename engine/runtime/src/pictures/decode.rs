@@ -30,6 +30,21 @@ fn damaged(cause: image::ImageError) -> Error {
     Error::Refused(format!("a picture cannot be decoded: {}", cause.to_string().trim_end()))
 }
 
+/// Whether a JPEG file has its end marker. The decoder would fill in what is missing without a word.
+fn jpeg_ends(mut file: &[u8]) -> bool {
+    loop {
+        file = match file {
+            [0xff, 0xd9, ..] => return true,
+            // A segment is skipped by its length, as it may hold a thumbnail with an end of its own.
+            [0xff, 0xc0..=0xcf | 0xda..=0xfe, high, low, ..] => {
+                file.get(2 + usize::from(u16::from_be_bytes([*high, *low]))..).unwrap_or_default()
+            }
+            [_, rest @ ..] => rest,
+            [] => return false,
+        }
+    }
+}
+
 impl<'a> Header<'a> {
     pub(super) fn read(file: &'a [u8]) -> Result<Self> {
         if file.len() > MAX_PICTURE_BYTES {
@@ -38,6 +53,9 @@ impl<'a> Header<'a> {
         let Ok(format @ (ImageFormat::Png | ImageFormat::Jpeg)) = image::guess_format(file) else {
             refuse!("a picture is neither PNG nor JPEG; convert it to one of those");
         };
+        if format == ImageFormat::Jpeg && !jpeg_ends(file) {
+            refuse!("a picture cannot be decoded: its JPEG file is cut short");
+        }
         let (mut reader, mut limits) = (ImageReader::with_format(Cursor::new(file), format), Limits::default());
         limits.max_alloc = Some(MAX_SCRATCH_BYTES);
         reader.limits(limits);

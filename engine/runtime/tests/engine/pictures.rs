@@ -222,7 +222,11 @@ fn a_bad_picture_fails_its_own_request() {
     let (good, mut huge) = (png([64, 64], 0), encoded(draw([8, 8], 0), ImageFormat::Jpeg));
     let frame = huge.windows(2).position(|marker| marker == [0xff, 0xc0]).unwrap();
     huge[frame + 5..][..4].copy_from_slice(&[0x27, 0x10, 0x27, 0x10]);
+    let jpeg = encoded(draw([64, 64], 0), ImageFormat::Jpeg);
+    let (cut, thumbnail) = (&jpeg[..jpeg.len() - 100], b"\xff\xe9\0\x06\xff\xd8\xff\xd9");
     for (file, words) in [
+        (cut.to_vec(), "cut short"),
+        ([&cut[..2], thumbnail, &cut[2..]].concat(), "cut short"),
         (b"GIF89a".to_vec(), "neither PNG nor JPEG"),
         (good[..20].to_vec(), "cannot be decoded"),
         (good[..good.len() / 2].to_vec(), "cannot be decoded"),
@@ -240,6 +244,7 @@ fn a_bad_picture_fails_its_own_request() {
     assert_says(&engine.generate(beyond).unwrap_err().to_string(), &["within the prompt"]);
     assert_says(&open(DENSE, json!({})).generate(showing(good.clone())).unwrap_err().to_string(), &["--mmproj"]);
     engine.generate(showing(good)).unwrap();
+    engine.generate(showing([&jpeg, &b"a camera's video"[..]].concat())).unwrap();
 }
 
 #[test]
