@@ -19,6 +19,8 @@ const PREPARING_THREADS: usize = 2;
 const PREPARING_STACK_BYTES: usize = 64 << 20;
 /// How often the engine is asked whether it still works.
 const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
+/// How long cancelled requests have to say so, as a client may have stopped reading.
+const FAREWELL: Duration = Duration::from_secs(1);
 
 /// A bound port. Binding comes before the model is loaded, so that a port in use is reported at once.
 #[derive(Debug)]
@@ -108,11 +110,12 @@ impl Server {
             }
             drop(drain);
             tracing::info!("stopping: the requests under way have {} s to finish", patience.as_secs());
-            match select(serving, pin!(tokio::time::timeout(patience, self.stops.recv()))).await {
+            match select(&mut serving, pin!(tokio::time::timeout(patience, self.stops.recv()))).await {
                 Either::Left((ended, _)) => return ended,
                 Either::Right(_) => tracing::warn!("cancelling the requests that are left"),
             }
-            Ok(())
+            service.closed.set(()).ok();
+            tokio::time::timeout(FAREWELL, serving).await.unwrap_or(Ok(()))
         });
         // The connections hold the engine, which must be dropped to save its parked conversations.
         drop(runtime);

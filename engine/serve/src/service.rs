@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use strata_runtime::{Engine, Error};
 use strata_text::{Chat, ChatTemplate, Message, Tokenizer};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SetOnce};
 
 use crate::Args;
 use crate::error::{ApiError, Result};
@@ -19,6 +19,8 @@ pub struct Service {
     pub metrics: Metrics,
     /// A request holds a permit from before its body is read until its reply ends, which bounds the memory of all.
     pub admission: Arc<Semaphore>,
+    /// Set when a server that is stopping waits no longer for the requests under way.
+    pub closed: SetOnce<()>,
     grammars: OnceLock<Result<Grammars>>,
 }
 
@@ -37,6 +39,7 @@ impl Service {
             name: args.alias.clone().unwrap_or_else(|| engine.name().to_owned()),
             admission: Arc::new(Semaphore::new(engine.plan().parallel + usize::from(args.max_queue))),
             metrics: Metrics::default(),
+            closed: SetOnce::new(),
             grammars: OnceLock::new(),
             engine,
             template,

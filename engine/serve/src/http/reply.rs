@@ -1,11 +1,14 @@
 //! Sends a running job's answer: whole, or as server-sent events.
 
 use std::convert::Infallible;
+use std::pin::pin;
 use std::time::Duration;
 
 use axum::body::Body;
+use axum::http::StatusCode;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderName};
 use axum::response::{IntoResponse, Response};
+use futures_util::future::{Either, select};
 use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout_at};
@@ -113,7 +116,10 @@ impl Reply {
     }
 
     async fn advance(&mut self) -> Result<Step> {
-        let step = self.answer.advance(&mut self.running).await?;
+        let step = match select(pin!(self.service.closed.wait()), pin!(self.answer.advance(&mut self.running))).await {
+            Either::Left(_) => return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the server is stopping")),
+            Either::Right((step, _)) => step?,
+        };
         if let Some(Outcome { summary, .. }) = &step.outcome {
             self.service.metrics.finished(summary);
             tracing::info!(

@@ -1,5 +1,3 @@
-use std::io::BufRead;
-
 use serde_json::{Value, json};
 use strata_serve::{Args, Server};
 
@@ -99,8 +97,14 @@ fn a_drain_finishes_what_has_begun() {
 fn a_drain_has_an_end() {
     let mut server = Fixture::start(1, |args| args.drain_seconds = 0);
     let stream = server.post("/completion", &endless());
+    let mut queued = server.send("POST /completion", "", &with(&endless(), json!({ "stream": false })).to_string());
+    server.wait_for("requests_queued", 1.0);
     server.drain();
-    assert!(stream.body.lines().map_while(Result::ok).all(|line| !line.contains("\"stop\":true")));
+    let events = stream.events();
+    assert!(events.iter().all(|event| event["stop"] != true));
+    assert_eq!(events.last().unwrap()["error"]["code"], 503);
+    let reply = std::io::read_to_string(&mut queued).unwrap();
+    assert!(reply.starts_with("HTTP/1.0 503") && reply.contains("the server is stopping"), "{reply}");
 }
 
 #[test]
