@@ -78,7 +78,7 @@ fn a_profile_lists_the_operations_of_both_kinds() {
 
 #[test]
 fn a_chat_answers_each_line_and_reuses_the_turns_before() {
-    let input = format!("{}\r\n\nand then?\n/clear\nhello\n/quit\nunread\n", "some words ".repeat(20));
+    let input = format!("\u{feff}/clear\n{}\r\n\nand then?\n/clear\nhello\n/quit\nunread\n", "some words ".repeat(20));
     let chat = finish(&mut command(&std::env::temp_dir(), &format!("run {SMALL} -n 4 --temp 0")), &input);
     let reused: Vec<_> =
         chat.log.lines().filter(|line| line.starts_with("prompt")).map(|line| line.contains("reused")).collect();

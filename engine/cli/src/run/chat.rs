@@ -21,7 +21,7 @@ pub(super) fn chat(args: &Args, engine: &Engine, console: &Console, mut pictures
     loop {
         hint("\n> ");
         let Some(line) = console.read_line()? else { return Ok(()) };
-        let line = line.trim();
+        let line = line.trim_start_matches('\u{feff}').trim();
         match line.split_once(' ').unwrap_or((line, "")) {
             ("", _) => {}
             ("/quit" | "/exit", "") => return Ok(()),
