@@ -1,5 +1,6 @@
 //! The folder of a run that is under way. Each step is on disk before the next begins.
 
+use crate::assess::ArmResult;
 use crate::error::{BadInput, Stop, refuse};
 use crate::evidence::{Entry, Provenance, Run};
 use crate::experiment::Experiment;
@@ -177,13 +178,21 @@ impl Journal {
         self.folder.join("children.log")
     }
 
+    /// Writes the report. One in which every arm was refused does not replace a finished run.
     pub fn finish(self, experiment: Experiment) -> Result<Report> {
         let report = Report::new(experiment, vec![self.run.clone()]);
         let _alive = interrupt::postpone();
         std::fs::remove_dir_all(self.scratch())?;
-        report.write(&self.folder)?;
+        let refusals: Option<Vec<_>> = report.assessment.results.iter().map(ArmResult::refusal).collect();
+        let refusals = refusals.filter(|all| !all.is_empty() && self.folder.join(report::FILE).exists());
+        if refusals.is_none() {
+            report.write(&self.folder)?;
+        }
         drop(self.file);
         std::fs::remove_file(self.folder.join(FILE))?;
+        if let Some(refusals) = refusals {
+            refuse!("every arm was refused, so the run in {} is kept:\n{}", self.folder.display(), refusals.join("\n"));
+        }
         Ok(report)
     }
 }

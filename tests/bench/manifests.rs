@@ -36,6 +36,17 @@ fn the_command_line_is_taken_as_typed_and_wins() {
 }
 
 #[test]
+fn a_comma_between_thousands_makes_no_silent_sweep() {
+    let bench = Bench::with(TINY);
+    let plan = |value| bench.exits(0, &format!("run m.toml --dry-run --set max_context={value}"));
+    assert_has(&plan("2,048"), &["1 arms", "2048"]);
+    assert_has(&plan("32,768"), &["2 arms", "write 32768 for one number"]);
+    for list in ["[32,768]", "512,1024"].map(plan) {
+        assert!(list.contains("2 arms") && !list.contains("one number"), "{list}");
+    }
+}
+
+#[test]
 fn a_manifest_anywhere_has_the_stock_references() {
     let bench = Bench::with(&format!("repeats = 1{TINY}[[oracle]]\nkind = 'exact'\nrequired = true"));
     assert_has(&bench.exits(0, "run m.toml"), &["prompts match"]);
@@ -57,6 +68,11 @@ fn a_mistake_is_named_with_its_line_and_a_suggestion() {
     let cases = [
         ("repeets = 3", "line 2", "`repeats`"),
         ("repeats = 0", "line 2", "from 1 to"),
+        ("time_limit = '10m'", "line 2", "number of seconds"),
+        ("[engine]\npark_mib = '512M'", "line 3", "number of MiB"),
+        ("[engine]\nram_gb = '8GB'", "line 3", "number of GB"),
+        ("[engine]\nvram_mib = '8G'", "line 3", "unknown key"),
+        ("[gate]\nmetric = 'kv_mib'", "line 2", "[[gate]]"),
         ("[engine]\nmax_contxt = 3", "line 3", "`max_context`"),
         ("[engine]\nkv = 'q8'", "line 3", "`q8_0`"),
         ("[engine]\nkv = q8_0", "line 3", "not TOML"),
@@ -92,6 +108,7 @@ fn a_mistake_is_named_with_its_line_and_a_suggestion() {
     assert_has(&bench.exits(2, "run m.toml --set kw=f16"), &["--set kw=f16", "unknown key"]);
     assert_has(&bench.exits(2, "run m.toml --set kv=q9"), &["--set kv=q9"]);
     assert_has(&bench.exits(2, "run m.toml --model none.gguf"), &["none.gguf"]);
+    assert_has(&bench.exits(2, "run m.toml --model a.gguf --set model=b.gguf"), &["give one of them"]);
     assert_has(&bench.exits(2, "run m.toml --only nothing"), &["matches no arm", "default"]);
     assert_has(&bench.exits(2, "run m.toml --set prompt=text --set prompt_tokens=1M"), &["1048576"]);
     assert_has(&bench.exits(2, "run none.toml"), &["none.toml", "kv-sweep"]);

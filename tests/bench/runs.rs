@@ -58,6 +58,10 @@ fn a_finished_run_is_never_overwritten_unasked() {
     bench.write("mine/samples.csv", "mine");
     assert_has(&bench.exits(2, "run m.toml --out mine --resume"), &["has a samples.csv"]);
     assert_eq!(bench.read("out/m/report.json"), first);
+    assert_has(&bench.exits(2, "run m.toml --out out/m --force --set prefill=100"), &["is kept", "multiple of 64"]);
+    assert_eq!(bench.read("out/m/report.json"), first);
+    bench.exits(0, "verify out/m");
+    assert_has(&bench.exits(2, "compare out/m/report.json out/m"), &["give the folder"]);
     bench.exits(0, "run m.toml --out out/m --force");
     assert_ne!(bench.read("out/m/report.json"), first);
 }
@@ -73,6 +77,12 @@ fn a_refusal_a_time_limit_and_a_broken_bound_are_rows() {
     assert_eq!(column(&bench.rows("late/results.csv"), "status"), ["failed", "failed"]);
     bench.write("m.toml", format!("repeats = 1{TINY}[[gate]]\nmetric = 'kv_mib'\nmax = 0.001"));
     assert_has(&bench.exits(1, "run m.toml"), &["must be at most 0.001"]);
+    let arms = "[[arm]]\nname = 'old'\nprompt_tokens = '2K'\n[[arm]]\nname = 'new'";
+    bench.write(
+        "m.toml",
+        format!("repeats = 1{TINY}{arms}\n[[gate]]\nmetric = 'decode_tok_s'\narms = 'new'\nmin_ratio = 0"),
+    );
+    assert_has(&bench.exits(1, "run m.toml"), &["not measured in `old`"]);
 }
 
 #[test]

@@ -29,6 +29,9 @@ pub fn judge(run: &Run, Bound { metric, arm, against, limits }: &Bound) -> Bound
     };
     let absolute = within(fold(*metric, &run.values(arm, *metric)), limits.min, limits.max, String::new());
     let relative = match against {
+        Some(other) if limits.is_relative() && run.values(other, *metric).is_empty() => {
+            Some((Outcome::of(false), format!("it was not measured in `{other}`, the arm to compare with")))
+        }
         Some(other) => {
             within(ratio(run, *metric, [arm, other]), limits.min_ratio, limits.max_ratio, format!(" of `{other}`"))
         }

@@ -62,6 +62,12 @@ pub struct ArmResult {
 }
 
 impl ArmResult {
+    /// Why the arm was refused, in a sentence that names it.
+    pub fn refusal(&self) -> Option<String> {
+        let why = self.stop.as_ref().filter(|_| self.is_refused())?;
+        Some(format!("`{}` was refused: {why}", self.arm))
+    }
+
     pub fn is_refused(&self) -> bool {
         matches!(self.stop, Some(Stop::Refused(_)))
     }

@@ -4,6 +4,7 @@ use super::arms::Section;
 use super::selector::Selector;
 use super::source::{Source, Table, join, key_name};
 use super::{Manifest, Request, defaults, is_path};
+use crate::console::note;
 use crate::error::refuse;
 use anyhow::Result;
 use serde_json::Value;
@@ -20,6 +21,9 @@ pub fn apply(request: &Request, source: &mut Source, root: &mut Table) -> Result
         let Some((key, value)) = assignment.split_once('=') else {
             refuse!("{argument}: expected KEY=VALUE, as in --set repeats=3");
         };
+        if request.model.is_some() && matches!(key_name(key).as_str(), "model" | "sweep.model") {
+            refuse!("--model and {argument} both choose the model; give one of them");
+        }
         let value = if key.starts_with("env.") { value.into() } else { parse_value(value) };
         set(source, root, key, value, &argument)?;
         arguments.push(argument);
@@ -81,8 +85,22 @@ fn parse_value(text: &str) -> Value {
     let parsed = Source::parse("", &format!("value = {text}")).ok().and_then(|(_, mut table)| table.remove("value"));
     parsed.unwrap_or_else(|| {
         let list = text.trim().trim_start_matches('[').trim_end_matches(']');
+        if let Some(number) = grouped_number(list) {
+            // No item of a list starts with a zero, as 024 would in 1,024.
+            if list.contains(",0") {
+                return number.into();
+            }
+            note!("{list} is taken as a list; write {number} for one number, or [{list}] to say that it is a list.");
+        }
         if list.contains(',') { list.split(',').map(parse_value).collect() } else { list.into() }
     })
+}
+
+/// The number that this is, if its commas may stand between thousands.
+fn grouped_number(text: &str) -> Option<u64> {
+    let (first, rest) = text.split_once(',')?;
+    let is_grouped = (1..=3).contains(&first.len()) && rest.split(',').all(|group| group.len() == 3);
+    text.replace(',', "").parse().ok().filter(|_| is_grouped && !first.starts_with('0'))
 }
 
 /// The arms that `--only` keeps.

@@ -83,6 +83,16 @@ impl Source {
     pub fn accepted<T: DeserializeOwned>(&self, path: &str, key: &str, value: &Value) -> Result<Value, BadInput> {
         let attempt = |value: &Value| T::deserialize(Value::from_iter([(key, value.clone())])).map(drop);
         let Err(error) = attempt(value) else { return Ok(value.clone()) };
+        // In a key with a unit of its own, "10m" or "512M" is not millions.
+        if let Some((unit, text)) = unit_of(key).zip(value.as_str())
+            && text.trim().parse::<f64>().is_err()
+            && attempt(&1.into()).is_ok()
+        {
+            return Err(self.error(path, format!("{key} = {value}: give a plain number of {unit}")));
+        }
+        if value.is_object() && attempt(&Value::Array(vec![value.clone()])).is_ok() {
+            return Err(self.error(path, format!("there may be several of `{key}`, so write [[{key}]]")));
+        }
         readings(value).into_iter().find(|reading| attempt(reading).is_ok()).ok_or_else(|| {
             let error = error.to_string();
             match error.strip_prefix("unknown field ").and_then(|rest| rest.split_once(", expected")) {
@@ -120,6 +130,11 @@ pub fn join(parent: &str, key: impl std::fmt::Display) -> String {
 /// A key as it is known, given one that may be spelt like a flag.
 pub fn key_name(typed: &str) -> String {
     typed.trim().trim_start_matches('-').to_lowercase().replace('-', "_")
+}
+
+fn unit_of(key: &str) -> Option<&'static str> {
+    let units = [("time_limit", "seconds"), ("_mib", "MiB"), ("_gib", "GiB"), ("_gb", "GB")];
+    units.into_iter().find_map(|(end, unit)| key.ends_with(end).then_some(unit))
 }
 
 fn line_of(text: &str, offset: usize) -> usize {

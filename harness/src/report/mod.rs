@@ -51,6 +51,9 @@ impl Report {
 
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join(FILE);
+        if folder.is_file() {
+            refuse!("{} is a file; give the folder of the run", folder.display());
+        }
         if !path.exists() {
             refuse!("{} holds no finished run: it has no {FILE}", folder.display());
         }

@@ -118,9 +118,7 @@ fn results(report: &Report) -> Vec<Block> {
         .iter()
         .map(|result| row([&result.arm, result.status(), &result.oracle.to_string()], &result.figures, &metrics));
     let mut blocks = section("Results", &["arm", "status", "oracle"], &metrics, rows);
-    let refused = results.iter().filter(|result| result.is_refused());
-    let reasons = refused.filter_map(|result| Some(format!("`{}` was refused: {}", result.arm, result.stop.as_ref()?)));
-    blocks.push(Block::List(reasons.collect()));
+    blocks.push(Block::List(results.iter().filter_map(|result| result.refusal()).collect()));
     blocks
 }
 
