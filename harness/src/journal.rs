@@ -183,14 +183,14 @@ impl Journal {
         let report = Report::new(experiment, vec![self.run.clone()]);
         let _alive = interrupt::postpone();
         std::fs::remove_dir_all(self.scratch())?;
-        let refusals: Option<Vec<_>> = report.assessment.results.iter().map(ArmResult::refusal).collect();
-        let refusals = refusals.filter(|all| !all.is_empty() && self.folder.join(report::FILE).exists());
-        if refusals.is_none() {
+        let keeps_earlier = report.assessment.all_refused() && self.folder.join(report::FILE).exists();
+        if !keeps_earlier {
             report.write(&self.folder)?;
         }
         drop(self.file);
         std::fs::remove_file(self.folder.join(FILE))?;
-        if let Some(refusals) = refusals {
+        if keeps_earlier {
+            let refusals: Vec<_> = report.assessment.results.iter().filter_map(ArmResult::refusal).collect();
             refuse!("every arm was refused, so the run in {} is kept:\n{}", self.folder.display(), refusals.join("\n"));
         }
         Ok(report)

@@ -31,6 +31,11 @@ pub struct Assessment {
 }
 
 impl Assessment {
+    /// Whether there are arms, and none was taken up by its program.
+    pub fn all_refused(&self) -> bool {
+        !self.results.is_empty() && self.results.iter().all(ArmResult::is_refused)
+    }
+
     /// Adds a failure for each failed oracle, broken bound and regression.
     pub fn count_failed_verdicts(&mut self) {
         for check in self.checks.iter().filter(|check| check.outcome == Outcome::Fail) {

@@ -1,6 +1,5 @@
 //! `strata-bench run`.
 
-use crate::assess::ArmResult;
 use crate::console::note;
 use crate::error::{BadInput, refuse};
 use crate::evidence::Provenance;
@@ -122,8 +121,7 @@ fn check_gpu(experiment: &Experiment, arms: &[String], machine: &Machine) -> Res
 pub fn conclude(report: &Report, folder: &Path) -> Result<bool> {
     document::print(&report.brief());
     note!("The report is {}", folder.join(report::WHOLE).display());
-    let mut results = report.assessment.results.iter();
-    if results.len() > 0 && results.all(ArmResult::is_refused) {
+    if report.assessment.all_refused() {
         refuse!("every arm was refused");
     }
     Ok(report.assessment.failures.is_empty())
