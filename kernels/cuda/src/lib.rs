@@ -15,6 +15,7 @@ mod kernel;
 mod layout;
 mod lower;
 mod nvrtc;
+mod standby;
 mod tiers;
 mod upload;
 

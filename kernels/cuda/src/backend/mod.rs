@@ -6,6 +6,7 @@ use crate::arena::Arena;
 use crate::driver::{self, DeviceMemory, PinnedMemory};
 use crate::executor::Executor;
 use crate::layout::{Element, Frame, Layout};
+use crate::standby::Standby;
 use crate::tiers::Tiers;
 use crate::upload::upload_weights;
 use crate::{Gpu, Options, lower, probe};
@@ -59,6 +60,7 @@ pub struct Cuda {
     fixed: DeviceMemory,
     host: PinnedMemory,
     runner: ExpertRunner,
+    standby: Standby,
     progress: Vec<Progress>,
     last: Option<Last>,
     /// Experts looked up where none can miss. The routing stays on the device, so rows that share one count apart.
@@ -91,6 +93,7 @@ impl Cuda {
             fixed,
             host,
             runner: ExpertRunner::new(options.threads, options.isa),
+            standby: Standby::new()?,
             progress: vec![Progress::default(); limits.sequences],
             last: None,
             certain_hits: 0,

@@ -87,10 +87,12 @@ impl Cuda {
         }
         graph.fills.iter().try_for_each(|(source, to)| self.fill(source, batch, 0..rows, *to))?;
         host.mailbox.clear(&self.host);
-        self.executor.replay(&graph.recording, cells)?;
+        let mut launch = || self.executor.replay(&graph.recording, cells);
         let served = if setup.tiered {
-            self.tiers.serve(&graph.routed, rows, &host.mailbox, &mut self.host, &mut self.runner)
+            let serve = || self.tiers.serve(&graph.routed, rows, &host.mailbox, &mut self.host, &mut self.runner);
+            self.standby.launch_and_answer(launch, serve)?
         } else {
+            launch()?;
             self.certain_hits += graph.routed.iter().map(|&(_, used, _)| (rows * used) as u64).sum::<u64>();
             Ok(())
         };
