@@ -51,7 +51,7 @@ impl Standby {
             }
         };
         let started = std::thread::Builder::new().name("strata-standby".into()).spawn(watch);
-        started.map_err(|error| Error::OutOfMemory(format!("the system refused a thread: {error}")))?;
+        started.map_err(|source| Error::Io { what: "starting a thread to answer the GPU".into(), source })?;
         Ok(Self { desk, bell })
     }
 
