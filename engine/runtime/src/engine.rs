@@ -253,6 +253,17 @@ impl Engine {
         result.recv().map_err(stopped)?
     }
 
+    /// Lends the backend to an oracle, on the engine's thread, when no request is active.
+    #[doc(hidden)]
+    pub fn inspect<T: Send + 'static>(
+        &self,
+        tokens: Vec<Token>,
+        work: impl FnOnce(strata_ops::Inspection) -> strata_ops::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.check_tokens(&tokens)?;
+        self.call(move |scheduler| scheduler.inspect(&tokens, work))?.recv().map_err(stopped)?
+    }
+
     /// Turns the timing of kernels on or off, and returns what was timed since the last call. Timing slows a step.
     pub fn profile(&self, on: bool) -> Result<Vec<OpTime>> {
         self.call(move |scheduler| scheduler.profile(on))?.recv().map_err(stopped)?

@@ -136,10 +136,8 @@ impl Cpu {
         advanced.into_iter().for_each(|(slot, progress)| *self.sequences.progress(slot) = progress);
         Ok(pieces)
     }
-}
 
-impl Backend for Cpu {
-    fn run(&mut self, stage: StageId, batch: &Batch) -> Result<()> {
+    fn run_batch(&mut self, stage: StageId, batch: &Batch, mut tap: Option<Tap>) -> Result<()> {
         let pieces = self.admit(stage, batch)?;
         let (kind, rows, step) = (batch.kind, batch.tokens.len(), chunk_rows(&self.limits));
         let chunk = |first: usize| {
@@ -153,22 +151,44 @@ impl Backend for Cpu {
             let exact = Limits { chunk: rows.min(step), span: rows, decode_rows: 0, ..self.limits.clone() };
             self.buffers = Buffers::new(&self.program, &exact)?;
         }
+        let mut earlier_ops = 0;
         for layer in &self.program[stage].layers {
             for (pieces, rows) in &chunks {
                 let (cores, program, weights, buffers) = (&self.cores, &self.program, &self.weights, &self.buffers);
                 let (tokens, feed) = (&batch.tokens[rows.clone()], batch.feed);
                 let pass = Pass { cores, program, weights, buffers, kind, rows: rows.clone(), pieces, tokens, feed };
-                for op in layer {
+                for (op, place) in layer.iter().zip(earlier_ops..) {
                     let start = self.times.is_some().then(Instant::now);
                     let (name, bytes) = self.kernels.run(op, &pass, &mut self.sequences)?;
                     if let Some((times, start)) = self.times.as_mut().zip(start) {
                         record(times, kind, name, bytes, start);
                     }
+                    if let Some(tap) = &mut tap {
+                        op.outputs()
+                            .into_iter()
+                            .for_each(|out| tap(place, out, buffers.read(out, rows.clone()).to_vec()));
+                    }
                 }
             }
+            earlier_ops += layer.len();
         }
         self.last = Some(Last { stage, kind, rows, headed: 0..0 });
         Ok(())
+    }
+}
+
+impl Backend for Cpu {
+    fn run(&mut self, stage: StageId, batch: &Batch) -> Result<()> {
+        self.run_batch(stage, batch, None)
+    }
+
+    fn trace(&mut self, stage: StageId, batch: &Batch, tap: Tap) -> Result<()> {
+        batch.check_traceable(&self.limits)?;
+        self.run_batch(stage, batch, Some(tap))
+    }
+
+    fn roundings(&self, _: BatchKind) -> Roundings {
+        Roundings { int8_products: true, q8_0_queries: self.limits.kv == kv::KvFormat::Q8_0, ..Roundings::default() }
     }
 
     fn head(&mut self, rows: Range<usize>) -> Result<Vec<Choice>> {

@@ -91,8 +91,8 @@ impl Executor {
     }
 
     /// Records the launches of a decode batch. The first brings the batch to the device, and any later kernel may read
-    /// that before it awaits the others, so the second does not start early.
-    pub fn record(&mut self, launches: &[&Launch]) -> Result<Recording> {
+    /// that before it awaits the others, so the second does not start early. Without `overlap`, none does.
+    pub fn record(&mut self, launches: &[&Launch], overlap: bool) -> Result<Recording> {
         self.load(launches.iter().map(|launch| &launch.kernel))?;
         let stamps = self.profile.as_ref().map(|profile| profile.stamps.address());
         let timed = if stamps.is_some() { &launches[1..launches.len().min(STAMPS)] } else { &[] };
@@ -101,7 +101,7 @@ impl Executor {
             for (index, &launch) in launches.iter().enumerate() {
                 let stamp = stamps.filter(|_| index < STAMPS).map(|stamps| stamp(stamps + 8 * index));
                 for launch in std::iter::once(launch).chain(&stamp) {
-                    self.queue(launch, queued > 1 && self.gpu.overlaps_launches())?;
+                    self.queue(launch, overlap && queued > 1 && self.gpu.overlaps_launches())?;
                     queued += 1;
                 }
             }

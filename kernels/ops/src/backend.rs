@@ -1,7 +1,7 @@
 //! What a backend does for the runtime.
 
 use crate::kv::KvFormat;
-use crate::{Buffer, StageId};
+use crate::{Buffer, Program, StageId};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -154,10 +154,33 @@ pub struct OpTime {
     pub bytes: u64,
 }
 
+/// The roundings coarser than f32 that a backend makes in one kind of batch, besides those of the KV format.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Roundings {
+    /// Quantized weights meet activations that are [int8](crate::exact::quantize).
+    pub int8_products: bool,
+    /// Weights, local buffers and the values inside an operation may be f16.
+    pub half_values: bool,
+    /// Attention's queries are rounded to Q8_0, as ggml does when the keys are.
+    pub q8_0_queries: bool,
+    /// Attention's queries, keys, values and weights may be f16.
+    pub half_attention: bool,
+}
+
+/// Takes an operation's place in its stage, one of its [outputs](crate::Op::outputs), and that buffer's rows.
+pub type Tap<'a> = &'a mut dyn FnMut(usize, Buffer, Vec<f32>);
+
 /// A loaded [`Program`](crate::Program) with the memory of its sequences.
 pub trait Backend: Send {
     /// Runs a stage's layers over a batch. It may return before they finish.
     fn run(&mut self, stage: StageId, batch: &Batch) -> Result<()>;
+
+    /// As [`run`](Self::run), with the same kernels and bits, for a batch that fits a chunk. `tap` gets what each
+    /// operation wrote, in order.
+    fn trace(&mut self, stage: StageId, batch: &Batch, tap: Tap) -> Result<()>;
+
+    /// What it rounds in a kind of batch. The head rounds as a decode batch does.
+    fn roundings(&self, kind: BatchKind) -> Roundings;
 
     /// Applies the last stage's head to some rows of the last batch: at most [`Limits::decode_rows`] a call.
     fn head(&mut self, rows: Range<usize>) -> Result<Vec<Choice>>;
@@ -198,4 +221,22 @@ pub trait Backend: Send {
 
     /// Measures how many bytes a second the device reads from its own memory.
     fn measure_bandwidth(&mut self) -> Result<f64>;
+}
+
+/// A loaded backend with a sequence to run on it, lent to an oracle.
+pub struct Inspection<'a> {
+    /// The backend.
+    pub backend: &'a mut dyn Backend,
+    /// What it was loaded with.
+    pub program: &'a Program,
+    /// What it was built for.
+    pub limits: &'a Limits,
+    /// The stage that reads tokens and predicts the next.
+    pub stage: StageId,
+    /// A slot that is free to be overwritten.
+    pub slot: usize,
+    /// The sequence.
+    pub tokens: &'a [u32],
+    /// The feed of a batch that holds all of it.
+    pub feed: &'a dyn Feed,
 }

@@ -30,6 +30,15 @@ impl Batch<'_> {
         }
         Ok(())
     }
+
+    /// Refuses a batch that is too long to be [traced](crate::Backend::trace).
+    pub fn check_traceable(&self, limits: &Limits) -> Result<()> {
+        let (rows, most) = (self.tokens.len(), limits.chunk);
+        if self.kind == BatchKind::Prompt && rows > most {
+            return Err(Error::Refused(format!("a traced prompt has {rows} rows, and a chunk holds {most}")));
+        }
+        Ok(())
+    }
 }
 
 /// How far a sequence's recurrent states have come.

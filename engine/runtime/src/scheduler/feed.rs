@@ -1,12 +1,13 @@
 //! Running a batch, with the rows that the runtime makes for it: n-grams, rotary positions and pictures.
 
 use super::Scheduler;
+use super::task::guarded;
 use crate::models::vision::{AXES, GROUP_SIZES};
 use crate::ngram_table::Rows;
 use crate::pictures::Pictures;
 use crate::{Result, Token};
 use std::ops::Range;
-use strata_ops::{Batch, BatchKind, Buffer, Feed, Segment, StageId};
+use strata_ops::{Batch, BatchKind, Buffer, Feed, Inspection, Segment, StageId};
 
 /// A segment, and the sequence that it continues.
 pub(super) struct Piece<'a> {
@@ -72,5 +73,27 @@ impl Scheduler {
             Inputs { pieces, positions: self.model.positions, ngrams: table.map(|table| table.feed(contexts)) };
         let segments: Vec<_> = pieces.iter().map(|piece| piece.segment).collect();
         Ok(self.backend.run(stage, &Batch { kind, segments: &segments, tokens, feed: Some(&inputs) })?)
+    }
+
+    /// See [`Engine::inspect`](crate::Engine::inspect).
+    pub(crate) fn inspect<T>(
+        &mut self,
+        tokens: &[Token],
+        work: impl FnOnce(Inspection) -> strata_ops::Result<T>,
+    ) -> Result<T> {
+        let arrival = self.conversations.begin(None);
+        let slot = arrival.slot();
+        let result = guarded("the engine", || {
+            self.conversations.complete(&mut *self.backend, arrival)?;
+            let segment = Segment { slot, position: 0, rows: tokens.len(), tentative: 0 };
+            let pieces = [Piece { segment, tokens, pictures: &Pictures::default() }];
+            let ngrams = self.ngram_table.as_ref().map(|table| table.feed([[&[], tokens]]));
+            let feed = &Inputs { pieces: &pieces, positions: self.model.positions, ngrams };
+            let (program, limits, stage) = (&self.model.program, &self.layout.limits, self.model.passes.main);
+            Ok(work(Inspection { backend: &mut *self.backend, program, limits, stage, slot, tokens, feed })?)
+        });
+        self.free(slot, None);
+        self.publish(true);
+        result
     }
 }

@@ -1,6 +1,7 @@
 //! The backend: loading it, and its sequences' memory.
 
 mod passes;
+mod trace;
 
 use crate::arena::Arena;
 use crate::driver::{self, DeviceMemory, PinnedMemory};
@@ -15,7 +16,7 @@ use strata_cpu::ExpertRunner;
 use strata_ops::kv::PAGE_CELLS;
 use strata_ops::{
     Backend, Batch, BatchKind, Buffer, Choice, Error, ExpertCounters, Lifetime, Limits, OpTime, Program, Progress,
-    Result, StageId,
+    Result, Roundings, StageId, Tap,
 };
 
 /// What does not change once the backend is open.
@@ -124,7 +125,17 @@ impl Cuda {
 
 impl Backend for Cuda {
     fn run(&mut self, stage: StageId, batch: &Batch) -> Result<()> {
-        self.run_batch(stage, batch)
+        self.run_batch(stage, batch, None)
+    }
+
+    fn trace(&mut self, stage: StageId, batch: &Batch, tap: Tap) -> Result<()> {
+        batch.check_traceable(&self.setup.limits)?;
+        self.run_batch(stage, batch, Some(tap))
+    }
+
+    fn roundings(&self, kind: BatchKind) -> Roundings {
+        let prompt = kind == BatchKind::Prompt;
+        Roundings { int8_products: !prompt, half_values: prompt, q8_0_queries: false, half_attention: true }
     }
 
     fn head(&mut self, rows: Range<usize>) -> Result<Vec<Choice>> {
@@ -156,15 +167,7 @@ impl Backend for Cuda {
         let (setup, last) = (&self.setup, self.last()?);
         let view = last.frame.buffers[buffer.index()];
         let chunked = view.element == Element::F16 && setup.program[buffer].lifetime == Lifetime::Local;
-        let mut bytes =
-            vec![0u8; view.row_bytes() * if chunked { last.rows.min(setup.limits.chunk) } else { last.rows }];
-        self.executor.stream.download(&mut bytes, view.address)?;
-        let value = |bytes: &[u8]| match *bytes {
-            [low, high] => half::f16::from_le_bytes([low, high]).to_f32(),
-            _ => f32::from_le_bytes(bytes.try_into().expect("a value has two or four bytes")),
-        };
-        let rows = bytes.chunks(view.row_bytes());
-        Ok(rows.flat_map(|row| row.chunks(view.element.bytes()).take(view.width).map(value)).collect())
+        self.download(view, if chunked { last.rows.min(setup.limits.chunk) } else { last.rows })
     }
 
     fn release(&mut self, slot: usize, cells: usize) -> Result<()> {

@@ -1,5 +1,6 @@
 //! Runs batches and the head.
 
+use super::trace::Copies;
 use super::{Cuda, Last, Setup};
 use crate::driver::Address;
 use crate::executor::Recording;
@@ -11,6 +12,7 @@ use std::sync::Mutex;
 use strata_gguf::Tensor;
 use strata_ops::{
     Activation, Backend, Batch, BatchKind, Choice, Error, MAX_DECODE_ROWS, MAX_WINDOW, Op, Result, Segment, StageId,
+    Tap,
 };
 
 /// A recorded decode batch, with the host's part in it.
@@ -24,7 +26,7 @@ pub struct DecodeGraph {
 }
 
 impl Cuda {
-    pub(super) fn run_batch(&mut self, stage: StageId, batch: &Batch) -> Result<()> {
+    pub(super) fn run_batch(&mut self, stage: StageId, batch: &Batch, tap: Option<Tap>) -> Result<()> {
         let setup = self.setup.clone();
         let ops = &setup.program[stage];
         batch.check(&setup.limits)?;
@@ -53,9 +55,9 @@ impl Cuda {
         (self.progress, self.last) = (progress, None);
         let (rows, cells) = (batch.tokens.len(), needs.iter().map(|&(_, cells)| cells).sum());
         let frame = match batch.kind {
-            BatchKind::Decode => self.decode(&setup, stage, batch, &replays, cells)?,
+            BatchKind::Decode => self.decode(&setup, stage, batch, &replays, cells, tap)?,
             BatchKind::Prompt => {
-                self.prompt(&setup, stage, batch, replays[0]).inspect_err(|_| self.tiers.abandon_prompt())?
+                self.prompt(&setup, stage, batch, replays[0], tap).inspect_err(|_| self.tiers.abandon_prompt())?
             }
         };
         self.last = Some(Last { stage, frame, rows, scored: 0..0 });
@@ -69,11 +71,15 @@ impl Cuda {
         batch: &Batch,
         replays: &[usize],
         cells: usize,
+        tap: Option<Tap>,
     ) -> Result<Frame> {
         let (host, rows) = (&setup.layout.host, batch.tokens.len());
         self.tiers.fit(self.arena.room(0)?, &self.executor.stream)?;
         self.tiers.begin_step(&self.executor.stream)?;
-        let graph = self.graph(setup, (stage.index(), DecodeShape { rows, segments: batch.segments.len() }))?;
+        let key = (stage.index(), DecodeShape { rows, segments: batch.segments.len() });
+        let copies =
+            tap.as_ref().map(|_| Copies::new(&setup.program[stage], &setup.layout.decode, rows)).transpose()?;
+        let graph = if copies.is_some() { self.record(setup, key, copies.as_ref()) } else { self.graph(setup, key) }?;
 
         let (segments, owners) =
             self.host.slice::<u8>(host.batch, BATCH_BYTES).split_at_mut(BATCH_BYTES - MAX_DECODE_ROWS);
@@ -96,9 +102,19 @@ impl Cuda {
             self.certain_hits += graph.routed.iter().map(|&(_, used, _)| (rows * used) as u64).sum::<u64>();
             Ok(())
         };
-        self.graphs.push(graph);
-        // If the device has failed, its own error says more than the silence did.
-        served.or_else(|error| self.finish().and(Err(error))).map(|()| setup.layout.decode.clone())
+        match copies.zip(tap) {
+            Some((copies, tap)) => {
+                self.finish()?;
+                served?;
+                copies.hand_over(tap);
+            }
+            None => {
+                self.graphs.push(graph);
+                // If the device has failed, its own error says more than the silence did.
+                served.or_else(|error| self.finish().and(Err(error)))?;
+            }
+        }
+        Ok(setup.layout.decode.clone())
     }
 
     /// Records the graphs of one sequence, so that no answer waits for them. A stage without prompts is a draft's.
@@ -121,9 +137,17 @@ impl Cuda {
         if self.graphs.len() == max_graphs(&setup.limits) {
             self.graphs.remove(0);
         }
+        self.record(setup, key, None)
+    }
+
+    fn record(&mut self, setup: &Setup, key: (usize, DecodeShape), copies: Option<&Copies>) -> Result<DecodeGraph> {
         let stage = &setup.program.stages[key.0];
-        let steps = setup.target().decode(stage, key.1);
-        let recording = self.executor.record(&steps.iter().filter_map(Step::launch).collect::<Vec<_>>())?;
+        let mut steps = setup.target().decode(stage, key.1);
+        if let Some(copies) = copies {
+            steps = copies.among(steps);
+        }
+        let launches: Vec<_> = steps.iter().filter_map(Step::launch).collect();
+        let recording = self.executor.record(&launches, copies.is_none())?;
         let fills = steps.into_iter().filter_map(|step| match step {
             Step::Fill { rows, to } => Some((rows, to)),
             _ => None,
@@ -136,7 +160,14 @@ impl Cuda {
     }
 
     /// Takes the batch through one layer at a time, so that a layer's missing experts cross the bus once.
-    fn prompt(&mut self, setup: &Setup, stage: StageId, batch: &Batch, replay: usize) -> Result<Frame> {
+    fn prompt(
+        &mut self,
+        setup: &Setup,
+        stage: StageId,
+        batch: &Batch,
+        replay: usize,
+        mut tap: Option<Tap>,
+    ) -> Result<Frame> {
         let Setup { program, limits, layout, tiered, .. } = setup;
         let (stage, whole) = (&program[stage], batch.segments[0]);
         let workspace = Frame::prompt_bytes(program, limits, whole.rows);
@@ -153,7 +184,9 @@ impl Cuda {
             None => self.tiers.publish(&self.executor.stream)?,
         }
 
+        let mut earlier_ops = 0;
         for layer in &stage.layers {
+            let mut tapped = 0;
             for chunk in chunks(whole, limits.chunk) {
                 let first = chunk.position - whole.position;
                 for step in setup.target().chunk(&frame, layer, chunk, first, if first == 0 { replay } else { 0 }) {
@@ -169,9 +202,16 @@ impl Cuda {
                             self.tiers.await_experts(staging, layout, layer, &mut self.host, &mut self.executor)?;
                         }
                         (Step::Routed { .. }, None) => {}
+                        (Step::Done(done), _) => {
+                            if let Some(tap) = &mut tap {
+                                self.tap_prompt(&layer[tapped..done], earlier_ops + tapped, &frame, chunk.rows, tap)?;
+                                tapped = done;
+                            }
+                        }
                     }
                 }
             }
+            earlier_ops += layer.len();
             if let Some(staging) = staging.as_mut().filter(|_| layer.iter().any(|op| matches!(op, Op::Experts(_)))) {
                 self.tiers.end_layer(staging, layout, &self.executor.stream)?;
             }

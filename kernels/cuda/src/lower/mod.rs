@@ -25,6 +25,7 @@ use strata_ops::{BatchKind, Buffer, Lifetime, Limits, MAX_WINDOW, Norm, Op, Prog
 pub use attention::PageRing;
 pub use delta::state_bytes;
 pub use experts::fetch;
+pub use rows::copy_words;
 
 /// Rows that the host makes.
 #[derive(Clone, Debug)]
@@ -62,6 +63,8 @@ pub enum Step {
     Routed {
         layer: usize,
     },
+    /// Earlier launches complete this many operations, and no later operation has overwritten their results.
+    Done(usize),
 }
 
 impl Step {
@@ -118,6 +121,8 @@ struct Lowering<'a> {
     rows: Rows,
     steps: Vec<Step>,
     pending: Option<pending::Pending>,
+    /// How many operations it has taken.
+    lowered: usize,
     embeddings: Address,
     /// The buffers whose int8 form is up to date.
     quantized: Vec<Address>,
@@ -131,6 +136,7 @@ impl<'a> Target<'a> {
             rows,
             steps: Vec::new(),
             pending: None,
+            lowered: 0,
             embeddings: self.layout.host.embeddings,
             quantized: Vec::new(),
         }
@@ -211,10 +217,15 @@ impl Lowering<'_> {
                 self.previous(*ring, batch.map(|from| self.view(from)), self.view(*out))
             }
         }
+        self.lowered += 1;
+        if self.pending.is_none() {
+            self.steps.push(Step::Done(self.lowered));
+        }
     }
 
     fn finish(mut self) -> Vec<Step> {
         self.launch_pending();
+        self.steps.push(Step::Done(self.lowered));
         self.steps
     }
 

@@ -1,6 +1,6 @@
 //! Work that waits for the next operation, whose kernel may do it in passing and so save a launch.
 
-use super::Lowering;
+use super::{Lowering, Step};
 use crate::kernel::{Args, Kernel};
 use crate::layout::View;
 
@@ -45,5 +45,6 @@ impl Lowering<'_> {
             Work::NormAdd => self.launch_norm("norm_add", results[0], results[0].width, 1, kernel, args),
             Work::Slices => self.add_slices(&results, kernel, args),
         }
+        self.steps.push(Step::Done(self.lowered));
     }
 }

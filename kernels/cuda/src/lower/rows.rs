@@ -5,7 +5,7 @@ use super::pending::{Pending, Work};
 use super::products::Write;
 use super::{HostRows, Lowering, Rows, Step};
 use crate::driver::Address;
-use crate::kernel::{Args, Kernel, Source, args};
+use crate::kernel::{Args, Kernel, Launch, Source, args};
 use crate::layout::{BATCH_BYTES, Element, SUMMARIES, View};
 use strata_ops::{Activation, Head, Norm};
 
@@ -20,6 +20,15 @@ impl Kernel {
     }
 }
 
+fn upload(kernel: Kernel, from: Address, to: Address, count: usize) -> Launch {
+    kernel.launch([count.div_ceil(4 * 256), 1, 1], 256, args![from, to, count])
+}
+
+/// Copies words of four bytes. It reads them before it awaits earlier kernels.
+pub fn copy_words(from: Address, to: Address, count: usize) -> Launch {
+    upload(Source::Upload.kernel().with("Out", Element::F32), from, to, count)
+}
+
 impl Lowering<'_> {
     /// Launches a kernel in which blocks along x take a row each, and a thread four of its columns.
     pub(super) fn launch_by_fours(&mut self, kernel: Kernel, rows: usize, width: usize, args: Args) {
@@ -28,13 +37,9 @@ impl Lowering<'_> {
         self.push(kernel.launch([rows, width.div_ceil(4 * THREADS), 1], THREADS, args));
     }
 
-    fn upload(&mut self, kernel: Kernel, from: Address, to: Address, count: usize) {
-        self.push(kernel.launch([count.div_ceil(4 * 256), 1, 1], 256, args![from, to, count]));
-    }
-
     pub(super) fn upload_batch(&mut self) {
-        let (layout, kernel) = (self.target.layout, Source::Upload.kernel().with("Out", Element::F32));
-        self.upload(kernel, layout.host.batch, layout.batch, BATCH_BYTES / 4);
+        let layout = self.target.layout;
+        self.push(copy_words(layout.host.batch, layout.batch, BATCH_BYTES / 4));
     }
 
     /// Fills a buffer with rows from the host, repeated if it is wider.
@@ -49,7 +54,7 @@ impl Lowering<'_> {
         if out.width > width {
             kernel = kernel.with("WIDTH", width).with("COPIES", out.width / width);
         }
-        self.upload(kernel, from, out.address, count);
+        self.push(upload(kernel, from, out.address, count));
         self.wrote(out, false);
     }
 

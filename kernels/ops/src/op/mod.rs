@@ -111,6 +111,65 @@ pub enum Activation {
 }
 
 impl Op {
+    /// What it does, in a word or two.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Embed { .. } => "embed",
+            Self::Feed { .. } => "feed",
+            Self::Norm(_) => "norm",
+            Self::NormAdd { .. } => "norm and add",
+            Self::Project { .. } => "project",
+            Self::ProjectAdd { .. } => "project and add",
+            Self::ProjectGroups { .. } => "project groups",
+            Self::Activate { .. } => "activate",
+            Self::Attend(_) => "attention",
+            Self::Pool(_) => "pool",
+            Self::Select(_) => "select",
+            Self::DeltaRule(_) => "delta rule",
+            Self::Convolve(_) => "convolve",
+            Self::Experts(_) => "experts",
+            Self::ReadStreams(_) => "read streams",
+            Self::WriteStreams(_) => "write streams",
+            Self::Recall(_) => "recall",
+            Self::Keep { .. } => "keep",
+            Self::Previous { .. } => "previous",
+            Self::Standardize(_) => "standardize",
+            Self::AttendAll(_) => "attend all",
+            Self::AddBias { .. } => "add bias",
+            Self::ProjectRuns { .. } => "project runs",
+        }
+    }
+
+    /// The buffers that hold its results.
+    pub fn outputs(&self) -> Vec<Buffer> {
+        match self {
+            Self::Embed { out, .. }
+            | Self::Feed { out }
+            | Self::Norm(Normalize { out, .. })
+            | Self::NormAdd { stream: out, .. }
+            | Self::ProjectAdd { stream: out, .. }
+            | Self::ProjectGroups { out, .. }
+            | Self::Activate { out, .. }
+            | Self::Previous { out, .. }
+            | Self::AddBias { buffer: out, .. }
+            | Self::ProjectRuns { out, .. } => vec![*out],
+            Self::Project { parts, .. } => parts.iter().map(|&(_, out)| out).collect(),
+            Self::Attend(op) => op.out.into_iter().collect(),
+            Self::Pool(_) | Self::Keep { .. } => Vec::new(),
+            Self::Select(op) => vec![op.out],
+            Self::DeltaRule(op) => vec![op.out],
+            Self::Convolve(op) => match op.result {
+                Convolved::Gated { out, .. } | Convolved::Added { stream: out } => vec![out],
+            },
+            Self::Experts(op) => vec![op.stream],
+            Self::ReadStreams(op) => vec![op.out],
+            Self::WriteStreams(op) => vec![op.streams],
+            Self::Recall(op) => vec![op.out, op.streams],
+            Self::Standardize(op) => vec![op.stream, op.out],
+            Self::AttendAll(op) => vec![op.out],
+        }
+    }
+
     /// The matrices that this operation always reads: all but routed experts and embeddings.
     pub fn matrices(&self) -> Vec<&Matrix> {
         match self {
