@@ -202,6 +202,8 @@ pub struct Check {
 #[serde(rename_all = "snake_case")]
 pub enum Against {
     Recording,
+    /// The naive operations.
+    Truth,
     Arm(String),
     /// An arm that the experiment does not have.
     Absent,

@@ -45,7 +45,7 @@ pub fn open_all(experiment: &Experiment, arms: &[String]) -> Result<Models> {
 }
 
 impl Model {
-    fn open(name: &str) -> Result<Self> {
+    pub fn open(name: &str) -> Result<Self> {
         let path = strata_hub::resolve(name).map_err(|error| classified(&error, error.is_bad_input()))?;
         let file = Gguf::open(std::path::absolute(path)?).map_err(|error| classified(&error, error.is_bad_input()))?;
         let tokenizer = Tokenizer::from_gguf(file.metadata()).map_err(|error| classified(error, true))?;

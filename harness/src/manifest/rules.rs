@@ -81,7 +81,9 @@ impl Reader<'_> {
 
     fn oracle(&self, path: &str, mut table: Table) -> Result<(Oracle, Scope, Option<Selector>), BadInput> {
         let Some(kind) = table.get("kind") else {
-            return Err(self.source.error(path, "an oracle needs a `kind`: reference, exact, invariance or quality"));
+            return Err(self
+                .source
+                .error(path, "an oracle needs a `kind`: truth, reference, exact, invariance or quality"));
         };
         let kind = self.source.typed::<Oracle>(path, &Table::from_iter([("kind".to_owned(), kind.clone())]))?.kind;
         self.check_keys(path, &table, &[&["kind", "required"], Oracle::PROBE_KEYS, kind.keys()].concat())?;
@@ -90,10 +92,16 @@ impl Reader<'_> {
             Some(Value::Bool(required)) => required.then(Selector::default),
             arms => self.selector(&join(path, "required"), arms)?,
         };
+        if kind == Kind::Reference {
+            table.entry("new_tokens").or_insert(crate::oracle::record::NEW_TOKENS.into());
+        }
         let oracle: Oracle = self.source.typed(path, &table)?;
         oracle.check().map_err(|problem| self.source.error(path, problem))?;
         let recorded = scope.against.as_ref().map(|against| against.is_word("reference"));
-        if matches!((kind, recorded), (Kind::Reference, Some(false)) | (Kind::Invariance | Kind::Quality, Some(true))) {
+        if matches!(
+            (kind, recorded),
+            (Kind::Truth, Some(_)) | (Kind::Reference, Some(false)) | (Kind::Invariance | Kind::Quality, Some(true))
+        ) {
             return Err(self.source.error(&join(path, "against"), format!("the {kind} oracle cannot answer to this")));
         }
         Ok((oracle, scope, required))
@@ -172,6 +180,7 @@ impl Rules {
                     (Some(against), _) if against.is_word("reference") => Against::Recording,
                     (Some(against), _) => other(grid.counterpart(index, against)),
                     (None, Kind::Reference | Kind::Exact) => Against::Recording,
+                    (None, Kind::Truth) => Against::Truth,
                     (None, Kind::Invariance) => other(grid.equal_by_contract(index, &ours(scope))),
                     (None, Kind::Quality) => other(grid.with_f16(index)),
                 };

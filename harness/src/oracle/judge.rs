@@ -1,10 +1,9 @@
 //! Turns findings into verdicts.
 
 use super::reference::Agreement;
-use super::{Continuation, Finding, Oracle};
+use super::{Continuation, Finding, quality, truth};
 use crate::evidence::{Run, Sample};
 use crate::experiment::{Against, Check, Experiment};
-use crate::report::format::number;
 use serde::{Deserialize, Serialize};
 
 /// A verdict. An arm's own is the greatest of its checks'.
@@ -47,7 +46,7 @@ fn compare(experiment: &Experiment, run: &Run, check: &Check) -> Result<(bool, S
     };
     let other = match &check.against {
         Against::Absent => return Err("there is no arm to compare it with".to_owned()),
-        Against::Recording => None,
+        Against::Recording | Against::Truth => None,
         Against::Arm(name) => Some(finding(name)?),
     };
     let (same, samples) = check
@@ -84,10 +83,8 @@ fn compare(experiment: &Experiment, run: &Run, check: &Check) -> Result<(bool, S
             let detail = differing.unwrap_or_else(|| format!("identical logits at {} steps", ours.concat().len()));
             Ok((ours == theirs && same == samples, detail + &timed))
         }
-        (
-            Finding::Quality { positions, perplexity, kl: Some(kl), top1: Some(top1) },
-            Some(Finding::Quality { perplexity: theirs, .. }),
-        ) => Ok(quality(oracle, *positions, *kl, *top1, [*perplexity, *theirs])),
+        (Finding::Quality(ours), Some(Finding::Quality(theirs))) => quality::judge(oracle, ours, theirs),
+        (Finding::Truth(judged), _) => Ok(truth::judge(judged)),
         _ => Err("the other arm left nothing to compare with".to_owned()),
     }
 }
@@ -115,21 +112,4 @@ fn divergence(ours: &[Continuation], theirs: &[Continuation]) -> String {
         Some(format!("; prompt {prompt} diverges at token {at}: {:?} against {:?}", ours.text, theirs.text))
     });
     first.unwrap_or_default()
-}
-
-fn quality(oracle: &Oracle, positions: usize, kl: f64, top1: f64, [ours, theirs]: [f64; 2]) -> (bool, String) {
-    let limit = |word, limit: Option<f64>| limit.map(|limit| format!(" (at {word} {limit})")).unwrap_or_default();
-    let detail = format!(
-        "KL {kl:.5}{}, top-1 {top1:.3}{}, perplexity {} / {} = {:.4}{}, over {positions} positions",
-        limit("most", oracle.max_kl),
-        limit("least", oracle.min_top1),
-        number(ours),
-        number(theirs),
-        ours / theirs,
-        limit("most", oracle.max_perplexity_ratio),
-    );
-    let passed = oracle.max_kl.is_none_or(|most| kl <= most)
-        && oracle.min_top1.is_none_or(|least| top1 >= least)
-        && oracle.max_perplexity_ratio.is_none_or(|most| ours / theirs <= most);
-    (passed, detail)
 }

@@ -5,8 +5,11 @@
 
 mod judge;
 mod observe;
+pub mod quality;
 pub mod record;
+mod recorded;
 pub mod reference;
+pub mod truth;
 
 pub use judge::{Outcome, judge, same_outputs};
 pub use observe::Observer;
@@ -28,6 +31,8 @@ pub enum Kind {
     Invariance,
     /// Distributions on real text against the f16 arm.
     Quality,
+    /// Every operation, and the logits, against the naive operations in f64.
+    Truth,
 }
 
 impl Kind {
@@ -38,6 +43,7 @@ impl Kind {
             Self::Exact => &["share", "new_tokens"],
             Self::Invariance => &["new_tokens"],
             Self::Quality => &["max_kl", "min_top1", "max_perplexity_ratio"],
+            Self::Truth => &["new_tokens", "seconds"],
         }
     }
 }
@@ -53,12 +59,15 @@ impl std::fmt::Display for Kind {
 #[serde(default, deny_unknown_fields)]
 pub struct Oracle {
     pub kind: Kind,
-    /// What its own prompts are made of; by default text for quality, and scattered ids otherwise.
+    /// What its own prompts are made of; by default text for quality and truth, and scattered ids otherwise.
     pub prompt: Option<Prompt>,
     pub file: Option<String>,
     pub prompts: usize,
     pub prompt_tokens: usize,
     pub new_tokens: usize,
+    pub seed: u64,
+    /// About how long the naive operations may take for one arm.
+    pub seconds: f64,
     /// The most that the median distance may be; by default [`reference::bound`].
     pub bound: Option<f64>,
     /// What a recording calls a near tie; by default [`reference::margin`].
@@ -79,6 +88,8 @@ impl Default for Oracle {
             prompts: 3,
             prompt_tokens: 200,
             new_tokens: 24,
+            seed: 0,
+            seconds: 90.0,
             bound: None,
             margin: None,
             share: 1.0,
@@ -91,7 +102,7 @@ impl Default for Oracle {
 
 impl Oracle {
     /// The keys that describe any oracle's prompts.
-    pub const PROBE_KEYS: &[&str] = &["prompt", "file", "prompts", "prompt_tokens"];
+    pub const PROBE_KEYS: &[&str] = &["prompt", "file", "prompts", "prompt_tokens", "seed"];
 
     pub fn check(&self) -> Result<(), String> {
         self.workload(self.prompt_tokens).check().map_err(|(_, problem)| problem)?;
@@ -104,6 +115,8 @@ impl Oracle {
             "a share is above 0 and at most 1, or a percentage such as \"90%\""
         } else if limits.iter().chain([&self.bound, &self.margin]).flatten().any(|&limit| limit < 0.0) {
             "a limit cannot be negative"
+        } else if self.seconds <= 0.0 {
+            "`seconds` must be above 0"
         } else {
             return Ok(());
         };
@@ -111,9 +124,10 @@ impl Oracle {
     }
 
     fn workload(&self, prompt_tokens: usize) -> Workload {
-        let is_text = self.kind == Kind::Quality || self.file.is_some();
+        let is_text = matches!(self.kind, Kind::Quality | Kind::Truth) || self.file.is_some();
         let prompt = self.prompt.unwrap_or(if is_text { Prompt::Text } else { Prompt::Scattered });
-        Workload { prompt, file: self.file.clone(), prompt_tokens, new_tokens: self.new_tokens, ..Workload::default() }
+        let Self { new_tokens, seed, .. } = *self;
+        Workload { prompt, file: self.file.clone(), prompt_tokens, new_tokens, seed, ..Workload::default() }
     }
 
     /// Its prompt number `index`. Except for quality, the lengths rise to `prompt_tokens`, and so end at several places
@@ -130,6 +144,7 @@ impl Oracle {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Finding {
+    /// Against a recording of version 1, which has fixed bounds.
     Reference {
         file: String,
         bound: f64,
@@ -143,13 +158,9 @@ pub enum Finding {
     },
     /// For each prompt, a hash of each step's logits.
     Digests(Vec<Vec<u32>>),
-    /// The arm that others answer to has only a perplexity.
-    Quality {
-        positions: usize,
-        perplexity: f64,
-        kl: Option<f64>,
-        top1: Option<f64>,
-    },
+    Quality(quality::Quality),
+    /// Against the truth, which is computed or recorded.
+    Truth(truth::Judged),
     /// Why there was nothing to compare.
     Missing(String),
 }

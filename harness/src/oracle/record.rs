@@ -17,6 +17,9 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 use strata_text::Token;
 
+/// The tokens after each prompt, unless the manifest says. Under 300 positions in all, quantiles mean little.
+pub const NEW_TOKENS: usize = 100;
+
 /// Log-probabilities kept for each position.
 const TOP: usize = 10;
 
