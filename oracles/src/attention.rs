@@ -4,6 +4,7 @@ use crate::Rows;
 use crate::math::{add_scaled, dot, maybe_rms, sigmoid, softmax, values};
 use crate::pages::{Page, Side, through_q8_0};
 use crate::sequence::{Sequence, View};
+use rayon::prelude::*;
 use std::collections::HashMap;
 use std::sync::Arc;
 use strata_ops::{Attend, Buffer, Cache, Cells, Holds, Norm, Pairing, Rope, Sight};
@@ -33,6 +34,12 @@ pub struct Cell {
     value: Vec<f64>,
 }
 
+impl Cell {
+    fn new(view: &View, key: Vec<f64>, value: Vec<f64>) -> Self {
+        Self { key: view.rounding.in_attention(key), value: view.rounding.in_attention(value) }
+    }
+}
+
 /// The cells of a cache that end within or before a segment. Clones of a page share theirs.
 pub struct Decoded {
     pub distinct: Vec<Cell>,
@@ -49,7 +56,7 @@ impl Decoded {
             let first = firsts.entry(Arc::as_ptr(&pages[page])).or_insert_with(|| {
                 distinct.extend((0..spec.page_cells()).map(|cell| {
                     let [key, value] = Side::BOTH.map(|side| view.codec.read(&pages[page], cache, side, cell));
-                    Cell { key, value }
+                    Cell::new(view, key, value)
                 }));
                 distinct.len() - spec.page_cells()
             });
@@ -68,8 +75,8 @@ impl Decoded {
 }
 
 impl Sequence {
-    /// Stores the segment's cells, and gives its results if there are any. With `q8_0`, queries are rounded as keys are.
-    pub fn attend(&mut self, op: &Attend, view: &View, q8_0: bool) -> Rows {
+    /// Stores the segment's cells, and gives its results if there are any.
+    pub fn attend(&mut self, op: &Attend, view: &View) -> Rows {
         view.positions().for_each(|position| self.store(op, view, position));
         if op.out.is_none() {
             return Vec::new();
@@ -101,9 +108,9 @@ impl Sequence {
                     None => pooled.counted(0..whole),
                 });
             }
-            weigh(op, view, &seen, position, q8_0)
+            weigh(op, view, &seen, position)
         };
-        view.positions().map(attend).collect()
+        view.positions().into_par_iter().map(attend).collect()
     }
 
     fn store(&mut self, op: &Attend, view: &View, position: usize) {
@@ -119,7 +126,7 @@ impl Sequence {
         };
         if let Cells::Window(_) = spec.cells {
             let [key, value] = Side::BOTH.map(|side| codec.round(op.cache, side, &row(side)));
-            self.windows.insert((op.cache, position), Cell { key, value });
+            self.windows.insert((op.cache, position), Cell::new(view, key, value));
         } else {
             for side in Side::BOTH {
                 codec.write(self.page_mut(codec, position), op.cache, side, position, &row(side));
@@ -129,21 +136,22 @@ impl Sequence {
 }
 
 /// The result of one row, given the cells that it sees and how often it sees each.
-fn weigh(op: &Attend, view: &View, seen: &[(&Cell, f64)], position: usize, q8_0: bool) -> Vec<f64> {
-    let (spec, sinks) = (view.program[op.cache], op.sinks.as_ref().map(values));
+fn weigh(op: &Attend, view: &View, seen: &[(&Cell, f64)], position: usize) -> Vec<f64> {
+    let (spec, sinks, rounding) = (view.program[op.cache], op.sinks.as_ref().map(values), view.rounding);
     // A cell that is seen `n` times weighs `n` times as much, so its score gains `ln n`.
     let gains: Vec<f64> = seen.iter().map(|(_, count)| count.ln()).collect();
     let mut out = Vec::new();
     for (n, head) in view.row(op.q, position).chunks(spec.width * (1 + usize::from(op.gated))).enumerate() {
         let (query, gate) = head.split_at(spec.width);
         let query = prepare(query, &op.q_norm, &op.rope, &view.rotary(&op.rope, position, position));
-        let query = if q8_0 { through_q8_0(&query) } else { query };
+        let query = if rounding.backend.q8_0_queries { through_q8_0(&query, rounding.doubt) } else { query };
+        let query = rounding.in_attention(query);
         let start = n / (op.heads / spec.heads) * spec.width;
         let products = seen.iter().map(|(cell, _)| dot(&query, &cell.key[start..][..spec.width]));
         let scores = products.zip(&gains).map(|(product, gain)| f64::from(op.scale) * product + gain);
         let scores: Vec<f64> = scores.chain(sinks.as_ref().map(|sinks| sinks[n])).collect();
         let mut sum = vec![0.0; spec.width];
-        for ((cell, _), weight) in seen.iter().zip(softmax(&scores)) {
+        for ((cell, _), weight) in seen.iter().zip(rounding.in_attention(softmax(&scores))) {
             add_scaled(&mut sum, weight, &cell.value[start..][..spec.width]);
         }
         if spec.holds == Holds::Keys {

@@ -1,7 +1,7 @@
 //! When a kernel's result counts as right.
 
 use crate::Rows;
-use crate::math::dot;
+use crate::math::size;
 use std::fmt;
 
 /// The errors that a result may have, each as a share of the root mean square of its expected row.
@@ -36,7 +36,7 @@ impl Errors {
         }
         let start = self.errors.len();
         for (actual, expected) in actual.chunks(width).zip(expected) {
-            let unit = (dot(expected, expected) / width as f64).sqrt() + f64::MIN_POSITIVE;
+            let unit = size(expected) + f64::MIN_POSITIVE;
             let errors = actual.iter().zip(expected).map(|(&a, b)| ((a.into() - b).abs() / unit) as f32);
             self.errors.extend(errors.map(|error| if error.is_nan() { f32::INFINITY } else { error }));
         }

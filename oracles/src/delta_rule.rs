@@ -2,7 +2,9 @@
 
 use crate::Rows;
 use crate::math::{add_scaled, dot, rms, sigmoid, silu, softplus, values};
+use crate::rounding::Rounding;
 use crate::sequence::{Sequence, View};
+use rayon::prelude::*;
 use strata_ops::{DELTA_HEAD, DELTA_TAPS, Decay, DeltaRule, Gate, StateSpec};
 
 impl Sequence {
@@ -13,9 +15,11 @@ impl Sequence {
             position => copies.remove(&position).expect("a segment starts where the last one left a state"),
         };
         copies.clear();
+        let conv: Vec<f64> = op.conv.iter().flat_map(values).collect();
         let step = |position: usize| {
             let qkv: Vec<f64> = op.qkv.iter().flat_map(|&buffer| view.row(buffer, position)).copied().collect();
-            let out = memory.step(op, qkv, [op.z, op.alpha, op.beta].map(|buffer| view.row(buffer, position)));
+            let gates = [op.z, op.alpha, op.beta].map(|buffer| view.row(buffer, position));
+            let out = memory.step(op, &conv, qkv, gates, view.rounding);
             if position + 1 + view.segment.tentative >= view.positions().end {
                 copies.insert(position + 1, memory.clone());
             }
@@ -43,10 +47,16 @@ impl Memory {
     }
 
     /// Takes in one row, and gives its result.
-    fn step(&mut self, op: &DeltaRule, qkv: Vec<f64>, [z, alpha, beta]: [&[f64]; 3]) -> Vec<f64> {
+    fn step(
+        &mut self,
+        op: &DeltaRule,
+        conv: &[f64],
+        qkv: Vec<f64>,
+        [z, alpha, beta]: [&[f64]; 3],
+        rounding: Rounding,
+    ) -> Vec<f64> {
         self.taps.remove(0);
         self.taps.push(qkv);
-        let conv: Vec<f64> = op.conv.iter().flat_map(values).collect();
         let [a, dt_bias] = [&op.a, &op.dt_bias].map(values);
         let convolve = |channel| (0..DELTA_TAPS).map(|j| conv[DELTA_TAPS * channel + j] * self.taps[j][channel]).sum();
         let mixed: Vec<f64> = (0..self.spec.channels()).map(convolve).map(silu).collect();
@@ -57,9 +67,13 @@ impl Memory {
         };
         let StateSpec { key_heads, decays_by_key, .. } = self.spec;
         let gate = if op.gate == Gate::Silu { silu } else { sigmoid };
-        let mut out = Vec::new();
-        for (n, state) in self.heads.iter_mut().enumerate() {
-            let (q, k, v) = (unit(head(n % key_heads)), unit(head(key_heads + n % key_heads)), head(2 * key_heads + n));
+        let recall = |state: &[f64], key: &[f64]| match rounding.has_half_values() {
+            true => recall(&rounding.values(state.to_vec()), key),
+            false => recall(state, key),
+        };
+        let step = |(n, state): (usize, &mut Vec<f64>)| -> Vec<f64> {
+            let [q, k] = [0, key_heads].map(|first| rounding.values(unit(head(first + n % key_heads))));
+            let v = rounding.values(head(2 * key_heads + n).to_vec());
             let decay = |index: usize| {
                 let x = alpha[index] + dt_bias[index];
                 match op.decay {
@@ -72,13 +86,14 @@ impl Memory {
                 let decay = of_head.unwrap_or_else(|| decay(n * DELTA_HEAD + key));
                 row.iter_mut().for_each(|value| *value *= decay);
             }
-            let delta: Vec<f64> =
-                v.iter().zip(recall(state, &k)).map(|(v, old)| sigmoid(beta[n]) * (v - old)).collect();
+            let delta = v.iter().zip(recall(state, &k)).map(|(v, old)| sigmoid(beta[n]) * (v - old));
+            let delta = rounding.values(delta.collect());
             state.chunks_mut(DELTA_HEAD).zip(&k).for_each(|(row, &k)| add_scaled(row, k, &delta));
             let read: Vec<f64> = recall(state, &q).iter().map(|value| value / (DELTA_HEAD as f64).sqrt()).collect();
-            out.extend(rms(&read, &op.norm).iter().zip(&z[n * DELTA_HEAD..]).map(|(value, &z)| value * gate(z)));
-        }
-        out
+            let normed = rms(&rounding.values(read), &op.norm);
+            normed.iter().zip(&z[n * DELTA_HEAD..]).map(|(value, &z)| value * gate(z)).collect()
+        };
+        self.heads.par_iter_mut().enumerate().with_min_len(4).map(step).collect::<Rows>().concat()
     }
 }
 

@@ -2,7 +2,9 @@
 
 use crate::Rows;
 use crate::attention::prepare;
-use crate::math::{activate, add_scaled, dot, product, softmax, values};
+use crate::math::{activate, add_scaled, dot, softmax, values};
+use crate::product::product;
+use crate::rounding::Rounding;
 use strata_gguf::Tensor;
 use strata_ops::{Activation, AttendAll, Matrix};
 
@@ -12,8 +14,8 @@ fn by_runs(rows: &Rows, width: usize, step: impl FnOnce(Rows) -> Rows) -> Rows {
     results.chunks(results.len() / rows.len()).map(Vec::from).collect()
 }
 
-pub fn project_runs(matrix: &Matrix, inputs: &Rows) -> Rows {
-    by_runs(inputs, matrix.tensor.columns(), |runs| product(matrix, &runs))
+pub fn project_runs(matrix: &Matrix, inputs: &Rows, rounding: Rounding) -> Rows {
+    by_runs(inputs, matrix.tensor.columns(), |runs| product(matrix, &runs, rounding))
 }
 
 pub fn add_bias(rows: &Rows, bias: &Tensor, activation: Option<Activation>) -> Rows {

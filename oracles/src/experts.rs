@@ -1,68 +1,72 @@
 //! Routed and shared experts.
 
 use crate::Rows;
-use crate::math::{activate, add_scaled, best, product, scaled, sigmoid, softmax, softplus, values};
-use strata_ops::exact::GROUP;
+use crate::math::{activate, add_scaled, best, sigmoid, softmax, softplus, values};
+use crate::product::product;
+use crate::rounding::Rounding;
+use rayon::prelude::*;
 use strata_ops::{Experts, Matrix, Router, Scoring};
 
-/// A row's experts, each with its weight.
-pub type Route = Vec<(usize, f64)>;
+/// The experts that a row takes.
+pub type Kept = Vec<usize>;
 
-/// The route of each row. With `int8`, quantized weights meet rounded inputs.
-pub fn route(router: &Router, int8: bool, inputs: &Rows, chosen: Option<&Rows>) -> Vec<Route> {
-    let count = router.matrix.rows.len();
-    let bias = router.bias.as_ref().map_or_else(|| vec![0.0; count], values);
-    let gains = router.gains.as_ref().map_or_else(|| vec![1.0; count], values);
-    let route = |(row, logits): (usize, Vec<f64>)| {
-        let p: Vec<f64> = match router.scoring {
-            Scoring::Softmax { sharpness } => softmax(&scaled(sharpness, &logits)),
-            Scoring::Sigmoid => logits.into_iter().map(sigmoid).collect(),
-            Scoring::RootSoftplus => logits.into_iter().map(|logit| softplus(logit).sqrt()).collect(),
-        };
-        let kept = match chosen {
-            Some(chosen) => chosen[row].iter().map(|&expert| expert as usize).collect(),
-            None => best(&p.iter().zip(&bias).map(|(p, bias)| p + bias).collect::<Vec<_>>(), router.used),
-        };
-        let total: f64 = kept.iter().map(|&expert| p[expert]).sum();
-        kept.into_iter().map(|expert| (expert, p[expert] / total * f64::from(router.scale) * gains[expert])).collect()
-    };
-    apply(&router.matrix, int8, inputs).into_iter().enumerate().map(route).collect()
+/// What ranks a router's experts, given one row's logits. It rises with each logit.
+pub fn ranks(router: &Router, logits: impl Iterator<Item = f64>) -> Vec<f64> {
+    let mut ranks: Vec<f64> = logits.map(|logit| score(router.scoring, logit)).collect();
+    router.bias.iter().for_each(|bias| add_scaled(&mut ranks, 1.0, &values(bias)));
+    ranks
 }
 
-/// What the operation adds to its stream, before the scale.
-pub fn mix(op: &Experts, int8: bool, inputs: &Rows, routes: &[Route]) -> Rows {
-    let feed_forward = |[gate, up, down]: [&Matrix; 3], inputs: &Rows| {
-        let pairs = apply(gate, int8, inputs).into_iter().zip(apply(up, int8, inputs));
-        apply(down, int8, &pairs.map(|(gate, up)| activate(op.activation, &gate, &up)).collect())
+/// `p`, or under a softmax its logarithm.
+fn score(scoring: Scoring, logit: f64) -> f64 {
+    match scoring {
+        Scoring::Softmax { sharpness } => f64::from(sharpness) * logit,
+        Scoring::Sigmoid => sigmoid(logit),
+        Scoring::RootSoftplus => softplus(logit).sqrt(),
+    }
+}
+
+/// A row's experts: those that are `chosen` for it, or else the best by its logits.
+pub fn keep(router: &Router, logits: &[f64], chosen: Option<&[f64]>) -> Kept {
+    match chosen {
+        Some(chosen) => chosen.iter().map(|&expert| expert as usize).collect(),
+        None => best(&ranks(router, logits.iter().copied()), router.used),
+    }
+}
+
+/// Each of a row's experts, with its weight.
+pub fn weigh(router: &Router, logits: &[f64], kept: &Kept) -> Vec<(usize, f64)> {
+    let scores: Vec<f64> = kept.iter().map(|&expert| score(router.scoring, logits[expert])).collect();
+    let p = if let Scoring::Softmax { .. } = router.scoring { softmax(&scores) } else { scores };
+    let (total, gains) = (p.iter().sum::<f64>(), router.gains.as_ref().map(values));
+    let gain = |expert: usize| f64::from(router.scale) * gains.as_ref().map_or(1.0, |gains| gains[expert]);
+    kept.iter().zip(p).map(|(&expert, p)| (expert, p / total * gain(expert))).collect()
+}
+
+/// What the operation adds to its stream, before the scale, given each row's experts and their weights.
+pub fn mix(op: &Experts, rounding: Rounding, inputs: &Rows, routes: &[Vec<(usize, f64)>]) -> Rows {
+    let feed_forward = |[gate, up, down]: [&Matrix; 3], inputs: &Rows| -> Rows {
+        let [gate, up] = [gate, up].map(|matrix| product(matrix, inputs, rounding.of_known_inputs()));
+        let hidden = gate.iter().zip(up).map(|(gate, up)| rounding.values(activate(op.activation, gate, &up)));
+        product(down, &hidden.collect(), rounding).into_iter().map(|result| rounding.values(result)).collect()
     };
-    let mut sums = vec![vec![0.0; op.down.rows.len()]; inputs.len()];
     let mut takers = vec![Vec::new(); op.count()];
     for (row, route) in routes.iter().enumerate() {
         route.iter().for_each(|&(expert, weight)| takers[expert].push((row, weight)));
     }
-    for (expert, takers) in takers.iter().enumerate().filter(|(_, takers)| !takers.is_empty()) {
-        let inputs = takers.iter().map(|&(row, _)| inputs[row].clone()).collect();
+    let results = takers.par_iter().enumerate().filter(|(_, takers)| !takers.is_empty()).map(|(expert, takers)| {
         let matrices = [&op.gate, &op.up, &op.down].map(|stack| stack.matrix(expert));
-        for (&(row, weight), result) in takers.iter().zip(feed_forward(matrices.each_ref(), &inputs)) {
-            add_scaled(&mut sums[row], weight, &result);
-        }
+        (takers, feed_forward(matrices.each_ref(), &takers.iter().map(|&(row, _)| inputs[row].clone()).collect()))
+    });
+    let mut sums = vec![vec![0.0; op.down.rows.len()]; inputs.len()];
+    for (takers, results) in results.collect::<Vec<_>>() {
+        takers.iter().zip(results).for_each(|(&(row, weight), result)| add_scaled(&mut sums[row], weight, &result));
     }
     if let Some(shared) = &op.shared {
-        let logits = shared.weight.as_ref().map(|weight| apply(weight, int8, inputs));
+        let logits = shared.weight.as_ref().map(|weight| product(weight, inputs, rounding.of_known_inputs()));
         for (row, result) in feed_forward([&shared.gate, &shared.up, &shared.down], inputs).iter().enumerate() {
             add_scaled(&mut sums[row], logits.as_ref().map_or(1.0, |logits| sigmoid(logits[row][0])), result);
         }
     }
     sums
-}
-
-fn apply(matrix: &Matrix, int8: bool, inputs: &Rows) -> Rows {
-    if !int8 || matrix.tensor.ty.is_float() {
-        return product(matrix, inputs);
-    }
-    let round = |group: &[f64]| -> Vec<f64> {
-        let step = group.iter().fold(f64::MIN_POSITIVE, |largest, value| largest.max(value.abs())) / 127.0;
-        group.iter().map(|value| (value / step).round_ties_even() * step).collect()
-    };
-    product(matrix, &inputs.iter().map(|input| input.chunks(GROUP).flat_map(round).collect()).collect())
 }

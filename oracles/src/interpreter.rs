@@ -1,45 +1,71 @@
 //! Running a program, one operation at a time over a whole batch.
 
-use crate::math::{activate, add_scaled, maybe_rms, product, rms, row, scaled, silu, times, values};
+use crate::experts::Kept;
+use crate::math::{activate, add_scaled, maybe_rms, rms, row, scaled, silu, times, values};
 use crate::pages::{Codec, Page};
+use crate::product::product;
+use crate::rounding::{Rounding, halve};
 use crate::sequence::{Sequence, View};
 use crate::{Rows, encoder, experts, sparse, streams};
+use rayon::prelude::*;
 use std::collections::HashMap;
 use std::ops::Range;
 use strata_ops::kv::{KvFormat, PAGE_CELLS};
 use strata_ops::*;
 
-/// Coarse roundings that some backends make. The interpreter follows them, so that bounds need no room for them.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Roundings {
-    /// Attention's queries are rounded to Q8_0, as ggml does when the keys are.
-    pub queries: bool,
-    /// Experts round their activations to int8 in prompts, as they always do in decode batches.
-    pub prompt_experts: bool,
-}
-
 /// Runs a program in f64. It trusts its caller, and panics on a batch that breaks a contract.
 pub struct Interpreter<'a> {
     program: &'a Program,
     codec: Codec,
-    roundings: Roundings,
+    /// For prompts, and for decode batches and the head.
+    roundings: [Rounding; 2],
     buffers: Vec<Rows>,
     scores: HashMap<Buffer, Rows>,
     sequences: HashMap<usize, Sequence>,
 }
 
 impl<'a> Interpreter<'a> {
-    /// Starts with no sequences.
-    pub fn new(program: &'a Program, kv: KvFormat, roundings: Roundings) -> Self {
+    /// One that rounds nothing: the truth. It starts with no sequences.
+    pub fn exact(program: &'a Program) -> Self {
+        Self::new(program, KvFormat::F32, Default::default())
+    }
+
+    /// One that follows a backend's KV format and its roundings to int8.
+    pub fn following(program: &'a Program, kv: KvFormat, backend: &dyn Backend) -> Self {
+        Self::like(program, kv, backend, false)
+    }
+
+    pub(crate) fn like(program: &'a Program, kv: KvFormat, backend: &dyn Backend, doubt: bool) -> Self {
+        let rounding = |kind| Rounding { backend: backend.roundings(kind), doubt };
+        Self::new(program, kv, [BatchKind::Prompt, BatchKind::Decode].map(rounding))
+    }
+
+    fn new(program: &'a Program, kv: KvFormat, roundings: [Rounding; 2]) -> Self {
         let (buffers, scores, sequences) = Default::default();
-        Self { program, codec: Codec::new(program, kv), roundings, buffers, scores, sequences }
+        Self {
+            program,
+            codec: Codec::new(program, kv).in_doubt(roundings[0].doubt),
+            roundings,
+            buffers,
+            scores,
+            sequences,
+        }
+    }
+
+    pub(crate) fn rounding(&self, kind: BatchKind) -> Rounding {
+        self.roundings[usize::from(kind == BatchKind::Decode)]
     }
 
     /// Runs a stage's layers.
     pub fn run(&mut self, stage: StageId, batch: &Batch) {
+        self.begin(batch);
+        self.program[stage].ops().for_each(|op| self.step(op, batch));
+    }
+
+    /// Forgets the buffers of the last batch.
+    pub(crate) fn begin(&mut self, batch: &Batch) {
         let unset = |spec: &BufferSpec| vec![vec![f64::NAN; spec.width]; batch.tokens.len()];
         self.buffers = self.program.buffers.iter().map(unset).collect();
-        self.program[stage].ops().for_each(|op| self.step(op, batch));
     }
 
     /// The last batch's rows of a buffer.
@@ -55,7 +81,7 @@ impl<'a> Interpreter<'a> {
     /// The logits of some rows of the last batch.
     pub fn logits(&self, head: &Head, rows: Range<usize>) -> Rows {
         let normed = self.read(head.input)[rows].iter().map(|x| maybe_rms(x, &head.norm)).collect();
-        let mut logits = product(&head.matrix, &normed);
+        let mut logits = product(&head.matrix, &normed, self.rounding(BatchKind::Decode));
         for logit in logits.iter_mut().flatten() {
             *logit *= f64::from(head.scale);
             if let Some(cap) = head.cap.map(f64::from) {
@@ -78,8 +104,50 @@ impl<'a> Interpreter<'a> {
         self.sequences.entry(slot).or_default().dictated = Some(pages);
     }
 
-    fn step(&mut self, op: &Op, batch: &Batch) {
-        let program = self.program;
+    pub(crate) fn step(&mut self, op: &Op, batch: &Batch) {
+        self.compute(op, batch);
+        if self.rounding(batch.kind).has_half_values() {
+            for out in op.outputs().into_iter().filter(|&out| self.program[out].lifetime == Lifetime::Local) {
+                self.buffers[out.index()].iter_mut().for_each(|row| halve(row));
+            }
+        }
+    }
+
+    /// The logits of a router, for each row.
+    pub(crate) fn router_logits(&self, router: &Router, kind: BatchKind) -> Rows {
+        product(&router.matrix, self.read(router.input), self.rounding(kind).of_known_inputs())
+    }
+
+    /// The experts of each row.
+    pub(crate) fn route(&self, router: &Router, logits: &Rows) -> Vec<Kept> {
+        let chosen = |row: usize| router.chosen.map(|chosen| &self.read(chosen)[row][..]);
+        logits.iter().enumerate().map(|(row, logits)| experts::keep(router, logits, chosen(row))).collect()
+    }
+
+    /// What the stream of an [`Experts`] would hold in each of these rows, if the row took these experts.
+    pub(crate) fn mix(&self, op: &Experts, kind: BatchKind, logits: &Rows, routes: &[(usize, Kept)]) -> Rows {
+        let inputs = routes.iter().map(|&(row, _)| self.read(op.input)[row].clone()).collect();
+        let weighed: Vec<_> =
+            routes.iter().map(|(row, kept)| experts::weigh(&op.router, &logits[*row], kept)).collect();
+        let mut results = experts::mix(op, self.rounding(kind), &inputs, &weighed);
+        for (result, &(row, _)) in results.iter_mut().zip(routes) {
+            *result = scaled(op.scale, result);
+            if !op.overwrite {
+                add_scaled(result, 1.0, &self.read(op.stream)[row]);
+            }
+        }
+        results
+    }
+
+    /// Runs an [`Experts`], with each row's experts given or else routed.
+    pub(crate) fn experts(&mut self, op: &Experts, kind: BatchKind, kept: Option<&[Kept]>) {
+        let logits = self.router_logits(&op.router, kind);
+        let kept = kept.map_or_else(|| self.route(&op.router, &logits), <[Kept]>::to_vec);
+        self.set(op.stream, self.mix(op, kind, &logits, &kept.into_iter().enumerate().collect::<Vec<_>>()));
+    }
+
+    fn compute(&mut self, op: &Op, batch: &Batch) {
+        let (program, rounding) = (self.program, self.rounding(batch.kind).of_known_inputs());
         match op {
             Op::Embed { table, scale, out } => {
                 let copies = program[*out].width / table.columns();
@@ -99,16 +167,17 @@ impl<'a> Interpreter<'a> {
             }
             Op::Project { input, parts } => {
                 for (matrix, out) in parts {
-                    self.set(*out, product(matrix, self.read(*input)));
+                    self.set(*out, product(matrix, self.read(*input), rounding));
                 }
             }
             Op::ProjectAdd { input, matrix, scale, stream } => {
-                self.add(*stream, *scale, product(matrix, self.read(*input)));
+                self.add(*stream, *scale, product(matrix, self.read(*input), rounding));
             }
             Op::ProjectGroups { input, matrix, groups, out } => {
                 let height = program[*out].width / groups;
-                let results: Vec<Rows> =
-                    (0..*groups).map(|group| project_group(matrix, height, group, self.read(*input))).collect();
+                let results: Vec<Rows> = (0..*groups)
+                    .map(|group| project_group(matrix, height, group, self.read(*input), rounding))
+                    .collect();
                 self.write(*out, |_, at| results.iter().flat_map(|rows| rows[at].clone()).collect());
             }
             Op::Activate { activation, scale, gate, up, out } => self.write(*out, |buffers, _| {
@@ -116,8 +185,7 @@ impl<'a> Interpreter<'a> {
                 activate(*activation, &scaled(*scale, buffers(*gate)), up.map_or(&ones[..], |up| buffers(up)))
             }),
             Op::Attend(op) => {
-                let q8_0 = self.roundings.queries;
-                let results = self.by_sequence(batch, |sequence, view| sequence.attend(op, view, q8_0));
+                let results = self.by_sequence(batch, |sequence, view| sequence.attend(op, view));
                 op.out.into_iter().for_each(|out| self.set(out, results.clone()));
             }
             Op::Pool(op) => drop(self.by_sequence(batch, |sequence, view| sequence.pool(op, view))),
@@ -139,16 +207,7 @@ impl<'a> Interpreter<'a> {
                     }
                 }
             }
-            Op::Experts(op) => {
-                let int8 = batch.kind == BatchKind::Decode || self.roundings.prompt_experts;
-                let chosen = op.router.chosen.map(|chosen| self.read(chosen));
-                let routes = experts::route(&op.router, int8, self.read(op.router.input), chosen);
-                let sums = experts::mix(op, int8, self.read(op.input), &routes);
-                if op.overwrite {
-                    self.write(op.stream, |_, at| vec![0.0; sums[at].len()]);
-                }
-                self.add(op.stream, op.scale, sums);
-            }
+            Op::Experts(op) => self.experts(op, batch.kind, None),
             Op::ReadStreams(op) => self.write(op.out, |buffers, _| streams::read(op, buffers)),
             Op::WriteStreams(op) => self.write(op.streams, |buffers, _| streams::write(op, buffers)),
             Op::Recall(op) => {
@@ -167,7 +226,9 @@ impl<'a> Interpreter<'a> {
             Op::AddBias { buffer, bias, activation } => {
                 self.set(*buffer, encoder::add_bias(self.read(*buffer), bias, *activation));
             }
-            Op::ProjectRuns { input, matrix, out } => self.set(*out, encoder::project_runs(matrix, self.read(*input))),
+            Op::ProjectRuns { input, matrix, out } => {
+                self.set(*out, encoder::project_runs(matrix, self.read(*input), rounding))
+            }
             Op::Keep { input, ring, last_only } => {
                 let count = if *last_only { 1 } else { MAX_WINDOW };
                 self.by_sequence(batch, |sequence, view| sequence.keep(*input, *ring, count, view));
@@ -179,15 +240,15 @@ impl<'a> Interpreter<'a> {
         }
     }
 
-    fn set(&mut self, out: Buffer, rows: Rows) {
+    pub(crate) fn set(&mut self, out: Buffer, rows: Rows) {
         assert!(rows.iter().all(|row| row.len() == self.program[out].width), "{out:?} has another width");
         self.buffers[out.index()] = rows;
     }
 
     /// Makes each row of a buffer from that row of all buffers, and its place in the batch.
-    fn write(&mut self, out: Buffer, row: impl Fn(Row, usize) -> Vec<f64>) {
-        let rows = (0..self.read(out).len()).map(|at| row(&|buffer| &self.read(buffer)[at], at)).collect();
-        self.set(out, rows);
+    fn write(&mut self, out: Buffer, row: impl Fn(Row, usize) -> Vec<f64> + Sync) {
+        let rows = (0..self.read(out).len()).into_par_iter().with_min_len(16);
+        self.set(out, rows.map(|at| row(&|buffer| &self.read(buffer)[at], at)).collect());
     }
 
     fn add(&mut self, stream: Buffer, scale: f32, terms: Rows) {
@@ -197,9 +258,16 @@ impl<'a> Interpreter<'a> {
 
     /// Takes each segment through its sequence, and joins the rows that they give.
     fn by_sequence(&mut self, batch: &Batch, step: impl Fn(&mut Sequence, &View) -> Rows) -> Rows {
-        let (mut results, mut first_row) = (Vec::new(), 0);
+        let (mut results, mut first_row, rounding) = (Vec::new(), 0, self.rounding(batch.kind));
         for &segment in batch.segments {
-            let view = View { program: self.program, codec: &self.codec, buffers: &self.buffers, segment, first_row };
+            let view = View {
+                program: self.program,
+                codec: &self.codec,
+                buffers: &self.buffers,
+                segment,
+                first_row,
+                rounding,
+            };
             results.extend(step(self.sequences.entry(segment.slot).or_default(), &view));
             first_row += segment.rows;
         }
@@ -226,8 +294,8 @@ fn part(values: &[f64], width: usize, i: usize) -> &[f64] {
     if values.len() == width { values } else { &values[i * width..][..width] }
 }
 
-fn project_group(matrix: &Matrix, height: usize, group: usize, inputs: &Rows) -> Rows {
+fn project_group(matrix: &Matrix, height: usize, group: usize, inputs: &Rows, rounding: Rounding) -> Rows {
     let first = matrix.rows.start + if matrix.rows.len() == height { 0 } else { group * height };
     let (own, width) = (Matrix { tensor: matrix.tensor.clone(), rows: first..first + height }, matrix.tensor.columns());
-    product(&own, &inputs.iter().map(|input| input[group * width..][..width].to_vec()).collect())
+    product(&own, &inputs.iter().map(|input| input[group * width..][..width].to_vec()).collect(), rounding)
 }

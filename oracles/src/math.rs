@@ -1,8 +1,7 @@
 //! The formulas that several operations share.
 
-use crate::Rows;
 use strata_gguf::{Tensor, dequantize};
-use strata_ops::{Activation, Matrix, Norm};
+use strata_ops::{Activation, Norm};
 
 pub fn dot(a: &[f64], b: &[f64]) -> f64 {
     assert_eq!(a.len(), b.len());
@@ -94,12 +93,14 @@ pub fn row(tensor: &Tensor, index: usize) -> Vec<f64> {
     row.into_iter().map(f64::from).collect()
 }
 
-/// `matrix · input` for each input.
-pub fn product(matrix: &Matrix, inputs: &Rows) -> Rows {
-    let mut results = vec![Vec::with_capacity(matrix.rows.len()); inputs.len()];
-    for index in matrix.rows.clone() {
-        let weights = row(&matrix.tensor, index);
-        results.iter_mut().zip(inputs).for_each(|(result, input)| result.push(dot(&weights, input)));
-    }
-    results
+/// The root mean square.
+pub fn size(values: &[f64]) -> f64 {
+    (dot(values, values) / values.len() as f64).sqrt()
+}
+
+/// The value that this share of some values does not exceed, or 0 if there are none.
+pub fn quantile(values: impl IntoIterator<Item = f64>, share: f64) -> f64 {
+    let mut values: Vec<f64> = values.into_iter().collect();
+    let Some(last) = values.len().checked_sub(1) else { return 0.0 };
+    *values.select_nth_unstable_by((last as f64 * share).round() as usize, f64::total_cmp).1
 }

@@ -1,5 +1,6 @@
 //! Writing and reading the cells of KV pages.
 
+use crate::rounding::{code_of, slack};
 use half::f16;
 use std::ops::Range;
 use std::sync::Arc;
@@ -29,6 +30,7 @@ pub struct Codec {
     format: KvFormat,
     caches: Vec<CacheSpec>,
     layout: PageLayout,
+    doubt: bool,
 }
 
 /// How one head of one cell is stored.
@@ -37,14 +39,16 @@ struct Form {
     encoding: Encoding,
     /// The size of the Hadamard rotation: 1 leaves the head as it is.
     rotation: usize,
+    /// Whether a value on the edge between two codes takes the other one.
+    doubt: bool,
 }
 
 impl Form {
     /// The bytes of a head's codes, and of its scales.
     fn store(self, head: &[f64]) -> [Vec<u8>; 2] {
         let rotated: Vec<f32> = hadamard(head.to_vec(), self.rotation).into_iter().map(|x| x as f32).collect();
-        let (codes, scales) = encode(self.encoding, &rotated);
-        [codes, halves(&scales)]
+        let (codes, scales) = encode(self.encoding, &rotated, self.doubt);
+        [codes, scales.into_iter().flat_map(|scale| half(scale, scale, self.doubt)).collect()]
     }
 
     fn load(self, [codes, scales]: [&[u8]; 2]) -> Vec<f64> {
@@ -60,7 +64,12 @@ impl Form {
 impl Codec {
     /// The codec of a program's caches.
     pub fn new(program: &Program, format: KvFormat) -> Self {
-        Self { format, caches: program.caches.clone(), layout: PageLayout::new(program, format) }
+        Self { format, caches: program.caches.clone(), layout: PageLayout::new(program, format), doubt: false }
+    }
+
+    /// With `doubt`, a value that lies on the edge between two codes takes the other one.
+    pub(crate) fn in_doubt(self, doubt: bool) -> Self {
+        Self { doubt, ..self }
     }
 
     /// A page that was never written. Every float in it is a NaN.
@@ -74,7 +83,7 @@ impl Codec {
             (Side::Value, (_, Some(values))) => (values, 64),
             (_, (keys, _)) => (keys, spec.width),
         };
-        Form { encoding, rotation: if encoding == Encoding::Q4_0 { rotation } else { 1 } }
+        Form { encoding, rotation: if encoding == Encoding::Q4_0 { rotation } else { 1 }, doubt: self.doubt }
     }
 
     /// Where each head of a cell has its codes and its scales.
@@ -115,8 +124,8 @@ impl Codec {
 }
 
 /// A query, rounded as a Q8_0 key is.
-pub(crate) fn through_q8_0(head: &[f64]) -> Vec<f64> {
-    Form { encoding: Encoding::Q8_0, rotation: 1 }.round(head)
+pub(crate) fn through_q8_0(head: &[f64], doubt: bool) -> Vec<f64> {
+    Form { encoding: Encoding::Q8_0, rotation: 1, doubt }.round(head)
 }
 
 /// Multiplies each run of `size` values by the normalised Hadamard matrix.
@@ -131,26 +140,36 @@ fn hadamard(mut values: Vec<f64>, size: usize) -> Vec<f64> {
     values.into_iter().map(|value| value * factor).collect()
 }
 
-fn halves(values: &[f32]) -> Vec<u8> {
-    values.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect()
+/// The bytes of a value as f16, among values up to `largest`.
+fn half(value: f32, largest: f32, doubt: bool) -> [u8; 2] {
+    code_of(value, largest, doubt, |value| f16::from_f32(value).to_le_bytes())
 }
 
-fn encode(encoding: Encoding, head: &[f32]) -> (Vec<u8>, Vec<f32>) {
+/// The first value of largest magnitude. In `doubt`, one of the other sign if that is as good as a tie.
+fn extreme(group: &[f32], doubt: bool) -> f32 {
+    let first = group.iter().fold(0f32, |extreme, &x| if x.abs() > extreme.abs() { x } else { extreme });
+    group.iter().copied().find(|rival| doubt && (rival + first).abs() < slack(first)).unwrap_or(first)
+}
+
+fn encode(encoding: Encoding, head: &[f32], doubt: bool) -> (Vec<u8>, Vec<f32>) {
     match encoding {
         Encoding::F32 => return (head.iter().flat_map(|value| value.to_le_bytes()).collect(), Vec::new()),
-        Encoding::F16 => return (halves(head), Vec::new()),
+        Encoding::F16 => {
+            let largest = extreme(head, false);
+            return (head.iter().flat_map(|&value| half(value, largest, doubt)).collect(), Vec::new());
+        }
         Encoding::Q8_0 | Encoding::Int8 | Encoding::Q4_0 => {}
     }
     let (mut codes, mut scales) = (Vec::new(), Vec::new());
     for group in head.chunks(head.len() / encoding.scales(head.len())) {
-        let extreme = group.iter().fold(0f32, |extreme, &x| if x.abs() > extreme.abs() { x } else { extreme });
+        let extreme = extreme(group, doubt);
         let scale = if encoding == Encoding::Q4_0 { extreme / -8.0 } else { extreme.abs() / 127.0 };
         let inverse = if scale == 0.0 { 0.0 } else { 1.0 / scale };
         if encoding == Encoding::Q4_0 {
-            let code = |j: usize| ((group[j] * inverse + 8.5) as u8).min(15);
+            let code = |j: usize| code_of(group[j], extreme, doubt, |x| ((x * inverse + 8.5) as u8).min(15));
             codes.extend((0..16).map(|j| code(j) | code(j + 16) << 4));
         } else {
-            codes.extend(group.iter().map(|x| (x * inverse).round() as i8 as u8));
+            codes.extend(group.iter().map(|&x| code_of(x, extreme, doubt, |x| (x * inverse).round() as i8 as u8)));
         }
         scales.push(scale);
     }
@@ -197,9 +216,9 @@ mod tests {
             let (mut blocks, mut expected) = (vec![0; ty.row_bytes(256)], vec![0.0; 256]);
             quantize(ty, &head, &mut blocks);
             dequantize(ty, &blocks, &mut expected);
-            let (codes, scales) = encode(encoding, &head);
+            let head: Vec<f64> = head.into_iter().map(f64::from).collect();
             let expected: Vec<f64> = expected.into_iter().map(f64::from).collect();
-            assert_eq!(decode(encoding, &codes, &halves(&scales)), expected, "{ty}");
+            assert_eq!(Form { encoding, rotation: 1, doubt: false }.round(&head), expected, "{ty}");
         }
     }
 }

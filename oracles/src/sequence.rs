@@ -7,6 +7,7 @@ use crate::attention::Cell;
 use crate::delta_rule::Memory;
 use crate::math::{times, values};
 use crate::pages::{Codec, Page};
+use crate::rounding::Rounding;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -19,6 +20,7 @@ pub struct View<'a> {
     pub buffers: &'a [Rows],
     pub segment: Segment,
     pub first_row: usize,
+    pub rounding: Rounding,
 }
 
 impl View<'_> {

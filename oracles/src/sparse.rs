@@ -4,7 +4,9 @@ use crate::Rows;
 use crate::attention::{Decoded, prepare};
 use crate::math::{best, dot, row, softmax, values};
 use crate::pages::Side;
+use crate::rounding::halve;
 use crate::sequence::{Sequence, View};
+use rayon::prelude::*;
 use strata_ops::{LayerNorm, Pool, Select};
 
 impl Sequence {
@@ -52,9 +54,12 @@ impl Sequence {
         let (spec, cells) = (view.program[op.cache], Decoded::new(view, self.readable(), op.cache));
         let score = |position: usize| {
             let heads = view.row(op.q, position).chunks(spec.width);
-            let queries: Rows = heads
+            let mut queries: Rows = heads
                 .map(|head| prepare(head, &op.q_norm, &op.rope, &view.rotary(&op.rope, position, position)))
                 .collect();
+            if view.rounding.doubt {
+                queries.iter_mut().for_each(|query| halve(query));
+            }
             let weight = |head: usize| op.weights.map_or(1.0, |weights| view.row(weights, position)[head]);
             let score = |key: &[f64]| -> f64 {
                 queries.iter().enumerate().map(|(head, query)| weight(head) * dot(query, key).max(0.0)).sum()
@@ -62,7 +67,7 @@ impl Sequence {
             let distinct: Vec<f64> = cells.distinct.iter().map(|cell| score(&cell.key)).collect();
             cells.places[..(position + 1) / spec.group()].iter().map(|&place| distinct[place]).collect()
         };
-        view.positions().map(score).collect()
+        view.positions().into_par_iter().map(score).collect()
     }
 }
 

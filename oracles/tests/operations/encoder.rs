@@ -11,7 +11,7 @@ use std::ops::Range;
 use strata_gguf::WeightType;
 use strata_ops::kv::KvFormat;
 use strata_ops::*;
-use strata_oracles::Errors;
+use strata_oracles::{Errors, Interpreter};
 
 pub fn add(suite: &mut Suite) {
     for width in [32, 288] {
@@ -44,7 +44,7 @@ fn check(target: Target, model: &Model, rows: &[usize]) -> Outcome {
     let mut setup = Setup::with_context(KvFormat::F16, most);
     (setup.limits.chunk, setup.limits.span, setup.limits.decode_rows, setup.threads) = (most, most, 0, 2);
     let mut backend = target.open(&model.program, &setup)?;
-    let mut interpreter = target.interpreter(&model.program, setup.limits.kv);
+    let mut interpreter = Interpreter::following(&model.program, setup.limits.kv, &*backend);
     let mut errors = Errors::new(rounding(target, BatchKind::Prompt));
     for (slot, &rows) in rows.iter().enumerate() {
         let pass = Pass::prompt(slot, 0, rows).moved_to(0);
@@ -168,7 +168,7 @@ fn own_embeddings(target: Target, kind: BatchKind) -> Outcome {
     sketch.push(Op::Embed { table: sketch.weights.inputs(96), scale: 0.5, out });
     let (model, setup) = (sketch.finish(&[out], None), Setup::default());
     let (mut backend, mut errors) = (target.open(&model.program, &setup)?, Errors::new(EXACT));
-    let mut interpreter = target.interpreter(&model.program, setup.limits.kv);
+    let mut interpreter = Interpreter::following(&model.program, setup.limits.kv, &*backend);
     let feed = Embeddings((0..141).map(|row| (0..96).map(|column| (100 * row + column) as f32).collect()).collect());
     for pass in row_counts(kind) {
         let batch = Batch { feed: Some(&feed), ..pass.batch() };

@@ -10,7 +10,7 @@ use std::ops::Range;
 use strata_gguf::WeightType::{self, *};
 use strata_gguf::random_blocks;
 use strata_ops::*;
-use strata_oracles::Errors;
+use strata_oracles::{Errors, Interpreter};
 
 const WIDTH: usize = 256;
 const VOCABULARY: usize = 1003;
@@ -69,7 +69,7 @@ fn choose(
 fn check(target: Target, model: &Model, calls: &[(Pass, Range<usize>)]) -> Outcome {
     let setup = Setup::default();
     let mut backend = target.open(&model.program, &setup)?;
-    let mut interpreter = target.interpreter(&model.program, setup.limits.kv);
+    let mut interpreter = Interpreter::following(&model.program, setup.limits.kv, &*backend);
     let mut errors = Errors::new(if model.head().matrix.tensor.ty.is_float() { SINGLE } else { INT8 });
     for (pass, rows) in calls {
         let (choices, logits): (Vec<_>, Vec<_>) =

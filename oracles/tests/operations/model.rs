@@ -73,7 +73,7 @@ impl Model {
     pub fn checked_run(&self, target: Target, passes: &[Pass], bound: Bound) -> Outcome<Vec<f32>> {
         let setup = Setup::default();
         let mut backend = target.open(&self.program, &setup)?;
-        let mut interpreter = target.interpreter(&self.program, setup.limits.kv);
+        let mut interpreter = Interpreter::following(&self.program, setup.limits.kv, &*backend);
         let (mut errors, mut rows) = (Errors::new(bound), Vec::new());
         for pass in passes {
             rows.extend(self.run(&mut *backend, std::slice::from_ref(pass))?);

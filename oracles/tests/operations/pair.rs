@@ -46,10 +46,11 @@ impl<'a> Pair<'a> {
             let encodings = Side::BOTH.into_iter().zip([keys].into_iter().chain(values));
             encodings.map(move |(side, encoding)| (cache, side, Errors::new(one_step(encoding))))
         };
+        let backend = target.open(program, setup)?;
         Ok(Self {
             model,
-            backend: target.open(program, setup)?,
-            interpreter: target.interpreter(program, kv),
+            interpreter: Interpreter::following(program, kv, &*backend),
+            backend,
             codec: Codec::new(program, kv),
             pages: vec![Vec::new(); setup.limits.sequences],
             stored: caches.flat_map(sides).collect(),

@@ -7,7 +7,7 @@ use crate::target::{Setup, Target};
 use crate::weights::TOKENS;
 use crate::{Outcome, Suite, at};
 use strata_ops::*;
-use strata_oracles::Errors;
+use strata_oracles::{Errors, Interpreter};
 
 const WIDTH: usize = 576;
 
@@ -56,7 +56,8 @@ fn between_stages(target: Target) -> Outcome {
     ];
     let setup = Setup::default();
     let mut backend = target.open(&model.program, &setup)?;
-    let (mut interpreter, mut errors) = (target.interpreter(&model.program, setup.limits.kv), Errors::new(EXACT));
+    let (mut interpreter, mut errors) =
+        (Interpreter::following(&model.program, setup.limits.kv, &*backend), Errors::new(EXACT));
     for (stage, pass) in &passes {
         at(pass, backend.run(*stage, &pass.batch()))?;
         interpreter.run(*stage, &pass.batch());

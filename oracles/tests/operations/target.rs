@@ -6,7 +6,6 @@ use strata_cpu::Isa;
 use strata_ops::experts::ExpertTable;
 use strata_ops::kv::{KvFormat, PAGE_CELLS, PageLayout};
 use strata_ops::{Backend, Limits, MAX_DECODE_ROWS, Program};
-use strata_oracles::{Interpreter, Roundings};
 
 static GPU: std::sync::LazyLock<Option<strata_cuda::Gpu>> = std::sync::LazyLock::new(|| strata_cuda::probe().ok());
 
@@ -82,12 +81,6 @@ impl Target {
             Self::Cpu(isa) => Isa::available().contains(&isa),
             Self::Cuda => GPU.is_some(),
         }
-    }
-
-    /// An interpreter that makes this backend's coarse roundings.
-    pub fn interpreter(self, program: &Program, kv: KvFormat) -> Interpreter<'_> {
-        let cpu = self != Self::Cuda;
-        Interpreter::new(program, kv, Roundings { queries: cpu && kv == KvFormat::Q8_0, prompt_experts: cpu })
     }
 
     pub fn open(self, program: &Program, setup: &Setup) -> Outcome<Box<dyn Backend>> {

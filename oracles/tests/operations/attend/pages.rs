@@ -8,6 +8,7 @@ use crate::weights::coarse;
 use crate::{Outcome, at};
 use strata_ops::kv::{KvFormat, PAGE_CELLS};
 use strata_ops::*;
+use strata_oracles::Interpreter;
 use strata_oracles::pages::{Codec, Side};
 
 /// Where nothing is normed or turned, every byte of a cell is fixed by the contract. Two caches share the pages, and
@@ -28,7 +29,8 @@ pub fn check(target: Target, kind: BatchKind, kv: KvFormat) -> Outcome {
     }
     let model = sketch.finish(&[], None);
     let mut backend = target.open(&model.program, &Setup::with_kv(kv))?;
-    let (mut interpreter, codec) = (target.interpreter(&model.program, kv), Codec::new(&model.program, kv));
+    let (mut interpreter, codec) =
+        (Interpreter::following(&model.program, kv, &*backend), Codec::new(&model.program, kv));
     let mut page = codec.blank();
     for pass in &passes {
         at(pass, backend.run(model.stage, &pass.batch()))?;
