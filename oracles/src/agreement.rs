@@ -142,6 +142,11 @@ impl Agreement {
         }
     }
 
+    /// The share of its allowance that the distance uses.
+    pub fn share(&self) -> f64 {
+        (self.ours.median / self.allowed.median).max(self.ours.tail / self.allowed.tail)
+    }
+
     /// The verdict. A comparison of nothing fails.
     pub fn passes(&self) -> bool {
         self.positions > 0 && self.wrong == 0 && self.ours.is_within(self.allowed)

@@ -1,5 +1,5 @@
-// Notes the time at which all earlier kernels had ended. A profile puts one after each kernel, which keeps their
-// overlap.
+// Notes the time at which all earlier kernels had ended. A profile puts one after each kernel. The next starts only
+// then, or it would load its weights in the time of the one before.
 #include "common.cuh"
 
 struct Args {
@@ -7,7 +7,8 @@ struct Args {
 };
 
 KERNEL(32, 1) stamp(const Args args) {
-    release_next_kernel();
     await_earlier_kernels();
-    if (threadIdx.x == 0) *args.time = nanoseconds();
+    const u64 now = nanoseconds();
+    release_next_kernel();
+    if (threadIdx.x == 0) *args.time = now;
 }

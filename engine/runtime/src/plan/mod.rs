@@ -73,6 +73,10 @@ pub struct Plan {
     pub notes: Vec<String>,
     /// What the user may want to mend.
     pub warnings: Vec<String>,
+    /// The most RAM that the process may take, which an oracle keeps to as well.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub ram_budget_bytes: usize,
 }
 
 /// One row of a [`Plan`]'s table.

@@ -142,6 +142,7 @@ impl Layout {
             memory,
             notes: planner.notes,
             warnings: planner.warnings,
+            ram_budget_bytes: budget.bytes,
         };
         Ok(Self { plan, limits, target, encoder, drafting: planner.drafting, park_bytes, streams, checkpoint_spacing })
     }
