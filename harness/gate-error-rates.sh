@@ -14,7 +14,7 @@ for run in $(seq "$runs"); do
         [ $head = slower ] && program=$slower || program=$base
         start=$SECONDS
         "$base" gate gate-cpu --base "$base" --head "$program" --out "$out" --force "$@" >"$out/log" 2>&1 || [ $? = 1 ]
-        verdict=$(sed -n 's/^Verdict: \(FAIL, \)\{0,1\}\(.*\)\.$/\2/p' "$out/summary.md")
+        verdict=$(sed -n '1s/.*Against the base: \([a-z ]*\)\..*/\1/p' "$out/summary.md")
         decode=$(awk -F ' [|] ' '$3 == "decode tok/s" { split($6, change, " "); print change[1] "," $8 }' "$out/summary.md")
         load=$(awk -F , 'NR == 1 { for (i = 1; i <= NF; i++) if ($i == "other_load_cores") at = i } END { print $at }' "$out/results.csv")
         echo "$run,$head,$verdict,$decode,$load,$((SECONDS - start))"

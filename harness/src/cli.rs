@@ -4,6 +4,7 @@ use crate::commands::{compare, gate, merge, run, verify};
 use crate::console::note;
 use crate::error::BadInput;
 use crate::evidence::Build;
+use crate::host::files::path_argument;
 use crate::manifest::{self, Builds};
 use crate::report::Report;
 use anyhow::Result;
@@ -32,12 +33,12 @@ enum Command {
     Merge(merge::Args),
     /// Recompute every figure and verdict of the reports under some folders
     Verify {
-        #[arg(required = true, value_name = "DIR")]
+        #[arg(required = true, value_name = "DIR", value_parser = path_argument())]
         folders: Vec<PathBuf>,
     },
     /// Write a finished run's tables and plots again from its samples
     Render {
-        #[arg(value_name = "DIR")]
+        #[arg(value_name = "DIR", value_parser = path_argument())]
         folder: PathBuf,
     },
     /// Record the references that a manifest's oracles need, from llama.cpp
@@ -53,7 +54,7 @@ enum Command {
     },
     /// Write the stock manifests and their references to a folder
     Init {
-        #[arg(default_value = ".", value_name = "DIR")]
+        #[arg(default_value = ".", value_name = "DIR", value_parser = path_argument())]
         folder: PathBuf,
     },
     #[command(hide = true)]
@@ -86,10 +87,7 @@ fn dispatch(command: Command, commit: Option<&str>) -> Result<bool> {
         Command::Compare(args) => return compare::compare(&args),
         Command::Merge(args) => return merge::merge(&args),
         Command::Verify { folders } => return verify::verify(&folders),
-        Command::Render { folder } => {
-            let Report { experiment, runs, .. } = Report::read(&folder)?;
-            Report::new(experiment, runs).write(&folder)?;
-        }
+        Command::Render { folder } => Report::read(&folder)?.recomputed().write(&folder)?,
         Command::Record { request, llama_server, force } => {
             crate::oracle::record::record(&manifest::load(&request, Builds::Head)?, &llama_server, force)?;
         }

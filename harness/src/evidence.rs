@@ -1,7 +1,9 @@
 //! What a run observes, before anything is computed from it.
 
 use crate::error::Stop;
+use crate::experiment::Arm;
 use crate::host::machine::Machine;
+use crate::indexed::{Indexed, keyed};
 use crate::metric::{Metric, Metrics};
 use crate::oracle::Finding;
 use serde::{Deserialize, Serialize};
@@ -17,8 +19,32 @@ pub struct Provenance {
     pub programs: BTreeMap<String, Build>,
     /// By the name in the manifest.
     pub models: BTreeMap<String, ModelId>,
+    /// The hashes of the other files that it reads.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub inputs: BTreeMap<String, String>,
+    /// The engine's variables that were set outside the manifest.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub environment: BTreeMap<String, String>,
     /// The arms that it covers: all of them, unless it is a shard.
-    pub arms: Vec<String>,
+    pub arms: Indexed<String>,
+}
+
+impl Provenance {
+    /// What differs from an earlier start, so that the two cannot be one run.
+    pub fn change_since(&self, then: &Self) -> Option<String> {
+        let differing = |now: &BTreeMap<String, String>, then: &BTreeMap<String, String>| {
+            now.keys().chain(then.keys()).find(|&name| now.get(name) != then.get(name)).cloned()
+        };
+        let changes = [
+            (then.programs != self.programs, "the program"),
+            (then.arms != self.arms, "the manifest or the arguments"),
+            (then.models != self.models, "the model"),
+            (then.machine.to_string() != self.machine.to_string(), "the machine"),
+        ];
+        let change = changes.into_iter().find_map(|(changed, what)| changed.then(|| what.to_owned()));
+        let variable = differing(&self.environment, &then.environment).map(|name| format!("the variable {name}"));
+        change.or(differing(&self.inputs, &then.inputs)).or(variable)
+    }
 }
 
 /// One build of a program.
@@ -81,6 +107,13 @@ pub struct Operation {
     pub bytes: u64,
 }
 
+impl Operation {
+    /// Its bytes a second, if it reads any.
+    pub fn rate(&self) -> Option<f64> {
+        Some(self.bytes as f64 / self.seconds).filter(|rate| rate.is_finite() && *rate > 0.0)
+    }
+}
+
 /// An oracle's observation of one setup, and so of all its arms.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Observation {
@@ -104,12 +137,16 @@ pub enum Entry {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Run {
     pub provenance: Provenance,
-    pub setups: Vec<Setup>,
-    pub samples: Vec<Sample>,
-    pub observations: Vec<Observation>,
+    pub setups: Indexed<Setup>,
+    pub samples: Indexed<Sample>,
+    pub observations: Indexed<Observation>,
     pub profiles: BTreeMap<String, Profile>,
     pub stops: BTreeMap<String, Stop>,
 }
+
+keyed!(Setup, usize, |it| it.setup);
+keyed!(Sample, String, |it| it.arm.clone());
+keyed!(Observation, (usize, usize), |it| (it.oracle, it.setup));
 
 impl Run {
     pub fn add(&mut self, entry: Entry) {
@@ -123,22 +160,27 @@ impl Run {
     }
 
     pub fn covers(&self, arm: &str) -> bool {
-        self.provenance.arms.iter().any(|name| name == arm)
+        self.provenance.arms.with(arm).next().is_some()
     }
 
     pub fn samples_of<'a>(&'a self, arm: &'a str) -> impl Iterator<Item = &'a Sample> {
-        self.samples.iter().filter(move |sample| sample.arm == arm)
+        self.samples.with(arm)
     }
 
     pub fn values(&self, arm: &str, metric: Metric) -> Vec<f64> {
         self.samples_of(arm).filter_map(|sample| sample.metrics.get(metric)).collect()
     }
 
+    /// Whether the arm's prompt speed counts the time that its streams waited for each other, as version 1's does.
+    pub fn counts_the_wait(&self, arm: &Arm) -> bool {
+        arm.workload.streams > 1 && self.samples_of(&arm.name).any(|sample| sample.metrics.get(Metric::Wait).is_none())
+    }
+
     pub fn setup(&self, setup: usize) -> Option<&Setup> {
-        self.setups.iter().find(|known| known.setup == setup)
+        self.setups.with(&setup).next()
     }
 
     pub fn finding(&self, oracle: usize, setup: usize) -> Option<&Finding> {
-        self.observations.iter().find(|seen| (seen.oracle, seen.setup) == (oracle, setup)).map(|seen| &seen.finding)
+        self.observations.with(&(oracle, setup)).next().map(|seen| &seen.finding)
     }
 }

@@ -1,11 +1,12 @@
 //! A manifest with nothing left open: every arm, and every comparison between two of them.
 
+use crate::indexed::{Indexed, keyed};
 use crate::manifest::Table;
 use crate::metric::Metric;
 use crate::oracle::Oracle;
 use crate::workload::Workload;
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 
 /// What is to be measured and judged.
@@ -17,10 +18,10 @@ pub struct Experiment {
     /// The arguments that changed the manifest.
     pub overrides: Vec<String>,
     pub schedule: Schedule,
-    pub arms: Vec<Arm>,
+    pub arms: Indexed<Arm>,
     pub peers: Vec<Peer>,
     pub oracles: Vec<Oracle>,
-    pub checks: Vec<Check>,
+    pub checks: Indexed<Check>,
     pub bounds: Vec<Bound>,
     /// The metrics on which two builds are compared, each with the change that counts as none.
     pub tolerances: BTreeMap<Metric, f64>,
@@ -33,11 +34,22 @@ pub struct Experiment {
     /// Whether the built-in references count too, as they do unless the manifest names its folder.
     #[serde(skip)]
     pub stock_references: bool,
+    /// Whether a selector asks for the largest model, which is known only once the models are fetched.
+    #[serde(skip)]
+    pub asks_for_largest: bool,
 }
+
+keyed!(Arm, String, |it| it.name.clone());
+keyed!(Check, String, |it| it.arm.clone());
 
 impl Experiment {
     pub fn arm(&self, name: &str) -> Option<&Arm> {
-        self.arms.iter().find(|arm| arm.name == name)
+        self.arms.with(name).next()
+    }
+
+    /// The arms that have these names.
+    pub fn named<'a>(&'a self, names: &'a [String]) -> impl Iterator<Item = &'a Arm> {
+        names.iter().filter_map(|name| self.arm(name))
     }
 
     /// The keys that vary between arms.
@@ -64,21 +76,22 @@ impl Experiment {
         }
         ties.extend(self.checks.iter().filter_map(|check| Some((&check.arm, check.against.arm()?))));
         ties.extend(self.bounds.iter().filter_map(|bound| Some((&bound.arm, bound.against.as_ref()?))));
-        let mut groups: Vec<usize> = (0..self.arms.len()).collect();
-        for (a, b) in ties {
-            let group = |name| self.arms.iter().position(|arm| arm.name == name).map(|at| groups[at]);
-            if let (Some(a), Some(b)) = (group(a.as_str()), group(b.as_str())) {
-                groups.iter_mut().filter(|group| **group == a.max(b)).for_each(|group| *group = a.min(b));
+        let places: HashMap<_, _> = self.arms.iter().map(|arm| &arm.name).zip(0..).collect();
+        // Each arm points to an earlier one of its group, and the first to itself.
+        let mut earlier: Vec<usize> = (0..self.arms.len()).collect();
+        let first = |earlier: &mut [usize], mut at: usize| {
+            while earlier[at] != at {
+                (earlier[at], at) = (earlier[earlier[at]], earlier[at]);
             }
+            at
+        };
+        for (&a, &b) in ties.into_iter().filter_map(|(a, b)| places.get(a).zip(places.get(b))) {
+            let (a, b) = (first(&mut earlier, a), first(&mut earlier, b));
+            earlier[a.max(b)] = a.min(b);
         }
-        let firsts = (0..groups.len()).filter(|&at| groups[at] == at);
-        let taken: Vec<usize> = firsts.skip(shard).step_by(count).collect();
-        self.arms
-            .iter()
-            .zip(&groups)
-            .filter(|(_, group)| taken.contains(group))
-            .map(|(arm, _)| arm.name.clone())
-            .collect()
+        let groups: HashMap<_, _> = (0..earlier.len()).filter(|&at| earlier[at] == at).zip(0usize..).collect();
+        let taken = (0..self.arms.len()).filter(|&at| groups[&first(&mut earlier, at)] % count == shard);
+        taken.map(|at| self.arms[at].name.clone()).collect()
     }
 }
 
@@ -122,9 +135,9 @@ pub struct Arm {
 }
 
 impl Arm {
-    pub fn loads_like(&self, other: &Self) -> bool {
-        (&self.program, &self.model, &self.engine, &self.env)
-            == (&other.program, &other.model, &other.engine, &other.env)
+    /// A text that is the same for arms that differ only in their workload.
+    pub fn load(&self) -> String {
+        format!("{:?}", (&self.program, &self.model, BTreeMap::from_iter(&self.engine), &self.env))
     }
 
     /// Whether the engine writes something when it shuts down. Otherwise killing it is quicker.

@@ -7,7 +7,7 @@ use std::path::Path;
 /// Reads a manifest for a run or a gate. It panics at an error that does not count as bad input.
 pub fn load_manifest(path: &Path, set: Vec<String>, only: Vec<String>, gate: bool) {
     let builds = if gate { Builds::BaseWithSameTokens } else { Builds::Head };
-    if let Err(error) = manifest::load(&Request { manifest: path.into(), model: None, set, only }, builds) {
+    if let Err(error) = manifest::load(&Request { manifest: path.into(), model: Vec::new(), set, only }, builds) {
         assert!(error.is::<BadInput>(), "{error:#}");
     }
 }

@@ -2,9 +2,10 @@
 
 use crate::assess::ArmResult;
 use crate::error::{BadInput, Stop, refuse};
-use crate::evidence::{Entry, Provenance, Run};
+use crate::evidence::{Entry, Provenance, Run, Sample};
 use crate::experiment::Experiment;
-use crate::report::{self, Report};
+use crate::host::files;
+use crate::report::{self, Report, csv};
 use crate::{interrupt, version};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -12,8 +13,12 @@ use std::fs::{File, TryLockError};
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-const FILE: &str = "journal.jsonl";
+pub const FILE: &str = "journal.jsonl";
 const SCRATCH: &str = "journal.scratch";
+const LOG: &str = "children.log";
+
+/// All that a run puts in its folder beside its report.
+pub const NAMES: [&str; 3] = [FILE, SCRATCH, LOG];
 
 /// The journal's first line. Each later one is an [`Entry`].
 #[derive(Serialize, Deserialize)]
@@ -23,63 +28,22 @@ struct Header {
     provenance: Provenance,
 }
 
-/// Where a run goes.
-#[derive(Clone, Debug, Default, clap::Args)]
-pub struct Destination {
-    /// The folder for the results [default: out/NAME, or the next free out/NAME-2, ...]
-    #[arg(short, long, value_name = "DIR")]
-    pub out: Option<PathBuf>,
-    /// Continue a run that was cut short
-    #[arg(long)]
-    pub resume: bool,
-    /// Replace the run that is in the folder
-    #[arg(long, conflicts_with = "resume")]
-    pub force: bool,
-}
-
-impl Destination {
-    /// The folder to use. It holds no run, unless that is to be resumed or replaced.
-    pub fn folder(&self, name: &str) -> Result<PathBuf> {
-        let numbered = |number: usize| {
-            Path::new("out").join(if number > 1 { format!("{name}-{number}") } else { name.to_owned() })
-        };
-        let taken = (1..).take_while(|&number| numbered(number).exists()).count();
-        let folder =
-            self.out.clone().unwrap_or_else(|| numbered(if self.resume || self.force { taken } else { taken + 1 }));
-        let holds_a_run = [FILE, report::FILE].iter().any(|file| folder.join(file).exists());
-        if !(self.force || self.resume && holds_a_run) {
-            check_free(&folder)?;
-        }
-        Ok(folder)
-    }
-}
-
-fn check_free(folder: &Path) -> Result<()> {
-    if folder.join(report::FILE).exists() {
-        refuse!("{} holds a finished run; choose another --out, or replace it with --force", folder.display());
-    }
-    if folder.join(FILE).exists() {
-        refuse!("{} holds an unfinished run; continue it with --resume, or replace it with --force", folder.display());
-    }
-    if let Some(file) = report::FILES.iter().find(|file| folder.join(file).exists()) {
-        refuse!("{} has a {file} already; choose another --out, or replace it with --force", folder.display());
-    }
-    Ok(())
-}
-
 /// Whether the folder holds a finished run, and no later one that is unfinished.
 pub fn is_finished(folder: &Path) -> bool {
     folder.join(report::FILE).exists() && !folder.join(FILE).exists()
 }
 
-pub struct Journal {
+pub struct Journal<'a> {
+    experiment: &'a Experiment,
     folder: PathBuf,
     file: File,
+    /// `samples.csv` so far, once it has been started.
+    table: Option<(csv::Samples<'a>, File)>,
     pub run: Run,
 }
 
-impl Journal {
-    pub fn open(folder: &Path, experiment: &Experiment, provenance: Provenance, resume: bool) -> Result<Self> {
+impl<'a> Journal<'a> {
+    pub fn open(folder: &Path, experiment: &'a Experiment, provenance: Provenance, resume: bool) -> Result<Self> {
         let path = folder.join(FILE);
         let unwritable =
             |error| BadInput(format!("cannot write to {}: {error}; choose another --out", folder.display()));
@@ -95,36 +59,38 @@ impl Journal {
             file.read_to_end(&mut kept)?;
         }
         kept.truncate(kept.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1));
-        let mut journal =
-            Self { folder: std::path::absolute(folder)?, file, run: Run { provenance, ..Run::default() } };
+        let mut journal = Self {
+            experiment,
+            folder: std::path::absolute(folder)?,
+            file,
+            table: None,
+            run: Run { provenance, ..Run::default() },
+        };
         if kept.is_empty() {
             journal.truncate(0)?;
+            // What a replaced run left there is not this one's.
+            std::fs::remove_dir_all(journal.scratch()).ok();
             let (format, provenance) = (version::JOURNAL.to_string(), journal.run.provenance.clone());
             journal.write(&Header { format, experiment: experiment.clone(), provenance })?;
         } else {
             let problem =
                 |error| BadInput(format!("cannot resume {}: {error}. To start over, use --force", folder.display()));
-            journal.replay(&String::from_utf8_lossy(&kept), experiment).map_err(problem)?;
+            journal.replay(&String::from_utf8_lossy(&kept)).map_err(problem)?;
             journal.truncate(kept.len())?;
         }
         std::fs::create_dir_all(journal.scratch())?;
         Ok(journal)
     }
 
-    fn replay(&mut self, text: &str, experiment: &Experiment) -> Result<()> {
+    fn replay(&mut self, text: &str) -> Result<()> {
         let mut lines = text.lines();
         let Header { experiment: began, provenance: then, .. } =
             version::JOURNAL.parse(lines.next().unwrap_or_default()).map_err(anyhow::Error::msg)?;
         let entries = lines.map(serde_json::from_str).collect::<Result<Vec<Entry>, _>>();
         let entries = entries.map_err(|error| anyhow::anyhow!("{FILE} is damaged: {error}"))?;
-        let now = &self.run.provenance;
-        let changes = [
-            (then.programs != now.programs, "the program"),
-            (!began.same_as(experiment) || then.arms != now.arms, "the manifest or the arguments"),
-            (then.models != now.models, "the model"),
-            (then.machine.to_string() != now.machine.to_string(), "the machine"),
-        ];
-        if let Some((_, what)) = changes.iter().find(|(changed, _)| *changed) {
+        let change = self.run.provenance.change_since(&then);
+        if let Some(what) = change.or((!began.same_as(self.experiment)).then(|| "the manifest or the arguments".into()))
+        {
             anyhow::bail!("{what} changed since it began");
         }
         self.run.provenance = then;
@@ -149,6 +115,9 @@ impl Journal {
             self.check_room()?;
         }
         self.write(&entry)?;
+        if let Entry::Sample(sample) = &entry {
+            self.show(sample)?;
+        }
         self.run.add(entry);
         Ok(())
     }
@@ -159,13 +128,16 @@ impl Journal {
         written.with_context(|| format!("cannot write to {}", self.folder.display()))
     }
 
-    /// Brings `samples.csv` up to date, unless it belongs to a finished run that this one has yet to replace.
-    pub fn show_samples(&self, experiment: &Experiment) -> Result<()> {
-        if self.folder.join(report::FILE).exists() {
-            return Ok(());
+    /// Adds a line to `samples.csv`, unless that belongs to a finished run which this one has yet to replace.
+    fn show(&mut self, sample: &Sample) -> Result<()> {
+        let path = self.folder.join(report::SAMPLES);
+        if self.table.is_none() && !self.folder.join(report::FILE).exists() {
+            let rows = csv::Samples::new(self.experiment);
+            files::write(&path, rows.table(&self.run.samples)?)?;
+            self.table = Some((rows, File::options().append(true).open(&path)?));
         }
-        let _alive = interrupt::postpone();
-        report::write_samples(&self.folder, experiment, &self.run)
+        let Some((rows, file)) = &mut self.table else { return Ok(()) };
+        file.write_all(rows.line(sample)?.as_bytes()).with_context(|| format!("cannot write {}", path.display()))
     }
 
     /// A folder that lasts until the run is finished.
@@ -175,12 +147,13 @@ impl Journal {
 
     /// The file that takes what children print.
     pub fn log(&self) -> PathBuf {
-        self.folder.join("children.log")
+        self.folder.join(LOG)
     }
 
     /// Writes the report. One in which every arm was refused does not replace a finished run.
-    pub fn finish(self, experiment: Experiment) -> Result<Report> {
-        let report = Report::new(experiment, vec![self.run.clone()]);
+    pub fn finish(mut self) -> Result<Report> {
+        self.table = None;
+        let report = Report::new(self.experiment.clone(), vec![self.run.clone()]);
         let _alive = interrupt::postpone();
         std::fs::remove_dir_all(self.scratch())?;
         let keeps_earlier = report.assessment.all_refused() && self.folder.join(report::FILE).exists();

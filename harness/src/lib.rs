@@ -19,6 +19,8 @@ mod footprint;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod host;
+mod indexed;
+mod inputs;
 mod interrupt;
 mod journal;
 mod manifest;

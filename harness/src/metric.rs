@@ -14,6 +14,8 @@ pub enum Fold {
     Peak,
     /// The mean.
     Mean,
+    /// Not from samples, but from the positions that a quality oracle scored: a figure with an interval.
+    Scored,
 }
 
 /// Which way is an improvement.
@@ -93,9 +95,24 @@ metrics! {
     TokensGenerated "tokens_generated" Counted Higher "tokens generated";
     PageCache "page_cache_share" Mean Higher "file in page cache";
     OtherLoad "other_load_cores" Mean Lower "other load, cores";
+    Wait "wait_ms" Timed Lower "wait ms";
+    ModelSize "model_mib" Counted Lower "model MiB";
+    KlMean "kl_mean" Scored Lower "mean KL";
+    KlTail "kl_p99" Scored Lower "KL p99";
+    Top1 "top1" Scored Higher "same best token";
+    Perplexity "perplexity" Scored Lower "perplexity";
+    PerplexityRatio "perplexity_ratio" Scored Lower "perplexity change";
 }
 
 impl Metric {
+    /// Those that a quality oracle measures.
+    pub const QUALITY: [Self; 5] = [Self::KlMean, Self::KlTail, Self::Top1, Self::Perplexity, Self::PerplexityRatio];
+
+    /// Whether each sample has its own value.
+    pub fn is_sampled(self) -> bool {
+        self.fold() != Fold::Scored && self != Self::ModelSize
+    }
+
     /// Whether two runs of one build may differ in it.
     pub fn is_noisy(self) -> bool {
         matches!(self.fold(), Fold::Timed | Fold::Peak)

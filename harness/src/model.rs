@@ -17,6 +17,8 @@ pub struct Model {
     /// Its shards, the first one first.
     pub paths: Vec<PathBuf>,
     pub bytes: u64,
+    /// The state in which its files were opened.
+    stamp: String,
     pub quantized: bool,
     pub tokenizer: Tokenizer,
     pub template: ChatTemplate,
@@ -34,7 +36,7 @@ fn classified(error: impl std::fmt::Display, is_bad_input: bool) -> anyhow::Erro
 /// Finds, downloads or makes the models of some arms.
 pub fn open_all(experiment: &Experiment, arms: &[String]) -> Result<Models> {
     let mut models = Models::new();
-    for arm in experiment.arms.iter().filter(|arm| arms.contains(&arm.name)) {
+    for arm in experiment.named(arms) {
         if !models.contains_key(&arm.model) {
             let path = files::resolve(&experiment.root, &arm.model).display().to_string();
             models
@@ -59,6 +61,7 @@ impl Model {
         Ok(Self {
             paths: file.paths().to_vec(),
             bytes: file.paths().iter().map(|path| Ok(path.metadata()?.len())).sum::<Result<_>>()?,
+            stamp: hash::stamp(file.paths())?,
             quantized: file.tensors().iter().any(|tensor| !tensor.ty.is_float()),
             template: ChatTemplate::from_gguf(file.metadata(), &tokenizer).map_err(|error| classified(error, true))?,
             ordinary,
@@ -68,6 +71,11 @@ impl Model {
 
     pub fn id(&self) -> Result<ModelId> {
         Ok(ModelId { bytes: self.bytes, digest: hash::identity(&self.paths, self.bytes)? })
+    }
+
+    /// Whether its files still hold what they held when they had this id. They are read only if they were touched.
+    pub fn is_still(&self, id: &ModelId) -> Result<bool> {
+        Ok(hash::stamp(&self.paths)? == self.stamp || self.id()? == *id)
     }
 
     /// Puts the page cache into the wanted state, and returns the share of the model that is then in it.

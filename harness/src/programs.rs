@@ -52,8 +52,8 @@ impl Programs {
     /// Adds the servers that some arms need. `llama_server` takes the place of any that the manifest names.
     pub fn add_peers(&mut self, experiment: &Experiment, arms: &[String], llama_server: Option<&Path>) -> Result<()> {
         for peer in experiment.peers.iter().filter(|peer| peer.url.is_none()) {
-            let runs = |arm: &Arm| arms.contains(&arm.name) && arm.program == Program::Peer(peer.name.clone());
-            if experiment.arms.iter().any(runs) {
+            let runs = |arm: &Arm| arm.program == Program::Peer(peer.name.clone());
+            if experiment.named(arms).any(runs) {
                 let (path, build) = match llama_server {
                     Some(path) => llama::locate(&path.to_string_lossy(), Path::new(""))?,
                     None => llama::locate(peer.server.as_deref().unwrap_or("llama-server"), &experiment.root)?,
@@ -83,7 +83,8 @@ impl Programs {
         let Some(peer) = peer else {
             let build = if arm.program == Program::Base { "base" } else { "head" };
             let mut worker = Worker::start(command(build), log, deadline)?;
-            worker.client_clock = experiment.arms.iter().any(|arm| matches!(arm.program, Program::Peer(_)));
+            worker.client_clock = !experiment.peers.is_empty()
+                && experiment.arms.iter().any(|arm| matches!(arm.program, Program::Peer(_)));
             let plan = worker.load(options(experiment, arm, model))?;
             return Ok((Box::new(worker), setup(plan["device"].as_str().unwrap_or_default(), plan.clone())));
         };
@@ -93,6 +94,8 @@ impl Programs {
         let (mut command, flags) = (command(&peer.name), llama::flags(peer, arm)?);
         command.args(&flags);
         let server = LlamaServer::start(command, &model.paths[0], log, deadline)?;
-        Ok((Box::new(server), setup("peer", json!({ "flags": flags.join(" ") }))))
+        let slots = flags.windows(2).rfind(|pair| matches!(&*pair[0], "-np" | "--parallel"));
+        let parallel = slots.and_then(|pair| pair[1].parse::<usize>().ok());
+        Ok((Box::new(server), setup("peer", json!({ "flags": flags.join(" "), "parallel": parallel }))))
     }
 }

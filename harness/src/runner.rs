@@ -1,7 +1,7 @@
 //! Runs arms in rounds, one child at a time, so that drift falls on all of them alike.
 
 use crate::assess::{self, Change};
-use crate::error::Stop;
+use crate::error::{Stop, refuse};
 use crate::evidence::{Entry, Observation, Sample};
 use crate::executor::Executor;
 use crate::experiment::{Against, Arm, Experiment, Program, Schedule};
@@ -16,16 +16,17 @@ use crate::progress::Progress;
 use crate::workload::{self, Library, Script, Sizes};
 use anyhow::Result;
 use serde::Deserialize;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-pub struct Runner<'a> {
+pub struct Runner<'a, 'j> {
     pub experiment: &'a Experiment,
     pub models: &'a Models,
     pub programs: &'a Programs,
     pub references: &'a References,
     pub library: Library,
-    pub journal: &'a mut Journal,
+    pub journal: &'j mut Journal<'a>,
     pub progress: Progress,
     /// Whether each arm has one more sample, with its kernels timed.
     pub profile: bool,
@@ -49,25 +50,59 @@ enum Task {
     Profile,
 }
 
+/// What the oracles ask of the arms.
+#[derive(Default)]
+struct Duties<'a> {
+    /// The oracles that judge each arm, or compare another with it.
+    oracles: HashMap<&'a str, BTreeSet<usize>>,
+    /// For a setup that is scored against the distributions of others, the longest chain of those that must come first.
+    depths: HashMap<usize, usize>,
+}
+
+impl<'a> Duties<'a> {
+    fn new(experiment: &'a Experiment) -> Self {
+        let (mut duties, mut scored) = (Self::default(), Vec::new());
+        let setup = |name: &String| experiment.arm(name).map(|arm| arm.setup);
+        for check in &experiment.checks {
+            let (oracle, other) = (&experiment.oracles[check.oracle], check.against.arm());
+            if check.against != Against::Absent || oracle.only_measures() {
+                for arm in other.into_iter().chain([&check.arm]) {
+                    duties.oracles.entry(arm).or_default().insert(check.oracle);
+                }
+            }
+            scored.extend(setup(&check.arm).zip(other.filter(|_| oracle.kind == Kind::Quality).and_then(setup)));
+        }
+        // Each oracle adds at most one link to a chain.
+        for (own, other) in experiment.oracles.iter().flat_map(|_| &scored) {
+            duties.depths.insert(*own, duties.depth(*own).max(duties.depth(*other) + 1));
+        }
+        duties
+    }
+
+    fn depth(&self, setup: usize) -> usize {
+        self.depths.get(&setup).copied().unwrap_or(0)
+    }
+}
+
 impl Loaded<'_> {
     fn measure(&mut self, script: &Script) -> Result<Sample, Stop> {
         workload::measure(&mut *self.executor, script, self.sizes, |tokens| self.model.tokenizer.decode(tokens))
     }
 }
 
-impl<'a> Runner<'a> {
+impl<'a> Runner<'a, '_> {
     pub fn run(mut self) -> Result<()> {
-        let schedule = self.experiment.schedule;
+        let (schedule, duties) = (self.experiment.schedule, Duties::new(self.experiment));
         let arms: Vec<_> = self.experiment.arms.iter().filter(|arm| self.journal.run.covers(&arm.name)).collect();
         self.progress.expect((arms.len() * schedule.repeats).saturating_sub(self.journal.run.samples.len()));
         for (round, first) in (0..schedule.repeats).step_by(schedule.samples_per_load).enumerate() {
-            self.round(round, &arms, first..schedule.repeats.min(first + schedule.samples_per_load))?;
+            self.round(&duties, round, &arms, first..schedule.repeats.min(first + schedule.samples_per_load))?;
         }
-        self.until_sure(&arms)
+        self.until_sure(&duties, &arms)
     }
 
     /// Gives more rounds to the arms of a gate's inconclusive comparisons.
-    fn until_sure(&mut self, arms: &[&'a Arm]) -> Result<()> {
+    fn until_sure(&mut self, duties: &Duties, arms: &[&'a Arm]) -> Result<()> {
         let Schedule { repeats, max_repeats, samples_per_load, .. } = self.experiment.schedule;
         for round in repeats.div_ceil(samples_per_load)..max_repeats / samples_per_load {
             let repeats = round * samples_per_load..(round + 1) * samples_per_load;
@@ -76,62 +111,50 @@ impl<'a> Runner<'a> {
                 break;
             }
             unsure.retain(|comparison| comparison.change == Change::Inconclusive && comparison.metric.is_noisy());
-            let is_unsure =
-                |arm: &&Arm| unsure.iter().any(|unsure| unsure.arm == arm.name || unsure.against == arm.name);
-            let arms: Vec<_> = arms.iter().copied().filter(is_unsure).collect();
+            let unsure: HashSet<_> = unsure.iter().flat_map(|unsure| [&unsure.arm, &unsure.against]).collect();
+            let arms: Vec<_> = arms.iter().copied().filter(|arm| unsure.contains(&arm.name)).collect();
             if arms.is_empty() {
                 break;
             }
             self.progress.expect(arms.len() * repeats.len());
-            self.round(round, &arms, repeats)?;
+            self.round(duties, round, &arms, repeats)?;
         }
         Ok(())
     }
 
-    fn round(&mut self, round: usize, arms: &[&'a Arm], repeats: Range<usize>) -> Result<()> {
-        let mut loads: Vec<Vec<&Arm>> = Vec::new();
+    fn round(&mut self, duties: &Duties, round: usize, arms: &[&'a Arm], repeats: Range<usize>) -> Result<()> {
+        let (mut loads, mut places) = (Vec::<Vec<&Arm>>::new(), HashMap::new());
         for &arm in arms {
-            let joins = |load: &&mut Vec<&Arm>| {
-                (load[0].setup, load[0].workload.page_cache) == (arm.setup, arm.workload.page_cache)
-            };
-            match loads.iter_mut().find(joins).filter(|_| self.experiment.schedule.share_loads) {
-                Some(load) => load.push(arm),
-                None => loads.push(vec![arm]),
+            match *places.entry((arm.setup, arm.workload.page_cache)).or_insert(loads.len()) {
+                at if at < loads.len() && self.experiment.schedule.share_loads => loads[at].push(arm),
+                _ => loads.push(vec![arm]),
             }
         }
         if round == 0 {
-            loads.sort_by_key(|load| !self.is_quality_baseline(load[0]));
+            loads.sort_by_key(|load| duties.depth(load[0].setup));
         } else if round % 2 == 1 {
             // Going back and forth gives no arm the advantage of always coming first.
             loads.reverse();
         }
         for load in loads {
             // An arm that stops takes the process with it, and the others get a new one.
-            while let tasks @ [_, ..] = &self.tasks(&load, repeats.clone())[..] {
+            while let tasks @ [_, ..] = &self.tasks(duties, &load, repeats.clone())[..] {
                 self.load(tasks)?;
             }
         }
         Ok(())
     }
 
-    fn is_quality_baseline(&self, arm: &Arm) -> bool {
-        let checks =
-            self.experiment.checks.iter().filter(|check| self.experiment.oracles[check.oracle].kind == Kind::Quality);
-        checks.filter_map(|check| self.experiment.arm(check.against.arm()?)).any(|other| other.setup == arm.setup)
-    }
-
     /// What is left to do for the arms of one load. Samples come first, so that nothing else disturbs them.
-    fn tasks(&self, load: &[&'a Arm], repeats: Range<usize>) -> Vec<(Task, &'a Arm)> {
-        let (run, mut tasks) = (&self.journal.run, Vec::new());
+    fn tasks(&self, duties: &Duties, load: &[&'a Arm], repeats: Range<usize>) -> Vec<(Task, &'a Arm)> {
+        let (run, mut tasks, mut asked) = (&self.journal.run, Vec::new(), HashSet::new());
         for &arm in load.iter().filter(|arm| !run.stops.contains_key(&arm.name)) {
             let missing =
                 repeats.clone().filter(|&repeat| run.samples_of(&arm.name).all(|sample| sample.repeat != repeat));
             tasks.extend(missing.map(|repeat| (Task::Sample(repeat), arm)));
-            for check in &self.experiment.checks {
-                let is_in = check.arm == arm.name || check.against.arm() == Some(&arm.name);
-                let is_open = run.finding(check.oracle, arm.setup).is_none() && check.against != Against::Absent;
-                if is_in && is_open && tasks.iter().all(|(task, _)| *task != Task::Oracle(check.oracle)) {
-                    tasks.push((Task::Oracle(check.oracle), arm));
+            for &oracle in duties.oracles.get(&*arm.name).into_iter().flatten() {
+                if run.finding(oracle, arm.setup).is_none() && asked.insert(oracle) {
+                    tasks.push((Task::Oracle(oracle), arm));
                 }
             }
             let is_peer = matches!(arm.program, Program::Peer(_));
@@ -153,7 +176,7 @@ impl<'a> Runner<'a> {
             Ok(loaded) => loaded,
             Err(stop) => return self.stop(first, stop),
         };
-        let (loading, mut spent) = (start.elapsed(), std::collections::HashMap::new());
+        let (loading, mut spent) = (start.elapsed(), HashMap::new());
         for &(task, arm) in tasks {
             let (start, is_first) = (Instant::now(), !spent.contains_key(&arm.name));
             let spent = spent.entry(&arm.name).or_insert(loading);
@@ -163,7 +186,6 @@ impl<'a> Runner<'a> {
                 Err(stop) => return self.stop(arm, stop),
             }
             *spent += start.elapsed();
-            self.journal.show_samples(self.experiment)?;
         }
         if let Some(worker) = loaded.executor.as_worker().filter(|_| first.saves_on_exit()) {
             worker.close();
@@ -181,6 +203,9 @@ impl<'a> Runner<'a> {
     /// The outer error ends the whole run, and the inner one the arm.
     fn bring_up(&mut self, arm: &Arm, samples: usize, limit: Duration) -> Result<Result<Loaded<'a>, Stop>> {
         let (schedule, model) = (self.experiment.schedule, &self.models[&arm.model]);
+        if !model.is_still(&self.journal.run.provenance.models[&arm.model])? {
+            refuse!("{} changed during the run; put it back and use --resume, or start over with --force", arm.model);
+        }
         let warm_up = arm.workload.warm_up(schedule.warmup_prompt_tokens, schedule.warmup_new_tokens);
         let warm_up = self.library.script(model, &warm_up, 0)?;
         let attempt = || {

@@ -13,11 +13,16 @@ pub struct Format {
 }
 
 pub const MANIFEST: Format = Format { kind: "manifest", version: 1 };
-pub const REPORT: Format = Format { kind: "report", version: 1 };
-pub const REFERENCE: Format = Format { kind: "reference", version: 1 };
+pub const REPORT: Format = Format { kind: "report", version: 2 };
+pub const REFERENCE: Format = Format { kind: "reference", version: 2 };
 pub const JOURNAL: Format = Format { kind: "journal", version: 1 };
 
 impl Format {
+    /// Whether a file that names this format is of its first version.
+    pub fn is_first(self, named: &str) -> bool {
+        named == Self { version: 1, ..self }.to_string()
+    }
+
     /// Checks the format that a file names. Call it first, since the rest of a later version may mean anything.
     pub fn check(self, named: &Value) -> Result<(), String> {
         let prefix = format!("strata-{}/", self.kind);

@@ -20,8 +20,12 @@ pub fn write_base(bench: &Bench, edit: &str) {
 fn a_gate_judges_each_way_and_writes_its_summaries() {
     let bench = Bench::with(&manifest("[[arm]]\nkv = 'f32'"));
     write_base(&bench, "");
-    assert_has(&bench.exits(0, "gate m.toml --base base"), &["Verdict: no change", "1 of 1 prompts match"]);
+    assert_has(
+        &bench.exits(0, "gate m.toml --base base"),
+        &["Verdict: pass. Against the base: no change.", "1 of 1 prompts match"],
+    );
     assert_has(&bench.read("out/m-gate/junit.xml"), &["tests=\"3\" failures=\"0\""]);
+    assert!(!bench.read("out/m-gate/summary.md").contains("same binary"));
     bench.exits(0, "verify out/m-gate");
 
     write_base(&bench, "s/\"f32\"/\"f16\"/");
@@ -29,7 +33,7 @@ fn a_gate_judges_each_way_and_writes_its_summaries() {
     assert_has(&bench.read("worse/summary.md"), &["+100.0%", "regressed in kv_mib"]);
     assert_has(&bench.read("worse/junit.xml"), &["<failure message=\"regressed +100.0%\""]);
     let swapped = format!("gate m.toml --head base --base {PROGRAM} --allow-changed-tokens");
-    assert_has(&bench.exits(0, &swapped), &["-50.0%", "Verdict: improved"]);
+    assert_has(&bench.exits(0, &swapped), &["-50.0%", "Verdict: not checked. Against the base: improved."]);
 }
 
 #[test]
@@ -61,7 +65,10 @@ fn an_unsure_gate_adds_repeats_up_to_its_limit() {
     // Three pairs cannot reach the gate's confidence, whatever their timings.
     let bench = Bench::with(&format!("repeats = 1\nmax_repeats = 3{TINY}"));
     write_base(&bench, "");
-    assert_has(&bench.exits(0, "gate m.toml --base base --allow-changed-tokens"), &["Verdict: inconclusive"]);
+    assert_has(
+        &bench.exits(0, "gate m.toml --base base --allow-changed-tokens"),
+        &["Verdict: not checked. Against the base: inconclusive."],
+    );
     assert_eq!(
         column(&bench.rows("out/m-gate/samples.csv"), "build"),
         ["base", "head", "head", "base", "base", "head"]
@@ -88,7 +95,7 @@ fn compare_judges_like_runs_and_names_what_makes_others_unlike() {
     {
         bench.exits(0, &format!("run m.toml --out {folder} --set {change}"));
     }
-    assert_has(&bench.exits(0, "compare a a"), &["Verdict: no change"]);
+    assert_has(&bench.exits(0, "compare a a"), &["Verdict: pass. Against the base: no change."]);
     assert_has(&bench.exits(1, "compare a b"), &["regressed"]);
     assert_has(&bench.read("out/compare/summary.md"), &["+100.0%"]);
     assert_has(&bench.read("out/compare/junit.xml"), &["<failure"]);

@@ -66,10 +66,7 @@ fn ctrl_c_says_how_to_go_on_and_fails_no_arm() {
 
 /// Runs the program where a write fails beyond so many blocks of a file, as on a full disk. It must exit with 1.
 fn with_room_for(bench: &Bench, blocks: usize, arguments: &str) -> String {
-    let (plain, mut shell) = (bench.command(""), Command::new("sh"));
-    shell.args(["-c", &format!("trap '' XFSZ; ulimit -f {blocks}; exec '{PROGRAM}' {arguments}")]);
-    shell.envs(plain.get_envs().filter_map(|(key, value)| Some((key, value?))));
-    let output = shell.current_dir(bench.path("")).output().unwrap();
+    let output = bench.in_shell(&format!("trap '' XFSZ; ulimit -f {blocks}; exec"), arguments);
     let text = String::from_utf8_lossy(&output.stderr).into_owned();
     assert_eq!(output.status.code(), Some(1), "{text}");
     text
@@ -91,6 +88,53 @@ fn a_full_disk_fails_no_arm_and_leaves_no_half_report() {
     assert_has(&with_room_for(&bench, 6, "render out/m"), &["cannot write"]);
     assert_eq!(count(), before);
     bench.exits(0, "verify out/m");
+}
+
+#[test]
+fn a_run_is_resumed_only_with_the_inputs_that_it_began_with() {
+    let oracles = "[[oracle]]\nkind = 'quality'\nfile = 'scored.txt'\nprompts = 1\nprompt_tokens = 64\n\
+        [[oracle]]\nkind = 'reference'\narms = { kv = 'k8v4' }";
+    let tables = format!("prompt = 'text'\nfile = 'read.txt'\n[sweep]\nkv = ['f16', 'k8v4']\n{oracles}");
+    let bench = Bench::with(&format!("repeats = 1\nreferences = 'refs'{}{tables}", TINY.replace(MODEL, "own.gguf")));
+    bench.write("own.gguf", std::fs::read(model_file(MODEL)).unwrap());
+    bench.write("refs/a.json", std::fs::read(references().join("synth-qwen35moe-small.f16.json")).unwrap());
+    ["read.txt", "scored.txt"].iter().for_each(|name| bench.write(name, "one two three four ".repeat(9)));
+    with_room_for(&bench, 48, "run m.toml");
+    let refuses_each_change = || {
+        let inputs = [
+            ("read.txt", "read.txt changed"),
+            ("scored.txt", "scored.txt changed"),
+            ("refs/a.json", "references changed"),
+            ("own.gguf", "the model changed"),
+        ];
+        for (name, message) in inputs {
+            // The size and the date stay as they were.
+            let (kept, date) =
+                (std::fs::read(bench.path(name)).unwrap(), bench.path(name).metadata().unwrap().modified());
+            bench.write(name, [&kept[..kept.len() - 1], b"\t"].concat());
+            File::options().write(true).open(bench.path(name)).unwrap().set_modified(date.unwrap()).unwrap();
+            assert_has(&bench.exits(2, "run m.toml --resume"), &[message]);
+            bench.write(name, kept);
+        }
+        let output = bench.command("run m.toml --resume").env("RAM_GB", "64").output().unwrap();
+        assert_has(&String::from_utf8_lossy(&output.stderr), &["the variable RAM_GB changed"]);
+    };
+    refuses_each_change();
+    bench.write("out/m/report.md", "mine");
+    assert_has(&bench.exits(2, "run m.toml --resume"), &["would replace the report.md"]);
+    std::fs::remove_file(bench.path("out/m/report.md")).unwrap();
+    bench.exits(0, "run m.toml --resume");
+    refuses_each_change();
+}
+
+#[test]
+fn a_model_that_changes_under_a_run_ends_it() {
+    let bench = Bench::with(&manifest("").replace(MODEL, "own.gguf"));
+    bench.write("own.gguf", std::fs::read(model_file(MODEL)).unwrap());
+    write_base(&bench, "");
+    bench.write("base", format!("#!/bin/sh\n[ -e out ] && echo >>own.gguf\nexec '{PROGRAM}' worker\n"));
+    assert_has(&bench.exits(2, GATE), &["own.gguf changed during the run"]);
+    assert!(!bench.path("out/m-gate/report.json").exists());
 }
 
 #[test]

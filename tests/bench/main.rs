@@ -1,5 +1,6 @@
 //! `strata-bench`, driven as a user would. No test depends on how long anything takes.
 
+mod folders;
 mod formats;
 #[cfg(unix)]
 mod gate;
@@ -8,5 +9,7 @@ mod interruptions;
 mod manifests;
 mod oracles;
 mod peers;
+mod quality;
 mod runs;
 mod support;
+mod verdicts;

@@ -36,14 +36,36 @@ fn the_command_line_is_taken_as_typed_and_wins() {
 }
 
 #[test]
-fn a_comma_between_thousands_makes_no_silent_sweep() {
+fn a_comma_that_can_be_read_in_two_ways_is_refused_with_both() {
     let bench = Bench::with(TINY);
-    let plan = |value| bench.exits(0, &format!("run m.toml --dry-run --set max_context={value}"));
-    assert_has(&plan("2,048"), &["1 arms", "2048"]);
-    assert_has(&plan("32,768"), &["2 arms", "write 32768 for one number"]);
-    for list in ["[32,768]", "512,1024"].map(plan) {
-        assert!(list.contains("2 arms") && !list.contains("one number"), "{list}");
+    let plan = |code, setting: &str| bench.exits(code, &format!("run m.toml --dry-run --set {setting}"));
+    let ambiguous = [
+        ("max_context=32,768", ["max_context=32768", "max_context=[32,768]"]),
+        ("ram_gb=1,5", ["ram_gb=1.5", "ram_gb=[1,5]"]),
+        ("workload.prompt_tokens=128,512", ["workload.prompt_tokens=128512", "workload.prompt_tokens=[128,512]"]),
+        ("prompt_tokens=1,5K", ["prompt_tokens=1.5K", "prompt_tokens=[1,5K]"]),
+    ];
+    for (typed, [one, list]) in ambiguous {
+        assert_has(&plan(2, typed), &[&format!("--set \"{one}\""), &format!("--set \"{list}\"")]);
+        assert_has(&plan(0, one), &["1 arm,"]);
+        assert_has(&plan(0, list), &["2 arms,"]);
     }
+    bench.write("a,b.gguf", std::fs::read(model_file(MODEL)).unwrap());
+    let plain = [
+        ("max_context=2,048", "2048"),
+        ("max_context=512,1024", "2 arms,"),
+        ("threads=1,2", "2 arms,"),
+        ("streams=1,2,4", "3 arms,"),
+        ("ram_gb=1.5,2", "2 arms,"),
+        ("repeats=1,000", "1000 repeats"),
+        ("time_limit=0,5", "1 arm,"),
+        ("model=a,b.gguf", "1 arm,"),
+    ];
+    for (typed, meaning) in plain {
+        assert_has(&plan(0, typed), &[meaning]);
+    }
+    let only = "run m.toml --dry-run --set max_context=[32,768,32768] --only max_context=32,768";
+    assert_has(&bench.exits(2, only), &["--only \"max_context=32768\"", "--only \"max_context=[32,768]\""]);
 }
 
 #[test]
@@ -88,7 +110,7 @@ fn a_mistake_is_named_with_its_line_and_a_suggestion() {
         ("[[oracle]]\nkind = 'exact'\nrequierd = true", "line 4", "`required`"),
         ("[[oracle]]\nkind = 'invariance'\nmax_kl = 1", "line 4", "unknown key"),
         ("[[oracle]]\nkind = 'exact'\narms = { kv = 'q4_0' }", "line 4", "matches no arm"),
-        ("[[oracle]]\nkind = 'quality'", "line 2", "max_kl"),
+        ("[[oracle]]\nkind = 'quality'\nfile = []", "line 4", "file = []"),
         ("[[gate]]\nmetric = 'decode_toks'\nmin = 1", "line 3", "`decode_tok_s`"),
         ("[[gate]]\nmetric = 'kv_mib'", "line 2", "`min`"),
         ("[[gate]]\nmetric = 'kv_mib'\nmax = 1\nagainst = 'base'", "line 5", "`max_ratio`"),

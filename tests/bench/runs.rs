@@ -6,7 +6,7 @@ use crate::support::*;
 fn a_sweep_is_interleaved_and_its_report_adds_up() {
     let gate = "[[gate]]\nmetric = 'kv_mib'\nmax_ratio = '54%'";
     let bench = Bench::with(&format!("repeats = 3{TINY}[sweep]\nkv = ['f16', 'q8_0']\n{gate}"));
-    assert_has(&bench.exits(0, "run m.toml --profile"), &["[6/6]", "stand-in", "of bandwidth", "Verdict: pass"]);
+    assert_has(&bench.exits(0, "run m.toml --profile"), &["[6/6]", "stand-in", "of bandwidth", "Verdict: not checked"]);
     let samples = bench.rows("out/m/samples.csv");
     assert_eq!(column(&samples, "kv"), ["f16", "q8_0", "q8_0", "f16", "f16", "q8_0"]);
     let prompts = column(&samples, "prompt_hash");
@@ -148,6 +148,8 @@ fn each_kind_of_workload_counts_what_it_reads() {
     assert_eq!(counts("same"), [70.0, 0.0, 4.0]);
     assert_eq!(counts("prefix"), [8.0, 64.0, 4.0]);
     assert_eq!(counts("streams"), [24.0, 0.0, 12.0]);
+    let [wait, ttft, speed] = ["wait_ms", "ttft_ms", "prefill_tok_s"].map(|name| figure(last("streams"), name));
+    assert!(wait > 0.0 && (speed * (ttft - wait) / 1e3 - 8.0).abs() < 0.01, "waiting is no part of prompt speed");
     assert_eq!(counts("needle"), [128.0, 0.0, 4.0]);
     assert_eq!(figure(last("needle"), "needle_found"), 0.0, "random weights find nothing");
     assert_eq!(counts("chats")[2], 8.0);

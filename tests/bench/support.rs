@@ -70,6 +70,15 @@ impl Bench {
         command
     }
 
+    /// Runs the program in a shell, after some commands of that shell.
+    #[cfg(target_os = "linux")]
+    pub fn in_shell(&self, before: &str, arguments: &str) -> std::process::Output {
+        let (plain, mut shell) = (self.command(""), Command::new("sh"));
+        shell.args(["-c", &format!("{before} '{PROGRAM}' {arguments}")]).env_remove("RAM_GB");
+        shell.envs(plain.get_envs().filter_map(|(key, value)| Some((key, value?))));
+        shell.current_dir(&self.0).output().unwrap()
+    }
+
     /// Runs the program, checks its exit code, and returns all that it printed.
     #[track_caller]
     pub fn exits(&self, code: i32, arguments: &str) -> String {

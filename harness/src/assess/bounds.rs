@@ -1,7 +1,6 @@
 //! Holds an arm to the limits of a `[[gate]]`.
 
-use super::figures::{fold, ratio};
-use crate::evidence::Run;
+use super::figures::{Measured, fold};
 use crate::experiment::Bound;
 use crate::metric::Metric;
 use crate::oracle::Outcome;
@@ -17,7 +16,7 @@ pub struct BoundResult {
     pub detail: String,
 }
 
-pub fn judge(run: &Run, Bound { metric, arm, against, limits }: &Bound) -> BoundResult {
+pub fn judge(run: &Measured, Bound { metric, arm, against, limits }: &Bound) -> BoundResult {
     let within = |value: Option<Estimate>, least: Option<f64>, most: Option<f64>, of: String| {
         let limits = [("at least", least), ("at most", most)];
         let limits: Vec<_> =
@@ -33,7 +32,7 @@ pub fn judge(run: &Run, Bound { metric, arm, against, limits }: &Bound) -> Bound
             Some((Outcome::of(false), format!("it was not measured in `{other}`, the arm to compare with")))
         }
         Some(other) => {
-            within(ratio(run, *metric, [arm, other]), limits.min_ratio, limits.max_ratio, format!(" of `{other}`"))
+            within(run.ratio(*metric, [arm, other]), limits.min_ratio, limits.max_ratio, format!(" of `{other}`"))
         }
         None => limits.is_relative().then(|| (Outcome::NoReference, "there is no arm to compare it with".to_owned())),
     };

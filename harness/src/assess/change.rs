@@ -1,6 +1,6 @@
 //! Decides whether one build differs from another.
 
-use super::figures::{fold, pairs, quotient};
+use super::figures::{Measured, fold, pairs, quotient};
 use crate::error::Stop;
 use crate::evidence::Run;
 use crate::experiment::{Arm, Experiment};
@@ -86,6 +86,7 @@ impl Comparison {
 
 /// Head against base. The samples of one load share its luck, so a round is one pair.
 pub fn comparisons(experiment: &Experiment, run: &Run) -> Vec<Comparison> {
+    let measured = Measured::new(experiment, run);
     let heads: Vec<_> = experiment.arms.iter().filter(|arm| arm.base.is_some() && run.covers(&arm.name)).collect();
     // The gate looks again after every round, at every comparison, and each look is a chance of a false alarm.
     let looks = heads.len() * experiment.tolerances.keys().filter(|metric| metric.is_noisy()).count();
@@ -96,7 +97,7 @@ pub fn comparisons(experiment: &Experiment, run: &Run) -> Vec<Comparison> {
         for (&metric, &tolerance) in &experiment.tolerances {
             let names = [arm.name.as_str(), against];
             let ratio = stats::paired_ratio(&pairs(run, metric, names, experiment.schedule.samples_per_load), level);
-            let [head, base] = names.map(|name| run.values(name, metric));
+            let [head, base] = names.map(|name| measured.values(name, metric));
             if !head.is_empty() || !base.is_empty() {
                 comparisons.push(Comparison::new(metric, names, [&head, &base], ratio, level, tolerance));
             }
@@ -122,10 +123,13 @@ mod tests {
     fn gate(speed: f64, seed: u64) -> Change {
         let names = ["base", "head"].map(str::to_owned);
         let head = Arm { name: names[1].clone(), base: Some(names[0].clone()), ..Arm::default() };
-        let experiment =
-            Experiment { arms: vec![head], tolerances: [(Metric::Decode, 0.05)].into(), ..Experiment::default() };
+        let experiment = Experiment {
+            arms: [head].into_iter().collect(),
+            tolerances: [(Metric::Decode, 0.05)].into(),
+            ..Experiment::default()
+        };
         let (mut run, mut rng, mut drift) = (Run::default(), Rng::new(seed), 100.0);
-        run.provenance.arms = names.to_vec();
+        run.provenance.arms = names.iter().cloned().collect();
         let verdicts = (0..40).map(|repeat| {
             drift *= 1.0 + 0.05 * f64::from(rng.normal());
             for (arm, speed) in names.iter().zip([1.0, speed]) {

@@ -1,7 +1,9 @@
 //! Turns samples into figures, and pairs of arms into ratios.
 
+use super::quality::Qualities;
 use crate::evidence::Run;
-use crate::metric::{Fold, Metric, Metrics};
+use crate::experiment::{Arm, Experiment};
+use crate::metric::{Fold, MIB, Metric, Metrics};
 use crate::stats::{self, Estimate};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,7 +20,7 @@ pub fn fold(metric: Metric, values: &[f64]) -> Option<Estimate> {
     let each = values.iter().copied();
     match metric.fold() {
         Fold::Timed => stats::median_estimate(values, LEVEL),
-        Fold::Counted => stats::median(each).map(Estimate::point),
+        Fold::Counted | Fold::Scored => stats::median(each).map(Estimate::point),
         Fold::Peak => each.reduce(f64::max).map(Estimate::point),
         Fold::Mean => stats::mean(each).map(Estimate::point),
     }
@@ -41,10 +43,39 @@ pub fn pairs(run: &Run, metric: Metric, arms: [&str; 2], step: usize) -> Vec<(f6
     stretches.into_iter().filter_map(|stretch| median(arms[0], stretch).zip(median(arms[1], stretch))).collect()
 }
 
-pub fn ratio(run: &Run, metric: Metric, arms: [&str; 2]) -> Option<Estimate> {
-    if metric.fold() == Fold::Timed {
-        return stats::paired_ratio(&pairs(run, metric, arms, 1), LEVEL);
+/// One run of an experiment, as figures.
+pub struct Measured<'a> {
+    pub experiment: &'a Experiment,
+    pub run: &'a Run,
+    pub qualities: Qualities<'a>,
+}
+
+impl<'a> Measured<'a> {
+    pub fn new(experiment: &'a Experiment, run: &'a Run) -> Self {
+        Self { experiment, run, qualities: Qualities::new(experiment, run) }
     }
-    let [a, b] = arms.map(|arm| fold(metric, &run.values(arm, metric)));
-    quotient(a?.value, b?.value)
+
+    /// The figures of an arm that come from no sample.
+    pub fn unsampled(&self, arm: &Arm) -> Figures {
+        let mut figures = self.qualities.overall(arm);
+        let size = self.run.provenance.models.get(&arm.model).map(|model| Estimate::point(model.bytes as f64 / MIB));
+        figures.extend(size.map(|size| (Metric::ModelSize, size)));
+        figures
+    }
+
+    /// A value from each sample, or else the arm's only one.
+    pub fn values(&self, arm: &str, metric: Metric) -> Vec<f64> {
+        if metric.is_sampled() {
+            return self.run.values(arm, metric);
+        }
+        Vec::from_iter(self.experiment.arm(arm).and_then(|arm| Some(self.unsampled(arm).get(&metric)?.value)))
+    }
+
+    pub fn ratio(&self, metric: Metric, arms: [&str; 2]) -> Option<Estimate> {
+        if metric.fold() == Fold::Timed {
+            return stats::paired_ratio(&pairs(self.run, metric, arms, 1), LEVEL);
+        }
+        let [a, b] = arms.map(|arm| fold(metric, &self.values(arm, metric)));
+        quotient(a?.value, b?.value)
+    }
 }

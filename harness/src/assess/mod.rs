@@ -2,19 +2,26 @@
 
 mod bounds;
 mod change;
+mod earlier;
 mod figures;
+mod quality;
+mod verdict;
 
 pub use change::{Change, Comparison, comparisons};
+pub use earlier::Earlier;
 pub use figures::{Figures, LEVEL};
+pub use quality::TextResult;
+pub use verdict::{Noise, Ruling, Verdict};
 
 use crate::error::Stop;
 use crate::evidence::Run;
-use crate::experiment::{Arm, Experiment, Program};
+use crate::experiment::{Against, Arm, Experiment, Program};
 use crate::metric::Metric;
-use crate::oracle::{self, Kind, Outcome};
+use crate::oracle::{self, Finding, Kind, Outcome};
 use bounds::BoundResult;
-use figures::{figures, ratio};
+use figures::{Measured, figures};
 use serde::{Deserialize, Serialize};
+use std::collections::HashMap;
 
 /// The metrics that are shown as a share of the baseline's.
 pub const RELATIVE: [Metric; 7] =
@@ -22,12 +29,16 @@ pub const RELATIVE: [Metric; 7] =
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Assessment {
-    /// What makes the run fail. If there is nothing, it passes.
+    #[serde(default)]
+    pub verdict: Verdict,
+    /// What makes the run fail.
     pub failures: Vec<String>,
     pub results: Vec<ArmResult>,
     pub checks: Vec<CheckResult>,
     pub bounds: Vec<BoundResult>,
     pub comparisons: Vec<Comparison>,
+    #[serde(default)]
+    pub quality: Vec<TextResult>,
 }
 
 impl Assessment {
@@ -37,7 +48,7 @@ impl Assessment {
     }
 
     /// Adds a failure for each failed oracle, broken bound and regression.
-    pub fn count_failed_verdicts(&mut self) {
+    fn count_failed_verdicts(&mut self) {
         for check in self.checks.iter().filter(|check| check.outcome == Outcome::Fail) {
             self.failures.push(format!("`{}` fails the {} oracle", check.arms.join("`, `"), check.oracle));
         }
@@ -51,6 +62,11 @@ impl Assessment {
 
     pub fn has(&self, change: Change) -> bool {
         self.comparisons.iter().any(|comparison| comparison.change == change)
+    }
+
+    pub fn worst_change(&self) -> Option<Change> {
+        let worst_first = [Change::Regressed, Change::Inconclusive, Change::Improved, Change::Unchanged];
+        worst_first.into_iter().find(|&change| self.has(change))
     }
 }
 
@@ -96,18 +112,26 @@ pub struct CheckResult {
     pub detail: String,
 }
 
-pub fn assess(experiment: &Experiment, runs: &[Run]) -> Assessment {
+/// `earlier` is the run that `compare` judges these against.
+pub fn assess(experiment: &Experiment, runs: &[Run], earlier: Option<&Earlier>) -> Assessment {
     let mut assessment = Assessment::default();
-    for run in runs {
+    let shards: Vec<_> = runs.iter().map(|run| Measured::new(experiment, run)).collect();
+    for shard @ Measured { run, .. } in &shards {
         let covered = experiment.bounds.iter().filter(|bound| run.covers(&bound.arm));
         assessment.checks.extend(checks(experiment, run));
-        assessment.bounds.extend(covered.map(|bound| bounds::judge(run, bound)));
+        assessment.bounds.extend(covered.map(|bound| bounds::judge(shard, bound)));
         assessment.comparisons.extend(comparisons(experiment, run));
     }
+    let mut outcomes = HashMap::new();
+    for (arm, check) in assessment.checks.iter().flat_map(|check| check.arms.iter().map(move |arm| (arm, check))) {
+        let worst = outcomes.entry(arm).or_insert(check.outcome);
+        *worst = check.outcome.max(*worst);
+    }
     for arm in &experiment.arms {
-        let Some(run) = runs.iter().find(|run| run.covers(&arm.name)) else { continue };
-        assessment.failures.extend(arm_failure(run, arm));
-        assessment.results.push(arm_result(run, arm, &assessment.checks));
+        let Some(shard) = shards.iter().find(|shard| shard.run.covers(&arm.name)) else { continue };
+        assessment.failures.extend(arm_failure(shard.run, arm));
+        assessment.results.push(arm_result(shard, arm, *outcomes.get(&arm.name).unwrap_or(&Outcome::NoReference)));
+        assessment.quality.extend(shard.qualities.by_text(arm));
     }
     let is_ours = |result: &&ArmResult| experiment.arm(&result.arm).is_some_and(|arm| arm.program == Program::Head);
     let mut ours = assessment.results.iter().filter(is_ours).peekable();
@@ -115,6 +139,14 @@ pub fn assess(experiment: &Experiment, runs: &[Run]) -> Assessment {
         assessment.failures.push("every arm was refused".to_owned());
     }
     assessment.count_failed_verdicts();
+    if let Some(earlier) = earlier {
+        let added = earlier::judge(experiment, &shards, earlier);
+        assessment.failures.extend(added.failures);
+        assessment.checks.extend(added.checks);
+        assessment.comparisons = added.comparisons;
+    }
+    let timed: Vec<_> = runs.iter().chain(earlier.into_iter().flat_map(|earlier| &earlier.runs)).collect();
+    assessment.verdict = Verdict::new(experiment, &timed, &assessment);
     assessment
 }
 
@@ -132,36 +164,43 @@ fn arm_failure(run: &Run, arm: &Arm) -> Option<String> {
     Some(format!("`{}` {problem}", arm.name))
 }
 
-fn arm_result(run: &Run, arm: &Arm, checks: &[CheckResult]) -> ArmResult {
+fn arm_result(shard: &Measured, arm: &Arm, oracle: Outcome) -> ArmResult {
+    let run = shard.run;
     let samples: Vec<_> = run.samples_of(&arm.name).collect();
     let turn = |turn| figures(&samples.iter().filter_map(|sample| sample.turns.get(turn)).collect::<Vec<_>>());
-    let of_baseline = |metric| Some((metric, ratio(run, metric, [&arm.name, arm.baseline.as_ref()?])?));
-    let outcomes = checks.iter().filter(|check| check.arms.contains(&arm.name)).map(|check| check.outcome);
+    let of_baseline = |metric| Some((metric, shard.ratio(metric, [&arm.name, arm.baseline.as_ref()?])?));
+    let mut all = figures(&samples.iter().map(|sample| &sample.metrics).collect::<Vec<_>>());
+    all.extend(shard.unsampled(arm));
     ArmResult {
         arm: arm.name.clone(),
         stop: run.stops.get(&arm.name).cloned(),
-        oracle: outcomes.max().unwrap_or(Outcome::NoReference),
+        oracle,
         samples: samples.len(),
-        figures: figures(&samples.iter().map(|sample| &sample.metrics).collect::<Vec<_>>()),
+        figures: all,
         of_baseline: RELATIVE.into_iter().filter_map(of_baseline).collect(),
         turns: (0..samples.iter().map(|sample| sample.turns.len()).max().unwrap_or(0)).map(turn).collect(),
     }
 }
 
 fn checks(experiment: &Experiment, run: &Run) -> Vec<CheckResult> {
-    let mut results: Vec<((usize, usize), CheckResult)> = Vec::new();
+    let (mut results, mut places) = (Vec::new(), HashMap::new());
     for check in experiment.checks.iter().filter(|check| run.covers(&check.arm)) {
         let (Some(arm), Some(oracle)) = (experiment.arm(&check.arm), experiment.oracles.get(check.oracle)) else {
             continue;
         };
-        let (key, (outcome, detail)) = ((check.oracle, arm.setup), oracle::judge(experiment, run, check));
-        match results.iter_mut().find(|(known, result)| *known == key && result.detail == detail) {
-            Some((_, result)) => result.arms.push(arm.name.clone()),
-            None => {
-                let (arms, against) = (vec![arm.name.clone()], check.against.arm().cloned());
-                results.push((key, CheckResult { oracle: oracle.kind, arms, against, outcome, detail }));
-            }
+        let (outcome, detail) = oracle::judge(experiment, run, check);
+        // An oracle without a bound passes nothing. It has a row only to say why it could not measure.
+        let stands_alone = check.against == Against::Absent && !check.required;
+        let has_measured = matches!(run.finding(check.oracle, arm.setup), Some(Finding::Quality(_)));
+        if oracle.only_measures() && (outcome == Outcome::Pass || stands_alone && has_measured) {
+            continue;
         }
+        let at = *places.entry((check.oracle, arm.setup, detail.clone())).or_insert(results.len());
+        if at == results.len() {
+            let against = check.against.arm().cloned();
+            results.push(CheckResult { oracle: oracle.kind, arms: Vec::new(), against, outcome, detail });
+        }
+        results[at].arms.push(arm.name.clone());
     }
-    results.into_iter().map(|(_, result)| result).collect()
+    results
 }

@@ -1,27 +1,31 @@
 //! `strata-bench compare`.
 
 use super::gate::Leniency;
-use crate::assess::{self, Assessment, Change, CheckResult, Comparison, LEVEL};
+use super::{destination, verify};
+use crate::assess::{Change, Earlier};
 use crate::console::note;
 use crate::error::refuse;
 use crate::evidence::Run;
 use crate::experiment::Arm;
 use crate::host::files;
-use crate::oracle::{self, Kind, Outcome};
-use crate::report::{self, Report, document};
-use crate::stats;
+use crate::report::{self, Report};
 use anyhow::Result;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The earlier run
+    #[arg(value_parser = files::path_argument())]
     base: PathBuf,
     /// The run to judge
+    #[arg(value_parser = files::path_argument())]
     head: PathBuf,
-    /// The folder for summary.md and junit.xml
-    #[arg(short, long, value_name = "DIR", default_value = "out/compare")]
+    /// The folder for the report, with summary.md and junit.xml
+    #[arg(short, long, value_name = "DIR", default_value = "out/compare", value_parser = files::path_argument())]
     out: PathBuf,
+    /// Replace the report's files in that folder, whoever wrote them
+    #[arg(long)]
+    force: bool,
     #[command(flatten)]
     leniency: Leniency,
 }
@@ -34,61 +38,53 @@ fn side<'a>(report: &'a Report, arm: &str) -> Option<Side<'a>> {
 }
 
 pub fn compare(args: &Args) -> Result<bool> {
-    let (base, head) = (Report::read(&args.base)?, Report::read(&args.head)?);
-    if args.out.join(report::FILE).exists() {
-        refuse!("{} holds a finished run; choose another --out", args.out.display());
-    }
-    // The verdict must not rest on what a report says of itself.
-    let mut assessment = assess::assess(&head.experiment, &head.runs);
-    let mut added = Assessment::default();
-    let mut shared = 0;
-    for ours in assessment.results.iter().filter_map(|result| side(&head, &result.arm)) {
-        let theirs = side(&base, &ours.0.name);
-        if let Some(difference) = theirs.and_then(|theirs| difference(theirs, ours)) {
-            refuse!("the runs cannot be compared: in `{}` {difference}", ours.0.name);
-        }
-        shared += usize::from(theirs.is_some());
-        let ran = |(arm, run): &Side| !run.stops.contains_key(&arm.name);
-        match theirs.filter(ran) {
-            Some(_) if !ran(&ours) => {
-                added.failures.push(format!("`{}` ran in the base, and no longer does", ours.0.name))
-            }
-            Some(theirs) => {
-                judge(&head, ours, theirs, "base", &mut added);
-                added.checks.extend((!args.leniency.allow_changed_tokens).then(|| unchanged(ours, theirs)));
-            }
-            None => {
-                let baseline = ours.0.baseline.as_ref().and_then(|name| side(&head, name)).filter(ran);
-                baseline.into_iter().for_each(|baseline| judge(&head, ours, baseline, &baseline.0.name, &mut added));
-            }
-        }
-    }
-    if shared == 0 {
-        let names =
-            |report: &Report| report.experiment.arms.iter().map(|arm| &*arm.name).collect::<Vec<_>>().join("; ");
-        refuse!(
-            "the runs cannot be compared: their arms differ. One has {}, and the other {}",
-            names(&base),
-            names(&head)
-        );
-    }
-    added.count_failed_verdicts();
-    assessment.failures.extend(added.failures);
-    assessment.checks.extend(added.checks);
-    assessment.comparisons = added.comparisons;
-
-    let mut report = Report { assessment, ..head };
-    for run in &mut report.runs {
+    let (base, mut head) = (Report::read(&args.base)?, Report::read(&args.head)?);
+    check_alike(&base, &head)?;
+    for run in &mut head.runs {
         let build = base.runs.first().and_then(|run| run.provenance.programs.get("head"));
         run.provenance.programs.extend(build.map(|build| ("base".to_owned(), build.clone())));
     }
-    files::write_together(&report.verdict_files().map(|(name, text)| (args.out.join(name), text)))?;
-    document::print(&report.brief());
+    let same_tokens = !args.leniency.allow_changed_tokens;
+    // The verdict must not rest on what a report says of itself.
+    let earlier = Some(Earlier { experiment: base.experiment, runs: base.runs, same_tokens });
+    let report = Report { earlier, ..head }.recomputed();
+    if !args.force {
+        check_room(&report, &args.out)?;
+    }
+    report.write(&args.out)?;
+    report.print();
     if report.assessment.has(Change::Inconclusive) {
         note!("To settle what is inconclusive, run both sides with more repeats (at least 4), or use `gate`.");
     }
     note!("For a pull request, paste {}", args.out.join(report::SUMMARY).display());
     Ok(args.leniency.accepts(&report.assessment))
+}
+
+/// A comparison that was not edited holds nobody's work, so the next one takes its place. All else is refused.
+fn check_room(report: &Report, folder: &Path) -> Result<()> {
+    let adds_up = |old: &Report| verify::problems(old, folder).is_ok_and(|problems| problems.is_empty());
+    let Some(old) = Report::read(folder).ok().filter(|old| old.earlier.is_some() && adds_up(old)) else {
+        return destination::check_no_run(folder);
+    };
+    let (old, new) = (old.files()?, report.files()?);
+    let added = new.iter().map(|(name, _)| &**name).filter(|name| old.iter().all(|(known, _)| known != name));
+    destination::check_free(folder, &added.collect::<Vec<_>>())
+}
+
+fn check_alike(base: &Report, head: &Report) -> Result<()> {
+    let both = |arm: &Arm| side(base, &arm.name).zip(side(head, &arm.name));
+    let shared: Vec<_> = head.experiment.arms.iter().filter_map(both).collect();
+    if shared.is_empty() {
+        let [base, head] = [base, head]
+            .map(|report| report.experiment.arms.iter().map(|arm| &*arm.name).collect::<Vec<_>>().join("; "));
+        refuse!("the runs cannot be compared: their arms differ. One has {base}, and the other {head}");
+    }
+    for (theirs, ours) in shared {
+        if let Some(difference) = difference(theirs, ours) {
+            refuse!("the runs cannot be compared: in `{}` {difference}", ours.0.name);
+        }
+    }
+    Ok(())
 }
 
 /// What makes the two sides unlike, apart from the program and its options.
@@ -101,33 +97,9 @@ fn difference(base: Side, head: Side) -> Option<String> {
             let keys = workload.into_iter().filter(|(key, _)| key != "file");
             facts.extend(keys.map(|(key, value)| (format!("workload's {key}"), value.to_string())));
         }
-        facts.extend(
-            run.samples_of(&arm.name).take(1).map(|sample| ("workload's prompt".to_owned(), sample.prompt.clone())),
-        );
+        facts.extend(run.samples_of(&arm.name).map(|sample| ("workload's prompt".to_owned(), sample.prompt.clone())));
         facts
     };
     let ((what, theirs), (_, ours)) = facts(base).into_iter().zip(facts(head)).find(|(theirs, ours)| theirs != ours)?;
     Some(format!("the {what} differs: {theirs} against {ours}"))
-}
-
-fn judge(head: &Report, ours: Side, theirs: Side, against: &str, added: &mut Assessment) {
-    for (&metric, &tolerance) in &head.experiment.tolerances {
-        let [a, b] = [ours, theirs].map(|(arm, run)| run.values(&arm.name, metric));
-        if !a.is_empty() || !b.is_empty() {
-            let ratio = stats::unpaired_ratio(&a[..a.len().min(100)], &b[..b.len().min(100)], LEVEL);
-            added.comparisons.push(Comparison::new(metric, [&ours.0.name, against], [&a, &b], ratio, LEVEL, tolerance));
-        }
-    }
-}
-
-fn unchanged((arm, ours): Side, (_, theirs): Side) -> CheckResult {
-    let (same, all) =
-        oracle::same_outputs(ours.samples_of(&arm.name), &theirs.samples_of(&arm.name).collect::<Vec<_>>());
-    CheckResult {
-        oracle: Kind::Exact,
-        arms: vec![arm.name.clone()],
-        against: Some("base".to_owned()),
-        outcome: Outcome::of(same == all),
-        detail: format!("{same} of {all} timed samples have the same tokens"),
-    }
 }

@@ -1,11 +1,11 @@
 //! `strata-bench gate`.
 
+use super::destination::Destination;
 use super::run;
 use crate::assess::{Assessment, Change};
 use crate::console::note;
 use crate::error::{BadInput, refuse};
 use crate::host::files;
-use crate::journal::Destination;
 use crate::manifest::{self, Builds};
 use crate::programs::Programs;
 use crate::report;
@@ -55,6 +55,7 @@ pub fn gate(args: &Args) -> Result<bool> {
     let mut programs = Programs::default();
     programs.add_build("base", &program(&args.base)?)?;
     programs.add_build("head", &args.head.as_deref().map_or_else(|| Ok(std::env::current_exe()?), program)?)?;
+    let experiment = run::with_sizes(experiment, &args.request, builds)?;
     let arms = experiment.arms.iter().map(|arm| arm.name.clone()).collect();
     let report = run::execute(experiment, arms, &programs, &folder, args.destination.resume, false)?;
     run::conclude(&report, &folder)?;

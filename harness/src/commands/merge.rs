@@ -1,10 +1,10 @@
 //! `strata-bench merge`.
 
+use super::destination::Destination;
 use super::run;
 use crate::error::refuse;
 use crate::evidence::Run;
 use crate::host::files;
-use crate::journal::Destination;
 use crate::report::Report;
 use anyhow::Result;
 use std::path::PathBuf;
@@ -12,10 +12,10 @@ use std::path::PathBuf;
 #[derive(clap::Args)]
 pub struct Args {
     /// The folder of each shard
-    #[arg(required = true, value_name = "DIR")]
+    #[arg(required = true, value_name = "DIR", value_parser = files::path_argument())]
     shards: Vec<PathBuf>,
     /// The folder for the whole [default: out/NAME, or the next free out/NAME-2, ...]
-    #[arg(short, long, value_name = "DIR")]
+    #[arg(short, long, value_name = "DIR", value_parser = files::path_argument())]
     out: Option<PathBuf>,
     /// Replace the run that is in that folder
     #[arg(long)]
@@ -56,7 +56,9 @@ fn conflict(run: &Run, other: &Run) -> Option<String> {
     };
     let twice = ours.arms.iter().find(|arm| other.covers(arm)).map(|arm| format!("`{arm}` is in two of them"));
     let model = ours.models.iter().find(|(name, id)| theirs.models.get(*name).is_some_and(|other| other != *id));
+    let input = ours.inputs.iter().find(|(name, id)| theirs.inputs.get(*name).is_some_and(|other| other != *id));
+    let file = model.map(|(name, _)| name).or(input.map(|(name, _)| name));
     twice
-        .or(model.map(|(name, _)| format!("their files of {name} differ")))
+        .or(file.map(|name| format!("their files of {name} differ")))
         .or((source(run) != source(other)).then(|| "they come from different builds".to_owned()))
 }

@@ -1,6 +1,7 @@
 //! A file for each of the larger commands. Each returns whether everything that it judged passed.
 
 pub mod compare;
+pub mod destination;
 pub mod gate;
 pub mod merge;
 pub mod run;

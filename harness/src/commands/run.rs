@@ -1,25 +1,27 @@
 //! `strata-bench run`.
 
+use super::destination::Destination;
 use crate::console::note;
 use crate::error::{BadInput, refuse};
 use crate::evidence::Provenance;
 use crate::experiment::{Against, Experiment, Program};
 use crate::host::files;
 use crate::host::machine::{self, Machine};
-use crate::interrupt;
-use crate::journal::{self, Destination, Journal};
+use crate::journal::{self, Journal};
 use crate::manifest::{self, Builds};
 use crate::model::{self, Models};
 use crate::oracle::reference::References;
 use crate::programs::{self, Programs};
 use crate::progress::Progress;
 use crate::report::document::{self, Block};
-use crate::report::format::number;
+use crate::report::format::{count, number};
 use crate::report::{self, Report};
 use crate::runner::Runner;
 use crate::workload::Library;
+use crate::{inputs, interrupt};
 use anyhow::{Result, anyhow};
 use serde_json::json;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use strata_runtime::{Options, Plan};
 
@@ -39,7 +41,7 @@ pub struct Args {
     #[arg(long)]
     profile: bool,
     /// The llama-server program for the manifest's peers
-    #[arg(long, env = "LLAMA_SERVER", value_name = "PATH")]
+    #[arg(long, env = "LLAMA_SERVER", value_name = "PATH", value_parser = files::path_argument())]
     llama_server: Option<PathBuf>,
 }
 
@@ -50,21 +52,31 @@ fn parse_shard(text: &str) -> Result<(usize, usize), &'static str> {
 
 pub fn run(args: &Args) -> Result<bool> {
     let experiment = manifest::load(&args.request, Builds::Head)?;
+    let suffix = args.shard.map(|(shard, count)| format!("-shard-{shard}-of-{count}")).unwrap_or_default();
+    let name = files::slug(&experiment.name) + &suffix;
+    let folder = (!args.dry_run).then(|| args.destination.folder(&name)).transpose()?;
+    let experiment = with_sizes(experiment, &args.request, Builds::Head)?;
     let (shard, count) = args.shard.unwrap_or((1, 1));
     let arms = experiment.shard(shard - 1, count);
     if arms.is_empty() {
         note!("Shard {shard} of {count} has no arms, as those that are compared stay together.");
     }
-    if args.dry_run {
-        return dry_run(&experiment, &arms).map(|()| true);
-    }
-    let suffix = args.shard.map(|(shard, count)| format!("-shard-{shard}-of-{count}")).unwrap_or_default();
-    let folder = args.destination.folder(&(files::slug(&experiment.name) + &suffix))?;
+    let Some(folder) = folder else { return dry_run(&experiment, &arms).map(|()| true) };
     let mut programs = Programs::default();
     programs.add_build("head", &std::env::current_exe()?)?;
     programs.add_peers(&experiment, &arms, args.llama_server.as_deref())?;
     let report = execute(experiment, arms, &programs, &folder, args.destination.resume, args.profile)?;
     conclude(&report, &folder)
+}
+
+/// The experiment again, if it asks for the largest model. That takes fetching them all.
+pub fn with_sizes(experiment: Experiment, request: &manifest::Request, builds: Builds) -> Result<Experiment> {
+    if !experiment.asks_for_largest {
+        return Ok(experiment);
+    }
+    let models = model::open_all(&experiment, &experiment.shard(0, 1))?;
+    let largest = experiment.arms.iter().rev().max_by_key(|arm| models[&arm.model].bytes);
+    manifest::load_with_largest(request, builds, largest.map(|arm| &*arm.model))
 }
 
 /// Runs some arms of an experiment to the end, and writes the report.
@@ -76,34 +88,49 @@ pub fn execute(
     resume: bool,
     profile: bool,
 ) -> Result<Report> {
-    if resume && journal::is_finished(folder) {
-        let report = Report::read(folder)?;
-        if !report.experiment.same_as(&experiment) || report.runs.iter().any(|run| run.provenance.arms != arms) {
-            refuse!("{} holds a finished run of another experiment; choose another --out", folder.display());
-        }
-        return Ok(report);
-    }
     let machine = Machine::describe();
     check_gpu(&experiment, &arms, &machine)?;
     let references = References::of(&experiment)?;
     let models = model::open_all(&experiment, &arms)?;
     let library = rehearse(&experiment, &arms, &models)?;
     let ids = models.iter().map(|(name, model)| Ok((name.clone(), model.id()?))).collect::<Result<_>>()?;
-    let provenance =
-        Provenance { started: machine::now(), machine, programs: programs.builds.clone(), models: ids, arms };
+    let provenance = Provenance {
+        started: machine::now(),
+        machine,
+        programs: programs.builds.clone(),
+        models: ids,
+        inputs: inputs::digests(&experiment, &arms, &library)?,
+        environment: inputs::environment(),
+        arms: arms.into_iter().collect(),
+    };
+    if resume && journal::is_finished(folder) {
+        return finished(folder, &experiment, &provenance);
+    }
     let mut journal = Journal::open(folder, &experiment, provenance, resume)?;
     let advice = format!("What was measured is kept in {}; to go on, run the command with --resume.", folder.display());
     interrupt::watch(format!("Interrupted. {advice}"))?;
     let (models, references, progress) = (&models, &references, Progress::new());
     Runner { experiment: &experiment, models, programs, references, library, journal: &mut journal, progress, profile }
         .run()
-        .and_then(|()| journal.finish(experiment))
+        .and_then(|()| journal.finish())
         .map_err(|error| if error.is::<BadInput>() { error } else { anyhow!("{error:#}\n{advice}") })
+}
+
+/// The report of a run that is resumed after its end.
+fn finished(folder: &Path, experiment: &Experiment, now: &Provenance) -> Result<Report> {
+    let (report, name) = (Report::read(folder)?, folder.display());
+    if !report.experiment.same_as(experiment) || report.earlier.is_some() {
+        refuse!("{name} holds a finished run of another experiment; choose another --out");
+    }
+    if let Some(what) = report.runs.iter().find_map(|run| now.change_since(&run.provenance)) {
+        refuse!("{name} holds a finished run, and {what} changed since; choose another --out, or use --force");
+    }
+    Ok(report)
 }
 
 /// Refuses a run that is all for a GPU on a machine with none, before a model of many GiB is fetched for it.
 fn check_gpu(experiment: &Experiment, arms: &[String], machine: &Machine) -> Result<()> {
-    let mut arms = experiment.arms.iter().filter(|arm| arms.contains(&arm.name)).peekable();
+    let mut arms = experiment.named(arms).peekable();
     if arms.peek().is_none_or(|first| manifest::is_path("model", &first.model)) {
         return Ok(());
     }
@@ -119,7 +146,7 @@ fn check_gpu(experiment: &Experiment, arms: &[String], machine: &Machine) -> Res
 
 /// Prints a report's tables and verdict.
 pub fn conclude(report: &Report, folder: &Path) -> Result<bool> {
-    document::print(&report.brief());
+    report.print();
     note!("The report is {}", folder.join(report::WHOLE).display());
     if report.assessment.all_refused() {
         refuse!("every arm was refused");
@@ -130,13 +157,14 @@ pub fn conclude(report: &Report, folder: &Path) -> Result<bool> {
 /// Makes a prompt of every workload and oracle, so that a missing or short file is found before anything runs.
 fn rehearse(experiment: &Experiment, arms: &[String], models: &Models) -> Result<Library> {
     let mut library = Library::new(&experiment.root);
-    for arm in experiment.arms.iter().filter(|arm| arms.contains(&arm.name)) {
+    let mut tried = HashSet::new();
+    for arm in experiment.named(arms) {
         library.script(&models[&arm.model], &arm.workload, 0)?;
-        for check in
-            experiment.checks.iter().filter(|check| check.arm == arm.name && check.against != Against::Recording)
-        {
+        for check in experiment.checks.with(&arm.name).filter(|check| check.against != Against::Recording) {
             let oracle = &experiment.oracles[check.oracle];
-            oracle.prompt(&mut library, &models[&arm.model], oracle.prompts - 1)?;
+            if tried.insert((check.oracle, &arm.model)) {
+                oracle.prompt(&mut library, &models[&arm.model], oracle.prompts - 1)?;
+            }
         }
     }
     Ok(library)
@@ -147,17 +175,19 @@ fn dry_run(experiment: &Experiment, arms: &[String]) -> Result<()> {
     let mut library = rehearse(experiment, arms, &models)?;
     let mut rows =
         vec![["arm", "fits", "device", "context", "VRAM MiB", "RAM MiB", "KV MiB"].map(str::to_owned).to_vec()];
-    let mut reasons = Vec::new();
-    for arm in experiment.arms.iter().filter(|arm| arms.contains(&arm.name)) {
+    let (mut reasons, mut plans) = (Vec::new(), HashMap::new());
+    for arm in experiment.named(arms) {
         let (model, mut row) = (&models[&arm.model], vec![arm.name.clone()]);
         let needed = library.script(model, &arm.workload, 0)?.context();
         let options: Options = serde_json::from_value(programs::options(experiment, arm, model).into())
             .map_err(|error| BadInput(format!("{}: {error}", arm.name)))?;
-        let plan = (arm.program == Program::Head).then(|| match Plan::new(&options) {
-            Ok(plan) if plan.max_context < needed => {
-                Err(format!("the workload needs a context of {needed}, and it has {}", plan.max_context))
+        let plan = (arm.program == Program::Head).then(|| {
+            match &*plans.entry(arm.setup).or_insert_with(|| Plan::new(&options)) {
+                Ok(plan) if plan.max_context < needed => {
+                    Err(format!("the workload needs a context of {needed}, and it has {}", plan.max_context))
+                }
+                plan => plan.clone().map_err(|error| error.to_string()),
             }
-            plan => plan.map_err(|error| error.to_string()),
         });
         match plan {
             None => row.push("unknown".to_owned()),
@@ -172,7 +202,7 @@ fn dry_run(experiment: &Experiment, arms: &[String]) -> Result<()> {
         }
         rows.push(row);
     }
-    let count = format!("{} arms, {} repeats each.", arms.len(), experiment.schedule.repeats);
-    document::print(&[Block::Table(rows), Block::List(reasons), Block::Text(count)]);
+    let size = format!("{}, with {} of each.", count(arms.len(), "arm"), count(experiment.schedule.repeats, "repeat"));
+    document::print(&[Block::Table(rows), Block::List(reasons), Block::Text(size)]);
     Ok(())
 }

@@ -4,6 +4,7 @@ pub mod child;
 pub mod http;
 pub mod llama;
 pub mod protocol;
+mod sketch;
 pub mod worker;
 pub mod worker_client;
 

@@ -59,7 +59,7 @@ pub struct Score {
     pub first: usize,
     /// For each position, the tokens whose log-probabilities are wanted.
     pub ids: Vec<Vec<Token>>,
-    /// A file for the whole distributions.
+    /// A file for sketches of the distributions.
     pub save: Option<PathBuf>,
     /// Such a file from another arm, to compare with.
     pub against: Option<PathBuf>,

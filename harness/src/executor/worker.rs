@@ -1,11 +1,11 @@
 //! The child's side: one engine, driven through its public API by commands on standard input.
 
 use super::protocol::{Command, Reply, Score, Scored, VERSION};
+use super::sketch::Sketches;
 use super::{Counters, Generation, Request};
 use crate::error::Stop;
 use crate::evidence::{Build, Operation, Profile};
-use std::fs::File;
-use std::io::{Read, Write};
+use std::io::Write;
 use std::ops::ControlFlow;
 use std::sync::mpsc;
 use std::time::Instant;
@@ -126,23 +126,13 @@ fn profile(engine: &Engine, on: bool) -> Result<Profile, Stop> {
 }
 
 fn score(engine: &Engine, request: &Score) -> Result<Vec<Scored>, Stop> {
-    let mut save = request.save.as_ref().map(File::create).transpose().map_err(Stop::failed)?;
-    let mut against = request.against.as_ref().map(File::open).transpose().map_err(Stop::failed)?;
+    let mut sketches = Sketches::open(request.save.as_deref(), request.against.as_deref())?;
     let mut position = |ids: &[Token], logits: &[f32]| -> anyhow::Result<Scored> {
         anyhow::ensure!(logits.iter().all(|logit| logit.is_finite()), "the logits are not finite");
         let ours = log_softmax(logits);
-        if let Some(file) = &mut save {
-            file.write_all(&logits.iter().flat_map(|logit| logit.to_le_bytes()).collect::<Vec<_>>())?;
-        }
-        let compare = |file: &mut File| -> std::io::Result<_> {
-            let mut bytes = vec![[0; 4]; logits.len()];
-            file.read_exact(bytes.as_flattened_mut())?;
-            let theirs: Vec<f32> = bytes.into_iter().map(f32::from_le_bytes).collect();
-            Ok((divergence(&log_softmax(&theirs), &ours), best(&theirs)))
-        };
         let wanted = |&id: &Token| ours.get(id as usize).copied().ok_or_else(|| anyhow::anyhow!("no token {id}"));
         let logprobs = ids.iter().map(wanted).collect::<Result<_, _>>()?;
-        Ok(Scored { best: best(logits), logprobs, against: against.as_mut().map(compare).transpose()? })
+        Ok(Scored { best: best(logits), logprobs, against: sketches.next(&ours)? })
     };
     let mut positions = Vec::new();
     engine.logits(&request.tokens, request.prompt, request.first, |at, logits| {
@@ -160,21 +150,4 @@ fn log_softmax(logits: &[f32]) -> Vec<f64> {
     let most = f64::from(logits[best(logits) as usize]);
     let total = most + logits.iter().map(|&logit| (f64::from(logit) - most).exp()).sum::<f64>().ln();
     logits.iter().map(|&logit| f64::from(logit) - total).collect()
-}
-
-/// KL(p || q), given their logarithms.
-fn divergence(p: &[f64], q: &[f64]) -> f64 {
-    p.iter().zip(q).map(|(p, q)| p.exp() * (p - q)).sum()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn divergence_is_weighted_by_the_first_distribution() {
-        let (even, skewed) = (log_softmax(&[5.0, 5.0]), log_softmax(&[0.0, 3f32.ln()]));
-        assert!((divergence(&even, &skewed) - 0.5 * (4f64 / 3.0).ln()).abs() < 1e-7);
-        assert_eq!(divergence(&skewed, &skewed), 0.0);
-    }
 }

@@ -2,6 +2,7 @@
 
 use crate::error::{BadInput, refuse};
 use anyhow::{Context, Result};
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use std::path::{Path, PathBuf};
 
 /// A typed path: under the home folder if it starts with `~`, else relative to `root`.
@@ -10,6 +11,12 @@ pub fn resolve(root: &Path, typed: &str) -> PathBuf {
         (Ok(rest), Some(home)) => home.join(rest),
         _ => root.join(typed),
     }
+}
+
+/// Reads a path on the command line. A shell leaves the `~` of `--out=~/results` alone, and Windows has none.
+pub fn path_argument() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new()
+        .map(|path| path.to_str().map_or_else(|| path.clone(), |typed| resolve(Path::new(""), typed)))
 }
 
 /// A text file in UTF-8 or UTF-16, without its byte-order mark and with plain line ends.

@@ -1,4 +1,4 @@
-//! SHA-256 of bytes, tokens and files. A file's hash is remembered for as long as its size and time stay the same.
+//! SHA-256 of bytes, tokens and files. A file's hash is remembered for as long as the file is not touched.
 
 use super::files;
 use anyhow::{Context, Result};
@@ -36,13 +36,25 @@ fn feed(hasher: &mut Sha256, path: &Path, start: u64, length: u64) -> Result<()>
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
-fn remembered(method: &str, paths: &[PathBuf], compute: impl FnOnce() -> Result<String>) -> Result<String> {
+/// A text that changes whenever one of the files is written or replaced.
+pub fn stamp(paths: &[PathBuf]) -> Result<String> {
     let stamp = |path: &PathBuf| {
         let metadata = path.metadata().with_context(|| format!("cannot read {}", path.display()))?;
-        Ok((path.canonicalize()?, metadata.len(), metadata.modified()?))
+        // A copy can keep the size and the time of modification, but not the time of the last change.
+        #[cfg(unix)]
+        let changed = {
+            use std::os::unix::fs::MetadataExt;
+            (metadata.ctime(), metadata.ctime_nsec())
+        };
+        #[cfg(not(unix))]
+        let changed = metadata.created().ok();
+        Ok((path.canonicalize()?, metadata.len(), metadata.modified()?, changed))
     };
-    let stamps = paths.iter().map(stamp).collect::<Result<Vec<_>>>()?;
-    let note = crate::stock::cache().join("digests").join(of_bytes(format!("{method} {stamps:?}").as_bytes()));
+    Ok(format!("{:?}", paths.iter().map(stamp).collect::<Result<Vec<_>>>()?))
+}
+
+fn remembered(method: &str, paths: &[PathBuf], compute: impl FnOnce() -> Result<String>) -> Result<String> {
+    let note = crate::stock::cache().join("digests").join(of_bytes(format!("{method} {}", stamp(paths)?).as_bytes()));
     if let Some(digest) = std::fs::read_to_string(&note).ok().filter(|digest| digest.len() == 64) {
         return Ok(digest);
     }

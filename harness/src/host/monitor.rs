@@ -9,6 +9,9 @@ use std::time::{Duration, Instant};
 
 const PERIOD: Duration = Duration::from_millis(50);
 
+/// Two ticks of the clock that counts CPU time. Over a short load, its rounding would look like a busy machine.
+const CLOCK_ERROR_S: f64 = 0.02;
+
 /// NVIDIA's management library, if there is a driver.
 pub fn nvml() -> Option<&'static Nvml> {
     static NVML: OnceLock<Option<Nvml>> = OnceLock::new();
@@ -84,8 +87,8 @@ impl Monitor {
         metrics.set(Metric::VramHeld, mib(vram_of(self.pid).or_else(|| rise(vram_in_use()))));
         metrics.set(Metric::RssPeak, mib(peaks.resident));
         metrics.set(Metric::RssHeld, mib(strata_system::resident_bytes(self.pid)));
-        let others =
-            strata_system::cpu_seconds_except(self.pid).zip(self.start.1).map(|(now, then)| (now - then).max(0.0));
+        let others = strata_system::cpu_seconds_except(self.pid).zip(self.start.1);
+        let others = others.map(|(now, then)| (now - then - CLOCK_ERROR_S).max(0.0));
         let cores = others.map(|seconds| seconds / self.start.0.elapsed().as_secs_f64());
         metrics.set(Metric::OtherLoad, cores.map(|cores| (cores * 100.0).round() / 100.0));
         metrics

@@ -8,12 +8,18 @@ use crate::experiment::{Arm, Peer, Program};
 use crate::workload::Workload;
 use anyhow::Result;
 use serde_json::Value;
+use std::collections::{HashMap, HashSet};
+use std::sync::LazyLock;
 use strata_runtime::Options;
 
 /// The value of the `peer` key in our own arms.
 pub const OURS: &str = "strata";
 
 const MOST_ARMS: usize = 4096;
+
+/// The keys of `[engine]` and of `[workload]`, with their defaults.
+static ENGINE: LazyLock<Table> = LazyLock::new(defaults::<Options>);
+static WORKLOAD: LazyLock<Table> = LazyLock::new(defaults::<Workload>);
 
 /// Where a key that arms may vary belongs.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,14 +33,13 @@ impl Section {
     pub fn of(key: &str) -> Option<Self> {
         match key {
             "model" => Some(Self::Model),
-            _ if defaults::<Workload>().contains_key(key) => Some(Self::Workload),
-            _ => defaults::<Options>().contains_key(key).then_some(Self::Engine),
+            _ if WORKLOAD.contains_key(key) => Some(Self::Workload),
+            _ => ENGINE.contains_key(key).then_some(Self::Engine),
         }
     }
 
     pub fn keys() -> impl Iterator<Item = String> {
-        let tables = defaults::<Options>().into_iter().chain(defaults::<Workload>());
-        tables.map(|(key, _)| key).chain(["model".to_owned()])
+        ENGINE.keys().chain(WORKLOAD.keys()).cloned().chain(["model".to_owned()])
     }
 }
 
@@ -43,6 +48,8 @@ pub struct Grid {
     pub arms: Vec<Arm>,
     /// For each arm, every setting that a selector can ask about, defaults included.
     pub views: Vec<Table>,
+    /// The keys whose values every listed arm is combined with.
+    pub swept: Vec<String>,
     /// The baseline that holds when the manifest names none.
     pub baseline: Selector,
 }
@@ -70,15 +77,20 @@ struct Draft {
 
 impl Draft {
     fn with(&self, key: &str, value: Value) -> Self {
+        self.with_shortened(key, value, "")
+    }
+
+    /// The name leaves out `start`, which every value of the key has.
+    fn with_shortened(&self, key: &str, value: Value, start: &str) -> Self {
         let mut draft = self.clone();
-        draft.words.push(format!("{key}={}", shown(&value)));
+        draft.words.push(format!("{key}={}", shown(&value).replacen(start, "", 1)));
         draft.varied.insert(key.to_owned(), value);
         draft
     }
 }
 
 /// Checks one varied setting, and gives it its usual spelling.
-fn setting(source: &Source, path: &str, key: &str, value: &Value) -> Result<Value, BadInput> {
+pub fn setting(source: &Source, path: &str, key: &str, value: &Value) -> Result<Value, BadInput> {
     match Section::of(key) {
         Some(Section::Model) => source.accepted::<Manifest>(path, key, value),
         Some(Section::Workload) => source.accepted::<Workload>(path, key, value),
@@ -129,6 +141,13 @@ fn listed_arms(manifest: &Manifest, source: &Source, baseline: &mut Table) -> Re
     Ok(if drafts.is_empty() { vec![Draft::default()] } else { drafts })
 }
 
+/// The folder that all of these paths are in, with its separator.
+fn common_folder(paths: &[Value]) -> &str {
+    let first = paths[0].as_str().filter(|model| super::is_path("model", model)).unwrap_or_default();
+    let mut folders = first.rmatch_indices(std::path::is_separator).map(|(at, _)| &first[..=at]);
+    folders.find(|folder| paths.iter().all(|path| shown(path).starts_with(folder))).unwrap_or_default()
+}
+
 pub fn expand(manifest: &Manifest, source: &Source, peers: &[(Peer, Selector)], builds: Builds) -> Result<Grid> {
     let mut baseline = Table::new();
     let mut drafts = listed_arms(manifest, source, &mut baseline)?;
@@ -145,7 +164,9 @@ pub fn expand(manifest: &Manifest, source: &Source, peers: &[(Peer, Selector)], 
             Some(Section::Engine) if values.len() > 1 => baseline.insert(key.clone(), values[0].clone()),
             _ => first_workload.insert(key.clone(), values[0].clone()),
         };
-        drafts = drafts.iter().flat_map(|draft| values.iter().map(|value| draft.with(key, value.clone()))).collect();
+        let start = if source.is_from(&path, "--model") { common_folder(&values) } else { "" };
+        let with = |draft: &Draft, value: &Value| draft.with_shortened(key, value.clone(), start);
+        drafts = drafts.iter().flat_map(|draft| values.iter().map(move |value| with(draft, value))).collect();
     }
     if let (Some((peer, _)), Builds::Head) = (peers.first(), builds) {
         baseline = Table::from_iter([("peer".to_owned(), peer.name.as_str().into())]);
@@ -158,12 +179,14 @@ pub fn expand(manifest: &Manifest, source: &Source, peers: &[(Peer, Selector)], 
     common.extend(manifest.model.iter().map(|model| ("model".to_owned(), model.as_str().into())));
 
     let baseline = Selector(if baseline.is_empty() { first_workload } else { baseline });
-    let mut grid = Grid { arms: Vec::new(), views: Vec::new(), baseline };
+    let swept = manifest.sweep.keys().cloned().chain(["peer", "build"].map(str::to_owned)).collect();
+    let mut grid = Grid { arms: Vec::new(), views: Vec::new(), swept, baseline };
+    let (mut names, mut setups) = (HashSet::new(), HashMap::new());
     for draft in &drafts {
-        let (_, view) = arm(manifest, source, &common, draft, Program::Head)?;
         let programs = match builds {
             Builds::Head if peers.is_empty() => vec![(draft.clone(), Program::Head)],
             Builds::Head => {
+                let (_, view) = arm(manifest, source, &common, draft, Program::Head)?;
                 let running = peers.iter().filter(|(_, arms)| arms.matches(&view)).map(|(peer, _)| &peer.name);
                 let theirs =
                     running.map(|name| (draft.with("peer", name.as_str().into()), Program::Peer(name.clone())));
@@ -175,12 +198,11 @@ pub fn expand(manifest: &Manifest, source: &Source, peers: &[(Peer, Selector)], 
         };
         for (draft, program) in programs {
             let (mut arm, view) = arm(manifest, source, &common, &draft, program)?;
-            if grid.arms.iter().any(|other| other.name == arm.name) {
+            if !names.insert(arm.name.clone()) {
                 let place = if manifest.arm.is_empty() { "sweep" } else { "arm" };
                 return Err(source.error(place, format!("two arms are named `{}`", arm.name)).into());
             }
-            let twin = grid.arms.iter().find(|other| other.loads_like(&arm));
-            arm.setup = twin.map_or(grid.arms.len(), |twin| twin.setup);
+            arm.setup = *setups.entry(arm.load()).or_insert(grid.arms.len());
             grid.arms.push(arm);
             grid.views.push(view);
         }
@@ -192,11 +214,11 @@ fn arm(manifest: &Manifest, source: &Source, common: &Table, draft: &Draft, prog
     let name = if draft.words.is_empty() { "default".to_owned() } else { draft.words.join(" ") };
     let mut given = common.clone();
     given.extend(draft.varied.clone());
-    let part = |known: Table| Table::from_iter(given.clone().into_iter().filter(|(key, _)| known.contains_key(key)));
+    let part = |known: &Table| Table::from_iter(given.clone().into_iter().filter(|(key, _)| known.contains_key(key)));
     let Some(model) = given.get("model").map(shown) else {
         refuse!("{}", source.error("", "no model: add `model = \"...\"` at the top, or pass --model"));
     };
-    let workload: Workload = source.typed("workload", &part(defaults::<Workload>()))?;
+    let workload: Workload = source.typed("workload", &part(&WORKLOAD))?;
     if let Err((key, problem)) = workload.check() {
         let table = if manifest.sweep.contains_key(key) { "sweep" } else { "workload" };
         refuse!("{}", source.error(&join(table, key), format!("in arm `{name}`: {problem}")));
@@ -204,7 +226,7 @@ fn arm(manifest: &Manifest, source: &Source, common: &Table, draft: &Draft, prog
     let arm = Arm {
         settings: draft.varied.clone(),
         stand_in: manifest.stand_in.unwrap_or(false) || model.starts_with("synth:"),
-        engine: part(defaults::<Options>()).into_iter().filter(|(key, _)| key != "model").collect(),
+        engine: part(&ENGINE).into_iter().filter(|(key, _)| key != "model").collect(),
         env: manifest.env.iter().chain(&draft.env).map(|(key, value)| (key.clone(), shown(value))).collect(),
         model,
         workload,
@@ -212,8 +234,8 @@ fn arm(manifest: &Manifest, source: &Source, common: &Table, draft: &Draft, prog
         name,
         ..Arm::default()
     };
-    let mut view = defaults::<Options>();
-    view.extend(defaults::<Workload>());
+    let mut view = ENGINE.clone();
+    view.extend(WORKLOAD.clone());
     view.extend([("peer", OURS), ("build", "head")].map(|(key, value)| (key.to_owned(), value.into())));
     view.extend(given);
     view.insert("arm".to_owned(), draft.label.as_deref().unwrap_or_default().into());

@@ -1,6 +1,8 @@
 //! Reads a manifest into an [`Experiment`].
 
 mod arms;
+mod commas;
+mod counterparts;
 mod overrides;
 mod rules;
 mod selector;
@@ -24,9 +26,9 @@ use std::path::{Path, PathBuf};
 pub struct Request {
     #[arg(help = format!("A manifest's file, or the name of a stock one: {}", stock::names().collect::<Vec<_>>().join(", ")))]
     pub manifest: PathBuf,
-    /// Use this model in every arm
+    /// Use this model in every arm; given several times, the models are swept
     #[arg(short, long)]
-    pub model: Option<String>,
+    pub model: Vec<String>,
     /// Change a key, as in `repeats=3`, `kv=q8_0` or `prompt_tokens=512,4K` (a list is swept)
     #[arg(long, value_name = "KEY=VALUE")]
     pub set: Vec<String>,
@@ -85,6 +87,11 @@ pub fn is_path(key: &str, value: &str) -> bool {
 }
 
 pub fn load(request: &Request, builds: Builds) -> Result<Experiment> {
+    load_with_largest(request, builds, None)
+}
+
+/// `largest` is the model that `{ model = "largest" }` picks. Until that is known, it picks the first.
+pub fn load_with_largest(request: &Request, builds: Builds, largest: Option<&str>) -> Result<Experiment> {
     let path = stock::locate(&request.manifest)?;
     let text = files::read_text(&path)?;
     let (mut source, mut table) = Source::parse(&path.display().to_string(), &text)?;
@@ -97,8 +104,9 @@ pub fn load(request: &Request, builds: Builds) -> Result<Experiment> {
 
     let peers = peers(&manifest, &source)?;
     let mut grid = arms::expand(&manifest, &source, &peers, builds)?;
-    let rules = rules::Rules::read(&manifest, &source, &grid, overrides.is_empty(), builds)?;
-    grid.keep(&overrides::filter(&request.only))?;
+    let mut rules = rules::Rules::read(&manifest, &source, &grid, overrides.is_empty(), builds)?;
+    grid.keep(&overrides::filter(&request.only, &grid.views)?)?;
+    let asks_for_largest = rules.name_the_largest(largest.unwrap_or(&grid.arms[0].model));
     let stem = || path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
     let mut experiment = Experiment {
         name: manifest.name.clone().unwrap_or_else(stem),
@@ -110,6 +118,7 @@ pub fn load(request: &Request, builds: Builds) -> Result<Experiment> {
         references: references(&manifest, &root),
         stock_references: manifest.references.is_none(),
         root,
+        asks_for_largest,
         ..Experiment::default()
     };
     rules.bind(grid, &mut experiment);

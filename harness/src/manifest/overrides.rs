@@ -1,30 +1,33 @@
 //! What `--model`, `--set` and `--only` do to a manifest.
 
-use super::arms::Section;
-use super::selector::Selector;
+use super::arms::{Section, setting};
+use super::selector::{Selector, listed};
 use super::source::{Source, Table, join, key_name};
-use super::{Manifest, Request, defaults, is_path};
-use crate::console::note;
-use crate::error::refuse;
+use super::{Manifest, Request, commas, defaults, is_path};
+use crate::error::{BadInput, refuse};
+use crate::host::files;
+use crate::workload::{MOST_TOKENS, Workload};
 use anyhow::Result;
 use serde_json::Value;
+use std::path::Path;
 
 /// Edits the manifest's tree, and returns the arguments that did so.
 pub fn apply(request: &Request, source: &mut Source, root: &mut Table) -> Result<Vec<String>> {
-    let mut arguments = Vec::new();
-    if let Some(model) = &request.model {
-        arguments.push(format!("--model {model}"));
-        set(source, root, "model", model.as_str().into(), "--model")?;
+    let mut arguments: Vec<_> = request.model.iter().map(|model| format!("--model {model}")).collect();
+    match &request.model[..] {
+        [] => {}
+        [model] => set(source, root, "model", model.as_str().into(), "--model")?,
+        models => set(source, root, "model", models.into(), "--model")?,
     }
     for assignment in &request.set {
         let argument = format!("--set {assignment}");
         let Some((key, value)) = assignment.split_once('=') else {
             refuse!("{argument}: expected KEY=VALUE, as in --set repeats=3");
         };
-        if request.model.is_some() && matches!(key_name(key).as_str(), "model" | "sweep.model") {
+        if !request.model.is_empty() && matches!(key_name(key).as_str(), "model" | "sweep.model") {
             refuse!("--model and {argument} both choose the model; give one of them");
         }
-        let value = if key.starts_with("env.") { value.into() } else { parse_value(value) };
+        let value = if key.starts_with("env.") { value.into() } else { typed_value(source, key, value)? };
         set(source, root, key, value, &argument)?;
         arguments.push(argument);
     }
@@ -80,41 +83,50 @@ fn anchor(key: &str, value: &mut Value) {
     }
 }
 
-/// A TOML value, or else bare words, which commas make a list.
-fn parse_value(text: &str) -> Value {
-    let parsed = Source::parse("", &format!("value = {text}")).ok().and_then(|(_, mut table)| table.remove("value"));
-    parsed.unwrap_or_else(|| {
-        let list = text.trim().trim_start_matches('[').trim_end_matches(']');
-        if let Some(number) = grouped_number(list) {
-            // No item of a list starts with a zero, as 024 would in 1,024.
-            if list.contains(",0") {
-                return number.into();
-            }
-            note!("{list} is taken as a list; write {number} for one number, or [{list}] to say that it is a list.");
-        }
-        if list.contains(',') { list.split(',').map(parse_value).collect() } else { list.into() }
-    })
+/// The value of `--set`: the reading of its commas that the key can take.
+fn typed_value(source: &Source, typed_key: &str, text: &str) -> Result<Value, BadInput> {
+    let key = &key_name(typed_key.rsplit('.').next().unwrap_or_default());
+    let is_in_range = |value: Value| {
+        let longest = ("prompt_tokens", MOST_TOKENS.into());
+        let workload = serde_json::from_value::<Workload>(Value::from_iter([longest, (&**key, value)]));
+        workload.map_or(true, |workload| workload.check().is_ok())
+    };
+    let is_possible = |value: &Value| match Section::of(key) {
+        Some(_) => listed(value).iter().all(|item| setting(source, "", key, item).is_ok_and(is_in_range)),
+        None => source.accepted::<Manifest>("", key, value).is_ok(),
+    };
+    let is_prose = matches!(&**key, "name" | "hypothesis" | "references") && !text.starts_with(['"', '\'']);
+    if text.contains(',') && (is_prose || is_path(key, text) && files::resolve(Path::new(""), text).exists()) {
+        return Ok(text.into());
+    }
+    commas::value(&format!("--set {typed_key}"), text, is_possible).map_err(BadInput)
 }
 
-/// The number that this is, if its commas may stand between thousands.
-fn grouped_number(text: &str) -> Option<u64> {
-    let (first, rest) = text.split_once(',')?;
-    let is_grouped = (1..=3).contains(&first.len()) && rest.split(',').all(|group| group.len() == 3);
-    text.replace(',', "").parse().ok().filter(|_| is_grouped && !first.starts_with('0'))
-}
-
-/// The arms that `--only` keeps.
-pub fn filter(only: &[String]) -> Selector {
+/// The arms that `--only` keeps, of those with these settings.
+pub fn filter(only: &[String], views: &[Table]) -> Result<Selector, BadInput> {
     let mut table = Table::new();
+    let mut add = |key: String, value: Value| {
+        if let Value::Array(values) = table.entry(key).or_insert(Value::Array(Vec::new())) {
+            values.extend_from_slice(listed(&value));
+        }
+    };
     for item in only {
         let pairs: Option<Vec<_>> = item.split_whitespace().map(|pair| pair.split_once('=')).collect();
-        let pairs =
-            pairs.map(|pairs| pairs.into_iter().map(|(key, value)| (key_name(key), parse_value(value))).collect());
-        for (key, value) in pairs.unwrap_or_else(|| vec![("arm".to_owned(), item.as_str().into())]) {
-            if let Value::Array(values) = table.entry(key).or_insert(Value::Array(Vec::new())) {
-                values.extend_from_slice(super::selector::listed(&value));
-            }
+        let Some(pairs) = pairs else {
+            add("arm".to_owned(), item.as_str().into());
+            continue;
+        };
+        for (key, text) in pairs.into_iter().map(|(key, text)| (key_name(key), text)) {
+            let picks_an_arm = |value: &Value| {
+                let selector = Selector(Table::from_iter([(key.clone(), value.clone())]));
+                views.iter().any(|view| selector.matches(view))
+            };
+            let mut value = commas::value(&format!("--only {key}"), text, picks_an_arm).map_err(BadInput)?;
+            add(key.clone(), value.clone());
+            // A path may have come from the manifest as it is typed here, or from the command line.
+            anchor(&key, &mut value);
+            add(key, value);
         }
     }
-    Selector(table)
+    Ok(Selector(table))
 }

@@ -1,6 +1,7 @@
 //! Ties baselines, `[[oracle]]` and `[[gate]]` tables to the arms that they compare.
 
 use super::arms::Grid;
+use super::counterparts::Counterparts;
 use super::selector::Selector;
 use super::source::{Source, Table, join};
 use super::{Builds, Manifest, selector};
@@ -50,13 +51,13 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     fn selector(&self, path: &str, value: Option<Value>) -> Result<Option<Selector>, BadInput> {
-        let Some(selector) = selector(self.source, path, value.as_ref())? else { return Ok(None) };
+        let Some(mut selector) = selector(self.source, path, value.as_ref())? else { return Ok(None) };
         let known = &self.grid.views[0];
         if let Some(key) = selector.0.keys().find(|key| !known.contains_key(*key)) {
             return Err(self.source.unknown_key(path, key, known.keys().map(String::as_str)));
         }
         let is_word = selector.is_word("base") || selector.is_word("reference");
-        let is_loose = path.ends_with("required") || selector.0.contains_key("peer");
+        let is_loose = path.ends_with("required") || selector.0.contains_key("peer") || selector.largest().is_some();
         if self.must_match && !is_word && !is_loose && !self.grid.views.iter().any(|view| selector.matches(view)) {
             let names: Vec<_> = self.grid.arms.iter().map(|arm| arm.name.as_str()).collect();
             let problem = format!("{} matches no arm; the arms are: {}", Value::from(selector.0), names.join("; "));
@@ -130,6 +131,15 @@ impl Reader<'_> {
     }
 }
 
+/// An oracle with a list of files is an oracle for each.
+fn for_each_file(table: &Table) -> Vec<Table> {
+    let with = |file: &Value| table.clone().into_iter().chain([("file".to_owned(), file.clone())]).collect();
+    match table.get("file") {
+        Some(Value::Array(files)) if !files.is_empty() => files.iter().map(with).collect(),
+        _ => vec![table.clone()],
+    }
+}
+
 impl Rules {
     pub fn read(
         manifest: &Manifest,
@@ -142,7 +152,9 @@ impl Rules {
         let baseline = reader.selector("baseline", manifest.baseline.clone())?.unwrap_or(grid.baseline.clone());
         let mut rules = Self { baseline, oracles: Vec::new(), gates: Vec::new(), tolerances: BTreeMap::new() };
         for (index, table) in manifest.oracle.iter().enumerate() {
-            rules.oracles.push(reader.oracle(&join("oracle", index), table.clone())?);
+            for table in for_each_file(table) {
+                rules.oracles.push(reader.oracle(&join("oracle", index), table)?);
+            }
         }
         let on_base = |scope: &Scope| scope.against.as_ref().is_some_and(|against| against.is_word("base"));
         match builds {
@@ -166,34 +178,53 @@ impl Rules {
         Ok(rules)
     }
 
+    /// Puts this model into the selectors that ask for the largest, and returns whether there are any.
+    pub fn name_the_largest(&mut self, model: &str) -> bool {
+        let (scopes, required): (Vec<_>, Vec<_>) =
+            self.oracles.iter_mut().map(|(_, scope, required)| (scope, required)).unzip();
+        let scopes = scopes.into_iter().chain(self.gates.iter_mut().map(|(.., scope)| scope));
+        let selectors = scopes.flat_map(|scope| scope.against.iter_mut().chain([&mut scope.arms]));
+        let selectors = selectors.chain(required.into_iter().flatten()).chain([&mut self.baseline]);
+        let asking: Vec<_> = selectors.filter_map(Selector::largest).collect();
+        let asks = !asking.is_empty();
+        asking.into_iter().for_each(|value| *value = model.into());
+        asks
+    }
+
     /// Fills in the experiment's arms, checks and bounds.
     pub fn bind(self, grid: Grid, experiment: &mut Experiment) {
+        let mut counterparts = Counterparts::new(&grid);
         let name = |index: Option<usize>| index.map(|index| grid.arms[index].name.clone());
         let ours = |scope: &Scope| {
             let picked = (0..grid.arms.len()).filter(|&index| scope.arms.matches(&grid.views[index]));
             picked.filter(|&index| grid.arms[index].program == Program::Head).collect::<Vec<_>>()
         };
         for (number, (oracle, scope, required)) in self.oracles.iter().enumerate() {
-            for index in ours(scope) {
+            let arms = ours(scope);
+            let equals = counterparts.equal_by_contract(if oracle.kind == Kind::Invariance { &arms } else { &[] });
+            for index in arms {
                 let other = |other| name(other).map_or(Against::Absent, Against::Arm);
                 let against = match (&scope.against, oracle.kind) {
                     (Some(against), _) if against.is_word("reference") => Against::Recording,
-                    (Some(against), _) => other(grid.counterpart(index, against)),
+                    (Some(against), _) => other(counterparts.of(index, against)),
                     (None, Kind::Reference | Kind::Exact) => Against::Recording,
                     (None, Kind::Truth) => Against::Truth,
-                    (None, Kind::Invariance) => other(grid.equal_by_contract(index, &ours(scope))),
-                    (None, Kind::Quality) => other(grid.with_f16(index)),
+                    (None, Kind::Invariance) => other(equals.get(&index).copied()),
+                    (None, Kind::Quality) => other(counterparts.with_f16(index)),
                 };
                 let arm = grid.arms[index].name.clone();
                 let required = required.as_ref().is_some_and(|required| required.matches(&grid.views[index]));
                 if against != Against::Arm(arm.clone()) {
                     experiment.checks.push(Check { oracle: number, arm, against, required });
+                } else if oracle.only_measures() {
+                    // Its perplexity is worth having, even if no arm answers to it.
+                    experiment.checks.push(Check { oracle: number, arm, against: Against::Absent, required: false });
                 }
             }
         }
         for (metric, limits, scope) in &self.gates {
             for index in ours(scope) {
-                let other = grid.counterpart(index, scope.against.as_ref().unwrap_or(&self.baseline));
+                let other = counterparts.of(index, scope.against.as_ref().unwrap_or(&self.baseline));
                 let against = name(other.filter(|_| limits.is_relative()));
                 // An arm is not held to a ratio with itself.
                 let limits =
@@ -210,48 +241,11 @@ impl Rules {
         }
         for (index, arm) in grid.arms.iter().enumerate() {
             let mut arm = arm.clone();
-            arm.baseline = name(grid.counterpart(index, &self.baseline).filter(|&other| other != index));
-            arm.base = name(grid.base(index));
+            arm.baseline = name(counterparts.of(index, &self.baseline).filter(|&other| other != index));
+            arm.base = name(counterparts.base(index));
             experiment.arms.push(arm);
         }
         experiment.oracles = self.oracles.into_iter().map(|(oracle, ..)| oracle).collect();
         experiment.tolerances = self.tolerances;
-    }
-}
-
-impl Grid {
-    /// The arm that `selector` picks and that is otherwise like arm `index`. A listed arm may differ in anything.
-    fn counterpart(&self, index: usize, selector: &Selector) -> Option<usize> {
-        if selector.is_word("base") && self.arms.iter().any(|arm| arm.program == Program::Base) {
-            return self.base(index);
-        }
-        let view = &self.views[index];
-        let differences = |other: usize| {
-            let free = |key: &String| selector.0.contains_key(key) || key == "arm";
-            view.iter().filter(|(key, value)| !free(key) && self.views[other].get(*key) != Some(value)).count()
-        };
-        let picked = (0..self.arms.len()).filter(|&other| selector.matches(&self.views[other]));
-        let nearest = picked.min_by_key(|&other| (differences(other), self.views[other]["arm"] != view["arm"]))?;
-        (differences(nearest) == 0 || self.views[nearest]["arm"] != view["arm"]).then_some(nearest)
-    }
-
-    /// The same arm on the base build, which comes just before it.
-    fn base(&self, index: usize) -> Option<usize> {
-        index.checked_sub(1).filter(|&before| self.arms[before].program == Program::Base)
-    }
-
-    fn with_f16(&self, index: usize) -> Option<usize> {
-        let same = ["model", "peer", "build"].map(|key| (key.to_owned(), self.views[index][key].clone()));
-        let selector = Selector(same.into_iter().chain([("kv".to_owned(), "f16".into())]).collect());
-        self.counterpart(index, &selector)
-    }
-
-    /// Another setup that must give the same logits, for choice one with the same workload.
-    fn equal_by_contract(&self, index: usize, among: &[usize]) -> Option<usize> {
-        let equal = |&other: &usize| {
-            self.arms[other].setup != self.arms[index].setup
-                && ["model", "kv", "device"].iter().all(|&key| self.views[other].get(key) == self.views[index].get(key))
-        };
-        among.iter().copied().filter(equal).min_by_key(|&other| self.arms[other].workload != self.arms[index].workload)
     }
 }

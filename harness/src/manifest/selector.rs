@@ -29,6 +29,11 @@ impl Selector {
         })
     }
 
+    /// Its value of `model`, if that asks for the largest.
+    pub fn largest(&mut self) -> Option<&mut Value> {
+        self.0.get_mut("model").filter(|model| model.as_str().is_some_and(|name| name.eq_ignore_ascii_case("largest")))
+    }
+
     /// Whether it is this one word, which has a meaning of its own as the value of `against`.
     pub fn is_word(&self, word: &str) -> bool {
         self.0.len() == 1 && self.0.get("arm").and_then(Value::as_str).is_some_and(|arm| arm.eq_ignore_ascii_case(word))

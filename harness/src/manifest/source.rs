@@ -12,24 +12,27 @@ pub type Table = serde_json::Map<String, Value>;
 /// Knows where each key was written. A key's path is its tables and itself, joined by dots: `oracle.0.kind`.
 pub struct Source {
     file: String,
+    /// The offsets at which its lines end.
+    line_ends: Vec<usize>,
     places: HashMap<String, String>,
 }
 
 impl Source {
     pub fn parse(file: &str, text: &str) -> Result<(Self, Table), BadInput> {
-        let mut source = Self { file: file.to_owned(), places: HashMap::new() };
         // Text that was copied from a web page has no-break spaces, which TOML allows only inside strings.
         let text = &if DeTable::parse(text).is_ok() { text.to_owned() } else { text.replace('\u{a0}', " ") };
+        let line_ends = text.match_indices('\n').map(|(at, _)| at).collect();
+        let mut source = Self { file: file.to_owned(), line_ends, places: HashMap::new() };
         let root = DeTable::parse(text).map_err(|error| {
-            let line = error.span().map_or(1, |span| line_of(text, span.start));
+            let line = error.span().map_or(1, |span| source.line_of(span.start));
             let written = text.lines().nth(line - 1).unwrap_or_default().trim();
             BadInput(format!("{file}, line {line}: this is not TOML: {}\n    {written}", error.message()))
         })?;
-        let table = source.table(text, "", root.get_ref())?;
+        let table = source.table("", root.get_ref())?;
         Ok((source, table))
     }
 
-    fn table(&mut self, text: &str, parent: &str, table: &DeTable) -> Result<Table, BadInput> {
+    fn table(&mut self, parent: &str, table: &DeTable) -> Result<Table, BadInput> {
         let mut entries: Vec<_> = table.iter().collect();
         entries.sort_by_key(|(key, _)| key.span().start);
         let mut converted = Table::new();
@@ -37,34 +40,43 @@ impl Source {
             let is_variable = parent.rsplit('.').next() == Some("env");
             let name = if is_variable { key.get_ref().to_string() } else { key_name(key.get_ref()) };
             let path = join(parent, &name);
-            self.places.insert(path.clone(), format!("{}, line {}", self.file, line_of(text, key.span().start)));
-            if converted.insert(name.clone(), self.value(text, &path, value.get_ref())?).is_some() {
+            self.places.insert(path.clone(), format!("{}, line {}", self.file, self.line_of(key.span().start)));
+            if converted.insert(name.clone(), self.value(&path, value.get_ref())?).is_some() {
                 return Err(self.error(&path, format!("`{name}` is given twice")));
             }
         }
         Ok(converted)
     }
 
-    fn value(&mut self, text: &str, path: &str, value: &DeValue) -> Result<Value, BadInput> {
+    fn value(&mut self, path: &str, value: &DeValue) -> Result<Value, BadInput> {
         let scalar = match value {
             DeValue::String(string) => Some(string.as_ref().into()),
             DeValue::Boolean(boolean) => Some((*boolean).into()),
             DeValue::Datetime(date) => Some(date.to_string().into()),
             DeValue::Integer(number) => i64::from_str_radix(number.as_str(), number.radix()).ok().map(Value::from),
             DeValue::Float(number) => number.as_str().parse().ok().filter(|x: &f64| x.is_finite()).map(Value::from),
-            DeValue::Table(table) => Some(self.table(text, path, table)?.into()),
+            DeValue::Table(table) => Some(self.table(path, table)?.into()),
             DeValue::Array(items) => {
                 let mut converted = Vec::new();
                 for (index, item) in items.iter().enumerate() {
                     let path = join(path, index);
-                    let place = format!("{}, line {}", self.file, line_of(text, item.span().start));
+                    let place = format!("{}, line {}", self.file, self.line_of(item.span().start));
                     self.places.insert(path.clone(), place);
-                    converted.push(self.value(text, &path, item.get_ref())?);
+                    converted.push(self.value(&path, item.get_ref())?);
                 }
                 Some(converted.into())
             }
         };
         scalar.ok_or_else(|| self.error(path, "the number is out of range"))
+    }
+
+    fn line_of(&self, offset: usize) -> usize {
+        1 + self.line_ends.partition_point(|&end| end < offset)
+    }
+
+    /// Whether the value at `path` comes from this argument.
+    pub fn is_from(&self, path: &str, argument: &str) -> bool {
+        self.places.get(path).is_some_and(|place| place == argument)
     }
 
     /// Says that everything under `path` now comes from the command line.
@@ -135,10 +147,6 @@ pub fn key_name(typed: &str) -> String {
 fn unit_of(key: &str) -> Option<&'static str> {
     let units = [("time_limit", "seconds"), ("_mib", "MiB"), ("_gib", "GiB"), ("_gb", "GB")];
     units.into_iter().find_map(|(end, unit)| key.ends_with(end).then_some(unit))
-}
-
-fn line_of(text: &str, offset: usize) -> usize {
-    1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
 }
 
 fn quoted(message: &str) -> impl Iterator<Item = &str> {

@@ -109,8 +109,6 @@ impl Oracle {
         let limits = [self.max_kl, self.min_top1, self.max_perplexity_ratio];
         let problem = if !(1..=1000).contains(&self.prompts) || self.prompt_tokens < 4 {
             "an oracle needs 1 to 1000 `prompts` of at least 4 tokens"
-        } else if self.kind == Kind::Quality && limits == [None; 3] {
-            "a quality oracle needs `max_kl`, `min_top1` or `max_perplexity_ratio`"
         } else if self.share <= 0.0 || self.share > 1.0 || self.min_top1.is_some_and(|share| share > 1.0) {
             "a share is above 0 and at most 1, or a percentage such as \"90%\""
         } else if limits.iter().chain([&self.bound, &self.margin]).flatten().any(|&limit| limit < 0.0) {

@@ -1,55 +1,203 @@
-//! The quality oracle: distributions on real text, against another arm's.
+//! The quality oracle: distributions on real text, against another arm's. Without a bound it only measures.
 
-use super::{Finding, Observer, Oracle};
+use super::{Finding, Kind, Observer, Oracle};
 use crate::error::Stop;
-use crate::executor::protocol::Score;
+use crate::executor::protocol::{Score, Scored};
+use crate::host::{files, hash};
 use crate::report::format::number;
-use crate::stats;
+use crate::stats::batches::{self, Batch};
+use crate::stats::{self, tidy};
+use crate::workload::Prompt;
 use serde::{Deserialize, Serialize};
+use strata_gguf::Rng;
 use strata_text::Token;
 
-/// The arm that others answer to has only a perplexity.
+/// The most stretches that a text's positions are cut into. Longer ones would be too few to give an interval, and
+/// shorter ones too much like their neighbours.
+const STRETCHES: usize = 10;
+
+/// What one arm made of one text.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "Stored")]
 pub struct Quality {
+    pub stretches: Vec<Stretch>,
+}
+
+/// Means over positions that follow each other. The arm that others answer to has no `kl` or `top1`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stretch {
     pub positions: usize,
-    pub perplexity: f64,
+    /// The negative log-probability of the text's next token.
+    pub surprise: f64,
     pub kl: Option<f64>,
     pub top1: Option<f64>,
+    /// Each position's KL, to three digits, for its tail.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub each_kl: Vec<f64>,
+}
+
+/// Version 1 of a report has only totals, which are one stretch.
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Stored {
+    Stretches { stretches: Vec<Stretch> },
+    Totals { positions: usize, perplexity: f64, kl: Option<f64>, top1: Option<f64> },
+}
+
+impl From<Stored> for Quality {
+    fn from(stored: Stored) -> Self {
+        let stretches = match stored {
+            Stored::Stretches { stretches } => stretches,
+            Stored::Totals { positions, perplexity, kl, top1 } => {
+                vec![Stretch { positions, surprise: perplexity.ln(), kl, top1, each_kl: Vec::new() }]
+            }
+        };
+        Self { stretches }
+    }
+}
+
+impl Quality {
+    fn new(positions: &[Scored]) -> Self {
+        let count = (positions.len() / 16).clamp(2, STRETCHES).min(positions.len());
+        let start = |index: usize| index * positions.len() / count;
+        Self { stretches: (0..count).map(|index| Stretch::new(&positions[start(index)..start(index + 1)])).collect() }
+    }
+
+    pub fn positions(&self) -> usize {
+        self.stretches.iter().map(|stretch| stretch.positions).sum()
+    }
+
+    /// One figure of each stretch that has it.
+    pub fn batches(&self, figure: fn(&Stretch) -> Option<f64>) -> Vec<Batch> {
+        self.stretches.iter().filter_map(|stretch| Some((stretch.positions, figure(stretch)?))).collect()
+    }
+
+    pub fn is_compared(&self) -> bool {
+        self.stretches.iter().any(|stretch| stretch.kl.is_some())
+    }
+}
+
+impl Stretch {
+    fn new(positions: &[Scored]) -> Self {
+        let compared = || positions.iter().filter_map(|position| Some((position.best, position.against?)));
+        let surprise = stats::mean(positions.iter().flat_map(|position| &position.logprobs).map(|logprob| -logprob));
+        Self {
+            positions: positions.len(),
+            surprise: tidy(surprise.unwrap_or_default()),
+            kl: stats::mean(compared().map(|(_, (kl, _))| kl)).map(tidy),
+            top1: stats::mean(compared().map(|(best, (_, theirs))| (best == theirs).into())).map(tidy),
+            each_kl: compared().map(|(_, (kl, _))| format!("{kl:.2e}").parse().unwrap_or(kl)).collect(),
+        }
+    }
+}
+
+impl Oracle {
+    /// Whether it has no bound, so that it cannot fail and is no check.
+    pub fn only_measures(&self) -> bool {
+        self.kind == Kind::Quality && [self.max_kl, self.min_top1, self.max_perplexity_ratio] == [None; 3]
+    }
+
+    /// What a report calls its text.
+    pub fn text_name(&self) -> String {
+        match (&self.file, self.workload(self.prompt_tokens).prompt) {
+            (Some(file), _) => file.clone(),
+            (None, Prompt::Text) => "built-in text".to_owned(),
+            (None, prompt) => format!("{prompt:?}").to_lowercase(),
+        }
+    }
+}
+
+/// Tokens that are read as one prompt, and how many at their end are predicted.
+struct Window {
+    tokens: Vec<Token>,
+    scored: usize,
+}
+
+impl Window {
+    /// Its second half is scored, where every position has a history to attend to.
+    fn new(tokens: Vec<Token>) -> Self {
+        Self { scored: tokens.len() - (tokens.len() / 2).max(1), tokens }
+    }
+}
+
+/// Windows that are spread evenly over a text, each after the tokens of `opening`. No position is scored twice, so a
+/// text that is too short gives fewer. `origin`, from 0 to 1, moves them through the room that is to spare.
+fn windows(opening: &[Token], text: &[Token], length: usize, count: usize, origin: f64) -> Vec<Window> {
+    let (taken, step) = (length.saturating_sub(opening.len()).min(text.len()), length.div_ceil(2));
+    let spare = text.len().saturating_sub(taken + (count - 1) * step) as f64;
+    let (mut windows, mut done) = (Vec::new(), 0);
+    for index in 0..count {
+        let end = text.len().min(taken + index * step + (spare * (index as f64 + origin) / count as f64) as usize);
+        let window = Window::new([opening, &text[end - taken..end]].concat());
+        windows.extend((end > done).then_some(Window { scored: window.scored.min(end - done), ..window }));
+        done = end;
+    }
+    windows
 }
 
 impl Observer<'_> {
-    /// Scores the second half of each text, where every position has a history to attend to.
+    /// `prompts` are the oracle's own. With `save` the distributions are left for other arms, and `against` is the
+    /// setup whose distributions these are compared with.
     pub(super) fn quality(
         &mut self,
         number: usize,
-        texts: Vec<Vec<Token>>,
+        prompts: Vec<Vec<Token>>,
         save: bool,
         against: Option<usize>,
     ) -> Result<Finding, Stop> {
+        let oracle = &self.experiment.oracles[number];
+        let workload = oracle.workload(oracle.prompt_tokens);
+        let windows = if workload.prompt == Prompt::Text {
+            let text = self.library.text(self.model, &workload).map_err(Stop::failed)?;
+            let origin = Rng::new(oracle.seed).uniform().into();
+            windows(&self.model.tokenizer.encode(""), text, oracle.prompt_tokens, oracle.prompts, origin)
+        } else {
+            prompts.into_iter().map(Window::new).collect()
+        };
         let mut positions = Vec::new();
-        for (index, mut tokens) in texts.into_iter().enumerate() {
-            let file = |setup: usize| self.scratch.join(format!("logits-{number}-{setup}-{index}"));
-            let against = against.map(file).filter(|file| file.exists());
-            let first = tokens.len() / 2 - 1;
-            let ids = tokens[first + 1..].iter().map(|&next| vec![next]).collect();
-            tokens.pop();
-            let save = save.then(|| file(self.arm.setup));
-            positions.extend(self.worker.score(Score { prompt: tokens.len(), tokens, first, ids, save, against })?);
+        for window in windows {
+            positions.extend(self.score_window(window, save, against)?);
         }
-        let compared = || positions.iter().filter_map(|position| Some((position.best, position.against?)));
-        let surprise = stats::mean(positions.iter().flat_map(|position| &position.logprobs).map(|logprob| -logprob));
-        Ok(Finding::Quality(Quality {
-            positions: positions.len(),
-            perplexity: stats::tidy(surprise.unwrap_or_default().min(700.0).exp()),
-            kl: stats::mean(compared().map(|(_, (kl, _))| kl)).map(stats::tidy),
-            top1: stats::mean(compared().map(|(best, (_, theirs))| (best == theirs).into())).map(stats::tidy),
-        }))
+        Ok(Finding::Quality(Quality::new(&positions)))
+    }
+
+    /// The files are named by the tokens. So oracles that differ only in their bounds share the work, and models whose
+    /// tokenizers differ are never compared.
+    fn score_window(&mut self, window: Window, save: bool, against: Option<usize>) -> Result<Vec<Scored>, Stop> {
+        let Window { mut tokens, scored } = window;
+        let sizes = [scored, self.model.tokenizer.len()].map(|size| size as u32);
+        let text = hash::short(sizes.into_iter().chain(tokens.iter().copied()));
+        let sketches = |setup: usize| self.scratch.join(format!("sketches-{text}-{setup}"));
+        let (own, other) = (self.arm.setup, against.filter(|&setup| sketches(setup).exists()));
+        let scores = self.scratch.join(format!("scores-{text}-{own}-{other:?}"));
+        let save = save.then(|| sketches(own)).filter(|file| !file.exists());
+        if let Some(known) = std::fs::read(&scores).ok().filter(|_| save.is_none()) {
+            return serde_json::from_slice(&known).map_err(Stop::failed);
+        }
+        let first = tokens.len() - scored - 1;
+        let ids = tokens[first + 1..].iter().map(|&next| vec![next]).collect();
+        tokens.pop();
+        let (partial, against) = (self.scratch.join("sketches.partial"), other.map(sketches));
+        let score =
+            Score { prompt: tokens.len(), tokens, first, ids, save: save.as_ref().map(|_| partial.clone()), against };
+        let positions = self.worker.score(score)?;
+        save.map_or(Ok(()), |file| std::fs::rename(partial, file)).map_err(Stop::failed)?;
+        files::write(&scores, serde_json::to_vec(&positions).map_err(Stop::failed)?).map_err(Stop::failed)?;
+        Ok(positions)
     }
 }
 
 pub fn judge(oracle: &Oracle, ours: &Quality, theirs: &Quality) -> Result<(bool, String), String> {
-    let (kl, top1) = ours.kl.zip(ours.top1).ok_or("the other arm left nothing to compare with")?;
-    let (positions, ours, theirs) = (ours.positions, ours.perplexity, theirs.perplexity);
+    let kl = batches::positive_mean(&ours.batches(|stretch| stretch.kl));
+    let top1 = batches::share(&ours.batches(|stretch| stretch.top1));
+    let (kl, top1) = kl
+        .zip(top1)
+        .map(|(kl, top1)| (kl.value, top1.value))
+        .ok_or("the other arm left nothing to compare with, as when its model has another tokenizer")?;
+    let perplexity = |side: &Quality| {
+        batches::geometric_mean(&side.batches(|stretch| Some(stretch.surprise))).map_or(f64::NAN, |mean| mean.value)
+    };
+    let (positions, ours, theirs) = (ours.positions(), perplexity(ours), perplexity(theirs));
     let limit = |word, limit: Option<f64>| limit.map(|limit| format!(" (at {word} {limit})")).unwrap_or_default();
     let detail = format!(
         "KL {kl:.5}{}, top-1 {top1:.3}{}, perplexity {} / {} = {:.4}{}, over {positions} positions",
@@ -64,4 +212,23 @@ pub fn judge(oracle: &Oracle, ours: &Quality, theirs: &Quality) -> Result<(bool,
         && oracle.min_top1.is_none_or(|least| top1 >= least)
         && oracle.max_perplexity_ratio.is_none_or(|most| ours / theirs <= most);
     Ok((passed, detail))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #[test]
+        fn no_position_is_scored_twice(
+            spare in 0..400u32, half in 2..40usize, count in 1..12usize, opens: bool, origin in 0.0..1.0,
+        ) {
+            let text: Vec<Token> = (1..=2 * half as u32 + spare).collect();
+            let windows = windows(&[0][..usize::from(opens)], &text, 2 * half, count, origin);
+            let scored: Vec<_> = windows.iter().flat_map(|window| &window.tokens[2 * half - window.scored..]).collect();
+            prop_assert!(scored.is_sorted_by(|a, b| a < b));
+            prop_assert!(scored.len() == count * half || text.len() < (count + 1) * half);
+        }
+    }
 }

@@ -1,9 +1,9 @@
-//! `samples.csv` and `results.csv`. What was not measured is an empty cell.
+//! `samples.csv`, `results.csv` and `quality.csv`. What was not measured is an empty cell.
 
 use super::Report;
 use super::format::cell;
-use crate::assess::RELATIVE;
-use crate::evidence::Run;
+use crate::assess::{Figures, RELATIVE};
+use crate::evidence::Sample;
 use crate::experiment::{Arm, Experiment};
 use crate::manifest::shown;
 use crate::metric::{Fold, Metric};
@@ -42,28 +42,70 @@ fn identity(keys: &[&str], arm: &Arm) -> Vec<String> {
     [cell(&arm.name)].into_iter().chain(keys.iter().map(setting)).collect()
 }
 
-pub fn samples(experiment: &Experiment, runs: &[Run]) -> Result<String> {
-    let keys = experiment.keys();
-    let names: Vec<_> = Metric::ALL.iter().map(|metric| metric.name()).collect();
-    let header = header(&keys, &[&["repeat"], &names[..], &["prompt_hash", "output_hash", "stand_in"]].concat());
-    let rows = runs.iter().flat_map(|run| &run.samples).filter_map(|sample| {
-        let arm = experiment.arm(&sample.arm)?;
-        let mut row = identity(&keys, arm);
+/// The rows of `samples.csv`, one at a time.
+pub struct Samples<'a> {
+    experiment: &'a Experiment,
+    keys: Vec<&'a str>,
+}
+
+fn sampled() -> impl Iterator<Item = Metric> {
+    Metric::ALL.iter().copied().filter(|metric| metric.is_sampled())
+}
+
+impl<'a> Samples<'a> {
+    pub fn new(experiment: &'a Experiment) -> Self {
+        Self { experiment, keys: experiment.keys() }
+    }
+
+    /// The whole table.
+    pub fn table<'s>(&self, samples: impl IntoIterator<Item = &'s Sample>) -> Result<String> {
+        let names: Vec<_> = sampled().map(Metric::name).collect();
+        let header =
+            header(&self.keys, &[&["repeat"], &names[..], &["prompt_hash", "output_hash", "stand_in"]].concat());
+        text([header].into_iter().chain(samples.into_iter().filter_map(|sample| self.cells(sample))))
+    }
+
+    /// One more line of it.
+    pub fn line(&self, sample: &Sample) -> Result<String> {
+        text(self.cells(sample))
+    }
+
+    fn cells(&self, sample: &Sample) -> Option<Vec<String>> {
+        let arm = self.experiment.arm(&sample.arm)?;
+        let mut row = identity(&self.keys, arm);
         row.push(sample.repeat.to_string());
-        row.extend(Metric::ALL.iter().map(|&metric| figure(sample.metrics.get(metric))));
+        row.extend(sampled().map(|metric| figure(sample.metrics.get(metric))));
         row.extend([cell(&sample.prompt), cell(&sample.output), arm.stand_in.to_string()]);
         Some(row)
-    });
-    text([header].into_iter().chain(rows))
+    }
+}
+
+/// The names of the columns of some metrics: of each one's figure, and of the ends of its interval if it has one.
+fn figure_names(metrics: &[Metric]) -> impl Iterator<Item = String> {
+    metrics.iter().flat_map(|metric| endings(*metric).iter().map(|ending| format!("{}{ending}", metric.name())))
+}
+
+fn endings(metric: Metric) -> &'static [&'static str] {
+    match metric.fold() {
+        Fold::Timed => &["_median", "_low", "_high"],
+        Fold::Scored => &["", "_low", "_high"],
+        _ => &[""],
+    }
+}
+
+fn figure_cells(metrics: &[Metric], figures: &Figures) -> impl Iterator<Item = String> {
+    metrics.iter().flat_map(|metric| {
+        let (estimate, columns) = (figures.get(metric), endings(*metric).len());
+        let interval = estimate.and_then(|estimate| estimate.interval);
+        let parts = [estimate.map(|x| x.value), interval.map(|x| x.low), interval.map(|x| x.high)];
+        parts.into_iter().take(columns).map(figure)
+    })
 }
 
 pub fn results(report: &Report) -> Result<String> {
     let keys = report.experiment.keys();
     let mut header = header(&keys, &["status", "oracle", "samples"]);
-    for metric in Metric::ALL {
-        let endings: &[_] = if metric.fold() == Fold::Timed { &["_median", "_low", "_high"] } else { &[""] };
-        header.extend(endings.iter().map(|ending| format!("{}{ending}", metric.name())));
-    }
+    header.extend(figure_names(Metric::ALL));
     header.push("baseline".to_owned());
     header.extend(RELATIVE.map(|metric| format!("{}_of_baseline", metric.name())));
     header.extend(["stand_in", "note"].map(str::to_owned));
@@ -71,20 +113,28 @@ pub fn results(report: &Report) -> Result<String> {
         let arm = report.experiment.arm(&result.arm)?;
         let mut row = identity(&keys, arm);
         row.extend([result.status().to_owned(), result.oracle.to_string(), result.samples.to_string()]);
-        for metric in Metric::ALL {
-            let estimate = result.figures.get(metric);
-            row.push(figure(estimate.map(|estimate| estimate.value)));
-            if metric.fold() == Fold::Timed {
-                let interval = estimate.and_then(|estimate| estimate.interval);
-                row.extend([interval.map(|interval| interval.low), interval.map(|interval| interval.high)].map(figure));
-            }
-        }
+        row.extend(figure_cells(Metric::ALL, &result.figures));
         row.push(cell(arm.baseline.as_deref().unwrap_or_default()));
         row.extend(RELATIVE.map(|metric| figure(result.of_baseline.get(&metric).map(|ratio| ratio.value))));
         row.extend([
             arm.stand_in.to_string(),
             result.stop.as_ref().map(|stop| cell(&stop.to_string())).unwrap_or_default(),
         ]);
+        Some(row)
+    });
+    text([header].into_iter().chain(rows))
+}
+
+pub fn quality(report: &Report) -> Result<String> {
+    let keys = report.experiment.keys();
+    let mut header = header(&keys, &["text", "text_prompt_tokens", "against", "positions"]);
+    header.extend(figure_names(&Metric::QUALITY).chain(["stand_in".to_owned()]));
+    let rows = report.assessment.quality.iter().filter_map(|result| {
+        let arm = report.experiment.arm(&result.arm)?;
+        let mut row = identity(&keys, arm);
+        let against = cell(result.against.as_deref().unwrap_or_default());
+        row.extend([cell(&result.text), result.prompt_tokens.to_string(), against, result.positions.to_string()]);
+        row.extend(figure_cells(&Metric::QUALITY, &result.figures).chain([arm.stand_in.to_string()]));
         Some(row)
     });
     text([header].into_iter().chain(rows))

@@ -1,12 +1,14 @@
 //! A document of a few kinds of block, as Markdown or for a terminal. All escaping is done here.
 
 use super::format::{self, plain};
-use crate::console::say;
+use crate::console::{note, say};
 
 pub enum Block {
     Title(String),
     Heading(String),
     Text(String),
+    /// Says how to read what stands above it.
+    Note(String),
     List(Vec<String>),
     /// The first row names the columns. Columns with nothing under the name are left out.
     Table(Vec<Vec<String>>),
@@ -17,10 +19,14 @@ pub enum Block {
 /// The cells of the columns that have any, each column with whether it holds figures.
 fn columns(rows: &[Vec<String>], escape: fn(&str) -> String) -> Vec<(Vec<String>, bool)> {
     let column = |at: usize| rows.iter().map(|row| row.get(at).map(|cell| escape(cell)).unwrap_or_default()).collect();
-    let is_figure = |cell: &String| cell.chars().all(|c| c.is_ascii_digit() || " .,[]%+-e".contains(c));
+    let is_figure = |cell: &String| cell.chars().all(|c| c.is_ascii_digit() || " .,[]%+-".contains(c));
+    let are_figures = |cells: &[String]| {
+        let filled = || cells.iter().filter(|cell| !cell.is_empty());
+        2 * filled().filter(|cell| is_figure(cell)).count() > filled().count()
+    };
     let all = (0..rows.first().map_or(0, Vec::len)).map(column);
     let filled = all.filter(|cells: &Vec<String>| cells[1..].iter().any(|cell| !cell.is_empty()));
-    filled.map(|cells| (cells.clone(), cells[1..].iter().all(is_figure))).collect()
+    filled.map(|cells| (cells.clone(), are_figures(&cells[1..]))).collect()
 }
 
 fn joined(parts: impl Iterator<Item = String>) -> String {
@@ -35,7 +41,7 @@ pub fn markdown(blocks: &[Block]) -> String {
     joined(blocks.iter().map(|block| match block {
         Block::Title(text) => format!("# {}", format::markdown(text)),
         Block::Heading(text) => format!("## {}", format::markdown(text)),
-        Block::Text(text) => format::markdown(text),
+        Block::Text(text) | Block::Note(text) => format::markdown(text),
         Block::List(items) => list(items, format::markdown),
         Block::Image(text, file) => format!("![{text}]({file})"),
         Block::Table(rows) => {
@@ -54,7 +60,7 @@ pub fn markdown(blocks: &[Block]) -> String {
 /// Writes to standard output.
 pub fn print(blocks: &[Block]) {
     let text = joined(blocks.iter().map(|block| match block {
-        Block::Title(text) | Block::Heading(text) | Block::Text(text) => plain(text),
+        Block::Title(text) | Block::Heading(text) | Block::Text(text) | Block::Note(text) => plain(text),
         Block::List(items) => list(items, plain),
         Block::Image(..) => String::new(),
         Block::Table(rows) => {
@@ -68,5 +74,6 @@ pub fn print(blocks: &[Block]) {
             lines.iter().map(|line| line.trim_end()).collect::<Vec<_>>().join("\n").trim_end().to_owned()
         }
     }));
-    say!("\n{}", text.trim_end());
+    note!("");
+    say!("{}", text.trim_end());
 }

@@ -5,12 +5,26 @@ use crate::stats::Estimate;
 /// At least three digits, and no fraction where three are enough without one.
 pub fn number(value: f64) -> String {
     match value.abs() {
-        size if size >= 1e9 || (size > 0.0 && size < 1e-3) => format!("{value:.2e}"),
+        size if size > 0.0 && size < 1e-3 => fraction(value),
         size if size >= 99.95 || value.fract() == 0.0 => format!("{value:.0}"),
         size if size >= 9.995 => format!("{value:.1}"),
         size if size >= 1.0 => format!("{value:.2}"),
         _ => format!("{value:.3}"),
     }
+}
+
+/// Three digits after however many zeros, where the digits of a small figure matter.
+pub fn fraction(value: f64) -> String {
+    let rounded = format!("{value:.2e}");
+    match rounded.split_once("e-").and_then(|(_, zeros)| zeros.parse::<usize>().ok()) {
+        Some(zeros) => format!("{value:.0$}", zeros + 2),
+        None => number(value),
+    }
+}
+
+/// As in `1 arm` and `2 arms`.
+pub fn count(count: usize, thing: &str) -> String {
+    format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
 }
 
 /// A figure and its interval.
@@ -85,5 +99,10 @@ mod tests {
             [22_000.4, 99.97, 12.34, 1.234, 0.5312, 64.0].map(number),
             ["22000", "100", "12.3", "1.23", "0.531", "64"]
         );
+        assert_eq!(
+            [3.53e-4, 9.997e-4, -1e-7, 2.5e9].map(number),
+            ["0.000353", "0.00100", "-0.000000100", "2500000000"]
+        );
+        assert_eq!([0.004_334, 0.0, 1.234].map(fraction), ["0.00433", "0", "1.23"]);
     }
 }

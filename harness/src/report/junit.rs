@@ -1,18 +1,18 @@
 //! The verdicts as JUnit XML. What could not be decided is a skipped test.
 
-use super::Report;
 use super::format::{change, estimate, xml};
-use crate::assess::Change;
+use super::{Report, verdict};
+use crate::assess::{Change, Ruling};
 use crate::oracle::Outcome;
 
 pub fn junit(report: &Report) -> String {
     let assessment = &report.assessment;
-    let mut cases = vec![(
-        "verdict",
-        "the run".to_owned(),
-        Outcome::of(assessment.failures.is_empty()),
-        assessment.failures.join("; "),
-    )];
+    let (outcome, detail) = match assessment.verdict.outcome {
+        Ruling::Pass => (Outcome::Pass, verdict::remarks(&assessment.verdict)),
+        Ruling::NotChecked => (Outcome::NoReference, verdict::remarks(&assessment.verdict)),
+        Ruling::Fail => (Outcome::Fail, assessment.failures.join("; ")),
+    };
+    let mut cases = vec![("verdict", "the run".to_owned(), outcome, detail)];
     for check in &assessment.checks {
         cases.push((
             "oracle",

@@ -4,10 +4,11 @@ pub mod csv;
 pub mod document;
 pub mod format;
 mod junit;
-mod plots;
-mod sections;
+pub mod plots;
+pub mod sections;
+mod verdict;
 
-use crate::assess::{self, Assessment, Change};
+use crate::assess::{self, Assessment, Earlier};
 use crate::error::{BadInput, refuse};
 use crate::evidence::Run;
 use crate::experiment::Experiment;
@@ -16,37 +17,44 @@ use crate::metric::Metric;
 use crate::version;
 use anyhow::Result;
 use document::Block;
+use plots::Plot;
 use serde::{Deserialize, Serialize};
 use std::path::Path;
 
 /// The file that has everything; the others are made from it.
 pub const FILE: &str = "report.json";
 
-const SAMPLES: &str = "samples.csv";
+pub const SAMPLES: &str = "samples.csv";
 const RESULTS: &str = "results.csv";
+const QUALITY: &str = "quality.csv";
 pub const WHOLE: &str = "report.md";
 pub const SUMMARY: &str = "summary.md";
 const JUNIT: &str = "junit.xml";
 
-/// The others, apart from plots.
-pub const FILES: [&str; 5] = [SAMPLES, RESULTS, WHOLE, SUMMARY, JUNIT];
+/// All that a report may put in its folder.
+pub const NAMES: [&str; 8] = [FILE, SAMPLES, RESULTS, QUALITY, WHOLE, SUMMARY, JUNIT, plots::FOLDER];
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {
     pub format: String,
     pub experiment: Experiment,
     /// One, or one for each shard.
     pub runs: Vec<Run>,
+    /// What `compare` judged them against.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub earlier: Option<Earlier>,
     pub assessment: Assessment,
-}
-
-pub fn write_samples(folder: &Path, experiment: &Experiment, run: &Run) -> Result<()> {
-    files::write(&folder.join(SAMPLES), csv::samples(experiment, std::slice::from_ref(run))?)
 }
 
 impl Report {
     pub fn new(experiment: Experiment, runs: Vec<Run>) -> Self {
-        Self { format: version::REPORT.to_string(), assessment: assess::assess(&experiment, &runs), experiment, runs }
+        Self { format: String::new(), experiment, runs, earlier: None, assessment: Assessment::default() }.recomputed()
+    }
+
+    /// The same evidence in today's format, with every figure and verdict computed afresh.
+    pub fn recomputed(self) -> Self {
+        let assessment = assess::assess(&self.experiment, &self.runs, self.earlier.as_ref());
+        Self { format: version::REPORT.to_string(), assessment, ..self }
     }
 
     pub fn read(folder: &Path) -> Result<Self> {
@@ -63,40 +71,41 @@ impl Report {
 
     /// Writes every file, or none. `report.json` is last, and marks the run as finished.
     pub fn write(&self, folder: &Path) -> Result<()> {
-        let mut all: Vec<_> = self.text_files()?.into_iter().map(|(name, text)| (folder.join(name), text)).collect();
-        for metric in plots::drawn(self) {
-            all.push((folder.join(plots::file(metric)), plots::draw(self, metric)?));
-        }
+        let replaced = Self::read(folder).and_then(|report| report.files()).unwrap_or_default();
+        let mut all: Vec<_> = self.files()?.into_iter().map(|(name, text)| (folder.join(name), text)).collect();
         all.push((folder.join(FILE), files::json(self)?));
         files::write_together(&all)?;
-        // An earlier run in the folder may have had files that this one has not.
-        let possible = FILES.map(str::to_owned).into_iter().chain(plots::METRICS.map(plots::file));
-        for stale in possible.map(|name| folder.join(name)).filter(|path| all.iter().all(|(kept, _)| kept != path)) {
+        // The report that was there may have had files that this one has not. Any others are the user's.
+        let paths = replaced.into_iter().map(|(name, _)| folder.join(name));
+        for stale in paths.filter(|path| all.iter().all(|(kept, _)| kept != path)) {
             std::fs::remove_file(stale).ok();
         }
         Ok(())
     }
 
-    pub fn text_files(&self) -> Result<Vec<(&'static str, String)>> {
+    /// The name and the text of each file that is made from `report.json`.
+    pub fn files(&self) -> Result<Vec<(String, String)>> {
+        let page =
+            |body| document::markdown(&verdict::blocks(&self.assessment).into_iter().chain(body).collect::<Vec<_>>());
         let mut files = vec![
-            (SAMPLES, csv::samples(&self.experiment, &self.runs)?),
+            (SAMPLES, csv::Samples::new(&self.experiment).table(self.runs.iter().flat_map(|run| &run.samples))?),
             (RESULTS, csv::results(self)?),
-            (WHOLE, document::markdown(&sections::whole(self))),
+            (WHOLE, page(sections::whole(self))),
         ];
-        if self.experiment.arms.iter().any(|arm| arm.base.is_some()) {
-            files.extend(self.verdict_files());
+        if !self.assessment.quality.is_empty() {
+            files.push((QUALITY, csv::quality(self)?));
         }
-        Ok(files)
+        if self.earlier.is_some() || self.experiment.arms.iter().any(|arm| arm.base.is_some()) {
+            files.extend([(SUMMARY, page(sections::brief(self))), (JUNIT, junit::junit(self))]);
+        }
+        let plots = Plot::all(self).map(|plot| Ok((plot.file(), plot.draw(self)?)));
+        files.into_iter().map(|(name, text)| Ok((name.to_owned(), text))).chain(plots).collect()
     }
 
-    /// The summary for a pull request, and the same for a CI system.
-    pub fn verdict_files(&self) -> [(&'static str, String); 2] {
-        [(SUMMARY, document::markdown(&self.brief())), (JUNIT, junit::junit(self))]
-    }
-
-    /// The main tables and the verdict.
-    pub fn brief(&self) -> Vec<Block> {
-        sections::brief(self)
+    /// Prints the main tables. The verdict comes first, and again last, where a terminal leaves the eye.
+    pub fn print(&self) {
+        let blocks = [Block::Text(self.verdict())].into_iter().chain(sections::brief(self));
+        document::print(&blocks.chain(verdict::blocks(&self.assessment)).collect::<Vec<_>>());
     }
 
     pub fn run_of(&self, arm: &str) -> Option<&Run> {
@@ -104,14 +113,7 @@ impl Report {
     }
 
     pub fn verdict(&self) -> String {
-        let worst_first = [Change::Regressed, Change::Inconclusive, Change::Improved, Change::Unchanged];
-        let change = worst_first.into_iter().find(|&change| self.assessment.has(change));
-        match (self.assessment.failures.is_empty(), change) {
-            (true, None) => "Verdict: pass.".to_owned(),
-            (true, Some(change)) => format!("Verdict: {change}."),
-            (false, Some(Change::Regressed)) => "Verdict: FAIL, regressed.".to_owned(),
-            (false, _) => "Verdict: FAIL.".to_owned(),
-        }
+        verdict::line(&self.assessment.verdict)
     }
 
     /// Whether a metric is worth showing. With one stream, the total of all streams is only the decode speed again.

@@ -1,16 +1,21 @@
-//! What a report says, section by section.
+//! What a report says, section by section, below its verdict.
 
+use super::Report;
 use super::document::Block;
-use super::format::{change, estimate, number, percent};
-use super::{Report, plots};
+use super::format::{change, estimate, fraction, number, percent};
+use super::plots::Plot;
 use crate::assess::{ArmResult, Figures, RELATIVE};
 use crate::evidence::{Build, Profile, Provenance};
 use crate::metric::{MIB, Metric};
+use crate::stats::Estimate;
+
+/// Stands for the share of the bandwidth where an operation's bytes cannot all have come from memory.
+pub const CACHED: &str = "cached";
 
 /// The columns of the main table. The hit rate stands beside the speed, because a workload that loops flatters it.
-const MAIN: [Metric; 11] = {
+const MAIN: [Metric; 12] = {
     use Metric::*;
-    [Decode, DecodeBandwidth, HitRate, Acceptance, Total, Prefill, Ttft, Needle, Kv, VramPeak, RssPeak]
+    [Decode, DecodeBandwidth, HitRate, Acceptance, Total, Prefill, Wait, Ttft, Needle, Kv, VramPeak, RssPeak]
 };
 
 const TIERS: [Metric; 7] = {
@@ -25,18 +30,18 @@ pub fn brief(report: &Report) -> Vec<Block> {
     let mut blocks = opening(report);
     let comparisons = comparisons(report);
     blocks.extend(if comparisons.is_empty() { results(report) } else { comparisons });
-    blocks.extend(checks(report).into_iter().chain(bounds(report)).chain(profiles(report)).chain(verdict(report)));
+    blocks.extend(quality(report).into_iter().chain(checks(report)).chain(bounds(report)).chain(profiles(report)));
     blocks
 }
 
 pub fn whole(report: &Report) -> Vec<Block> {
     let mut blocks = opening(report);
-    blocks.extend(verdict(report).into_iter().chain(comparisons(report)).chain(results(report)));
+    blocks.extend(comparisons(report).into_iter().chain(results(report)));
     blocks
         .push(Block::Text("Timings are medians, with 95% intervals; under six samples, with their range.".to_owned()));
-    blocks.extend(relative(report).into_iter().chain(checks(report)).chain(bounds(report)));
-    blocks.extend(plots::drawn(report).map(|metric| Block::Image(metric.title().to_owned(), plots::file(metric))));
-    let shown = |metric: &&Metric| [&MAIN[..], &TIERS, &LATENCY].concat().contains(metric);
+    blocks.extend(relative(report).into_iter().chain(quality(report)).chain(checks(report)).chain(bounds(report)));
+    blocks.extend(Plot::all(report).map(|plot| Block::Image(plot.title().to_owned(), plot.file())));
+    let shown = |metric: &&Metric| [&MAIN[..], &TIERS, &LATENCY, &Metric::QUALITY].concat().contains(metric);
     let rest: Vec<_> = Metric::ALL.iter().filter(|metric| !shown(metric)).copied().collect();
     for (heading, metrics) in [("Expert tiers", &TIERS[..]), ("Latency", &LATENCY), ("Sizes and conditions", &rest)] {
         let measured = |result: &&ArmResult| metrics.iter().any(|metric| result.figures.contains_key(metric));
@@ -64,10 +69,14 @@ fn section(heading: &str, names: &[&str], metrics: &[Metric], rows: impl Iterato
 }
 
 fn row<const N: usize>(names: [&str; N], figures: &Figures, metrics: &[Metric]) -> Vec<String> {
-    let cell = |metric: &Metric| match figures.get(metric) {
-        Some(figure) if *metric == Metric::DecodeBandwidth => number(figure.value),
-        figure => figure.map(|figure| estimate(figure, number)).unwrap_or_default(),
+    let shown = |metric: Metric, figure: &Estimate| match metric {
+        Metric::DecodeBandwidth => number(figure.value),
+        Metric::KlMean | Metric::KlTail => estimate(figure, fraction),
+        Metric::Top1 => estimate(figure, percent),
+        Metric::PerplexityRatio => estimate(figure, change),
+        _ => estimate(figure, number),
     };
+    let cell = |metric: &Metric| figures.get(metric).map(|figure| shown(*metric, figure)).unwrap_or_default();
     names.into_iter().map(str::to_owned).chain(metrics.iter().map(cell)).collect()
 }
 
@@ -107,10 +116,6 @@ fn opening(report: &Report) -> Vec<Block> {
     vec![Block::Title(experiment.name.clone()), Block::List(facts.collect())]
 }
 
-fn verdict(report: &Report) -> [Block; 2] {
-    [Block::List(report.assessment.failures.clone()), Block::Text(report.verdict())]
-}
-
 fn results(report: &Report) -> Vec<Block> {
     let results = &report.assessment.results;
     let metrics: Vec<_> = MAIN.into_iter().filter(|&metric| report.shows(metric)).collect();
@@ -119,7 +124,37 @@ fn results(report: &Report) -> Vec<Block> {
         .map(|result| row([&result.arm, result.status(), &result.oracle.to_string()], &result.figures, &metrics));
     let mut blocks = section("Results", &["arm", "status", "oracle"], &metrics, rows);
     blocks.push(Block::List(results.iter().filter_map(|result| result.refusal()).collect()));
+    if report.runs.iter().any(|run| report.experiment.arms.iter().any(|arm| run.counts_the_wait(arm))) {
+        let note = "In this run, prompt speed counts the time that streams waited for each other.";
+        blocks.push(Block::Note(note.to_owned()));
+    }
     blocks
+}
+
+fn quality(report: &Report) -> Vec<Block> {
+    let rows = report.assessment.quality.iter().map(|result| {
+        let against = result.against.as_deref().map(|other| if other == result.arm { "itself" } else { other });
+        let names = [&*result.arm, &result.text, against.unwrap_or_default(), &result.positions.to_string()];
+        row(names, &result.figures, &Metric::QUALITY)
+    });
+    let mut blocks = section("Quality", &["arm", "text", "against", "positions"], &Metric::QUALITY, rows);
+    blocks.extend(least_loss(report).map(Block::Note));
+    blocks
+}
+
+/// Names the arm that is nearest to the one that it answers to, and says whether the figures can tell it from the next.
+fn least_loss(report: &Report) -> Option<String> {
+    let mut losses: Vec<_> = (report.assessment.results.iter())
+        .filter_map(|result| {
+            let kl = result.figures.get(&Metric::KlMean)?;
+            Some((&result.arm, report.experiment.arm(&result.arm)?.setup, kl.value, kl.interval?))
+        })
+        .collect();
+    losses.sort_by(|a, b| a.2.total_cmp(&b.2));
+    let (least, setup, _, interval) = losses.first()?;
+    let (next, .., other) = losses.iter().find(|other| other.1 != *setup)?;
+    let sureness = if other.low <= interval.high { ", but their intervals overlap" } else { "" };
+    Some(format!("By mean KL over all texts, `{least}` loses least, and then `{next}`{sureness}."))
 }
 
 fn relative(report: &Report) -> Vec<Block> {
@@ -191,10 +226,11 @@ fn profiles(report: &Report) -> Vec<Block> {
 fn profile(arm: &str, profile: &Profile) -> Vec<Block> {
     let mut operations: Vec<_> = profile.operations.iter().collect();
     operations.sort_by(|a, b| a.phase.cmp(&b.phase).then(b.seconds.total_cmp(&a.seconds)));
+    let is_cached = |rate: f64| rate > profile.bytes_per_s;
     let rows = operations.iter().map(|operation| {
         let phase: f64 =
             operations.iter().filter(|other| other.phase == operation.phase).map(|other| other.seconds).sum();
-        let rate = Some(operation.bytes as f64 / operation.seconds).filter(|rate| rate.is_finite() && *rate > 0.0);
+        let rate = operation.rate();
         vec![
             operation.phase.clone(),
             operation.name.clone(),
@@ -204,16 +240,18 @@ fn profile(arm: &str, profile: &Profile) -> Vec<Block> {
             number(1e6 * operation.seconds / operation.calls as f64),
             number(operation.bytes as f64 / MIB),
             rate.map(|rate| number(rate / 1e9)).unwrap_or_default(),
-            rate.map(|rate| percent(rate / profile.bytes_per_s)).unwrap_or_default(),
+            rate.map(|rate| if is_cached(rate) { CACHED.to_owned() } else { percent(rate / profile.bytes_per_s) })
+                .unwrap_or_default(),
         ]
     });
     let heading = format!("Profile of `{arm}`, on a device that reads {} GB/s", number(profile.bytes_per_s / 1e9));
-    section(
-        &heading,
-        &["phase", "operation", "calls", "ms", "of phase", "us a call", "MiB", "GB/s", "of bandwidth"],
-        &[],
-        rows,
-    )
+    let names = ["phase", "operation", "calls", "ms", "of phase", "us a call", "MiB", "GB/s", "of bandwidth"];
+    let mut blocks = section(&heading, &names, &[], rows);
+    if operations.iter().filter_map(|operation| operation.rate()).any(is_cached) {
+        let why = "ran faster than the device reads its memory, so some of its bytes were in a cache or fetched ahead";
+        blocks.push(Block::Note(format!("A row marked {CACHED} {why}.")));
+    }
+    blocks
 }
 
 fn provenance(provenance: &Provenance) -> Vec<String> {
@@ -225,5 +263,7 @@ fn provenance(provenance: &Provenance) -> Vec<String> {
     let models =
         provenance.models.iter().map(|(name, model)| format!("{name}: {} bytes, {}", model.bytes, model.digest));
     let start = format!("Started {} on {machine}, {}{load}", provenance.started, machine.os);
-    [start].into_iter().chain(programs).chain(models).collect()
+    let inputs = provenance.inputs.iter().map(|(name, digest)| format!("{name}: {digest}"));
+    let variables = provenance.environment.iter().map(|(name, value)| format!("{name}={value}"));
+    [start].into_iter().chain(programs).chain(models).chain(inputs).chain(variables).collect()
 }

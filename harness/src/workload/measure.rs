@@ -21,6 +21,8 @@ pub struct Sizes {
     kv_bytes_per_token: Option<f64>,
     weight_bytes_per_token: Option<f64>,
     experts: usize,
+    /// The streams that the program takes at once, if that is known.
+    parallel: Option<usize>,
 }
 
 /// Takes one sample. The caller names it. `text` spells out a reply.
@@ -65,7 +67,8 @@ pub fn measure(
     }
 
     let all = turns.concat();
-    let mut metrics = speeds(&all);
+    let speeds = |turns: &[Vec<Generation>]| speeds(turns, sizes.parallel, script.streams.len() > 1);
+    let mut metrics = speeds(&turns);
     metrics.set(Metric::Total, joint_rate(&turns));
     let needles = script.streams.iter().zip(&all).filter_map(|(stream, reply)| Some((stream.needle.as_ref()?, reply)));
     metrics
@@ -78,7 +81,7 @@ pub fn measure(
         prompt: script.hash(),
         output: hash::short(all.iter().flat_map(|reply| reply.tokens.iter().copied())),
         metrics,
-        turns: if turns.len() > 1 { turns.iter().map(|turn| speeds(turn)).collect() } else { Vec::new() },
+        turns: if turns.len() > 1 { turns.chunks(1).map(speeds).collect() } else { Vec::new() },
         ..Sample::default()
     })
 }
@@ -95,15 +98,32 @@ fn last(reply: &Generation) -> f64 {
     reply.arrivals.last().copied().unwrap_or(f64::NAN)
 }
 
+/// The seconds that the streams of one turn waited in all. A prompt's turn comes when the one before it has its first
+/// token and, if every slot is taken, when one has become free.
+fn waits(replies: &[Generation], slots: Option<usize>) -> f64 {
+    let [firsts, lasts] = [first, last].map(|time| {
+        let mut times: Vec<_> = replies.iter().map(time).collect();
+        times.sort_by(f64::total_cmp);
+        times
+    });
+    let wait = |at: usize| {
+        let freed = slots.and_then(|slots| at.checked_sub(slots)).map(|ended| lasts[ended]);
+        freed.filter(|&freed| freed < firsts[at]).unwrap_or(0.0).max(firsts[at - 1])
+    };
+    (1..replies.len()).map(wait).sum()
+}
+
 /// The first token of a reply comes from its prompt, and a token that was reused was not read.
-fn speeds(replies: &[Generation]) -> Metrics {
+fn speeds(turns: &[Vec<Generation>], slots: Option<usize>, has_streams: bool) -> Metrics {
+    let (replies, queued) = (&turns.concat(), turns.iter().map(|turn| waits(turn, slots)).sum::<f64>());
     let read = total(replies, |reply| reply.prompt_tokens.saturating_sub(reply.cached_tokens) as f64);
     let generated = total(replies, |reply| reply.generated as f64);
     let (waited, count) = (total(replies, first), replies.len() as f64);
     let mut metrics = Metrics::default();
     metrics.set(Metric::Decode, (generated - count) / (total(replies, last) - waited));
-    metrics.set(Metric::Prefill, Some(read / waited).filter(|&rate| rate > 0.0));
+    metrics.set(Metric::Prefill, Some(read / (waited - queued)).filter(|&rate| rate > 0.0));
     metrics.set(Metric::Ttft, 1e3 * waited / count);
+    metrics.set(Metric::Wait, has_streams.then(|| 1e3 * queued / count));
     let gaps = || replies.iter().flat_map(|reply| reply.arrivals.windows(2).map(|pair| 1e3 * (pair[1] - pair[0])));
     for (metric, share) in [(Metric::GapP50, 0.5), (Metric::GapP90, 0.9), (Metric::GapP99, 0.99)] {
         metrics.set(metric, stats::quantile(gaps(), share));
@@ -215,6 +235,22 @@ mod tests {
         let turns: Vec<_> =
             sample.turns.iter().map(|turn| figures(turn, [Metric::Ttft, Metric::TokensCached])).collect();
         assert_eq!(turns, [[500.0, 1000.0], [200.0, 1055.0]]);
+    }
+
+    #[test]
+    fn waiting_is_shown_apart_from_prompt_speed() {
+        // Each prompt of 100 tokens takes a second, and each reply two more.
+        let reply = |first: f64| Generation {
+            arrivals: vec![first, first + 2.0],
+            prompt_tokens: 100,
+            generated: 2,
+            ..Generation::default()
+        };
+        let wanted = [Metric::Prefill, Metric::Wait, Metric::Ttft];
+        let at_once = speeds(&[[3.0, 1.0, 4.0, 2.0].map(reply).into()], None, true);
+        assert_eq!(figures(&at_once, wanted), [100.0, 1500.0, 2500.0]);
+        let in_two_slots = speeds(&[[1.0, 2.0, 4.0, 5.0].map(reply).into()], Some(2), true);
+        assert_eq!(figures(&in_two_slots, wanted), [100.0, 2000.0, 3000.0]);
     }
 
     #[test]

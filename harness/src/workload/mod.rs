@@ -8,6 +8,9 @@ pub use script::{Library, Script};
 
 use serde::{Deserialize, Serialize};
 
+/// The most that any length may be.
+pub const MOST_TOKENS: usize = 1 << 24;
+
 /// A manifest's `[workload]` table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -71,7 +74,7 @@ pub enum Prompt {
 }
 
 /// The state of the model's file before each load.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum PageCache {
     /// As it is found.
@@ -83,7 +86,6 @@ pub enum PageCache {
 impl Workload {
     /// The key that is wrong, and why.
     pub fn check(&self) -> Result<(), (&'static str, String)> {
-        const MOST_TOKENS: usize = 1 << 24;
         let ranges = [
             ("prompt_tokens", self.prompt_tokens, 1..=MOST_TOKENS),
             ("min_prompt_tokens", self.min_prompt_tokens.unwrap_or(1), 1..=self.prompt_tokens),

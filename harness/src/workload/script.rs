@@ -6,7 +6,7 @@ use crate::host::{files, hash};
 use crate::model::Model;
 use anyhow::Result;
 use serde::Deserialize;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use strata_gguf::Rng;
 use strata_text::{Chat, Encode, Message, Role, Token};
@@ -56,9 +56,10 @@ impl Script {
     }
 }
 
-/// Makes scripts, and keeps the files that it has tokenized for them.
+/// Makes scripts. It reads each file once, so an edit during a run changes nothing.
 pub struct Library {
     root: PathBuf,
+    files: BTreeMap<String, String>,
     texts: HashMap<(PathBuf, Option<String>), Vec<Token>>,
 }
 
@@ -83,7 +84,19 @@ fn prompt_length(workload: &Workload, index: usize) -> usize {
 
 impl Library {
     pub fn new(root: &Path) -> Self {
-        Self { root: root.to_owned(), texts: HashMap::new() }
+        Self { root: root.to_owned(), files: BTreeMap::new(), texts: HashMap::new() }
+    }
+
+    /// The name and the text of each file that it has read.
+    pub fn files(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.files.iter()
+    }
+
+    fn read(&mut self, file: &str) -> Result<&str> {
+        if !self.files.contains_key(file) {
+            self.files.insert(file.to_owned(), files::read_text(&files::resolve(&self.root, file))?);
+        }
+        Ok(&self.files[file])
     }
 
     pub fn script(&mut self, model: &Model, workload: &Workload, repeat: usize) -> Result<Script> {
@@ -149,10 +162,11 @@ impl Library {
         })
     }
 
-    fn text(&mut self, model: &Model, workload: &Workload) -> Result<&[Token]> {
+    /// All the tokens of the workload's text.
+    pub fn text(&mut self, model: &Model, workload: &Workload) -> Result<&[Token]> {
         let key = (model.paths[0].clone(), workload.file.clone());
         if !self.texts.contains_key(&key) {
-            let read = |file: &String| files::read_text(&files::resolve(&self.root, file));
+            let read = |file: &String| self.read(file).map(str::to_owned);
             let text = workload.file.as_ref().map_or_else(|| Ok(STOCK_TEXT.replace('\r', "")), read)?;
             if text.is_empty() {
                 refuse!("{} is empty", workload.file.as_deref().unwrap_or_default());
@@ -177,9 +191,10 @@ impl Library {
     }
 
     /// A turn for each message that an assistant would answer. Its history has the file's replies, not the model's.
-    fn conversation(&self, model: &Model, workload: &Workload, index: usize) -> Result<Stream> {
-        let path = files::resolve(&self.root, workload.file.as_deref().unwrap_or_default());
-        let conversations = read_conversations(&path)?;
+    fn conversation(&mut self, model: &Model, workload: &Workload, index: usize) -> Result<Stream> {
+        let file = workload.file.as_deref().unwrap_or_default();
+        let path = files::resolve(&self.root, file);
+        let conversations = conversations(&path, self.read(file)?)?;
         let messages = &conversations[index % conversations.len()];
         let mut stream = Stream::default();
         for end in (0..messages.len()).filter(|&at| awaits_reply(&messages[at])) {
@@ -196,7 +211,7 @@ fn awaits_reply(message: &Message) -> bool {
     matches!(message.role, Role::User | Role::Tool)
 }
 
-fn read_conversations(path: &Path) -> Result<Vec<Vec<Message>>> {
+fn conversations(path: &Path, text: &str) -> Result<Vec<Vec<Message>>> {
     #[derive(Deserialize)]
     struct Line {
         #[serde(alias = "conversations")]
@@ -227,7 +242,7 @@ fn read_conversations(path: &Path) -> Result<Vec<Vec<Message>>> {
         if messages.iter().any(awaits_reply) { Ok(messages) } else { Err("no message is from a user".to_owned()) }
     };
     let mut conversations = Vec::new();
-    for (line, number) in files::read_text(path)?.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty()) {
+    for (line, number) in text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty()) {
         let located = |problem| BadInput(format!("{}, line {number}: {problem}", path.display()));
         conversations.push(parse(line).map_err(located)?);
     }

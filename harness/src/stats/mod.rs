@@ -1,6 +1,8 @@
-//! Estimates and their intervals. All are rank-based, since timings have outliers and no known distribution.
+//! Estimates and their intervals. Those of timings are rank-based, since they have outliers and no known distribution.
 //!
 //! The methods are those of Hollander, Wolfe and Chicken, *Nonparametric Statistical Methods*, chapters 3 and 4.
+
+pub mod batches;
 
 use serde::{Deserialize, Serialize};
 

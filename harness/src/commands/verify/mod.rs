@@ -1,12 +1,15 @@
 //! `strata-bench verify`.
 
+mod version_1;
+
 use crate::console::say;
 use crate::error::refuse;
 use crate::evidence::{Run, Sample};
-use crate::experiment::Arm;
+use crate::experiment::{Arm, Experiment};
 use crate::host::files;
 use crate::metric::Metric;
-use crate::report::{self, Report};
+use crate::report::{self, Report, plots};
+use crate::version;
 use anyhow::Result;
 use serde_json::Value;
 use std::path::{Path, PathBuf};
@@ -22,7 +25,7 @@ pub fn verify(folders: &[PathBuf]) -> Result<bool> {
             let report = Report::read(&folder)?;
             let problems = problems(&report, &folder)?;
             if problems.is_empty() {
-                say!("{}: adds up. {}", folder.display(), report.verdict());
+                say!("{}: adds up. {}", folder.display(), report.recomputed().verdict());
             }
             problems.iter().for_each(|problem| say!("{}: does not add up: {problem}", folder.display()));
             all_add_up &= problems.is_empty();
@@ -42,34 +45,49 @@ fn reports_under(folder: &Path) -> Vec<PathBuf> {
     found
 }
 
-fn problems(stored: &Report, folder: &Path) -> Result<Vec<String>> {
-    let again = Report::new(stored.experiment.clone(), stored.runs.clone());
+/// What in a report and its folder is not what its samples give.
+pub fn problems(stored: &Report, folder: &Path) -> Result<Vec<String>> {
+    let (mut again, is_version_1) = (stored.clone().recomputed(), version::REPORT.is_first(&stored.format));
+    if is_version_1 {
+        version_1::restrict(&mut again.assessment, &stored.assessment);
+    }
     let [claimed, computed] = [stored, &again].map(|report| serde_json::to_value(&report.assessment));
     let mut problems = Vec::from_iter(difference("assessment", &claimed?, &computed?));
-    for run in &stored.runs {
-        let arms = stored.experiment.arms.iter().filter(|arm| run.covers(&arm.name));
-        problems.extend(arms.filter_map(|arm| incomplete(run, arm, stored.experiment.schedule.repeats)));
-        let strays = run
-            .samples
-            .iter()
-            .filter(|sample| !run.covers(&sample.arm) || stored.experiment.arm(&sample.arm).is_none());
-        problems.extend(
-            strays.take(1).map(|sample| format!("there are samples of `{}`, which the run does not cover", sample.arm)),
-        );
+    let earlier = stored.earlier.iter().map(|earlier| (&earlier.experiment, &earlier.runs));
+    for (experiment, runs) in [(&stored.experiment, &stored.runs)].into_iter().chain(earlier) {
+        problems.extend(runs.iter().flat_map(|run| gaps(experiment, run)));
     }
-    for (name, expected) in again.text_files()? {
-        match files::read_text(&folder.join(name)) {
-            Ok(text) => {
-                let expected = if name.ends_with(".csv") { report::csv::as_of(&expected, &text)? } else { expected };
-                if text != expected {
-                    let line = text.lines().zip(expected.lines()).take_while(|(a, b)| a == b).count() + 1;
-                    problems.push(format!("line {line} of {name} is not what the samples give"));
-                }
-            }
-            Err(error) => problems.push(error.to_string()),
-        }
+    if is_version_1 {
+        again.assessment.verdict = version_1::verdict(&again.assessment);
+    }
+    // Version 1 was whole without its plots.
+    let lacks_plots = is_version_1 && !folder.join(plots::FOLDER).exists();
+    for (name, expected) in again.files()?.into_iter().filter(|(name, _)| !(lacks_plots && name.ends_with(".svg"))) {
+        problems.extend(match files::read_text(&folder.join(&name)) {
+            Err(error) => Some(error.to_string()),
+            Ok(text) if name.ends_with(".csv") => unequal(&name, &text, &report::csv::as_of(&expected, &text)?),
+            Ok(text) if is_version_1 => version_1::problem(&again, &name, &text, &expected),
+            Ok(text) => unequal(&name, &text, &expected),
+        });
     }
     Ok(problems)
+}
+
+fn unequal(name: &str, text: &str, expected: &str) -> Option<String> {
+    let same = text.lines().zip(expected.lines()).take_while(|(a, b)| a == b).count();
+    (text != expected).then(|| wrong_line(name, same + 1))
+}
+
+fn wrong_line(name: &str, line: usize) -> String {
+    format!("line {line} of {name} is not what the samples give")
+}
+
+/// Samples that a run lacks, or should not have.
+fn gaps(experiment: &Experiment, run: &Run) -> Vec<String> {
+    let arms = experiment.named(&run.provenance.arms);
+    let stray = run.samples.iter().find(|sample| !run.covers(&sample.arm) || experiment.arm(&sample.arm).is_none());
+    let stray = stray.map(|sample| format!("there are samples of `{}`, which the run does not cover", sample.arm));
+    arms.filter_map(|arm| incomplete(run, arm, experiment.schedule.repeats)).chain(stray).collect()
 }
 
 /// An arm has each repeat once, unless it stopped; and a sample's figures agree with each other.
