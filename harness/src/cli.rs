@@ -1,6 +1,6 @@
 //! The command line.
 
-use crate::commands::{compare, gate, merge, run, verify};
+use crate::commands::{compare, gate, locate, merge, run, verify};
 use crate::console::note;
 use crate::error::BadInput;
 use crate::evidence::Build;
@@ -29,6 +29,8 @@ enum Command {
     Gate(gate::Args),
     /// Judge one finished run against another
     Compare(compare::Args),
+    /// Name the first operation that leaves the truth, or that differs between two settings
+    Locate(Box<locate::Args>),
     /// Join the shards of a run
     Merge(merge::Args),
     /// Recompute every figure and verdict of the reports under some folders
@@ -46,7 +48,7 @@ enum Command {
         #[command(flatten)]
         request: manifest::Request,
         /// The llama-server program
-        #[arg(long, env = "LLAMA_SERVER", value_name = "PATH")]
+        #[arg(long, env = "LLAMA_SERVER", value_name = "PATH", value_parser = path_argument())]
         llama_server: PathBuf,
         /// Record again what is there already
         #[arg(long)]
@@ -85,6 +87,7 @@ fn dispatch(command: Command, commit: Option<&str>) -> Result<bool> {
         Command::Run(args) => return run::run(&args),
         Command::Gate(args) => return gate::gate(&args),
         Command::Compare(args) => return compare::compare(&args),
+        Command::Locate(args) => return locate::locate(&args),
         Command::Merge(args) => return merge::merge(&args),
         Command::Verify { folders } => return verify::verify(&folders),
         Command::Render { folder } => Report::read(&folder)?.recomputed().write(&folder)?,

@@ -6,38 +6,64 @@ use crate::evidence::Sample;
 use crate::metric::Metric;
 use crate::report::format::{number, plain};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use std::cell::Cell;
+use std::time::{Duration, Instant};
 
-pub struct Progress(ProgressBar);
+/// Without a terminal, the least time between two lines about one long job.
+const PAUSE: Duration = Duration::from_secs(5);
+
+pub struct Progress {
+    bar: ProgressBar,
+    last_line: Cell<Option<Instant>>,
+}
 
 impl Progress {
     pub fn new() -> Self {
         let style =
             ProgressStyle::with_template("{bar:24} {pos}/{len} {elapsed} {wide_msg}").expect("a valid template");
-        Self(ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear))
+        Self {
+            bar: ProgressBar::new(0).with_style(style).with_finish(ProgressFinish::AndClear),
+            last_line: Cell::new(None),
+        }
     }
 
-    /// There are this many more samples to take.
+    /// There are this many more samples or steps to take.
     pub fn expect(&self, samples: usize) {
-        self.0.inc_length(samples as u64);
+        self.bar.inc_length(samples as u64);
     }
 
     pub fn doing(&self, arm: &str, what: &str) {
-        self.0.set_message(plain(&format!("{arm}: {what}")));
+        self.bar.set_message(plain(&format!("{arm}: {what}")));
+    }
+
+    /// A long job has taken some more of its small steps.
+    pub fn step(&self, steps: u64, doing: &str) {
+        self.bar.inc(steps);
+        self.bar.set_message(plain(doing));
+        if self.bar.is_hidden() && self.last_line.get().is_none_or(|last| last.elapsed() >= PAUSE) {
+            self.last_line.set(Some(Instant::now()));
+            self.say(&format!("[{}/{}] {doing}", self.bar.position(), self.bar.length().unwrap_or_default()));
+        }
+    }
+
+    /// Prints with the bar out of the way.
+    pub fn suspend(&self, print: impl FnOnce()) {
+        self.bar.suspend(print);
     }
 
     pub fn sampled(&self, sample: &Sample) {
-        self.0.inc(1);
-        if self.0.is_hidden() {
+        self.bar.inc(1);
+        if self.bar.is_hidden() {
             let figure = |metric: Metric| Some(format!("{} {}", number(sample.metrics.get(metric)?), metric.title()));
             let figures: Vec<_> =
                 [Metric::Decode, Metric::Prefill, Metric::Ttft].into_iter().filter_map(figure).collect();
-            let (done, all) = (self.0.position(), self.0.length().unwrap_or_default());
+            let (done, all) = (self.bar.position(), self.bar.length().unwrap_or_default());
             self.say(&format!("[{done}/{all}] {}: {}", sample.arm, figures.join(", ")));
         }
     }
 
     pub fn stopped(&self, arm: &str, stop: &Stop, samples_left: usize) {
-        self.0.dec_length(samples_left as u64);
+        self.bar.dec_length(samples_left as u64);
         self.say(&format!("{arm}: {}: {stop}", if let Stop::Refused(_) = stop { "refused" } else { "failed" }));
     }
 
@@ -48,6 +74,6 @@ impl Progress {
     }
 
     fn say(&self, line: &str) {
-        self.0.suspend(|| note!("{}", plain(line)));
+        self.suspend(|| note!("{}", plain(line)));
     }
 }

@@ -16,7 +16,7 @@ const TAIL_FLOOR: f64 = 4.0;
 const LEAST_MARGIN: f64 = 0.05;
 
 /// What an engine predicts at one position.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Answer {
     /// Its likeliest token.
     pub best: u32,
@@ -99,6 +99,11 @@ impl Distance {
     /// The most that a distance may be where the yardstick's is this. The median may always be `floor`.
     pub fn allowance(self, floor: f64) -> Self {
         Self { median: tidy(MULTIPLE * self.median + floor), tail: tidy(MULTIPLE * self.tail + TAIL_FLOOR * floor) }
+    }
+
+    /// A limit on the median, with the room for the tail that goes with it.
+    pub fn bounded(median: f64) -> Self {
+        Self { median: 0.0, tail: 0.0 }.allowance(median)
     }
 
     /// Whether neither figure exceeds its limit.

@@ -1,7 +1,7 @@
 //! Products with weights, which take nearly all of the interpreter's time.
 
 use crate::Rows;
-use crate::rounding::{Rounding, halve};
+use crate::rounding::{Rounding, halve, halve_scales};
 use rayon::prelude::*;
 use std::ops::Range;
 use strata_gguf::{Tensor, dequantize};
@@ -9,10 +9,6 @@ use strata_ops::Matrix;
 
 /// The rows of weights that one task expands. No more of a model is ever held in f64.
 const BLOCK: usize = 16;
-
-/// The rows of weights and the inputs whose sums stay in registers, each in this many lanes.
-const TILE: [usize; 2] = [4, 2];
-const LANES: usize = 4;
 
 /// A matrix of this many bytes is worth taking out of the resident set after its use.
 const LARGE: usize = 256 << 10;
@@ -27,7 +23,7 @@ pub(crate) fn product(matrix: &Matrix, inputs: &Rows, rounding: Rounding) -> Row
     } else {
         inputs
     };
-    assert!(tensor.columns().is_multiple_of(LANES) && inputs.iter().all(|input| input.len() == tensor.columns()));
+    assert!(inputs.iter().all(|input| input.len() == tensor.columns()));
     let blocks =
         matrix.rows.clone().into_par_iter().step_by(BLOCK).map(|first| {
             multiply(tensor, first..matrix.rows.end.min(first + BLOCK), inputs, rounding.has_half_values())
@@ -46,7 +42,7 @@ pub(crate) fn product(matrix: &Matrix, inputs: &Rows, rounding: Rounding) -> Row
     (0..inputs.len()).into_par_iter().map(result).collect()
 }
 
-/// Wider registers change no bit, since the lanes are the same and nothing is fused.
+/// Wider registers change no bit, since each sum runs in order and nothing is fused.
 fn multiply(tensor: &Tensor, rows: Range<usize>, inputs: &Rows, half: bool) -> Vec<[f64; BLOCK]> {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") {
@@ -64,41 +60,28 @@ fn multiply(tensor: &Tensor, rows: Range<usize>, inputs: &Rows, half: bool) -> V
 #[inline(always)]
 fn multiply_block(tensor: &Tensor, rows: Range<usize>, inputs: &Rows, half: bool) -> Vec<[f64; BLOCK]> {
     let (width, row_bytes) = (tensor.columns(), tensor.ty.row_bytes(tensor.columns()));
-    let (mut row, mut weights) = (vec![0f32; width], Vec::with_capacity(BLOCK * width));
-    for index in rows.clone() {
+    let (mut row, mut columns) = (vec![0f32; width], vec![[0.0; BLOCK]; width]);
+    for (lane, index) in rows.enumerate() {
         dequantize(tensor.ty, &tensor.data()[index * row_bytes..][..row_bytes], &mut row);
-        weights.extend(row.iter().map(|&weight| f64::from(weight)));
+        if half && !tensor.ty.is_float() {
+            halve_scales(&mut row);
+        }
+        columns.iter_mut().zip(&row).for_each(|(column, &weight)| column[lane] = f64::from(weight));
     }
-    weights.resize(rows.len().next_multiple_of(TILE[0]) * width, 0.0);
     if half {
-        halve(&mut weights);
+        halve(columns.as_flattened_mut());
     }
-    let mut results = vec![[0.0; BLOCK]; inputs.len()];
-    for (inputs, results) in inputs.chunks(TILE[1]).zip(results.chunks_mut(TILE[1])) {
-        let inputs = std::array::from_fn(|at| &inputs[at.min(inputs.len() - 1)][..]);
-        for (tile, weights) in weights.chunks(TILE[0] * width).enumerate() {
-            let sums = dots(std::array::from_fn(|at| &weights[at * width..][..width]), inputs);
-            for (result, sums) in results.iter_mut().zip(sums) {
-                result[tile * TILE[0]..][..TILE[0]].copy_from_slice(&sums.map(|lanes| lanes.iter().sum()));
+    let mut results = Vec::with_capacity(inputs.len());
+    // Two inputs at a time share each load of the weights.
+    for pair in inputs.chunks(2) {
+        let mut sums = [[0.0; BLOCK]; 2];
+        for ((column, first), second) in columns.iter().zip(&pair[0]).zip(&pair[pair.len() - 1]) {
+            for lane in 0..BLOCK {
+                sums[0][lane] += column[lane] * first;
+                sums[1][lane] += column[lane] * second;
             }
         }
+        results.extend(sums.into_iter().take(pair.len()));
     }
     results
-}
-
-#[inline(always)]
-fn dots(weights: [&[f64]; TILE[0]], inputs: [&[f64]; TILE[1]]) -> [[[f64; LANES]; TILE[0]]; TILE[1]] {
-    let steps = weights[0].len() / LANES;
-    let weights = weights.map(|row| &row.as_chunks::<LANES>().0[..steps]);
-    let inputs = inputs.map(|row| &row.as_chunks::<LANES>().0[..steps]);
-    let mut sums = [[[0.0; LANES]; TILE[0]]; TILE[1]];
-    for step in 0..steps {
-        for (sums, input) in sums.iter_mut().zip(inputs) {
-            for (sum, weights) in sums.iter_mut().zip(weights) {
-                let (weights, input) = (weights[step], input[step]);
-                *sum = std::array::from_fn(|lane| sum[lane] + weights[lane] * input[lane]);
-            }
-        }
-    }
-    std::hint::black_box(sums)
 }

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 /// The most that our truth may be from llama.cpp's. Neither rounds activations, so this fits any model and weight type.
 pub const PROGRAM_BOUND: Distance = Distance { median: 0.001, tail: 0.01 };
 
+/// The truth's likeliest tokens that a position keeps.
+const KEPT: usize = 5;
+
 /// What llama.cpp made of one model file in one KV format.
 #[derive(Debug, Serialize, Deserialize)]
 #[allow(missing_docs)]
@@ -86,6 +89,21 @@ pub struct Question {
 pub type Ask<'a, E> = &'a mut dyn FnMut(Question) -> Result<Vec<Answer>, E>;
 
 impl Case {
+    /// From llama.cpp's rows on a file and on its F32 form. Each keeps the truth's likeliest tokens, and the one that
+    /// was taken. It is `None` if a row has too few tokens in common with its truth.
+    pub fn new(tokens: Vec<u32>, rounded: &[Row], truth: &[Row]) -> Option<Self> {
+        let pair = |(rounded, truth): (&Row, &Row)| {
+            let rank = |token: u32| truth.0.iter().position(|entry| entry.0 == token);
+            let is_kept = |entry: &&(u32, f32)| entry.0 == rounded.best() || rank(entry.0).is_some_and(|at| at < KEPT);
+            let row = Row(rounded.0.iter().filter(is_kept).copied().collect());
+            let values: Vec<f32> = row.0.iter().map(|entry| Some(truth.0[rank(entry.0)?].1)).collect::<Option<_>>()?;
+            let has_leaders = truth.0[..2].iter().all(|leader| row.tokens().contains(&leader.0));
+            has_leaders.then_some((row, values))
+        };
+        let (decode, truth) = rounded.iter().zip(truth).map(pair).collect::<Option<_>>()?;
+        Some(Self { tokens, decode, truth, prompt: Vec::new() })
+    }
+
     /// The prompt, and the first `steps` tokens of the continuation.
     fn after(&self, steps: usize) -> Vec<u32> {
         self.tokens.iter().copied().chain(self.decode[..steps].iter().map(Row::best)).collect()

@@ -86,6 +86,21 @@ pub(crate) fn halve(values: &mut [f64]) {
     }
 }
 
+/// A quantized weight is a scale times a code, plus an offset, and a backend may round those two to f16. That error is
+/// the same for a whole group, so it adds up in a sum. The group's range and its least weight stand in for them.
+#[inline(always)]
+pub(crate) fn halve_scales(weights: &mut [f32]) {
+    for group in weights.as_chunks_mut::<GROUP>().0 {
+        let least = group.iter().fold(f32::MAX, |least, &weight| if weight < least { weight } else { least });
+        let most = group.iter().fold(f32::MIN, |most, &weight| if weight > most { weight } else { most });
+        let exact = [least, (most - least).max(f32::MIN_POSITIVE)].map(f64::from);
+        let mut rounded = exact;
+        halve(&mut rounded);
+        let (offset, stretch) = (rounded[0] as f32, (rounded[1] / exact[1]) as f32);
+        group.iter_mut().for_each(|weight| *weight = offset + stretch * (*weight - least));
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -12,4 +12,5 @@ mod peers;
 mod quality;
 mod runs;
 mod support;
+mod truth;
 mod verdicts;

@@ -32,12 +32,16 @@ pub fn change_rope_base(metadata: &mut strata_gguf::Metadata) {
     metadata.set("qwen35moe.rope.freq_base", 1e7f32);
 }
 
-fn judged(bench: &Bench, model: &str, kv: &str, recorded_kv: &str) -> Value {
-    judged_by(bench, model, kv, &format!("synth-qwen35moe-small.{recorded_kv}.json"))
+fn reference(name: &str) -> Value {
+    serde_json::from_str(&std::fs::read_to_string(references().join(format!("synth-{name}.json"))).unwrap()).unwrap()
+}
+
+fn judged(bench: &Bench, model: &str) -> Value {
+    judged_by(bench, model, "f16", reference("qwen35moe-small.f16"))
 }
 
 /// Runs the two recorded oracles on `model`, with the shortest cases of a reference relabelled as that model's.
-fn judged_by(bench: &Bench, model: &str, kv: &str, reference: &str) -> Value {
+fn judged_by(bench: &Bench, model: &str, kv: &str, mut reference: Value) -> Value {
     bench.write(
         "m.toml",
         format!("repeats = 1\nreferences = 'refs'{TINY}[[oracle]]\nkind = 'reference'\n[[oracle]]\nkind = 'exact'"),
@@ -48,8 +52,6 @@ fn judged_by(bench: &Bench, model: &str, kv: &str, reference: &str) -> Value {
     let report = bench.report("run");
     let id = report["runs"][0]["provenance"]["models"].as_object().unwrap().values().next().unwrap();
 
-    let text = std::fs::read_to_string(references().join(reference)).unwrap();
-    let mut reference: Value = serde_json::from_str(&text).unwrap();
     reference["model_sha256"] = id["digest"].as_str().unwrap().strip_prefix("sha256:").into();
     reference["model_bytes"] = id["bytes"].clone();
     reference["kv"] = kv.into();
@@ -61,6 +63,10 @@ fn judged_by(bench: &Bench, model: &str, kv: &str, reference: &str) -> Value {
     report
 }
 
+fn recorded(report: &Value) -> &Value {
+    &report["runs"][0]["observations"][0]["finding"]["truth"]["recorded"]
+}
+
 fn outcomes(report: &Value) -> Vec<&str> {
     report["assessment"]["checks"].as_array().unwrap().iter().map(|check| check["outcome"].as_str().unwrap()).collect()
 }
@@ -69,16 +75,19 @@ fn outcomes(report: &Value) -> Vec<&str> {
 fn the_recorded_oracles_pass_on_an_unchanged_copy() {
     let bench = Bench::with("");
     write_model(&bench, |_| (), |_, _| ());
-    assert_eq!(outcomes(&judged(&bench, "edited.gguf", "f16", "f16")), ["pass", "pass"]);
+    assert_eq!(outcomes(&judged(&bench, "edited.gguf")), ["pass", "pass"]);
 }
 
 #[test]
 fn the_recorded_oracles_fail_on_another_rope_base() {
     let bench = Bench::with("");
     write_model(&bench, change_rope_base, |_, _| ());
-    let report = judged(&bench, "edited.gguf", "f16", "f16");
+    let report = judged(&bench, "edited.gguf");
     assert_eq!(outcomes(&report), ["fail", "fail"]);
-    assert_has(&bench.read("run/report.md"), &["distance 0.", "diverges at token", "\" against \""]);
+    assert_has(
+        &bench.read("run/report.md"),
+        &["distance 0.", "described wrongly", "diverges at token", "\" against \""],
+    );
 }
 
 #[test]
@@ -94,9 +103,9 @@ fn the_reference_oracle_fails_on_one_more_cell_or_group() {
             metadata.set(&key, metadata.usize(&key).unwrap() as u32 + step);
         };
         write_edited(&bench, &format!("synth:{family}-small"), raise, |_, _| ());
-        let report = judged_by(&bench, "edited.gguf", "f16", &format!("synth-{family}-small.f16.json"));
-        let found = &report["runs"][0]["observations"][0]["finding"]["reference"];
-        assert!(found["decode"]["median_distance"].as_f64().unwrap() > found["bound"].as_f64().unwrap(), "{found}");
+        let report = judged_by(&bench, "edited.gguf", "f16", reference(&format!("{family}-small.f16")));
+        let found = &recorded(&report)["decode"];
+        assert!(found["ours"]["median"].as_f64().unwrap() > found["allowed"]["median"].as_f64().unwrap(), "{found}");
         assert_eq!(outcomes(&report)[0], "fail", "{key}");
     }
 }
@@ -116,17 +125,21 @@ fn the_recorded_oracles_fail_on_swapped_value_heads() {
             }
         },
     );
-    assert_eq!(outcomes(&judged(&bench, "edited.gguf", "f16", "f16")), ["fail", "fail"]);
+    assert_eq!(outcomes(&judged(&bench, "edited.gguf")), ["fail", "fail"]);
 }
 
 #[test]
 fn our_q8_0_is_nearer_to_llama_cpps_than_our_f16_is() {
     let bench = Bench::with("");
-    let [quantized, half] = ["q8_0", "f16"].map(|kv| judged(&bench, MODEL, kv, "q8_0"));
+    // With llama.cpp's own answers in the truth's place, the distance is from those.
+    let mut reference = reference("qwen35moe-small.q8_0");
+    for case in reference["cases"].as_array_mut().unwrap() {
+        let values = |row: &Value| row.as_array().unwrap().iter().map(|entry| entry[1].clone()).collect::<Value>();
+        case["truth"] = case["decode"].as_array().unwrap().iter().map(values).collect();
+    }
+    let [quantized, half] = ["q8_0", "f16"].map(|kv| judged_by(&bench, MODEL, kv, reference.clone()));
     for path in ["prompt", "decode"] {
-        let distance = |report: &Value| {
-            report["runs"][0]["observations"][0]["finding"]["reference"][path]["median_distance"].as_f64().unwrap()
-        };
+        let distance = |report: &Value| recorded(report)[path]["ours"]["median"].as_f64().unwrap();
         assert!(distance(&quantized) < distance(&half), "{path}: {} and {}", distance(&quantized), distance(&half));
     }
 }

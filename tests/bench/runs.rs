@@ -29,7 +29,7 @@ fn a_sweep_is_interleaved_and_its_report_adds_up() {
         ("/assessment/results/0/oracle", "pass".into(), "oracle"),
         ("/runs/0/samples/0/metrics/prefill_tok_s", 1e9.into(), "TTFT does not give"),
         ("/runs/0/samples/0/repeat", 1.into(), "is missing"),
-        ("/experiment/bounds/0/limits/max_ratio", 0.5.into(), "failures"),
+        ("/experiment/bounds/0/limits/max_ratio", 0.5.into(), "verdict.outcome"),
     ];
     for (pointer, value, complaint) in edits {
         let mut report = honest.clone();

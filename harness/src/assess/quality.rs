@@ -89,10 +89,12 @@ impl<'a> Qualities<'a> {
         })
     }
 
-    /// Over all the texts on which the arm was compared with the same arm as on its first.
+    /// Over all the texts on which the arm was compared with one other arm: the first, if there are several.
     pub fn overall(&self, arm: &Arm) -> Figures {
         let all = self.of(arm);
-        figures(&arm.name, &all.iter().filter(|scores| scores.against() == all[0].against()).collect::<Vec<_>>())
+        let first = all.iter().find(|scores| scores.against().is_some_and(|other| other != arm.name)).or(all.first());
+        let against = first.and_then(Scores::against);
+        figures(&arm.name, &all.iter().filter(|scores| scores.against() == against).collect::<Vec<_>>())
     }
 }
 

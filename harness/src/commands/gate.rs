@@ -59,6 +59,7 @@ pub fn gate(args: &Args) -> Result<bool> {
     let arms = experiment.arms.iter().map(|arm| arm.name.clone()).collect();
     let report = run::execute(experiment, arms, &programs, &folder, args.destination.resume, false)?;
     run::conclude(&report, &folder)?;
+    run::advise(&report);
     if report.assessment.failures.is_empty() && report.assessment.has(Change::Inconclusive) {
         let most = report.experiment.schedule.max_repeats;
         note!("To settle what is inconclusive, quieten the machine, or raise max_repeats from {most} with --set.");

@@ -3,6 +3,7 @@
 pub mod compare;
 pub mod destination;
 pub mod gate;
+pub mod locate;
 pub mod merge;
 pub mod run;
 pub mod verify;

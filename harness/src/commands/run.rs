@@ -10,6 +10,7 @@ use crate::host::machine::{self, Machine};
 use crate::journal::{self, Journal};
 use crate::manifest::{self, Builds};
 use crate::model::{self, Models};
+use crate::oracle::locate_commands;
 use crate::oracle::reference::References;
 use crate::programs::{self, Programs};
 use crate::progress::Progress;
@@ -66,7 +67,7 @@ pub fn run(args: &Args) -> Result<bool> {
     programs.add_build("head", &std::env::current_exe()?)?;
     programs.add_peers(&experiment, &arms, args.llama_server.as_deref())?;
     let report = execute(experiment, arms, &programs, &folder, args.destination.resume, args.profile)?;
-    conclude(&report, &folder)
+    conclude(&report, &folder).inspect(|_| advise(&report))
 }
 
 /// The experiment again, if it asks for the largest model. That takes fetching them all.
@@ -125,7 +126,7 @@ fn finished(folder: &Path, experiment: &Experiment, now: &Provenance) -> Result<
     if let Some(what) = report.runs.iter().find_map(|run| now.change_since(&run.provenance)) {
         refuse!("{name} holds a finished run, and {what} changed since; choose another --out, or use --force");
     }
-    Ok(report)
+    Ok(Report { experiment: experiment.clone(), ..report })
 }
 
 /// Refuses a run that is all for a GPU on a machine with none, before a model of many GiB is fetched for it.
@@ -152,6 +153,14 @@ pub fn conclude(report: &Report, folder: &Path) -> Result<bool> {
         refuse!("every arm was refused");
     }
     Ok(report.assessment.failures.is_empty())
+}
+
+/// Prints the commands that locate what the oracles of a run saw. A stored report lacks the folder of its paths.
+pub fn advise(report: &Report) {
+    let commands: Vec<_> = report.runs.iter().flat_map(|run| locate_commands(&report.experiment, run)).collect();
+    if !commands.is_empty() {
+        note!("To locate what failed:\n  {}", commands.join("\n  "));
+    }
 }
 
 /// Makes a prompt of every workload and oracle, so that a missing or short file is found before anything runs.

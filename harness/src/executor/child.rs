@@ -50,6 +50,11 @@ impl Child {
         Some(Stop::Failed(format!("the process ended with {status}{hint}. {words}").trim().to_owned()))
     }
 
+    /// Whether it has ended, and well.
+    pub fn succeeded(&mut self) -> bool {
+        self.process.try_wait().is_ok_and(|status| status.is_some_and(|status| status.success()))
+    }
+
     fn last_words(&self) -> std::io::Result<String> {
         let mut file = File::open(&self.log.0)?;
         file.seek(SeekFrom::Start(self.log.1.max(file.metadata()?.len().saturating_sub(600))))?;

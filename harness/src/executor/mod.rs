@@ -2,6 +2,7 @@
 
 pub mod child;
 pub mod http;
+pub mod inspect;
 pub mod llama;
 pub mod protocol;
 mod sketch;

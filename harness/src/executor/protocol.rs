@@ -2,6 +2,7 @@
 //!
 //! A gate talks to an older build, so a field may be added only with a default. Any other change needs a new version.
 
+use super::inspect::Inspect;
 use super::{Counters, Generation, Request};
 use crate::error::Stop;
 use crate::evidence::{Build, Profile};
@@ -27,6 +28,7 @@ pub enum Command {
     Score(Score),
     /// Turns the timing of kernels on or off.
     Profile(bool),
+    Inspect(Inspect),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -46,6 +48,7 @@ pub enum Reply {
     Counters(Counters),
     Scored(Vec<Scored>),
     Profile(Profile),
+    Inspected(serde_json::Value),
     Stopped(Stop),
 }
 

@@ -51,6 +51,7 @@ fn answer(engine: &mut Option<Engine>, command: Command) -> Result<Reply, Stop> 
         (Command::Counters, Some(engine)) => Ok(Reply::Counters(counters(engine))),
         (Command::Score(request), Some(engine)) => score(engine, &request).map(Reply::Scored),
         (Command::Profile(on), Some(engine)) => profile(engine, on).map(Reply::Profile),
+        (Command::Inspect(question), Some(engine)) => question.answer(engine).map(Reply::Inspected),
     }
 }
 

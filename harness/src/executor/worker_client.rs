@@ -1,11 +1,13 @@
 //! The harness's side of a worker.
 
 use super::child::Child;
+use super::inspect::Inspect;
 use super::protocol::{Command, Reply, Score, Scored, VERSION};
 use super::{Counters, Executor, Generation, Request, out_of_time};
 use crate::error::Stop;
 use crate::evidence::{Build, Profile};
 use crate::manifest::Table;
+use serde::de::DeserializeOwned;
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -70,6 +72,11 @@ impl Worker {
 
     pub fn profile(&mut self, on: bool) -> Result<Profile, Stop> {
         ask!(self, Command::Profile(on), Reply::Profile(profile) => profile)
+    }
+
+    pub fn inspect<T: DeserializeOwned>(&mut self, question: Inspect) -> Result<T, Stop> {
+        let answer = ask!(self, Command::Inspect(question), Reply::Inspected(answer) => answer)?;
+        serde_json::from_value(answer).map_err(Stop::failed)
     }
 
     /// Lets the engine shut down in its own way, which saves an expert profile.

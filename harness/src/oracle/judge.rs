@@ -1,10 +1,10 @@
 //! Turns findings into verdicts.
 
-use super::reference::Agreement;
 use super::{Continuation, Finding, quality, truth};
 use crate::evidence::{Run, Sample};
 use crate::experiment::{Against, Check, Experiment};
 use serde::{Deserialize, Serialize};
+use strata_oracles::recording::FixedAgreement;
 
 /// A verdict. An arm's own is the greatest of its checks'.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -96,8 +96,8 @@ pub fn same_outputs<'a>(ours: impl Iterator<Item = &'a Sample>, theirs: &[&Sampl
     pairs.fold((0, 0), |(same, all), is_same| (same + usize::from(is_same), all + 1))
 }
 
-fn agreement(path: &Agreement) -> String {
-    let Agreement { positions, near_ties, wrong, .. } = path;
+fn agreement(path: &FixedAgreement) -> String {
+    let FixedAgreement { positions, near_ties, wrong, .. } = path;
     let first = path.first_wrong.as_ref().map(|first| format!(" ({first})")).unwrap_or_default();
     format!("distance {:.5}, {wrong} wrong{first} and {near_ties} near ties in {positions}", path.median_distance)
 }

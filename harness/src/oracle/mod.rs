@@ -3,6 +3,7 @@
 //! [`observe`] questions a loaded engine and keeps numbers. [`judge`] turns those into verdicts without any engine, so
 //! that a report can be verified later.
 
+mod advice;
 mod judge;
 mod observe;
 pub mod quality;
@@ -11,12 +12,14 @@ mod recorded;
 pub mod reference;
 pub mod truth;
 
+pub use advice::locate_commands;
 pub use judge::{Outcome, judge, same_outputs};
 pub use observe::Observer;
 
 use crate::model::Model;
 use crate::workload::{Library, Prompt, Workload};
 use serde::{Deserialize, Serialize};
+use strata_oracles::recording::FixedAgreement;
 use strata_text::Token;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,7 +42,7 @@ impl Kind {
     /// The keys that only this kind has.
     pub fn keys(self) -> &'static [&'static str] {
         match self {
-            Self::Reference => &["bound", "margin", "new_tokens"],
+            Self::Reference => &["bound", "margin", "new_tokens", "seconds"],
             Self::Exact => &["share", "new_tokens"],
             Self::Invariance => &["new_tokens"],
             Self::Quality => &["max_kl", "min_top1", "max_perplexity_ratio"],
@@ -68,9 +71,9 @@ pub struct Oracle {
     pub seed: u64,
     /// About how long the naive operations may take for one arm.
     pub seconds: f64,
-    /// The most that the median distance may be; by default [`reference::bound`].
+    /// The most that the median distance may be; by default a multiple of llama.cpp's own.
     pub bound: Option<f64>,
-    /// What a recording calls a near tie; by default [`reference::margin`].
+    /// What a recording calls a near tie; by default what llama.cpp's own errors call for.
     pub margin: Option<f64>,
     /// The share of prompts that must match to the end.
     pub share: f64,
@@ -89,7 +92,7 @@ impl Default for Oracle {
             prompt_tokens: 200,
             new_tokens: 24,
             seed: 0,
-            seconds: 90.0,
+            seconds: 60.0,
             bound: None,
             margin: None,
             share: 1.0,
@@ -113,8 +116,8 @@ impl Oracle {
             "a share is above 0 and at most 1, or a percentage such as \"90%\""
         } else if limits.iter().chain([&self.bound, &self.margin]).flatten().any(|&limit| limit < 0.0) {
             "a limit cannot be negative"
-        } else if self.seconds <= 0.0 {
-            "`seconds` must be above 0"
+        } else if self.seconds.is_nan() || self.seconds <= 0.0 || self.seconds > 1e6 {
+            "`seconds` must be above 0, and at most 1000000"
         } else {
             return Ok(());
         };
@@ -147,8 +150,8 @@ pub enum Finding {
         file: String,
         bound: f64,
         margin: f64,
-        prompt: reference::Agreement,
-        decode: reference::Agreement,
+        prompt: FixedAgreement,
+        decode: FixedAgreement,
     },
     Continuations {
         ours: Vec<Continuation>,

@@ -1,6 +1,5 @@
 //! How much of a model is judged within a budget. It is estimated from the shapes, so it is the same in every run.
 
-use serde::{Deserialize, Serialize};
 use strata_ops::{Cells, DELTA_HEAD, Matrix, Op, Program, StageId};
 
 /// The most rows that the interpreter takes at once.
@@ -12,17 +11,14 @@ pub const HEAD_ROWS: usize = 32;
 /// What one core takes for a multiply-add of a product, for one of any other operation, and to expand a weight.
 const PRODUCT_SECONDS: f64 = 0.15e-9;
 const OTHER_SECONDS: f64 = 0.5e-9;
-const WEIGHT_SECONDS: f64 = 1.2e-9;
+const WEIGHT_SECONDS: f64 = 3e-9;
 
 /// What the naive operations may spend.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Budget {
-    /// The length of each sequence that it must pay for.
-    pub lengths: Vec<usize>,
-    /// Seconds, over all cores.
-    pub core_seconds: f64,
-    /// RAM.
-    pub bytes: f64,
+    lengths: Vec<usize>,
+    core_seconds: f64,
+    bytes: f64,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -38,6 +34,11 @@ impl Cost {
 }
 
 impl Budget {
+    /// About this time on all cores and this RAM, for sequences of these lengths.
+    pub fn new(lengths: Vec<usize>, seconds: f64, bytes: f64) -> Self {
+        Self { lengths, core_seconds: seconds * rayon::current_num_threads() as f64, bytes }
+    }
+
     fn affords(&self, cost: Cost) -> bool {
         cost.seconds <= self.core_seconds && cost.bytes <= self.bytes
     }

@@ -52,7 +52,7 @@ pub struct Subject {
 }
 
 fn unlimited(lengths: Vec<usize>) -> Budget {
-    Budget { lengths, core_seconds: f64::INFINITY, bytes: f64::INFINITY }
+    Budget::new(lengths, f64::INFINITY, f64::INFINITY)
 }
 
 impl Subject {

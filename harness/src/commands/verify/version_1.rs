@@ -2,7 +2,8 @@
 //!
 //! That version had no figures of quality or of a model's size. Its verdict was a pass whenever nothing failed, and did
 //! not come first. It wrote very small and large numbers with an exponent, and shares of the bandwidth above 100%.
-//! A check's detail may have grown at its end since. All else is the same, to the letter.
+//! A check's detail or a bar's label may have grown at its end since, and with it the plot's scale. All else is the
+//! same, to the letter.
 
 use crate::assess::{Assessment, Change, Ruling, Verdict};
 use crate::report::document::{self, Block};
@@ -35,6 +36,12 @@ pub fn problem(report: &Report, name: &str, stored: &str, expected: &str) -> Opt
     let body = match name {
         report::WHOLE => sections::whole(report),
         report::SUMMARY => sections::brief(report),
+        _ if name.ends_with(".svg") => {
+            let agrees = labels(stored).zip(labels(expected)).is_some_and(|(then, now)| {
+                then.len() == now.len() && then.iter().zip(now).all(|(then, now)| starts_with(now, then))
+            });
+            return (!agrees).then(|| format!("the figures in {name} are not what the samples give"));
+        }
         _ => return first_difference(name, stored.lines().zip(1..).collect(), expected),
     };
     let stored = with_cached_rows(report, stored);
@@ -48,6 +55,18 @@ pub fn problem(report: &Report, name: &str, stored: &str, expected: &str) -> Opt
     }
     let body: Vec<_> = body.into_iter().filter(|block| !matches!(block, Block::Note(_))).collect();
     first_difference(name, lines, &document::markdown(&body))
+}
+
+/// The texts of a bar chart but for the numbers on its axis, which rise evenly from 0.
+fn labels(svg: &str) -> Option<Vec<&str>> {
+    const TITLES: usize = 3;
+    let mut texts: Vec<_> = svg.lines().filter(|line| !line.starts_with('<')).collect();
+    let ticks: Vec<f64> = texts.get(TITLES..)?.iter().map_while(|text| text.parse().ok()).collect();
+    let step = ticks.get(1).copied().unwrap_or_default();
+    // An arm's name may be a number too.
+    let even = ticks.iter().zip(0..).take_while(|&(tick, at)| (tick - step * f64::from(at)).abs() <= 1e-6 * step);
+    texts.drain(TITLES..TITLES + even.count());
+    Some(texts)
 }
 
 fn verdict_line(assessment: &Assessment) -> String {
