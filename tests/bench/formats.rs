@@ -66,7 +66,7 @@ fn a_report_of_version_1_is_held_to_its_samples_and_can_be_brought_up_to_date() 
         ("quality/report.md", "Verdict: FAIL.", "Verdict: pass."),
         ("quality/plots/kv_mib.svg", "\n49.5\n", "\n39.5\n"),
         ("profile/report.md", "e-4", "e-5"),
-        ("gate/summary.md", "| 0.0% |", "| 1.0% |"),
+        ("gate/summary.md", "+32.8%", "+42.8%"),
     ];
     for (name, old, new) in edits {
         let honest = bench.read(name);

@@ -71,8 +71,13 @@ pub fn tail(stretches: &[&[f64]], level: f64) -> Option<Estimate> {
     let above = |values: &&[f64]| {
         (values.len(), values.iter().filter(|&&own| own > value).count() as f64 / values.len().max(1) as f64)
     };
-    let interval = share(&stretches.iter().map(above).collect::<Vec<_>>())?.interval;
-    let ends = interval.and_then(|above| Some([at(1.0 - above.high)?.min(value), at(1.0 - above.low)?.max(value)]));
+    let shares: Vec<Batch> = stretches.iter().map(above).collect();
+    let (mean, error) = spread(&shares)?;
+    // Such positions come in a few bursts, and then Wilson's lower end is too near. The plain one is not.
+    let ends = share(&shares)?.interval.zip(error).and_then(|(above, (error, t))| {
+        let least = above.low.min(mean - t * error).max(0.0);
+        Some([at(1.0 - above.high)?.min(value), at(1.0 - least)?.max(value)])
+    });
     Some(estimate(value, ends, CONFIDENCE.min(1.0 - level.powi(all.len() as i32))))
 }
 
