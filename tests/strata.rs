@@ -35,9 +35,9 @@ fn command(folder: &Path, arguments: &str) -> Command {
     command
 }
 
-fn finish(command: &mut Command, input: &str) -> Outcome {
+fn finish(command: &mut Command, input: impl AsRef<[u8]>) -> Outcome {
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+    child.stdin.take().unwrap().write_all(input.as_ref()).unwrap();
     let output = child.wait_with_output().unwrap();
     let [out, log] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     Outcome { code: output.status.code(), out, log }
@@ -164,9 +164,8 @@ fn bad_input_exits_with_two() {
         ("--max-context 4", "the context holds 4"),
         ("--top-p 2", "top_p is 2"),
         ("-n -1", "`-1` is not a count"),
-        ("-c 4096", "--max-context"),
-        ("-ngl 99", "--vram-budget-mib"),
-        ("-hf a/b", "hf:owner/repo"),
+        ("-ngl 20", "--vram-budget-mib"),
+        ("--max-contxt 9", "--max-context"),
         ("world", "in quotes"),
     ];
     cases.iter().for_each(|(option, text)| strata(&format!("run {SMALL} -p hello {option}")).is_refused(text));
@@ -258,11 +257,124 @@ fn a_disk_that_takes_no_more_is_reported_and_keeps_what_it_had() {
         limited.args(["-c", &format!("ulimit -f {blocks}; exec \"$@\""), "sh"]);
         limited.arg(chat.get_program()).args(chat.get_args()).current_dir(folder.path());
         limited.envs(chat.get_envs().filter_map(|(name, value)| Some((name, value?))));
-        let run = finish(&mut limited, &format!("{first}and then?\n"));
+        let run = finish(&mut limited, format!("{first}and then?\n"));
         assert!(run.code == Some(0) && run.log.contains(reports), "{}", run.log);
         let changed: Vec<_> = files().symmetric_difference(&before).map(|(_, path)| path.clone()).collect();
         assert!(changed.iter().all(|path| blocks > 0 && path.ends_with("usage")), "{changed:?}");
     }
+}
+
+#[test]
+fn a_llama_server_command_line_is_taken_or_refused_whole() {
+    let plan = |options: &str| strata(&format!("plan -m synth:llama-small --json {options}"));
+    let taken = plan("-c 512 -t 1 -np 2 -ctk q8_0 -ctv=Q8_0 -ngl 99 -fa on --jinja").json();
+    let ours = plan("--max-context 512 --threads 1 --parallel 2 --kv q8_0").json();
+    ["max_context", "threads", "parallel", "kv", "memory"].iter().for_each(|key| assert_eq!(taken[key], ours[key]));
+    assert_eq!(plan("-fa -ctv q4_0 -ctk q8_0 -c 0").json()["kv"], "k8v4");
+    let refused =
+        strata("serve -m a.gguf --temp 0.6 -n -1 -a me -ot exps=CPU --mlock -ub 64 -fa off -ctk q8_0 -ngld 9 --lora x");
+    for text in ["-ot exps=CPU", "--expert-cache", "--ram-gb", "--prefill", "-fa off", "-ctv f16", "--mtp", "--lora x"]
+    {
+        refused.is_refused(text);
+    }
+    assert!(!refused.log.contains("--temp"), "{}", refused.log);
+    let mut offline = command(&std::env::temp_dir(), "plan -hf nobody/nothing:Q4_K_M");
+    finish(offline.env("HF_HUB_OFFLINE", "1"), "").is_refused("hf:nobody/nothing");
+    // A prompt is never read as an option.
+    assert_eq!(strata(&format!("run {SMALL} -p -ngl -n 1")).code, Some(0));
+}
+
+#[test]
+fn a_config_file_gives_what_the_command_line_does_not() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::create_dir(folder.path().join("sub")).unwrap();
+    assert_eq!(strata_in(folder.path(), "import synth:qwen35-small -o sub/a.gguf").code, Some(0));
+    let plan = |text: &str, options: &str| {
+        let wide = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+        std::fs::write(
+            folder.path().join("sub/c.toml"),
+            wide.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>(),
+        )
+        .unwrap();
+        strata_in(folder.path(), &format!("plan --config sub/c.toml --json {options}"))
+    };
+    let text = "model = 'a.gguf'\nmax_context = '1K'\nKV = 'q8_0'\nno-draft = true\nport = 9\ntemperature = 0.6";
+    let [alone, overridden] = ["", "-c 256 --spec 2"].map(|options| plan(text, options).json());
+    assert_eq!((&alone["max_context"], &alone["kv"]), (&1024.into(), &"q8_0".into()));
+    assert_eq!((&overridden["max_context"], &overridden["kv"]), (&256.into(), &"q8_0".into()));
+    for (text, problem) in [
+        ("max_contxt = 1", "c.toml: `max_contxt` is no option; did you mean `max_context`?"),
+        ("kv = 'q9'", "c.toml: `kv` is refused"),
+        ("no_draft = 'yes'", "true or false"),
+        ("[engine]\nkv = 'f16'", "under no heading"),
+        (r#"model = "C:\temp\new.gguf""#, "single quotes"),
+        (r#"model = "C:\models\a.gguf""#, "single quotes"),
+        ("top_k = 1\ntop-k = 2\nkv = 'f16'\nKv = 'f32'", "the same option"),
+    ] {
+        plan(text, "").is_refused(problem);
+    }
+}
+
+#[test]
+fn a_chat_reads_utf_16_as_a_file_is_read() {
+    let (run, text) = (format!("run {SMALL} -n 8 --temp 0"), "\u{feff}grüß dich\r\nand then?\r\n");
+    let wide: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let [plain, wide] = [text.as_bytes(), &wide].map(|input| finish(&mut command(&std::env::temp_dir(), &run), input));
+    assert_eq!((wide.code, wide.out), (Some(0), plain.out));
+    finish(&mut command(&std::env::temp_dir(), &run), b"caf\xe9\n").is_refused("UTF-8");
+}
+
+#[test]
+#[cfg(unix)]
+fn a_tilde_is_the_home_folder_in_every_path() {
+    let [home, folder] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    std::fs::write(home.path().join("prompt"), "some words ".repeat(20)).unwrap();
+    std::fs::write(home.path().join("c.toml"), "expert_profile = '~/usage'").unwrap();
+    let run = "run -m ~/a.gguf --file=~/prompt --park-dir=~/park --config=~/c.toml -n 1";
+    for arguments in ["import synth:qwen35moe-small:q8_0 --output=~/a.gguf", run] {
+        let done = finish(command(folder.path(), arguments).env("HOME", home.path()), "");
+        assert_eq!(done.code, Some(0), "{}", done.log);
+    }
+    assert!(home.path().join("park").is_dir() && home.path().join("usage").is_file());
+    assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn the_cache_is_listed_removed_and_pruned() {
+    let folder = tempfile::tempdir().unwrap();
+    let strata = |arguments: &str| {
+        let mut command = command(folder.path(), arguments);
+        finish(command.env("STRATA_CACHE", folder.path()).env("HF_HUB_CACHE", folder.path().join("hub")), "")
+    };
+    let left = || {
+        let listing = strata("cache list").out;
+        let rows = listing.lines().filter(|line| line.starts_with(' '));
+        rows.map(|row| row.rsplit(' ').next().unwrap().to_owned()).collect::<Vec<_>>().join(" ")
+    };
+    for model in ["llama-small:q4_k", "llama-small:q8_0"] {
+        assert_eq!(strata(&format!("run -m synth:{model} --tokens 1 -n 1")).code, Some(0));
+    }
+    let old = ["hub/models--a--b/blobs/1", "hub/models--a--b/blobs/2.incomplete", "hub/models--a--b-c/blobs/1"];
+    for name in old.into_iter().chain(["models/a-b-0123456789ab-q8_0-v1.gguf", "models/cut.gguf", "models/notes.txt"]) {
+        let path = folder.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).and_then(|()| std::fs::write(&path, "GGUF")).unwrap();
+        std::fs::File::options().write(true).open(path).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    }
+    let (all, presets) = (left(), "synth-llama-small-q4_k-v1 synth-llama-small-q8_0-v1");
+    assert_eq!(all, format!("a-b-0123456789ab-q8_0-v1 cut {presets} hf:a/b hf:a/b-c"));
+    assert!(strata("cache prune --dry-run").out.contains("would remove 2.incomplete (4 B)"));
+    strata("cache remove cut absent").is_refused("absent");
+    strata("cache remove hf:a/b:q8_0").is_refused("removed whole");
+    strata("cache remove ../hub").is_refused("nothing of this name");
+    assert_eq!(left(), all);
+
+    assert!(strata("cache remove hf:a/b").out.ends_with("freed 12 B\n"));
+    strata("cache prune --older-than 30");
+    assert_eq!(left(), format!("{presets} hf:a/b-c"));
+    strata("cache remove synth:llama-small:q4_k");
+    assert_eq!(left(), "synth-llama-small-q8_0-v1 hf:a/b-c");
+    strata("cache prune --older-than 0");
+    assert!(left() == "hf:a/b-c" && folder.path().join("models/notes.txt").exists());
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! A reply parses to the same reasoning, answer and calls however it is cut.
+//! A reply parses to the same reasoning, answer and calls however it is cut, and the arguments of its calls parse.
 //!
 //! An input is a byte for the form, one for the rest of the syntax, and the text, which the byte 0xff cuts into pieces.
 
@@ -7,10 +7,10 @@
 use libfuzzer_sys::fuzz_target;
 use serde_json::{Map, Value, json};
 use std::sync::LazyLock;
-use strata_text::ToolFormat::{Bare, Dsml, Gemma, Glm, List, Python, Tagged, Xml};
+use strata_text::ToolFormat::{Bare, Dsml, Gemma, Glm, List, Mistral, Python, Tagged, Xml};
 use strata_text::{Delta, Reasoning, ReasoningFormat, Reply, ReplyParser, Syntax, Tool, ToolFormat};
 
-const FORMS: [(ToolFormat, &str); 9] = [
+const FORMS: [(ToolFormat, &str); 10] = [
     (
         Xml,
         "<tool_call>\n<function=f>\n<parameter=s>\na\n</parameter>\n\
@@ -19,6 +19,7 @@ const FORMS: [(ToolFormat, &str); 9] = [
     (Tagged, r#"<tool_call>{"name": "f", "arguments": {"s": "}\""}}</tool_call>"#),
     (List("<|tool_call|>"), r#"<|tool_call|>[{"arguments": "{\"n\": 1}", "name": "f"}, {"name": "g"}]"#),
     (List("[TOOL_CALLS]"), r#"[TOOL_CALLS][{"name": "f", "arguments": {}}]"#),
+    (Mistral, r#"[TOOL_CALLS]f[ARGS]{"s": "a"}[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"n": 1}"#),
     (Bare, r#"{"name": "f", "parameters": {"n": 1}}"#),
     (
         Python,
@@ -57,7 +58,14 @@ static TOOLS: LazyLock<[Tool; 1]> = LazyLock::new(|| {
 });
 
 fn seeds() -> impl Iterator<Item = Vec<u8>> {
-    let starts = [(0, ""), (1, "<think>hm</think> So"), (2, "hm"), (4, "<|channel>thought\nhm<channel|>")];
+    let starts = [
+        (0, ""),
+        (1, "<think>hm</think> So"),
+        (2, "hm"),
+        (4, "<|channel>thought\nhm<channel|>"),
+        (7, "[THINK]hm[/THINK]"),
+        (0, "`a`\n```\n"),
+    ];
     (0..).zip(FORMS).flat_map(move |(form, (_, call))| {
         starts.map(|(syntax, start)| [&[form, syntax], start.as_bytes(), &[0xff], call.as_bytes()].concat())
     })
@@ -81,7 +89,7 @@ fuzz_target!(init: strata_fuzz::seed("reply", seeds()), |input: &[u8]| {
     let [form, rest, text @ ..] = input else { return };
     let syntax = Syntax::new(
         [Reasoning::Off, Reasoning::Optional, Reasoning::Open][usize::from(rest % 3)],
-        [ReasoningFormat::Think, ReasoningFormat::Channel][usize::from(rest / 3 % 2)],
+        [ReasoningFormat::Think, ReasoningFormat::Channel, ReasoningFormat::Brackets][usize::from(rest / 3 % 3)],
         FORMS[usize::from(*form) % FORMS.len()].0,
     );
     let parser = || ReplyParser::new(syntax, if *rest < 240 { &*TOOLS } else { &[] });
@@ -91,12 +99,8 @@ fuzz_target!(init: strata_fuzz::seed("reply", seeds()), |input: &[u8]| {
     assert_eq!(whole, parse(parser(), pieces.iter().map(|piece| &**piece)), "{syntax:?} {pieces:?}");
     assert_eq!(whole, parse(parser(), text.split_inclusive(|_| true)), "{syntax:?} {text:?}");
 
-    // Arguments that the model wrote as JSON pass as they are. Those that we write are JSON, or the start of it.
-    if !text.contains("arguments") && !text.contains("parameters") {
-        for call in whole.calls {
-            let error = serde_json::from_str::<Map<String, Value>>(&call.arguments).err();
-            let sound = error.as_ref().is_none_or(|error| error.is_eof() || error.to_string().starts_with("recursion"));
-            assert!(sound, "{error:?} in {:?} from {syntax:?} {text:?}", call.arguments);
-        }
+    for call in whole.calls {
+        let error = serde_json::from_str::<Map<String, Value>>(&call.arguments).err();
+        assert!(call.name == "f" && error.is_none(), "{error:?} in {call:?} from {syntax:?} {text:?}");
     }
 });

@@ -1,8 +1,8 @@
-//! Reads and writes at an offset, which several threads may make on one file, and links.
+//! Reads and writes at an offset, which several threads may make on one file; links; and typed paths.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// Reads some bytes at an offset, and says how many.
 pub fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
@@ -49,8 +49,14 @@ pub fn symlink(target: &Path, link: &Path) -> io::Result<()> {
     return std::os::unix::fs::symlink(target, link);
     // Windows can be set not to follow the links that it makes, and Wine only claims to make them.
     #[cfg(windows)]
-    return std::os::windows::fs::symlink_file(target.components().collect::<std::path::PathBuf>(), link)
+    return std::os::windows::fs::symlink_file(target.components().collect::<PathBuf>(), link)
         .and_then(|()| link.metadata().map(drop));
+}
+
+/// Replaces a leading `~` with the home folder. Shells leave it alone in quotes and after `=`, and on Windows.
+pub fn expand_home(path: impl AsRef<Path>) -> PathBuf {
+    let path = path.as_ref();
+    path.strip_prefix("~").ok().zip(std::env::home_dir()).map_or(path.into(), |(rest, home)| home.join(rest))
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The calls that differ between operating systems.
+//! What differs between operating systems: their calls, and how their users write paths and text.
 //!
 //! What only Linux has is in `linux.rs`, and `portable.rs` has a function of the same name for every other system.
 //! There, advice is ignored and measurements are `None`, so a caller needs no case of its own.
@@ -8,14 +8,21 @@
 mod os;
 
 mod cgroup;
+#[cfg(target_os = "linux")]
+mod faults;
 mod files;
+mod mapped;
+mod stamp;
+mod text;
 
 pub use cgroup::cgroup_room;
-pub use files::{read_at, read_exact_at, symlink, write_all_at};
+pub use files::{expand_home, read_at, read_exact_at, symlink, write_all_at};
+pub use mapped::MappedFile;
 pub use os::{
     cached_share, cpu_seconds_except, create_unnamed, drop_pages, evict, expect_random_reads, link_unnamed,
     open_direct, peak_resident_bytes, prefer_huge_pages, resident_bytes, survive_large_files, tie_to_parent,
 };
+pub use text::{TextLines, decode_text, read_text};
 
 /// The size of a huge page.
 pub const HUGE_PAGE: usize = 2 << 20;

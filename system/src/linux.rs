@@ -1,17 +1,20 @@
 //! The calls that only Linux has.
 
-use crate::HUGE_PAGE;
+pub(crate) use crate::faults::FaultGuard;
+use crate::{HUGE_PAGE, MappedFile};
 use std::ffi::CString;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::{ffi::OsStrExt, fs::OpenOptionsExt, process::CommandExt};
+use std::os::unix::{ffi::OsStrExt, fs::MetadataExt, fs::OpenOptionsExt, process::CommandExt};
 use std::path::Path;
 use std::process::Command;
 
-/// Opens a file for reads that bypass the page cache.
-pub fn open_direct(path: &Path) -> Option<File> {
-    File::options().read(true).custom_flags(libc::O_DIRECT).open(path).ok()
+/// Opens a file again for reads that bypass the page cache, unless another file has taken its name.
+pub fn open_direct(mapped: &MappedFile) -> Option<File> {
+    let direct = File::options().read(true).custom_flags(libc::O_DIRECT).open(mapped.path()).ok()?;
+    let inode = |file: &File| file.metadata().ok().map(|found| (found.dev(), found.ino()));
+    (inode(&direct)? == inode(mapped.handle())?).then_some(direct)
 }
 
 fn handle(file: &File) -> String {

@@ -1,12 +1,25 @@
 //! What other systems do in place of the calls in `linux.rs`.
 #![allow(missing_docs, clippy::missing_safety_doc, reason = "linux.rs has each contract")]
 
+use crate::MappedFile;
 use std::fs::File;
 use std::io;
 use std::path::Path;
 use std::process::Command;
 
-pub fn open_direct(_: &Path) -> Option<File> {
+pub(crate) struct FaultGuard;
+
+impl FaultGuard {
+    pub(crate) unsafe fn new(_: &[u8]) -> Self {
+        Self
+    }
+
+    pub(crate) fn has_faulted(&self) -> bool {
+        false
+    }
+}
+
+pub fn open_direct(_: &MappedFile) -> Option<File> {
     None
 }
 

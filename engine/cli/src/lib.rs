@@ -1,11 +1,12 @@
 //! The `strata` program.
 
+mod arguments;
+mod cache;
 mod inspect;
 mod log;
 mod output;
 mod run;
 mod signals;
-mod tips;
 
 use crate::output::{Unwritable, print};
 use crate::signals::Signal;
@@ -33,7 +34,7 @@ enum Command {
         #[command(flatten)]
         options: Box<Options>,
         #[command(flatten)]
-        server: strata_serve::Args,
+        server: Box<strata_serve::Args>,
     },
     /// Answer a prompt, or chat in the terminal
     #[command(override_usage = "strata run -m <MODEL> [-p <TEXT>] [OPTIONS]")]
@@ -60,6 +61,11 @@ enum Command {
     },
     /// List a model's keys and weight types
     Inspect(inspect::Args),
+    /// List or remove the models, downloads and kernels that are stored
+    Cache {
+        #[command(subcommand)]
+        action: Option<cache::Action>,
+    },
     /// Describe this machine as the engine sees it, and what keeps it from using a GPU
     Doctor,
     /// Print the script that makes a shell complete strata's commands and options
@@ -81,12 +87,24 @@ pub fn main() -> ExitCode {
     ExitCode::from(if is_bad_input(&error) { 2 } else { 1 })
 }
 
-fn parse() -> Result<Command, clap::Error> {
+/// The commands, with the option that [`arguments`] reads.
+fn program() -> clap::Command {
+    let config = clap::Arg::new("config").long("config").value_name("FILE").value_parser(clap::value_parser!(PathBuf));
+    let config =
+        config.help("A TOML file of options, by their long names; the command line wins").help_heading("Model");
     // So that `-n -1` is refused as a value, and not as an unknown option.
     let signed = |arg: clap::Arg| if arg.get_action().takes_values() { arg.allow_negative_numbers(true) } else { arg };
-    let matches = Command::command().mut_subcommands(|command| command.mut_args(signed)).try_get_matches();
-    let arguments = || std::env::args_os().skip(1).map(|it| it.to_string_lossy().into()).collect::<Vec<_>>();
-    Command::from_arg_matches(&matches.map_err(|error| tips::add(error, &arguments()))?)
+    Command::command().mut_subcommands(|command| {
+        let loads = arguments::LOADING.contains(&command.get_name());
+        command.args(loads.then(|| config.clone())).mut_args(signed)
+    })
+}
+
+fn parse() -> Result<Command, clap::Error> {
+    let (program, typed) = (program(), std::env::args_os().collect::<Vec<_>>());
+    let name = typed.get(1).map(|name| name.to_string_lossy().into_owned()).unwrap_or_default();
+    let words = arguments::complete(&program, typed)?;
+    Command::from_arg_matches(&program.try_get_matches_from(words).map_err(|error| arguments::with_tip(error, &name))?)
 }
 
 fn execute(command: Command) -> Result<()> {
@@ -100,14 +118,16 @@ fn execute(command: Command) -> Result<()> {
             print(format_args!("{}\n", text.trim_end()))?;
         }
         Command::Import { model, output, quant } => {
+            let output = strata_system::expand_home(output);
             strata_hub::import(&model, &output, quant)?;
             tracing::info!("wrote {}", output.display());
         }
         Command::Inspect(args) => inspect::inspect(&args)?,
+        Command::Cache { action } => cache::run(action)?,
         Command::Completions { shell } => {
             // The generator panics when its writer fails.
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Command::command(), "strata", &mut script);
+            clap_complete::generate(shell, &mut program(), "strata", &mut script);
             print(String::from_utf8_lossy(&script))?;
         }
         Command::Doctor => {

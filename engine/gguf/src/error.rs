@@ -31,7 +31,13 @@ impl Error {
         match self {
             Self::Read { cause, .. } | Self::Write { cause, .. } => matches!(
                 cause.kind(),
-                NotFound | PermissionDenied | IsADirectory | NotADirectory | InvalidFilename | ReadOnlyFilesystem
+                NotFound
+                    | AlreadyExists
+                    | PermissionDenied
+                    | IsADirectory
+                    | NotADirectory
+                    | InvalidFilename
+                    | ReadOnlyFilesystem
             ),
             Self::Invalid { .. } | Self::Key { .. } => true,
         }

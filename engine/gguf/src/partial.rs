@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
+use tempfile::TempPath;
 
 #[derive(Debug)]
 pub(crate) struct PartialFile {
@@ -45,7 +46,8 @@ impl PartialFile {
         strata_system::write_all_at(&self.file, bytes, offset).map_err(|cause| self.error(cause))
     }
 
-    pub(crate) fn publish(&mut self) -> Result<()> {
+    /// Gives the file its name. A file that has the name already is replaced, or else that is an error.
+    pub(crate) fn publish(&mut self, replace: bool) -> Result<()> {
         // Without this a crash could leave a file of the right name and length, with holes for weights.
         self.file.sync_data().map_err(|cause| self.error(cause))?;
         // Only a rename can replace a file at once, so an unnamed one takes a name first.
@@ -53,10 +55,10 @@ impl PartialFile {
             Some(temporary) => temporary,
             None => self.name_beside().map_err(|cause| self.error(cause))?,
         };
-        fs::rename(&temporary, &self.path).map_err(|cause| {
-            self.temporary = Some(temporary);
-            self.error(cause)
-        })
+        // This removes the file unless it gets the name.
+        let temporary = TempPath::try_from_path(temporary).map_err(|cause| self.error(cause))?;
+        let named = if replace { temporary.persist(&self.path) } else { temporary.persist_noclobber(&self.path) };
+        named.map_err(|failed| self.error(failed.error))
     }
 
     fn name_beside(&self) -> io::Result<PathBuf> {

@@ -1,10 +1,10 @@
 //! Opening a model.
 
-use crate::tensor::Shard;
 use crate::{Error, Metadata, Result, Tensor, header, split};
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use strata_system::MappedFile;
 
 /// An open model: the metadata and the tensors of one file, or of all its shards.
 #[derive(Clone, Debug)]
@@ -13,15 +13,17 @@ pub struct Gguf {
     tensors: Vec<Tensor>,
     by_name: HashMap<String, usize>,
     paths: Vec<PathBuf>,
+    files: Vec<Arc<MappedFile>>,
 }
 
 impl Gguf {
     /// Maps a file, or the first shard and those named after it. Only headers are read.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let (metadata, tensors) = open_file(path)?;
-        let mut model = Self { metadata, tensors: Vec::new(), by_name: HashMap::new(), paths: Vec::new() };
-        model.add(path, tensors)?;
+        let (file, metadata, tensors) = open_file(path)?;
+        let mut model =
+            Self { metadata, tensors: Vec::new(), by_name: HashMap::new(), paths: Vec::new(), files: Vec::new() };
+        model.add(file, tensors)?;
         if let Some(count @ 2..) = model.metadata.optional_usize(split::COUNT_KEY)? {
             model.add_shards(path, count)?;
         }
@@ -48,7 +50,13 @@ impl Gguf {
         &self.paths
     }
 
-    fn add(&mut self, path: &Path, tensors: Vec<Tensor>) -> Result<()> {
+    /// The open files, in the order of their paths.
+    pub fn files(&self) -> &[Arc<MappedFile>] {
+        &self.files
+    }
+
+    fn add(&mut self, file: Arc<MappedFile>, tensors: Vec<Tensor>) -> Result<()> {
+        let path = file.path();
         for tensor in tensors {
             if self.by_name.insert(tensor.name.clone(), self.tensors.len()).is_some() {
                 return Err(Error::invalid(path, format!("tensor `{}` appears twice", tensor.name)));
@@ -56,6 +64,7 @@ impl Gguf {
             self.tensors.push(tensor);
         }
         self.paths.push(path.into());
+        self.files.push(file);
         Ok(())
     }
 
@@ -82,7 +91,7 @@ impl Gguf {
             if !path.exists() {
                 return invalid(format!("shard {} of {count} is missing; download {}", index + 1, path.display()));
             }
-            let (metadata, tensors) = open_file(&path)?;
+            let (file, metadata, tensors) = open_file(&path)?;
             for (key, expected) in [(split::NUMBER_KEY, index), (split::COUNT_KEY, count), (split::TENSORS_KEY, total)]
             {
                 let found = metadata.usize(key)?;
@@ -92,7 +101,7 @@ impl Gguf {
                     return Err(metadata.error(key, problem));
                 }
             }
-            self.add(&path, tensors)?;
+            self.add(file, tensors)?;
         }
         if self.tensors.len() != total {
             let found = self.tensors.len();
@@ -104,24 +113,20 @@ impl Gguf {
     }
 }
 
-fn open_file(path: &Path) -> Result<(Metadata, Vec<Tensor>)> {
+fn open_file(path: &Path) -> Result<(Arc<MappedFile>, Metadata, Vec<Tensor>)> {
     let unreadable = |cause| Error::Read { path: path.into(), cause };
     // Asked before opening, since opening a pipe would wait for its writer.
     if !path.metadata().map_err(unreadable)?.is_file() {
         return Err(Error::invalid(path, "this is a folder, a pipe or a device; give a GGUF file"));
     }
-    let file = std::fs::File::open(path).map_err(unreadable)?;
-    // SAFETY: the map is read-only, and a model is not changed in place while it is in use: our writer replaces
-    // files by renaming. The header is copied out as it is checked.
-    let map = unsafe { memmap2::Mmap::map(&file) }.map_err(unreadable)?;
-    let header = header::decode(&map).map_err(|problem| Error::invalid(path, problem))?;
-    let shard = Arc::new(Shard { path: path.into(), map });
+    let file = Arc::new(MappedFile::open(path).map_err(unreadable)?);
+    let header = header::decode(&file).map_err(|problem| Error::invalid(path, problem))?;
     let tensors = header.tensors.into_iter().map(|(info, offset)| Tensor {
         name: info.name,
         shape: info.shape,
         ty: info.ty,
-        shard: shard.clone(),
+        file: file.clone(),
         offset,
     });
-    Ok((Metadata::read_from(path, header.entries), tensors.collect()))
+    Ok((file.clone(), Metadata::read_from(path, header.entries), tensors.collect()))
 }

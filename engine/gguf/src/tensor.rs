@@ -2,15 +2,8 @@
 
 use crate::WeightType;
 use crate::header::MAX_DIMENSIONS;
-use std::path::PathBuf;
 use std::sync::Arc;
-
-/// One mapped file of a model.
-#[derive(Debug)]
-pub(crate) struct Shard {
-    pub(crate) path: PathBuf,
-    pub(crate) map: memmap2::Mmap,
-}
+use strata_system::MappedFile;
 
 /// A tensor's description, with access to its bytes. Cloning it is cheap, and keeps the file mapped.
 #[derive(Clone, Debug)]
@@ -21,7 +14,7 @@ pub struct Tensor {
     pub shape: Vec<usize>,
     /// How its values are stored.
     pub ty: WeightType,
-    pub(crate) shard: Arc<Shard>,
+    pub(crate) file: Arc<MappedFile>,
     pub(crate) offset: usize,
 }
 
@@ -36,19 +29,24 @@ impl Tensor {
         self.shape[1..].iter().product()
     }
 
-    /// The stored bytes. Nothing is read until they are touched.
+    /// The stored bytes. Nothing is read until they are touched, so [check](MappedFile::check) the file afterwards.
     pub fn data(&self) -> &[u8] {
-        &self.shard.map[self.offset..][..self.rows() * self.ty.row_bytes(self.columns())]
+        &self.file[self.offset..][..self.rows() * self.ty.row_bytes(self.columns())]
     }
 
-    /// The file that holds the bytes and their offset in it, for reads that bypass the mapping.
+    /// The path of its file, and the offset of its bytes there.
     pub fn location(&self) -> (&std::path::Path, u64) {
-        (&self.shard.path, self.offset as u64)
+        (self.file.path(), self.offset as u64)
+    }
+
+    /// The file that holds the bytes. Read through this, as its path may name another file by now.
+    pub fn file(&self) -> &Arc<MappedFile> {
+        &self.file
     }
 
     /// Takes the pages under some of its bytes out of the process's resident set, once they have been copied.
     pub fn drop_pages(&self, bytes: std::ops::Range<usize>) {
-        // SAFETY: a shard is a read-only mapping of its file.
+        // SAFETY: the file's mapping is read-only.
         unsafe { strata_system::drop_pages(&self.data()[bytes]) }
     }
 

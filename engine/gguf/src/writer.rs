@@ -16,6 +16,7 @@ pub struct Writer {
     files: Vec<PartialFile>,
     slots: Vec<Slot>,
     current: usize,
+    replaces: bool,
 }
 
 #[derive(Debug)]
@@ -52,7 +53,7 @@ impl Writer {
     }
 
     fn start<'a>(files: impl IntoIterator<Item = (PathBuf, Metadata, &'a [TensorInfo])>) -> Result<Self> {
-        let mut writer = Self { files: Vec::new(), slots: Vec::new(), current: 0 };
+        let mut writer = Self { files: Vec::new(), slots: Vec::new(), current: 0, replaces: true };
         let mut names = HashSet::new();
         for (path, metadata, tensors) in files {
             if let Some(info) = tensors.iter().find(|info| !names.insert(&info.name)) {
@@ -70,6 +71,11 @@ impl Writer {
             writer.files.push(PartialFile::create(&path, &header, len)?);
         }
         Ok(writer)
+    }
+
+    /// Makes [`finish`](Self::finish) fail, and not replace a file that has the name by then.
+    pub fn never_replacing(self) -> Self {
+        Self { replaces: false, ..self }
     }
 
     /// Appends to the first tensor that is not yet full. A tensor may come in many pieces; a piece stays within one.
@@ -106,7 +112,7 @@ impl Writer {
     pub fn finish_sparse(mut self) -> Result<PathBuf> {
         // The first shard comes last, so that its presence vouches for the others.
         for file in self.files.iter_mut().rev() {
-            file.publish()?;
+            file.publish(self.replaces)?;
         }
         Ok(self.files[0].path.clone())
     }

@@ -1,11 +1,13 @@
 //! A model that is described but not yet written.
 
-use crate::{Result, progress};
+use crate::{Error, Result, progress};
 use indicatif::HumanBytes;
 use rayon::prelude::*;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use strata_gguf::{Metadata, TensorInfo, WeightType, Writer};
+use strata_system::MappedFile;
 
 /// Values in the piece of a tensor that one thread makes at a time.
 const PIECE_VALUES: usize = 1 << 21;
@@ -29,17 +31,18 @@ impl Blueprint<'_> {
         Ok(Writer::create(path, &self.metadata, &self.table())?.finish_sparse()?)
     }
 
-    /// Writes the file on every core. Its bytes do not depend on their number.
-    pub(crate) fn write(&self, path: &Path) -> Result<()> {
+    /// Writes the file on every core. Its bytes do not depend on their number. It fails if one of the `sources` of its
+    /// tensors changes meanwhile, or another file takes its name.
+    pub(crate) fn write(&self, path: &Path, sources: &[Arc<MappedFile>]) -> Result<()> {
         let size = self.tensors.iter().map(|(info, _)| info.bytes() as u64).sum();
         let advice = "or use another disk (STRATA_CACHE moves the cache)";
-        self.fill(path, size)
+        self.fill(path, size, sources)
             .map_err(|error| error.if_no_room(format!("make room for its {}, {advice}", HumanBytes(size))))
     }
 
-    fn fill(&self, path: &Path, size: u64) -> Result<()> {
+    fn fill(&self, path: &Path, size: u64, sources: &[Arc<MappedFile>]) -> Result<()> {
         let table = self.table();
-        let writer = Writer::create(path, &self.metadata, &table)?;
+        let writer = Writer::create(path, &self.metadata, &table)?.never_replacing();
         let name = path.file_name().unwrap_or_default().display();
         let bar = progress::bytes(format!("writing {name}"), size);
         let work = table.iter().enumerate().flat_map(|(index, info)| pieces(info).map(move |rows| (index, rows)));
@@ -53,6 +56,7 @@ impl Blueprint<'_> {
             bar.inc(bytes.len() as u64);
             Ok(())
         })?;
+        sources.iter().try_for_each(|file| file.check().map_err(Error::io("import", file.path())))?;
         writer.finish()?;
         Ok(())
     }

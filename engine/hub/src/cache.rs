@@ -1,17 +1,32 @@
 //! The folder of models that were made here.
 
-use crate::{Error, Result};
+use crate::{Error, Result, source};
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 use strata_gguf::Gguf;
 
 fn model_path(root: &Path, name: &str) -> PathBuf {
     root.join("models").join(format!("{name}.gguf"))
 }
 
+/// The lock of a model, whose date is that of the model's last use.
+pub(crate) fn lock_path(root: &Path, name: &str) -> PathBuf {
+    root.join("locks").join(format!("{name}.lock"))
+}
+
 /// The model `name` under `root`, if a whole copy is there.
 pub(crate) fn get(root: &Path, name: &str) -> Option<PathBuf> {
-    Some(model_path(root, name)).filter(|path| Gguf::open(path).is_ok())
+    let path = Some(model_path(root, name)).filter(|path| Gguf::open(path).is_ok())?;
+    let lock = File::options().append(true).create(true).open(lock_path(root, name));
+    lock.and_then(|lock| lock.set_modified(SystemTime::now())).ok();
+    Some(path)
+}
+
+/// The name of a model under `root` that ends so.
+pub(crate) fn name_ending_in(root: &Path, end: &str) -> Option<String> {
+    let files = source::file_names(&root.join("models")).ok()?;
+    files.iter().filter_map(|file| file.strip_suffix(".gguf")).find(|name| name.ends_with(end)).map(String::from)
 }
 
 /// The model `name` under `root`. `make` writes it, unless it is there or another process is at it.
@@ -20,9 +35,12 @@ pub(crate) fn get_or_make(root: &Path, name: &str, make: impl FnOnce(&Path) -> R
     if get(root, name).is_none() {
         create_parent(&path)
             .map_err(|error| Error::input(error, "set STRATA_CACHE to a folder that can be written"))?;
-        let _held = lock(&root.join("locks").join(format!("{name}.lock")))?;
+        let _held = lock(&lock_path(root, name))?;
         if get(root, name).is_none() {
-            make(&path)?;
+            // What is there is damaged.
+            fs::remove_file(&path).ok();
+            // Where locks do not work, another process may have been quicker.
+            make(&path).or_else(|error| get(root, name).map(drop).ok_or(error))?;
         }
     }
     Ok(path)

@@ -5,16 +5,19 @@
 
 mod blueprint;
 mod cache;
+mod digest;
 mod error;
 mod hf;
 mod import;
 mod progress;
 mod shape;
 mod source;
+mod stored;
 mod synth;
 mod token_type;
 
 pub use error::{Error, Result};
+pub use stored::{Stored, StoredKind};
 pub use synth::presets;
 
 use hf::{Choice, Repository};
@@ -76,10 +79,10 @@ impl Hub {
     pub fn from_vars(lookup: impl Fn(&str) -> Option<OsString>) -> Self {
         let var = |name| lookup(name).filter(|value| !value.is_empty());
         let text = |name| var(name).map(|value| value.to_string_lossy().trim().to_owned());
-        let path = |name| var(name).map(|value| source::expand_home(value.as_ref()));
+        let path = |name| var(name).map(strata_system::expand_home);
         let caches = path("XDG_CACHE_HOME").unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache"));
         let hf_home = path("HF_HOME").unwrap_or_else(|| caches.join("huggingface"));
-        let saved_token = || std::fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or(hf_home.join("token"))).ok();
+        let saved_token = || strata_system::read_text(path("HF_TOKEN_PATH").unwrap_or(hf_home.join("token"))).ok();
         Self {
             cache: path("STRATA_CACHE").unwrap_or_else(|| caches.join("strata")),
             hf_cache: path("HF_HUB_CACHE").unwrap_or_else(|| hf_home.join("hub")),
@@ -95,13 +98,15 @@ impl Hub {
         match Source::parse(model)? {
             Source::File(path) => Ok(path),
             Source::Folder(folder) => {
-                let title = import::folder_name(&folder);
-                let name = import::cache_name(&title, &import::fingerprint(&folder)?, None);
+                let (title, state) = (import::folder_name(&folder), import::fingerprint(self, &folder)?);
+                // The folder may have had another name when it was imported.
+                let name = cache::name_ending_in(&self.cache, &import::cache_name("", &state, None))
+                    .unwrap_or_else(|| import::cache_name(&title, &state, None));
                 cache::get_or_make(&self.cache, &name, |out| import::folder(&folder, &title, None, out))
             }
             Source::Synth { preset, quant } => {
                 let synth = Synth::new(preset, quant)?;
-                cache::get_or_make(&self.cache, &synth.cache_name(), |out| synth.blueprint().write(out))
+                cache::get_or_make(&self.cache, &synth.cache_name(), |out| synth.blueprint().write(out, &[]))
             }
             Source::Hf { address, label } => Repository::with(self, address, |repository| {
                 let name = |quant| import::cache_name(address.id, repository.commit(), quant);
@@ -169,7 +174,7 @@ impl Hub {
         match Source::parse(model)? {
             Source::File(path) => import::gguf(&Gguf::open(path)?, quant, out),
             Source::Folder(folder) => import::folder(&folder, &import::folder_name(&folder), quant, out),
-            Source::Synth { preset, quant } => Synth::new(preset, agree(quant)?)?.blueprint().write(out),
+            Source::Synth { preset, quant } => Synth::new(preset, agree(quant)?)?.blueprint().write(out, &[]),
             Source::Hf { address, label } => Repository::with(self, address, |repository| {
                 match repository.choose(label.or(quant.map(WeightType::name)))? {
                     Choice::Gguf(shards) => {

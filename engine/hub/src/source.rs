@@ -45,7 +45,7 @@ impl<'a> Source<'a> {
     }
 
     fn local(model: &str) -> Result<Self> {
-        let path = expand_home(model.as_ref());
+        let path = strata_system::expand_home(model);
         match path.metadata() {
             Ok(found) if found.is_dir() => Self::folder(path),
             Ok(_) => Ok(Self::File(path)),
@@ -81,9 +81,4 @@ pub(crate) fn file_names(folder: &Path) -> Result<Vec<String>> {
     let mut names: Vec<_> = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
     names.sort();
     Ok(names)
-}
-
-/// Replaces a leading `~`, which a shell leaves alone in quotes and after `=`.
-pub(crate) fn expand_home(path: &Path) -> PathBuf {
-    path.strip_prefix("~").ok().zip(std::env::home_dir()).map_or(path.into(), |(rest, home)| home.join(rest))
 }

@@ -9,7 +9,8 @@ use strata_ops::{Backend, Program};
 
 pub(crate) fn open(program: &Program, layout: &Layout, options: &Options) -> Result<Box<dyn Backend>> {
     let (threads, ram_slots, isa) = (layout.plan.threads, layout.plan.ram_expert_slots, Isa::detect()?);
-    let (kv_whole, expert_profile) = (options.kv_whole, options.expert_profile.clone());
+    let (kv_whole, expert_profile) =
+        (options.kv_whole, options.expert_profile.as_ref().map(strata_system::expand_home));
     Ok(match layout.target {
         Target::Cpu => {
             let options = strata_cpu::Options { threads, isa, ram_slots, kv_whole, expert_profile };

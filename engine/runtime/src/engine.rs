@@ -93,9 +93,15 @@ impl Engine {
         let (tokenizer, chat_template) = files.text(vocabulary)?;
         let disk = options.park_dir.as_deref().map(|folder| {
             // Parked files are named by this, so it must come out the same in every release.
-            let identity = format!("{} {} {} {}", files.identity()?, plan.device, plan.kv, plan.mtp);
+            let (outline, contents) = files.identity()?;
+            let identity = format!("{outline} {} {} {}", plan.device, plan.kv, plan.mtp);
             let limit = options.park_disk_mib.unwrap_or(DEFAULT_PARK_DISK_MIB) * MIB;
-            Disk::open(folder, &identity, limit, plan.kv_bytes_per_token * PAGE_CELLS)
+            Disk::open(
+                &strata_system::expand_home(folder),
+                (&identity, contents),
+                limit,
+                plan.kv_bytes_per_token * PAGE_CELLS,
+            )
         });
         let disk = disk.transpose()?;
         plan.notes.iter().for_each(|note| tracing::info!("{note}"));
@@ -108,7 +114,7 @@ impl Engine {
         let placer = model.vision.clone().map(|vision| Placer::new(vision, &tokenizer, filler));
 
         let ((jobs, inbox), (report, loaded)) = (mpsc::channel(), mpsc::channel());
-        let shared = Arc::<Shared>::default();
+        let shared = Arc::new(Shared::new(files.all()));
         let (options, published, ends) = (options.clone(), shared.clone(), tokenizer.end_tokens().to_vec());
         let work = move || match backend::open(&model.program, &layout, &options)
             .and_then(|backend| Ok((backend, backend::open_encoder(&model, &layout)?)))
@@ -123,7 +129,8 @@ impl Engine {
         let worker = thread::Builder::new().name("strata-engine".into()).spawn(work);
         let worker = worker.map_err(|cause| Error::Failed(format!("cannot start the engine's thread: {cause}")))?;
         let worker = Worker(Some(worker));
-        loaded.recv().map_err(stopped)??;
+        let loaded = loaded.recv().map_err(stopped)?;
+        shared.check_files().and(loaded)?;
         let (name, path) = (files.name(), files.model.paths()[0].clone());
         let sampling = Sampling::of_model(files.model.metadata());
         let (tokenizer, chat_template) = (Arc::new(tokenizer), Arc::new(chat_template));
@@ -170,8 +177,9 @@ impl Engine {
         self.shared.stats().clone()
     }
 
-    /// Whether it can answer requests. After [`Error::Stopped`] it never will again: drop it, and open another. A
-    /// device that has failed may need a new process. This never waits for a step.
+    /// Whether it can answer requests. After [`Error::Stopped`], as when its model's file was overwritten, it never
+    /// will again: drop it, and open another. A device that has failed may need a new process. This never waits
+    /// for a step.
     pub fn health(&self) -> Result<()> {
         match self.shared.fault.get() {
             Some(fault) => Err(fault.clone()),

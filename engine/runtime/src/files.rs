@@ -4,11 +4,12 @@ use crate::error::refuse;
 use crate::hash::Hasher;
 use crate::models::{Model, WithMtp};
 use crate::{Auto, Error, Mtp, Options, Result};
-use std::fs::File;
-use std::io::{self, Read};
-use std::path::Path;
+use std::io;
+use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 use strata_gguf::Gguf;
+use strata_hub::Hub;
+use strata_system::{MappedFile, expand_home};
 use strata_text::{ChatTemplate, Tokenizer};
 
 /// The model, the side file with its MTP block, and its encoder of pictures.
@@ -41,7 +42,8 @@ impl Files {
         if options.model.trim().is_empty() {
             refuse!("no model is given; name one with -m, such as a GGUF file or synth:qwen35moe-small");
         }
-        let side = if let Auto::Is(Mtp::File(path)) = &options.mtp { Some(Gguf::open(path)?) } else { None };
+        let side =
+            if let Auto::Is(Mtp::File(path)) = &options.mtp { Some(Gguf::open(expand_home(path))?) } else { None };
         let mmproj = options.mmproj.as_deref().map(|mmproj| open(&strata_hub::mmproj(mmproj))).transpose()?;
         Ok(Self { model: open(&options.model)?, side, mmproj })
     }
@@ -88,24 +90,27 @@ impl Files {
         )
     }
 
-    /// Changes when the files do. It reads only their names, sizes, dates and first MiB.
-    pub(crate) fn identity(&self) -> Result<u64> {
-        let mut hasher = Hasher::default();
-        for path in std::iter::once(&self.model).chain(&self.side).chain(&self.mmproj).flat_map(Gguf::paths) {
-            hash_outline(path, &mut hasher)
-                .map_err(|cause| Error::Failed(format!("cannot read {}: {cause}", path.display())))?;
+    /// Every file that is open, shards too.
+    pub(crate) fn all(&self) -> Vec<Arc<MappedFile>> {
+        std::iter::once(&self.model).chain(&self.side).chain(&self.mmproj).flat_map(Gguf::files).cloned().collect()
+    }
+
+    /// A hash of the files' names, sizes, dates and first MiB, and one of all their bytes.
+    pub(crate) fn identity(&self) -> Result<(u64, u64)> {
+        let (mut outline, mut contents, hub) = (Hasher::default(), Hasher::default(), Hub::from_env());
+        for file in self.all() {
+            hash_outline(&file, &mut outline)
+                .map_err(|cause| Error::Failed(format!("cannot read {}: {cause}", file.path().display())))?;
+            contents.write(&hub.digest(&file)?.to_le_bytes());
         }
-        Ok(hasher.finish())
+        Ok((outline.finish(), contents.finish()))
     }
 }
 
-fn hash_outline(path: &Path, hasher: &mut Hasher) -> io::Result<()> {
-    let (file, mut start) = (File::open(path)?, Vec::new());
-    let facts = file.metadata()?;
-    let date = facts.modified().ok().and_then(|date| date.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    file.take(1 << 20).read_to_end(&mut start)?;
-    hasher.write(format!("{name} {} {}", facts.len(), date.as_nanos()).as_bytes());
-    hasher.write(&start);
+fn hash_outline(file: &MappedFile, hasher: &mut Hasher) -> io::Result<()> {
+    let date = file.handle().metadata()?.modified().ok().and_then(|date| date.duration_since(UNIX_EPOCH).ok());
+    let name = file.path().file_name().unwrap_or_default().to_string_lossy();
+    hasher.write(format!("{name} {} {}", file.len(), date.unwrap_or_default().as_nanos()).as_bytes());
+    hasher.write(&file[..file.len().min(1 << 20)]);
     Ok(())
 }

@@ -53,7 +53,7 @@ impl Parking {
     /// if any of that fails.
     pub fn resume(&mut self, folder: &Path, records: &[Vec<u8>], budget: usize, prompts: &[Vec<Token>]) {
         let (backend, page_bytes) = (&mut *self.backend, self.page_bytes);
-        let disk = || Disk::open(folder, "", 1 << 30, page_bytes).unwrap();
+        let disk = || Disk::open(folder, ("", 0), 1 << 30, page_bytes).unwrap();
         disk().write_records(records).unwrap();
         let mut conversations = Conversations::new(1, budget, page_bytes, self.stateful, Some(disk()));
         for prompt in prompts {

@@ -52,7 +52,7 @@ pub use strata_text::{Picture, Token};
 /// it arrives.
 pub mod text {
     pub use strata_text::{
-        Chat, ChatTemplate, Delta, Encode, Message, Prompt, Reply, ReplyParser, Role, Syntax, TextError, TextStream,
-        Tokenizer, Tool, ToolCall,
+        Chat, ChatTemplate, Delta, Effort, Encode, Message, Prompt, Reply, ReplyParser, ReplyStream, Role, Syntax,
+        TextError, TextStream, Tokenizer, Tool, ToolCall,
     };
 }

@@ -2,7 +2,6 @@
 
 use crate::models::Ngrams;
 use crate::{Error, PleIo, Result, Token};
-use memmap2::{Mmap, MmapOptions};
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use std::fs::File;
@@ -25,8 +24,8 @@ const CACHED: Duration = Duration::from_micros(30);
 const PIECE_BYTES: usize = 4 << 20;
 
 enum Store {
-    File(File),
-    Mapped(Mmap),
+    File,
+    Mapped,
     Ram(Vec<u8>),
 }
 
@@ -42,11 +41,15 @@ impl NgramTable {
         let ((path, start), bytes) = (ngrams.table.location(), ngrams.table.data().len());
         let open = || -> io::Result<Self> {
             let readers = ThreadPoolBuilder::new().num_threads(THREADS).thread_name(|_| "strata-n-grams".into());
-            let (file, readers) = (File::open(path)?, readers.build().map_err(io::Error::other)?);
+            let (file, readers) = (ngrams.table.file().handle(), readers.build().map_err(io::Error::other)?);
             let store = match mode {
-                PleIo::Direct => Store::File(file),
-                PleIo::Mmap => Store::Mapped(map(&file, start, bytes)?),
-                PleIo::Ram => Store::Ram(readers.install(|| load(&file, start, bytes))?),
+                PleIo::Direct => Store::File,
+                PleIo::Mmap => {
+                    // Reading ahead would fetch a thousand rows for each one that is wanted.
+                    strata_system::expect_random_reads(ngrams.table.data());
+                    Store::Mapped
+                }
+                PleIo::Ram => Store::Ram(readers.install(|| load(file, start, bytes))?),
             };
             Ok(Self { ngrams: ngrams.clone(), store, readers })
         };
@@ -64,12 +67,12 @@ impl NgramTable {
         let tensor = &self.ngrams.table;
         let bytes = tensor.ty.row_bytes(out.len());
         let stored = match &self.store {
-            Store::Mapped(table) => &table[row * bytes..][..bytes],
+            Store::Mapped => &tensor.data()[row * bytes..][..bytes],
             Store::Ram(table) => &table[row * bytes..][..bytes],
-            Store::File(file) => {
+            Store::File => {
                 let (path, start) = tensor.location();
                 scratch.resize(bytes, 0);
-                read_exact_at(file, scratch, start + (row * bytes) as u64).map_err(|source| {
+                read_exact_at(tensor.file().handle(), scratch, start + (row * bytes) as u64).map_err(|source| {
                     let what = format!("reading row {row} of the n-gram table in {}", path.display());
                     strata_ops::Error::Io { what, source }
                 })?;
@@ -108,14 +111,6 @@ impl Feed for Rows<'_> {
         let reads = reads.collect::<Vec<_>>().into_par_iter();
         table.readers.install(|| reads.try_for_each_init(Vec::new, |scratch, (row, out)| table.read(row, scratch, out)))
     }
-}
-
-fn map(file: &File, start: u64, bytes: usize) -> io::Result<Mmap> {
-    // SAFETY: a model's file must not change while it is in use, as its own mapping requires too.
-    let map = unsafe { MmapOptions::new().offset(start).len(bytes).map(file)? };
-    // Reading ahead would fetch a thousand rows for each one that is wanted.
-    strata_system::expect_random_reads(&map);
-    Ok(map)
 }
 
 fn load(file: &File, start: u64, bytes: usize) -> io::Result<Vec<u8>> {

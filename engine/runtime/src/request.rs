@@ -23,6 +23,8 @@ pub struct Request {
     pub boundaries: Vec<usize>,
     /// Reports each token's log-probability, and this many of the likeliest tokens.
     pub logprobs: Option<usize>,
+    /// Reports the same of the prompt's own tokens, in [`Event::Progress`].
+    pub prompt_logprobs: Option<usize>,
     /// Reports a hash of the logits from which each token was chosen, to compare runs of one version of Strata.
     pub digests: bool,
     /// Limits which tokens may be chosen.
@@ -41,6 +43,7 @@ impl Request {
             cache_prompt: true,
             boundaries: Vec::new(),
             logprobs: None,
+            prompt_logprobs: None,
             digests: false,
             constraint: None,
         }
@@ -69,13 +72,16 @@ pub trait Constraint: Send {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Event {
-    /// The request has left the queue, or has read a part of its prompt and has more to read.
+    /// The request has left the queue, or has read a part of its prompt and has more to read. One that asks
+    /// for [`Request::prompt_logprobs`] also reports when it has read all.
     #[non_exhaustive]
     Progress {
         /// The tokens that were reused.
         cached: usize,
         /// The tokens known so far, the reused ones included.
         read: usize,
+        /// In the last report, each of the prompt's tokens but the first, which nothing predicts.
+        scores: Vec<Generated>,
     },
     /// The next token. An end token is reported and counted like any other.
     Token(Generated),
@@ -85,7 +91,7 @@ pub enum Event {
     Failed(Error),
 }
 
-/// One generated token.
+/// One generated token, or one of a prompt that is scored.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Generated {

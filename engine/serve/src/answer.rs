@@ -3,20 +3,21 @@
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 
-use strata_runtime::{Finish, Generated, Summary};
+use serde_json::{Map, Value};
+use strata_runtime::{Generated, Summary};
 use strata_text::Delta;
-
-use crate::error::{ApiError, Result};
-use crate::job::{Running, Update};
 
 #[derive(Default)]
 pub struct Answer {
+    /// Its place among the request's choices.
+    pub index: usize,
     pub blocks: Vec<Block>,
     pub tokens: Vec<Generated>,
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
-    /// The model began a second call where only one is allowed.
-    cut: bool,
+    /// The prompt's tokens but the first, if they were to be scored.
+    pub scores: Vec<Generated>,
+    calls: usize,
 }
 
 /// A stretch of one kind of output.
@@ -47,6 +48,13 @@ pub enum Change {
     Close(usize),
 }
 
+impl Change {
+    pub fn index(&self) -> usize {
+        let (Self::Open(index) | Self::Append(index, _) | Self::Close(index)) = *self;
+        index
+    }
+}
+
 /// What one update from the engine did.
 #[derive(Default)]
 pub struct Step {
@@ -73,69 +81,45 @@ pub enum Ending {
 }
 
 impl Answer {
-    pub fn new(running: &Running) -> Self {
-        Self { prompt_tokens: running.prompt_tokens, ..Self::default() }
+    pub fn new(index: usize, prompt_tokens: usize) -> Self {
+        Self { index, prompt_tokens, ..Self::default() }
     }
 
-    /// Waits for the engine's next update. Dropping the future loses nothing.
-    pub async fn advance(&mut self, running: &mut Running) -> Result<Step> {
-        let mut step = Step::default();
-        match running.updates.recv().await.ok_or_else(|| ApiError::internal("the engine has stopped"))? {
-            Update::Failed(error) => return Err(error),
-            Update::Progress { cached } => self.cached_tokens = cached,
-            Update::Token(..) if self.cut => {}
-            Update::Token(token, text) => {
-                self.tokens.push(token);
-                step.token = true;
-                self.read(running, text, false, &mut step.changes);
-            }
-            Update::Done { summary, text, stop } => {
-                self.read(running, text, true, &mut step.changes);
-                step.changes.extend(self.blocks.len().checked_sub(1).map(Change::Close));
-                self.cached_tokens = summary.cached_tokens;
-                let ending = match (stop, summary.finish) {
-                    _ if self.cut => Ending::Calls,
-                    (Some(stop), _) => Ending::Stop(stop),
-                    (None, Finish::Length) => Ending::Length,
-                    (None, Finish::Context) => Ending::Context,
-                    (None, Finish::End) if self.calls().next().is_some() => Ending::Calls,
-                    (None, Finish::End) => Ending::Turn,
-                    (None, _) => return Err(ApiError::internal("the engine cancelled the request")),
-                };
-                step.outcome = Some(Outcome { ending, summary });
-            }
-        }
-        Ok(step)
+    /// Adds a token, and what it has made final.
+    pub fn extend(&mut self, token: Generated, deltas: Vec<Delta>) -> Step {
+        self.tokens.push(token);
+        Step { changes: self.read(deltas), token: true, outcome: None }
     }
 
-    fn read(&mut self, running: &mut Running, text: String, last: bool, changes: &mut Vec<Change>) {
-        let deltas = match &mut running.parser {
-            Some(parser) if last => [parser.push(&text), parser.finish()].concat(),
-            Some(parser) => parser.push(&text),
-            None if text.is_empty() => Vec::new(),
-            None => vec![Delta::Text(text)],
-        };
-        for delta in deltas {
-            self.cut |= matches!(delta, Delta::Call(_)) && !running.parallel_calls && self.calls().next().is_some();
-            if self.cut {
-                running.ticket = None;
-                return;
-            }
-            self.apply(delta, changes);
+    /// Adds what was held back until the end.
+    pub fn end(&mut self, mut outcome: Outcome, deltas: Vec<Delta>) -> Step {
+        let mut changes = self.read(deltas);
+        changes.extend(self.blocks.len().checked_sub(1).map(Change::Close));
+        self.cached_tokens = outcome.summary.cached_tokens;
+        if self.calls > 0 && matches!(outcome.ending, Ending::Turn | Ending::Stop(_)) {
+            outcome.ending = if self.blocks.iter().any(Block::is_broken) { Ending::Length } else { Ending::Calls };
         }
+        Step { changes, token: false, outcome: Some(outcome) }
+    }
+
+    fn read(&mut self, deltas: Vec<Delta>) -> Vec<Change> {
+        let mut changes = Vec::new();
+        deltas.into_iter().for_each(|delta| self.apply(delta, &mut changes));
+        changes
     }
 
     fn apply(&mut self, delta: Delta, changes: &mut Vec<Change>) {
         let (kind, text) = match delta {
             Delta::Reasoning(text) => (Some(Kind::Reasoning), Some(text)),
             Delta::Text(text) => (Some(Kind::Text), Some(text)),
-            Delta::Call(name) => (Some(Kind::Call { id: new_id("call_"), name, number: self.calls().count() }), None),
+            Delta::Call(name) => (Some(Kind::Call { id: new_id("call_"), name, number: self.calls }), None),
             Delta::Arguments(text) => (None, Some(text)),
             _ => return,
         };
         if let Some(kind) = kind.filter(|kind| self.blocks.last().is_none_or(|last| last.kind != *kind)) {
             changes.extend(self.blocks.len().checked_sub(1).map(Change::Close));
             changes.push(Change::Open(self.blocks.len()));
+            self.calls += usize::from(matches!(kind, Kind::Call { .. }));
             let start = self.blocks.last().map_or(0, |last| last.tokens.end);
             self.blocks.push(Block { kind, text: String::new(), tokens: start..start });
         }
@@ -146,10 +130,6 @@ impl Answer {
         }
     }
 
-    pub fn calls(&self) -> impl Iterator<Item = &Block> {
-        self.blocks.iter().filter(|block| matches!(block.kind, Kind::Call { .. }))
-    }
-
     /// The text of every block of a kind.
     pub fn joined(&self, kind: &Kind) -> String {
         self.blocks.iter().filter(|block| block.kind == *kind).map(|block| block.text.as_str()).collect()
@@ -157,6 +137,18 @@ impl Answer {
 
     pub fn reasoning_tokens(&self) -> usize {
         self.blocks.iter().filter(|block| block.kind == Kind::Reasoning).map(|block| block.tokens.len()).sum()
+    }
+}
+
+impl Block {
+    /// A call's arguments, unless it was cut short.
+    pub fn arguments(&self) -> Option<Map<String, Value>> {
+        serde_json::from_str(&self.text).ok()
+    }
+
+    /// Whether it is a call that was cut short, which no client may be left to run.
+    pub fn is_broken(&self) -> bool {
+        matches!(self.kind, Kind::Call { .. }) && self.arguments().is_none()
     }
 }
 

@@ -97,7 +97,12 @@ impl From<strata_runtime::Error> for ApiError {
     fn from(error: strata_runtime::Error) -> Self {
         match error {
             strata_runtime::Error::ContextOverflow { prompt, context } => {
-                Self { cause: Cause::Context { prompt, context }, ..Self::invalid(error.to_string()) }
+                // LiteLLM, and so Aider, knows an overflow by llama.cpp's words.
+                let message = format!(
+                    "the request ({prompt} tokens) exceeds the available context size ({context} tokens); shorten it, \
+                     or raise --max-context"
+                );
+                Self { cause: Cause::Context { prompt, context }, ..Self::invalid(message) }
             }
             strata_runtime::Error::Stopped(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, error.to_string()),
             _ if error.is_bad_input() => Self::invalid(error.to_string()),

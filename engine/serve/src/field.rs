@@ -29,6 +29,15 @@ impl<'a> Field<'a> {
         if self.is_absent() && !other.is_absent() { other } else { self }
     }
 
+    /// The first of these synonyms that is given, or else the first.
+    pub fn any(&self, keys: &[&str]) -> Self {
+        self.get(keys.iter().find(|&&key| !self.value[key].is_null()).unwrap_or(&keys[0]))
+    }
+
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+
     pub fn is_absent(&self) -> bool {
         self.value.is_null()
     }
@@ -55,6 +64,7 @@ impl<'a> Field<'a> {
             Value::Number(number) => number.as_f64() == neutral.as_f64(),
             Value::String(text) if text.is_empty() => true,
             Value::Array(items) => items.is_empty(),
+            Value::Object(fields) => fields.is_empty(),
             other => *other == neutral,
         };
         if does_nothing { Ok(()) } else { Err(self.error("is not supported; leave it out")) }
@@ -70,6 +80,19 @@ impl<'a> Field<'a> {
 
     pub fn required_text(&self) -> Result<&'a str> {
         self.value.as_str().ok_or_else(|| self.must_be("a string"))
+    }
+
+    pub fn texts(&self) -> Result<Vec<String>> {
+        self.items()?.map(|item| item.required_text().map(str::to_owned)).collect()
+    }
+
+    /// JSON that a client may give as text or as itself.
+    pub fn json_text(&self) -> String {
+        match self.value {
+            Value::String(text) => text.clone(),
+            Value::Null => String::new(),
+            other => other.to_string(),
+        }
     }
 
     pub fn flag(&self) -> Result<Option<bool>> {
@@ -107,6 +130,10 @@ impl<'a> Field<'a> {
     pub fn token(&self, vocabulary: usize) -> Result<Token> {
         let token = self.value.as_u64().filter(|&token| token < vocabulary as u64);
         token.map(|token| token as Token).ok_or_else(|| self.must_be(&format!("a token id below {vocabulary}")))
+    }
+
+    pub fn tokens(&self, vocabulary: usize) -> Result<Vec<Token>> {
+        self.items()?.map(|item| item.token(vocabulary)).collect()
     }
 
     pub fn object(&self) -> Result<Option<&'a Map<String, Value>>> {

@@ -1,137 +1,132 @@
-//! The one request type that every protocol is read into, and its submission to the engine.
+//! The one request type that every protocol is read into.
 
-use std::ops::ControlFlow;
+use strata_runtime::{Error, Request, Sampling};
+use strata_text::{Chat, Prompt, Reasoning, ReplyParser, Token};
 
-use serde_json::Value;
-use strata_runtime::{Event, Generated, Request, Sampling, Summary, Ticket};
-use strata_text::{Chat, Prompt, ReplyParser, TextStream, Token};
-use tokio::sync::mpsc;
-
-use crate::ReasoningDefault;
 use crate::error::{ApiError, Result};
-use crate::grammar::{Demand, Refusal};
+use crate::grammar::{Constraints, Format, Refusal};
+use crate::running::Running;
 use crate::service::Service;
 
 pub struct Job {
     pub input: Input,
+    /// How many answers each prompt gets.
+    pub samples: usize,
     pub max_tokens: usize,
     pub sampling: Sampling,
-    pub stops: Vec<String>,
+    pub stops: Stops,
     pub ignore_eos: bool,
     pub cache_prompt: bool,
     /// Reports each token's log-probability and this many alternatives.
     pub logprobs: Option<usize>,
-    /// The JSON schema that the answer must fit.
-    pub schema: Option<Value>,
-    pub tool_choice: ToolChoice,
-    pub parallel_calls: bool,
+    /// Reports the same of the prompt's tokens.
+    pub prompt_logprobs: Option<usize>,
+    pub format: Option<Format>,
+    pub calls: Calls,
+    /// Reasoning was switched off, which some templates have no way to say.
+    pub bars_reasoning: bool,
+    pub reasoning_budget: Option<usize>,
+    pub budget_message: String,
     pub stream: bool,
 }
 
 pub enum Input {
     /// The reply is parsed for reasoning and calls.
     Chat(Chat),
-    /// The reply is plain text.
-    Tokens(Vec<Token>),
+    /// The replies are plain text.
+    Prompts(Vec<Vec<Token>>),
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum ToolChoice {
-    #[default]
-    Auto,
-    None,
-    Required,
-    Named(String),
+/// What ends an answer before the model does.
+pub struct Stops {
+    pub strings: Vec<String>,
+    /// Sorted.
+    pub tokens: Vec<Token>,
+    /// The string that was found stays in the text.
+    pub kept: bool,
 }
 
-/// A job that the engine has. Dropping it cancels the work.
-pub struct Running {
-    pub updates: mpsc::UnboundedReceiver<Update>,
-    pub parser: Option<ReplyParser>,
-    pub prompt_tokens: usize,
-    pub parallel_calls: bool,
-    pub ticket: Option<Ticket>,
-}
-
-pub enum Update {
-    Progress {
-        cached: usize,
-    },
-    /// A token, and the text that it makes final.
-    Token(Generated, String),
-    Done {
-        summary: Summary,
-        text: String,
-        stop: Option<String>,
-    },
-    Failed(ApiError),
+/// Which calls the reply may make, or must.
+#[derive(Default)]
+pub struct Calls {
+    /// `None` allows every tool.
+    pub allowed: Option<Vec<String>>,
+    pub required: bool,
+    pub only_one: bool,
 }
 
 impl Job {
-    /// The prompt's tokens, as the engine would get them.
-    pub fn prompt(&mut self, service: &Service) -> Result<Prompt> {
-        let chat = match &mut self.input {
-            Input::Chat(chat) => chat,
-            Input::Tokens(tokens) => return Ok(Prompt::new(std::mem::take(tokens), service.template.syntax())),
-        };
-        if self.tool_choice == ToolChoice::None {
-            chat.tools.clear();
-        }
-        chat.enable_thinking = chat.enable_thinking.or(match service.args.reasoning {
-            ReasoningDefault::Auto => None,
-            choice => Some(choice == ReasoningDefault::On),
-        });
-        Ok(service.template.encode(service.tokenizer(), chat)?)
+    /// The answers to all prompts. Those to one prompt have consecutive indices.
+    pub fn choices(&self) -> usize {
+        self.samples * if let Input::Prompts(prompts) = &self.input { prompts.len() } else { 1 }
+    }
+
+    /// The tokens of each prompt, as the engine would get them.
+    pub fn prompts(&self, service: &Service) -> Result<Vec<Prompt>> {
+        Ok(match &self.input {
+            Input::Chat(chat) => vec![service.template.encode(service.tokenizer(), chat)?],
+            Input::Prompts(all) => all.iter().map(|it| Prompt::new(it.clone(), service.template.syntax())).collect(),
+        })
     }
 
     /// Tokenizes, compiles the grammar and queues the work. It can take a while, so it runs off the server's thread.
-    pub fn submit(mut self, service: &Service) -> Result<Running> {
-        let Prompt { tokens, boundaries, pictures, syntax, .. } = self.prompt(service)?;
-        let chat = if let Input::Chat(chat) = &self.input { Some(chat) } else { None };
-        let tools = chat.map_or(&[][..], |chat| &chat.tools);
-        let demand = Demand::new(self.schema.as_ref(), tools, &self.tool_choice, self.parallel_calls)?;
-        if demand.is_some() && self.ignore_eos {
+    pub fn submit(self, service: &Service) -> Result<Running> {
+        if self.ignore_eos && self.constraints().ends_reply() {
             return Err(ApiError::invalid(
                 "`ignore_eos` cannot go with a schema or a forced call, which end the reply",
             ));
         }
+        let (prompts, context) = (self.prompts(service)?, service.engine.plan().max_context);
+        // Each is checked now, so that none is refused after others have been answered.
+        let length = |prompt: &Prompt| match service.engine.count_tokens(&prompt.tokens, &prompt.pictures)? {
+            prompt if prompt > context => Err(Error::ContextOverflow { prompt, context }),
+            length => Ok(length),
+        };
+        let lengths = prompts.iter().map(length).collect::<strata_runtime::Result<_>>()?;
+        Running::start(self, prompts, lengths, service)
+    }
 
-        let prompt_tokens = service.engine.count_tokens(&tokens, &pictures)?;
+    fn constraints(&self) -> Constraints<'_> {
+        Constraints {
+            format: self.format.as_ref(),
+            tools: if let Input::Chat(chat) = &self.input { &chat.tools } else { &[] },
+            allowed: self.calls.allowed.as_deref(),
+            must_call: self.calls.required,
+            one_call: self.calls.only_one,
+            reasoning_budget: self.reasoning_budget,
+            budget_message: &self.budget_message,
+        }
+    }
+
+    /// The engine's request for one choice, and the parser of its reply.
+    pub fn request(
+        &self,
+        choice: usize,
+        prompts: &[Prompt],
+        refusal: &Refusal,
+        service: &Service,
+    ) -> Result<(Request, ReplyParser)> {
+        let (place, sample) = (choice / self.samples, choice % self.samples);
+        let Prompt { tokens, boundaries, pictures, syntax, .. } = prompts[place].clone();
+        let mut constraints = self.constraints();
+        if self.bars_reasoning && syntax.reasoning != Reasoning::Off {
+            (constraints.reasoning_budget, constraints.budget_message) = (Some(0), "");
+        }
+        let (constraint, parser) = constraints.compile(service, syntax, refusal)?;
         let mut request = Request::new(tokens, self.max_tokens.min(service.engine.plan().max_context));
-        let refusal = Refusal::default();
-        request.constraint = demand.map(|demand| service.grammars()?.compile(&demand, syntax, &refusal)).transpose()?;
-        (request.boundaries, request.pictures) = (boundaries, pictures);
-        request.sampling = self.sampling;
+        (request.boundaries, request.pictures, request.constraint) = (boundaries, pictures, constraint);
+        // A recurrent model can share a start with the next prompt only if it stops there.
+        let shared = |next: &Prompt| next.tokens.iter().zip(&request.tokens).take_while(|(a, b)| a == b).count();
+        request.boundaries.extend(prompts.get(place + 1).map(|next| shared(next).saturating_sub(1)));
+        request.sampling = self.sampling.clone();
+        request.sampling.seed = self.sampling.seed.map(|seed| seed.wrapping_add(sample as u64));
         request.cache_prompt = self.cache_prompt;
-        request.logprobs = self.logprobs;
+        (request.logprobs, request.prompt_logprobs) = (self.logprobs, self.prompt_logprobs);
         request.ignore_eos = self.ignore_eos;
         if self.ignore_eos {
             let bans = service.tokenizer().end_tokens().iter().map(|&token| (token, f32::NEG_INFINITY));
             request.sampling.logit_bias.extend(bans);
         }
-
-        // The channel holds at most a context of tokens, so a client that reads slowly never holds up the batch.
-        let (sender, updates) = mpsc::unbounded_channel();
-        let mut text = TextStream::new(service.tokenizer(), &self.stops).keeping(syntax.markers());
-        let ticket = service.engine.submit(request, move |event| {
-            let delivered = update(event, &mut text, &refusal).is_none_or(|update| sender.send(update).is_ok());
-            if delivered && text.stopped().is_none() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        })?;
-        let parser = chat.map(|_| ReplyParser::new(syntax, tools));
-        Ok(Running { updates, parser, prompt_tokens, parallel_calls: self.parallel_calls, ticket: Some(ticket) })
+        Ok((request, parser))
     }
-}
-
-/// Runs on the engine's thread, so that no token is generated after a stop string.
-fn update(event: Event, text: &mut TextStream, refusal: &Refusal) -> Option<Update> {
-    Some(match event {
-        Event::Progress { cached, .. } => Update::Progress { cached },
-        Event::Token(token) if text.stopped().is_none() => {
-            let text = text.push(token.id);
-            Update::Token(token, text)
-        }
-        Event::Done(summary) => Update::Done { summary, text: text.finish(), stop: text.stopped().map(str::to_owned) },
-        Event::Failed(error) => Update::Failed(refusal.get().cloned().unwrap_or_else(|| error.into())),
-        _ => return None,
-    })
 }

@@ -6,14 +6,18 @@
 mod answer;
 mod api;
 mod args;
+mod defaults;
 mod error;
 mod field;
 mod grammar;
 mod http;
 mod job;
 mod metrics;
+mod running;
 mod server;
 mod service;
+mod sink;
 
 pub use args::{Args, ReasoningDefault};
+pub use defaults::Defaults;
 pub use server::{Server, Stopper};

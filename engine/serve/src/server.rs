@@ -5,11 +5,11 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::serve::ListenerExt;
 use futures_util::future::{Either, select};
 use strata_runtime::{Engine, Error, Result};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{SetOnce, mpsc};
 
+use crate::http::connections::{self, Limits};
 use crate::service::Service;
 use crate::{Args, http};
 
@@ -54,7 +54,7 @@ impl Server {
             return Err(Error::Refused(format!("--cors-origin is {origin:?}, but must be like http://localhost:3000")));
         }
         let template = args.chat_template_file.as_ref().map(|path| {
-            std::fs::read_to_string(path)
+            strata_system::read_text(strata_system::expand_home(path))
                 .map_err(|cause| Error::Refused(format!("cannot read the chat template {}: {cause}", path.display())))
         });
         let template = template.transpose()?;
@@ -89,33 +89,29 @@ impl Server {
             .build()
             .map_err(failed)?;
         let patience = Duration::from_secs(self.args.drain_seconds.into());
-        let service = Arc::new(Service::new(engine, self.args, self.template.as_deref())?);
+        let service = Arc::new(Service::new(engine, self.args, self.address, self.template.as_deref())?);
         let served = runtime.block_on(async {
             self.listener.set_nonblocking(true)?;
-            // Without this, a token may wait for the acknowledgement of the one before.
-            let listener = tokio::net::TcpListener::from_std(self.listener)?.tap_io(|tcp| drop(tcp.set_nodelay(true)));
-            let (drain, draining) = oneshot::channel::<()>();
-            let serving = axum::serve(listener, http::router(&service)).with_graceful_shutdown(async {
-                draining.await.ok();
-            });
-            let mut serving = pin!(serving.into_future());
+            let (listener, draining) = (tokio::net::TcpListener::from_std(self.listener)?, Arc::new(SetOnce::new()));
+            let limits = Limits::new(service.admission.available_permits());
+            let mut serving = pin!(connections::serve(listener, http::router(&service), limits, Arc::clone(&draining)));
             tracing::info!("serving {} at http://{}", service.name, self.address);
             let stopped = async {
                 while tokio::time::timeout(HEALTH_INTERVAL, self.stops.recv()).await.is_err()
                     && service.engine.health().is_ok()
                 {}
             };
-            if let Either::Left((ended, _)) = select(&mut serving, pin!(stopped)).await {
-                return ended;
-            }
-            drop(drain);
+            select(&mut serving, pin!(stopped)).await;
+            draining.set(()).ok();
             tracing::info!("stopping: the requests under way have {} s to finish", patience.as_secs());
-            match select(&mut serving, pin!(tokio::time::timeout(patience, self.stops.recv()))).await {
-                Either::Left((ended, _)) => return ended,
-                Either::Right(_) => tracing::warn!("cancelling the requests that are left"),
+            if let Either::Right(_) =
+                select(&mut serving, pin!(tokio::time::timeout(patience, self.stops.recv()))).await
+            {
+                tracing::warn!("cancelling the requests that are left");
+                service.closed.set(()).ok();
+                tokio::time::timeout(FAREWELL, serving).await.ok();
             }
-            service.closed.set(()).ok();
-            tokio::time::timeout(FAREWELL, serving).await.unwrap_or(Ok(()))
+            Ok(())
         });
         // The connections hold the engine, which must be dropped to save its parked conversations.
         drop(runtime);

@@ -1,14 +1,16 @@
 //! What all requests share.
 
+use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 
 use strata_runtime::{Engine, Error};
-use strata_text::{Chat, ChatTemplate, Message, Tokenizer};
+use strata_text::{ChatTemplate, Tokenizer};
 use tokio::sync::{Semaphore, SetOnce};
 
 use crate::Args;
 use crate::error::{ApiError, Result};
 use crate::grammar::Grammars;
+use crate::http::WITH_FILES;
 use crate::metrics::Metrics;
 
 pub struct Service {
@@ -17,27 +19,36 @@ pub struct Service {
     pub args: Args,
     pub name: String,
     pub metrics: Metrics,
-    /// A request holds a permit from before its body is read until its reply ends, which bounds the memory of all.
+    /// Only this machine can reach it, and that is all that guards it.
+    pub trusts_loopback: bool,
+    /// A request holds a permit from when its body has come until its reply ends, which bounds the memory of all.
     pub admission: Arc<Semaphore>,
+    /// The bytes that the bodies which are still coming may take, so that a slow one holds nobody's place.
+    pub intake: Semaphore,
     /// Set when a server that is stopping waits no longer for the requests under way.
     pub closed: SetOnce<()>,
     grammars: OnceLock<Result<Grammars>>,
 }
 
 impl Service {
-    pub fn new(engine: Engine, args: Args, template: Option<&str>) -> strata_runtime::Result<Self> {
+    pub fn new(
+        engine: Engine,
+        args: Args,
+        address: SocketAddr,
+        template: Option<&str>,
+    ) -> strata_runtime::Result<Self> {
         let template = match template {
             None => Arc::clone(engine.chat_template()),
-            Some(source) => {
-                let template = ChatTemplate::new(source, engine.tokenizer());
-                let trial = template.render(&Chat::from(vec![Message::user("Hello")]));
-                trial.map_err(|error| Error::Refused(format!("--chat-template-file: {error}")))?;
-                Arc::new(template)
-            }
+            Some(text) => ChatTemplate::from_file(text, engine.tokenizer())
+                .map_err(|error| Error::Refused(format!("--chat-template-file: {error}")))?
+                .into(),
         };
+        let places = engine.plan().parallel + usize::from(args.max_queue);
         Ok(Self {
             name: args.alias.clone().unwrap_or_else(|| engine.name().to_owned()),
-            admission: Arc::new(Semaphore::new(engine.plan().parallel + usize::from(args.max_queue))),
+            trusts_loopback: address.ip().to_canonical().is_loopback() && args.api_key.is_none(),
+            admission: Arc::new(Semaphore::new(places)),
+            intake: Semaphore::new((places + WITH_FILES) * (usize::from(args.max_body_mib) << 20)),
             metrics: Metrics::default(),
             closed: SetOnce::new(),
             grammars: OnceLock::new(),

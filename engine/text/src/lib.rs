@@ -9,8 +9,8 @@ mod reply;
 mod stream;
 mod tokenizer;
 
-pub use chat::{Chat, ChatTemplate, Message, Picture, Prompt, Role, Tool, ToolCall};
-pub use reply::{Delta, Reasoning, ReasoningFormat, Reply, ReplyParser, Syntax, ToolFormat};
+pub use chat::{Chat, ChatTemplate, Effort, Message, Picture, Prompt, Role, Tool, ToolCall};
+pub use reply::{Delta, OpenCall, Reasoning, ReasoningFormat, Reply, ReplyParser, ReplyStream, Syntax, ToolFormat};
 pub use stream::TextStream;
 pub use tokenizer::{Encode, Tokenizer};
 
@@ -24,4 +24,10 @@ pub enum TextError {
     /// The template does not compile, or fails on this chat.
     #[error("the model's chat template failed: {0}")]
     Template(String),
+    /// A file that should hold a template does not.
+    #[error("this is no chat template: {0}")]
+    NoTemplate(String),
+    /// The chat asks for what cannot be done.
+    #[error("{0}")]
+    Chat(String),
 }

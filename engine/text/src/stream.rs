@@ -27,8 +27,8 @@ impl Utf8Decoder {
 }
 
 /// Cuts text at the first stop string to be completed, and holds back what may be the start of one.
-#[derive(Debug)]
-struct StopMatcher {
+#[derive(Debug, Default)]
+pub(crate) struct StopMatcher {
     stops: Vec<String>,
     held: String,
     matched: Option<usize>,
@@ -36,7 +36,7 @@ struct StopMatcher {
 
 impl StopMatcher {
     /// Empty strings are ignored.
-    fn new(stops: &[String]) -> Self {
+    pub fn new(stops: &[String]) -> Self {
         Self {
             stops: stops.iter().filter(|stop| !stop.is_empty()).cloned().collect(),
             held: String::new(),
@@ -45,7 +45,7 @@ impl StopMatcher {
     }
 
     /// Returns the text that is now known to precede any stop string.
-    fn push(&mut self, text: &str) -> String {
+    pub fn push(&mut self, text: &str) -> String {
         if self.matched.is_some() {
             return String::new();
         }
@@ -64,12 +64,12 @@ impl StopMatcher {
     }
 
     /// The stop string that ended the text.
-    fn stopped(&self) -> Option<&str> {
+    pub fn stopped(&self) -> Option<&str> {
         self.matched.map(|index| self.stops[index].as_str())
     }
 
     /// Returns what was held back.
-    fn finish(&mut self) -> String {
+    pub fn finish(&mut self) -> String {
         std::mem::take(&mut self.held)
     }
 }
@@ -87,26 +87,31 @@ pub struct TextStream {
     tokenizer: Arc<Tokenizer>,
     decoder: Utf8Decoder,
     stops: StopMatcher,
-    kept: Vec<&'static str>,
+    /// The spellings of the control tokens that are not dropped.
+    kept: Vec<String>,
 }
 
 impl TextStream {
     /// A stream that ends at any of `stops`, which may also spell control tokens.
     pub fn new(tokenizer: &Arc<Tokenizer>, stops: &[String]) -> Self {
         let tokenizer = Arc::clone(tokenizer);
-        Self { tokenizer, decoder: Utf8Decoder::default(), stops: StopMatcher::new(stops), kept: Vec::new() }
+        Self { tokenizer, decoder: Utf8Decoder::default(), stops: StopMatcher::new(stops), kept: stops.to_vec() }
     }
 
     /// Keeps the control tokens with these spellings: pass [`crate::Syntax::markers`] when the text will be parsed.
     pub fn keeping(self, markers: Vec<&'static str>) -> Self {
-        Self { kept: markers, ..self }
+        self.spelling(&markers)
+    }
+
+    pub(crate) fn spelling(mut self, spellings: &[impl ToString]) -> Self {
+        self.kept.extend(spellings.iter().map(ToString::to_string));
+        self
     }
 
     /// Returns the text that `token` makes final, which may be none.
     pub fn push(&mut self, token: Token) -> String {
         let bytes = self.tokenizer.token_bytes(token);
-        let mut wanted = self.kept.iter().copied().chain(self.stops.stops.iter().map(String::as_str));
-        if self.tokenizer.is_control(token) && !wanted.any(|spelling| spelling.as_bytes() == bytes) {
+        if self.tokenizer.is_control(token) && !self.kept.iter().any(|spelling| spelling.as_bytes() == bytes) {
             return String::new();
         }
         self.stops.push(&self.decoder.push(bytes))

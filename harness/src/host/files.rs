@@ -1,36 +1,24 @@
 //! Reading what people wrote, and writing without leaving half a file.
 
-use crate::error::{BadInput, refuse};
+use crate::error::BadInput;
 use anyhow::{Context, Result};
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use std::path::{Path, PathBuf};
 
 /// A typed path: under the home folder if it starts with `~`, else relative to `root`.
 pub fn resolve(root: &Path, typed: &str) -> PathBuf {
-    match (Path::new(typed).strip_prefix("~"), std::env::home_dir()) {
-        (Ok(rest), Some(home)) => home.join(rest),
-        _ => root.join(typed),
-    }
+    root.join(strata_system::expand_home(typed))
 }
 
 /// Reads a path on the command line. A shell leaves the `~` of `--out=~/results` alone, and Windows has none.
 pub fn path_argument() -> impl TypedValueParser<Value = PathBuf> {
-    PathBufValueParser::new()
-        .map(|path| path.to_str().map_or_else(|| path.clone(), |typed| resolve(Path::new(""), typed)))
+    PathBufValueParser::new().map(strata_system::expand_home)
 }
 
 /// A text file in UTF-8 or UTF-16, without its byte-order mark and with plain line ends.
 pub fn read_text(path: &Path) -> Result<String> {
-    let bytes = std::fs::read(path).map_err(|error| BadInput(format!("cannot read {}: {error}", path.display())))?;
-    let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    let text = match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    };
-    let Some(text) = text else { refuse!("{} is not Unicode text; save it as UTF-8", path.display()) };
+    let unreadable = |error| BadInput(format!("cannot read {}: {error}", path.display()));
+    let text = strata_system::read_text(path).map_err(unreadable)?;
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 

@@ -30,7 +30,7 @@ fn cache_path(kernel: &Kernel, options: &[String]) -> Option<PathBuf> {
         let version = format!("{:?}", nvrtc().map(|nvrtc| nvrtc.version));
         HEADERS.iter().fold(Sha256::new().chain_update(version), |hash, (_, text)| hash.chain_update(text))
     });
-    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(strata_system::expand_home);
     let system = || variable("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
     let root = variable("STRATA_CACHE").or_else(|| Some(system()?.join("strata")))?;
     let digest = COMMON.clone().chain_update(options.concat()).chain_update(kernel.text()).finalize();

@@ -3,7 +3,6 @@
 use crate::compiler::in_parallel;
 use crate::driver::{self, Address, PinnedMemory, Stream};
 use crate::layout::Weights;
-use std::fs::File;
 use strata_ops::{Error, Matrix, Program, Result, tile};
 
 /// More threads than this only wait for the bus.
@@ -59,6 +58,6 @@ fn read(matrix: &Matrix, buffer: &mut Vec<u8>) -> Result<()> {
     let row_bytes = tensor.ty.row_bytes(tensor.columns());
     buffer.resize(matrix.rows.len() * row_bytes, 0);
     let start = offset + (matrix.rows.start * row_bytes) as u64;
-    let read = File::open(path).and_then(|file| strata_system::read_exact_at(&file, buffer, start));
+    let read = strata_system::read_exact_at(tensor.file().handle(), buffer, start);
     read.map_err(|source| Error::Io { what: format!("reading {} from {}", tensor.name, path.display()), source })
 }

@@ -4,11 +4,11 @@ use crate::memory::Memory;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use strata_gguf::WeightType;
 use strata_ops::experts::{ExpertId, ExpertLayer, ExpertTable};
 use strata_ops::{Error, Result, Stack, tile};
+use strata_system::MappedFile;
 
 /// The most that one read takes, unless a tile is larger. A piece stays in a core's cache until it is repacked, and
 /// a single expert makes enough of them to fill a disk's queue.
@@ -39,30 +39,28 @@ enum Access {
 }
 
 struct ModelFile {
-    path: PathBuf,
-    buffered: File,
+    buffered: Arc<MappedFile>,
     direct: Option<File>,
 }
 
 impl ModelFile {
-    fn open(path: &Path) -> Result<Self> {
-        let buffered = File::open(path)
-            .map_err(|source| Error::Io { what: format!("opening {} for its experts", path.display()), source })?;
+    fn new(buffered: Arc<MappedFile>) -> Self {
         // Some file systems accept the flag and refuse the reads.
         let mut probe = [0; 2 * BLOCK];
-        let direct = strata_system::open_direct(path)
+        let direct = strata_system::open_direct(&buffered)
             .filter(|file| strata_system::read_at(file, &mut aligned(&mut probe)[..BLOCK], 0).is_ok());
         if direct.is_none() {
-            tracing::debug!("{} allows no direct reads, so experts pass through the page cache", path.display());
+            let path = buffered.path().display();
+            tracing::debug!("{path} allows no direct reads, so experts pass through the page cache");
         }
-        Ok(Self { path: path.to_owned(), buffered, direct })
+        Self { buffered, direct }
     }
 
     /// Reads `len` bytes at `offset` to somewhere in `scratch`.
     fn read<'a>(&self, offset: u64, len: usize, access: Access, scratch: &'a mut [u8]) -> io::Result<&'a [u8]> {
         let (file, block) = match &self.direct {
             Some(direct) if access == Access::Direct => (direct, BLOCK),
-            _ => (&self.buffered, 1),
+            _ => (self.buffered.handle(), 1),
         };
         let lead = (offset % block as u64) as usize;
         let buffer = &mut aligned(scratch)[..(lead + len).next_multiple_of(block)];
@@ -115,10 +113,11 @@ impl Source {
         for layer in &table.layers {
             let mut pieces = Vec::new();
             for (stack, offset) in layer.stacks.iter().zip(layer.offsets) {
-                let (path, start) = stack.tensor.location();
-                let file = source.files.iter().position(|file| file.path == path).unwrap_or(source.files.len());
+                let (mapped, (_, start)) = (stack.tensor.file(), stack.tensor.location());
+                let file = source.files.iter().position(|file| Arc::ptr_eq(&file.buffered, mapped));
+                let file = file.unwrap_or(source.files.len());
                 if file == source.files.len() {
-                    source.files.push(ModelFile::open(path)?);
+                    source.files.push(ModelFile::new(mapped.clone()));
                 }
                 let (ty, columns, step) = (stack.tensor.ty, stack.tensor.columns(), piece_rows(stack));
                 let row_bytes = ty.row_bytes(columns);
@@ -155,7 +154,7 @@ impl Source {
     fn stored<'a>(&self, id: ExpertId, piece: &Piece, access: Access, scratch: &'a mut [u8]) -> Result<&'a [u8]> {
         let (file, offset) = (&self.files[piece.file], piece.start + id.index as u64 * piece.stride);
         file.read(offset, piece.stored_bytes, access, scratch).map_err(|source| {
-            let (ExpertId { layer, index }, path) = (id, file.path.display());
+            let (ExpertId { layer, index }, path) = (id, file.buffered.path().display());
             Error::Io { what: format!("reading expert {index} of layer {layer} at byte {offset} of {path}"), source }
         })
     }

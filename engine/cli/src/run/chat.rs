@@ -1,6 +1,6 @@
 //! A chat in the terminal.
 
-use super::console::Console;
+use super::console::{Console, Input};
 use super::report::Report;
 use super::{Args, new_chat, picture, request};
 use anyhow::Result;
@@ -18,10 +18,18 @@ pub(super) fn chat(args: &Args, engine: &Engine, console: &Console, mut pictures
     // A person can try again, and a script cannot.
     let forgiven = |error: &anyhow::Error| interactive && error.downcast_ref().is_some_and(Error::is_bad_input);
     hint(HELP);
+    let input = Input::new();
     loop {
         hint("\n> ");
-        let Some(line) = console.read_line()? else { return Ok(()) };
-        let line = line.trim_start_matches('\u{feff}').trim();
+        let line = match console.read_line(&input) {
+            Ok(Some(line)) => line,
+            Err(error) if forgiven(&error) => {
+                tracing::error!("{error}");
+                continue;
+            }
+            end => return end.map(drop),
+        };
+        let line = line.trim();
         match line.split_once(' ').unwrap_or((line, "")) {
             ("", _) => {}
             ("/quit" | "/exit", "") => return Ok(()),

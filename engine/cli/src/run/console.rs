@@ -2,16 +2,26 @@
 
 use crate::output::print;
 use crate::signals::{self, Signal};
-use anyhow::{Result, anyhow};
-use std::io::{self, BufRead};
+use anyhow::Result;
+use std::io::{self, BufReader, Stdin};
 use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::Duration;
 use strata_runtime::text::TextStream;
-use strata_runtime::{Engine, Event, Request, Summary, Token};
+use strata_runtime::{Engine, Error, Event, Request, Summary, Token};
+use strata_system::TextLines;
 
 /// Text is printed this often. Waking for every token would take a core from the kernels.
 const PRINT_INTERVAL: Duration = Duration::from_millis(30);
+
+/// The lines of standard input.
+pub(super) struct Input(Arc<Mutex<TextLines<BufReader<Stdin>>>>);
+
+impl Input {
+    pub(super) fn new() -> Self {
+        Self(Arc::new(Mutex::new(TextLines::new(BufReader::new(io::stdin())))))
+    }
+}
 
 #[derive(Clone)]
 pub(super) struct Console(Arc<Mutex<State>>);
@@ -64,15 +74,15 @@ impl Console {
         result
     }
 
-    /// The next line of standard input, or `None` at its end. A signal is an error.
-    pub(super) fn read_line(&self) -> Result<Option<String>> {
+    /// The next of some lines, or `None` at their end. A signal is an error.
+    pub(super) fn read_line(&self, input: &Input) -> Result<Option<String>> {
         let (sender, lines) = mpsc::channel();
-        let waker = sender.clone();
-        std::thread::Builder::new().spawn(move || sender.send(io::stdin().lock().split(b'\n').next()).ok())?;
+        let (waker, input) = (sender.clone(), Arc::clone(&input.0));
+        let read = move || sender.send(input.lock().unwrap_or_else(PoisonError::into_inner).next()).ok();
+        std::thread::Builder::new().spawn(read)?;
         let line = self.wait(move || drop(waker.send(None)), || lines.recv())?;
         self.check()?;
-        let line = line.transpose().map_err(|cause| anyhow!("cannot read standard input: {cause}"))?;
-        Ok(line.map(|line| String::from_utf8_lossy(&line).into()))
+        Ok(line.transpose().map_err(|cause| Error::Refused(format!("cannot read standard input: {cause}")))?)
     }
 
     /// Waits for the answer, and if it is `shown` prints it as it comes. A signal cuts it short.

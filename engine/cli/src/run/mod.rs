@@ -17,14 +17,14 @@ use std::time::Instant;
 use strata_gguf::Rng;
 use strata_runtime::text::{Chat, Message};
 use strata_runtime::{Count, Engine, Error, MAX_PICTURE_BYTES, Picture, Request, Token};
+use strata_system::{expand_home, read_text};
 
 const DEFAULT_TOKENS_AFTER_IDS: usize = 128;
 
 pub(crate) fn run(args: &Args) -> Result<()> {
     let pictures = args.image.iter().map(|path| picture(path)).collect::<Result<Vec<_>, _>>()?;
-    let file = args.file.as_ref().map(|path| std::fs::read_to_string(path).map_err(|cause| unreadable(path, cause)));
-    // Editors on Windows start a file with a byte order mark.
-    let text = file.transpose()?.map(|text| text.trim_start_matches('\u{feff}').into()).or(args.prompt.clone());
+    let file = args.file.as_ref().map(|path| read_text(expand_home(path)).map_err(|cause| unreadable(path, cause)));
+    let text = file.transpose()?.or(args.prompt.clone());
     let started = Instant::now();
     let engine = Engine::open(&args.options)?;
     let load_seconds = started.elapsed().as_secs_f64();
@@ -67,7 +67,8 @@ fn unreadable(path: &Path, cause: io::Error) -> Error {
 
 fn picture(path: &Path) -> Result<Picture, Error> {
     let mut bytes = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(MAX_PICTURE_BYTES as u64 + 1).read_to_end(&mut bytes));
+    let read =
+        File::open(expand_home(path)).and_then(|file| file.take(MAX_PICTURE_BYTES as u64 + 1).read_to_end(&mut bytes));
     if read.map_err(|cause| unreadable(path, cause))? > MAX_PICTURE_BYTES {
         return Err(Error::Refused(format!(
             "{} has more than {MAX_PICTURE_BYTES} bytes; make it smaller",

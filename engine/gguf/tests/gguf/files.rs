@@ -216,3 +216,13 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_file_that_appears_meanwhile_is_not_replaced() {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("m.gguf");
+    let writer = Writer::create(&path, &metadata(), &table()).unwrap().never_replacing();
+    fs::write(&path, "mine").unwrap();
+    assert!(writer.finish_sparse().unwrap_err().is_bad_input());
+    assert_eq!((fs::read(path).unwrap(), fs::read_dir(dir.path()).unwrap().count()), (b"mine".into(), 1));
+}

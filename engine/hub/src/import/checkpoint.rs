@@ -2,19 +2,20 @@
 
 use super::json::{Json, shown};
 use crate::{Error, Result};
-use memmap2::Mmap;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use strata_gguf::{WeightType, dequantize};
+use strata_system::MappedFile;
 
 pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";
 
 pub(super) struct Checkpoint {
     folder: PathBuf,
-    maps: Vec<Mmap>,
+    maps: Vec<Arc<MappedFile>>,
     entries: BTreeMap<String, Entry>,
 }
 
@@ -69,9 +70,7 @@ impl Checkpoint {
         if !path.is_file() {
             return Err(Error::input(path.display(), "this file of the checkpoint is missing; download it"));
         }
-        let file = std::fs::File::open(path).map_err(Error::io("read", path))?;
-        // SAFETY: the map is read-only, and a checkpoint is not changed while it is being imported.
-        let map = unsafe { Mmap::map(&file) }.map_err(Error::io("map", path))?;
+        let map = MappedFile::open(path).map_err(Error::io("read", path))?;
         let (header_len, table) = SafeTensors::read_metadata(&map).map_err(|cause| {
             let problem = match cause {
                 _ if map.starts_with(b"version https://git-lfs") => {
@@ -100,8 +99,12 @@ impl Checkpoint {
                 return Err(Error::input(path.display(), format!("tensor {name:?} appears twice")));
             }
         }
-        self.maps.push(map);
+        self.maps.push(Arc::new(map));
         Ok(())
+    }
+
+    pub(super) fn files(&self) -> &[Arc<MappedFile>] {
+        &self.maps
     }
 
     fn error(&self, problem: String) -> Error {

@@ -20,15 +20,13 @@ pub(super) fn optional_text(path: &Path) -> Result<Option<String>> {
     if path.metadata().is_ok_and(|found| !found.is_file() || found.len() > MAX_BYTES) {
         return Err(Error::input(path.display(), format!("this must be a file of at most {} MiB", MAX_BYTES >> 20)));
     }
-    match std::fs::read_to_string(path) {
+    match strata_system::read_text(path) {
         Ok(text) if text.starts_with("version https://git-lfs") => {
             Err(Error::input(path.display(), "this is a Git LFS pointer; run `git lfs pull`"))
         }
-        Ok(text) => Ok(Some(text.trim_start_matches('\u{feff}').into())),
+        Ok(text) => Ok(Some(text)),
         Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
-        Err(cause) if cause.kind() == ErrorKind::InvalidData => {
-            Err(Error::input(path.display(), "this is not UTF-8 text"))
-        }
+        Err(cause) if cause.kind() == ErrorKind::InvalidData => Err(Error::input(path.display(), cause)),
         Err(cause) => Err(Error::io("read", path)(cause)),
     }
 }

@@ -10,13 +10,13 @@ pub(crate) use checkpoint::{INDEX_FILE, weight_files};
 
 use crate::blueprint::{Blueprint, Fill, fitting_type, set_file_type};
 use crate::shape::Role;
-use crate::{Error, Result, hf, source};
+use crate::{Error, Hub, Result, hf, source};
 use checkpoint::Checkpoint;
 use config::Config;
-use ring::digest;
 use std::path::Path;
 use strata_gguf::WeightType::{self, *};
 use strata_gguf::{Gguf, Metadata, TensorInfo, dequantize, quantize};
+use strata_system::MappedFile;
 
 /// Part of every cached file's name. Raise it whenever the bytes of an import change.
 const VERSION: u32 = 1;
@@ -61,7 +61,7 @@ pub(crate) fn folder(folder: &Path, title: &str, quant: Option<WeightType>, out:
         let fill = converted(folder, &info, move |_, values| values.copy_from_slice(&divisors));
         tensors.push((info, fill));
     }
-    Blueprint { metadata, tensors }.write(out)
+    Blueprint { metadata, tensors }.write(out, checkpoint.files())
 }
 
 /// Reads all but the weights, so that a model which cannot be imported is refused before they are downloaded.
@@ -104,7 +104,7 @@ pub(crate) fn gguf(model: &Gguf, quant: Option<WeightType>, out: &Path) -> Resul
         };
         (info, fill)
     });
-    Blueprint { metadata, tensors: tensors.collect() }.write(out)
+    Blueprint { metadata, tensors: tensors.collect() }.write(out, model.files())
 }
 
 /// Stores each row that `read` gives in the type of `info`.
@@ -156,20 +156,25 @@ pub(crate) fn cache_name(title: &str, state: &str, quant: Option<WeightType>) ->
     format!("{title}-{state:.12}-{}-v{VERSION}", quant.unwrap_or(DEFAULT_QUANT).name().to_lowercase())
 }
 
+/// Whether a name in the cache is that of an import from this repository.
+pub(crate) fn is_import_of(name: &str, id: &str) -> bool {
+    let rest = name.strip_prefix(&format!("{}-", id.replace('/', "-"))).unwrap_or_default();
+    matches!(rest.split('-').collect::<Vec<_>>()[..], [commit, _quant, _version] if hf::is_hash(commit, 12))
+}
+
 pub(crate) fn folder_name(folder: &Path) -> String {
     let folder = folder.canonicalize().unwrap_or_else(|_| folder.into());
     folder.file_name().unwrap_or("model".as_ref()).to_string_lossy().into()
 }
 
-/// Changes when a file that an import reads does. Hashing the weights themselves would take as long as importing them.
-pub(crate) fn fingerprint(folder: &Path) -> Result<String> {
-    let mut state = format!("{:?}", folder.canonicalize().map_err(Error::io("read", folder))?);
+/// Changes when the bytes of a file that an import reads do.
+pub(crate) fn fingerprint(hub: &Hub, folder: &Path) -> Result<String> {
+    let mut state = String::new();
     for name in source::file_names(folder)? {
-        if name.ends_with(".safetensors") || SIDE_FILES.contains(&name.as_str()) {
-            let path = folder.join(&name);
-            let found = path.metadata().map_err(Error::io("read", &path))?;
-            state += &format!("{name} {} {:?}", found.len(), found.modified().ok());
+        let path = folder.join(&name);
+        if (name.ends_with(".safetensors") || SIDE_FILES.contains(&name.as_str())) && path.is_file() {
+            state += &format!("{name} {} ", hub.digest(&MappedFile::open(&path).map_err(Error::io("read", &path))?)?);
         }
     }
-    Ok(hf::hex(digest::digest(&digest::SHA256, state.as_bytes())))
+    Ok(format!("{:016x}", xxhash_rust::xxh3::xxh3_64(state.as_bytes())))
 }

@@ -241,3 +241,16 @@ fn a_changed_folder_is_imported_again() {
     checkpoint.write(&folder);
     assert_eq!(Gguf::open(resolve()).unwrap().metadata().f32("llama.rope.freq_base").unwrap(), 12345.0);
 }
+
+#[test]
+fn a_folder_that_is_renamed_or_touched_is_imported_once() {
+    let dir = tempdir().unwrap();
+    let [first, second] = ["model", "renamed"].map(|name| dir.path().join(name));
+    Checkpoint::llama().write(&first);
+    let imported = hub(dir.path()).resolve(text(&first)).unwrap();
+    fs::rename(first, &second).unwrap();
+    let weights = fs::File::options().write(true).open(second.join("model-0.safetensors")).unwrap();
+    weights.set_modified(std::time::UNIX_EPOCH).unwrap();
+    assert_eq!(hub(dir.path()).resolve(text(&second)).unwrap(), imported);
+    assert_eq!(fs::read_dir(imported.parent().unwrap()).unwrap().count(), 1);
+}

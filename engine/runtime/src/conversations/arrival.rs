@@ -2,7 +2,7 @@
 
 use super::file::{Found, Reader};
 use super::history::History;
-use super::{Conversations, Parked, Source};
+use super::{Conversations, Disk, Parked, Source};
 use crate::{Result, Token};
 use std::io;
 use std::path::PathBuf;
@@ -80,7 +80,9 @@ impl Conversations {
         match source {
             Source::Slot(slot) => &self.slots[slot].history,
             Source::Parked(index) => &self.parked[index].history,
-            Source::Disk(index) => &self.disk.as_ref().expect("a file was found").files()[index].history,
+            Source::Disk(index) => {
+                &self.disk.iter().flat_map(Disk::files).nth(index).expect("a file was found").history
+            }
         }
     }
 

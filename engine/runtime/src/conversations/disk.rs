@@ -1,6 +1,7 @@
 //! The folder of parked conversations, and those that are on their way to it.
 
 use super::Parked;
+use super::catalogue::{Entries, Usage};
 use super::file::{self, Entry, Format, Reader, SUFFIX, UNFINISHED, VERSION, Writer};
 use super::history::{Checkpoint, History};
 use crate::{Error, Result};
@@ -41,7 +42,9 @@ pub(crate) struct Disk {
     folder: PathBuf,
     format: Format,
     limit: usize,
-    files: Vec<Entry>,
+    files: Entries,
+    /// Other processes may share the folder, so this is taken afresh for each run of writes.
+    usage: Option<Usage>,
     /// In order. Only the first can have a writer.
     leaving: VecDeque<(Leaving, Option<Writer>)>,
 }
@@ -56,19 +59,29 @@ fn is_named(path: &Path, prefix: &str) -> bool {
 }
 
 impl Disk {
-    pub(crate) fn open(folder: &Path, identity: &str, limit: usize, page_bytes: usize) -> Result<Self> {
+    pub(crate) fn open(folder: &Path, identity: (&str, u64), limit: usize, page_bytes: usize) -> Result<Self> {
         let writable = fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
         writable
             .map_err(|cause| Error::Refused(format!("cannot write in --park-dir {}: {cause}", folder.display())))?;
         let format = Format::new(identity, page_bytes);
-        let mut disk = Self { folder: folder.into(), format, limit, files: Vec::new(), leaving: VecDeque::new() };
+        let mut disk = Self {
+            folder: folder.into(),
+            format,
+            limit,
+            files: Entries::default(),
+            usage: None,
+            leaving: VecDeque::new(),
+        };
         let mut later = Vec::new();
         for path in disk.list() {
             if let Some(version) = later_version(&path) {
                 later.push((path, version));
-            } else if is_named(&path, &format.prefix()) {
+                continue;
+            }
+            let path = format.renamed(&path).filter(|renamed| fs::rename(&path, renamed).is_ok()).unwrap_or(path);
+            if is_named(&path, &format.prefix()) {
                 match Entry::read(&path, format) {
-                    Ok(entry) => disk.files.push(entry),
+                    Ok(entry) => disk.files.insert(entry),
                     Err(cause) => disk.give_up(&path, &cause),
                 }
             } else if is_named(&path, UNFINISHED) && File::open(&path).is_ok_and(|file| file.try_lock().is_ok()) {
@@ -87,8 +100,8 @@ impl Disk {
         Ok(disk)
     }
 
-    pub(super) fn files(&self) -> &[Entry] {
-        &self.files
+    pub(super) fn files(&self) -> impl Iterator<Item = &Entry> {
+        self.files.iter()
     }
 
     /// The parked files of all models and versions, unfinished ones too.
@@ -99,23 +112,24 @@ impl Disk {
 
     /// Removes files until `bytes` more fit: those that are `spare` first, and then the oldest.
     fn make_room(&mut self, bytes: usize, spare: &[PathBuf]) {
-        let described = self.list().into_iter().filter(|path| later_version(path).is_none()).filter_map(|path| {
-            let file = path.metadata().ok()?;
-            Some((!spare.contains(&path), file.modified().ok(), file.len() as usize, path))
+        let mut usage = self.usage.take().unwrap_or_else(|| {
+            let mut usage = Usage::default();
+            self.list().into_iter().filter(|path| later_version(path).is_none()).for_each(|path| usage.insert(path));
+            usage
         });
-        let mut files: Vec<_> = described.collect();
-        files.sort();
-        let mut total = bytes + files.iter().map(|(.., bytes, _)| bytes).sum::<usize>();
-        for (.., bytes, path) in files {
-            if total > self.limit {
-                self.remove(&path);
-                total -= bytes;
-            }
+        let mut spare = spare.iter().cloned();
+        while usage.bytes() + bytes > self.limit
+            && let Some(path) = spare.next().or_else(|| usage.oldest())
+        {
+            usage.remove(&path);
+            self.remove(&path);
         }
+        self.usage = Some(usage);
     }
 
     fn remove(&mut self, path: &Path) {
-        self.files.retain(|entry| entry.path != path);
+        self.files.remove(path);
+        self.usage.iter_mut().for_each(|usage| usage.remove(path));
         if let Some(cause) = fs::remove_file(path).err().filter(|cause| cause.kind() != io::ErrorKind::NotFound) {
             tracing::warn!("cannot remove {}: {cause}", path.display());
         }
@@ -128,16 +142,17 @@ impl Disk {
             self.remove(path);
         } else {
             tracing::warn!("cannot read the parked conversation {}: {cause}", path.display());
-            self.files.retain(|entry| entry.path != path);
+            self.files.remove(path);
         }
     }
 
     /// Opens one of [`files`](Self::files) as far as `position`, and marks it as just used.
     pub(super) fn read(&mut self, index: usize, position: usize) -> Option<(PathBuf, Reader)> {
-        let path = self.files[index].path.clone();
+        let entry = self.files().nth(index)?;
+        let path = entry.path.clone();
         // The date only orders evictions.
         let _ = File::options().write(true).open(&path).and_then(|file| file.set_modified(SystemTime::now()));
-        let reader = Reader::open(&self.files[index], self.format, position);
+        let reader = Reader::open(entry, self.format, position);
         reader.inspect_err(|cause| self.give_up(&path, cause)).ok().map(|reader| (path, reader))
     }
 
@@ -149,6 +164,7 @@ impl Disk {
 
     /// Queues a conversation for [`write_next`](Self::write_next).
     pub(super) fn send(&mut self, conversation: Leaving) {
+        self.usage.take_if(|_| self.leaving.is_empty());
         self.leaving.push_back((conversation, None));
     }
 
@@ -194,18 +210,15 @@ impl Disk {
         if later_version(&entry.path).is_some() {
             return Err(io::Error::other("a file of a later version has its name"));
         }
-        self.make_room(bytes, &self.earlier_turns(history));
+        self.make_room(bytes, &self.files.earlier_turns(&history.tokens));
         Writer::create(&self.folder, self.format, entry)
     }
 
     /// Takes a whole file in place of its earlier turns, which stay until then in case the disk is full.
     fn add(&mut self, entry: Entry) {
-        self.files.retain(|file| file.path != entry.path);
-        self.earlier_turns(&entry.history).iter().for_each(|path| self.remove(path));
-        self.files.push(entry);
-    }
-
-    fn earlier_turns(&self, history: &History) -> Vec<PathBuf> {
-        self.files.iter().filter(|file| !file.history.outlives(&history.tokens)).map(|file| file.path.clone()).collect()
+        self.files.remove(&entry.path);
+        self.files.earlier_turns(&entry.history.tokens).iter().for_each(|path| self.remove(path));
+        self.usage.iter_mut().for_each(|usage| usage.insert(entry.path.clone()));
+        self.files.insert(entry);
     }
 }

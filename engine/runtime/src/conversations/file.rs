@@ -52,19 +52,27 @@ fn words(words: impl IntoIterator<Item = usize>) -> Vec<u8> {
 /// What all the files of one model have in common.
 #[derive(Clone, Copy)]
 pub(super) struct Format {
-    /// Tells this model, device and KV format from all others.
+    /// Stands for the outline of the model's files, the device and the KV format.
     key: u64,
+    /// Stands for every byte of those files.
+    contents: u64,
     page_bytes: usize,
 }
 
 impl Format {
-    pub(super) fn new(identity: &str, page_bytes: usize) -> Self {
-        Self { key: hash::of_bytes(format!("{VERSION} {page_bytes} {identity}").as_bytes()), page_bytes }
+    pub(super) fn new((identity, contents): (&str, u64), page_bytes: usize) -> Self {
+        Self { key: hash::of_bytes(format!("{VERSION} {page_bytes} {identity}").as_bytes()), contents, page_bytes }
     }
 
     /// How the names of its files start.
     pub(super) fn prefix(self) -> String {
-        format!("{:016x}-", self.key)
+        format!("{:016x}-{:016x}-", self.key, self.contents)
+    }
+
+    /// Today's name for a file that Strata 0.1 named by the key alone, if it has this key.
+    pub(super) fn renamed(self, path: &Path) -> Option<PathBuf> {
+        let rest = path.file_name()?.to_str()?.strip_prefix(&format!("{:016x}-", self.key))?;
+        (rest.len() == 2 * WORD + SUFFIX.len()).then(|| path.with_file_name(self.prefix() + rest))
     }
 
     /// Writes a file of any records, with the right checksums.

@@ -44,10 +44,14 @@ impl History {
         states.map_or(most, |states| states.filter(usable).max().unwrap_or(0))
     }
 
-    /// Whether `prompt` is another conversation, so that this one is worth keeping, and not a next turn or an edit.
+    /// The start that a next turn or an edit of this conversation has.
+    pub(super) fn stem(&self) -> &[Token] {
+        &self.tokens[..(self.tokens.len() + 1).saturating_sub(PAGE_CELLS).min(self.prompt - self.prompt / 8)]
+    }
+
+    /// Whether `prompt` is another conversation, so that this one is worth keeping.
     pub(super) fn outlives(&self, prompt: &[Token]) -> bool {
-        let shared = self.shared(prompt);
-        self.tokens.len() - shared >= PAGE_CELLS && shared < self.prompt - self.prompt / 8
+        !prompt.starts_with(self.stem())
     }
 }
 

@@ -5,8 +5,10 @@
 //! scheduler decodes in between.
 
 mod arrival;
+mod catalogue;
 mod disk;
 mod file;
+mod fork;
 mod history;
 mod stops;
 #[cfg(test)]
@@ -183,8 +185,13 @@ impl Conversations {
 
     /// Sends parked conversations to disk, or drops them, until `bytes` more fit or none is left.
     fn evict(&mut self, bytes: usize) {
-        while !self.parked.is_empty() && self.staying_bytes().saturating_add(bytes) > self.budget {
-            let oldest = self.parked.remove(0);
+        let mut staying = self.staying_bytes();
+        let must_go = |parked: &&Parked| {
+            staying -= parked.bytes();
+            (staying + parked.bytes()).saturating_add(bytes) > self.budget
+        };
+        let count = self.parked.iter().take_while(must_go).count();
+        for oldest in self.parked.drain(..count) {
             if let Some(disk) = &mut self.disk {
                 disk.send(Leaving::Ram(oldest));
             }

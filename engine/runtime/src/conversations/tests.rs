@@ -26,7 +26,7 @@ fn a_file_whose_state_the_backend_refuses_is_dropped() {
     // Where a request starts, the files that are left, and whether the backend has the state.
     let mut resume = |state: &[u8]| {
         let folder = tempfile::tempdir().unwrap();
-        let mut disk = Disk::open(folder.path(), "", 1 << 30, page_bytes).unwrap();
+        let mut disk = Disk::open(folder.path(), ("", 0), 1 << 30, page_bytes).unwrap();
         let checkpoints = vec![Checkpoint { position: 64, state: Arc::new(state.into()) }];
         let history = History { tokens: vec![1; 64], prompt: 64 };
         disk.send(Leaving::Ram(Parked { history, checkpoints, pages: vec![0; page_bytes] }));

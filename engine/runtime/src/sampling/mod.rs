@@ -36,6 +36,9 @@ pub struct Sampling {
     pub frequency_penalty: f32,
     /// How many of the last tokens, of the prompt too, are recent.
     pub penalty_window: usize,
+    /// If set, the presence and frequency penalties count this many of the reply's last tokens instead, and none of the
+    /// prompt's. With `usize::MAX` they are OpenAI's.
+    pub reply_window: Option<usize>,
     /// Is added to the logits of these tokens; `-∞` bans one.
     pub logit_bias: Vec<(Token, f32)>,
     /// The same seed and request give the same tokens, with or without drafts. `None` takes a new seed each time.
@@ -53,6 +56,7 @@ impl Default for Sampling {
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
             penalty_window: 64,
+            reply_window: None,
             logit_bias: Vec::new(),
             seed: None,
         }
@@ -77,7 +81,8 @@ impl Sampling {
         }
     }
 
-    pub(crate) fn check(&self, vocabulary: usize) -> Result<()> {
+    /// Refuses a value that is out of its range, as [`Engine::submit`](crate::Engine::submit) does.
+    pub fn check(&self, vocabulary: usize) -> Result<()> {
         let ranges = [
             ("temperature", self.temperature, 0.0..=f32::MAX, "a number from 0 up"),
             ("top_p", self.top_p, 0.0..=1.0, "from 0 to 1"),

@@ -9,12 +9,14 @@ use strata_gguf::Rng;
 /// was verified as a draft gives the token that it would have given alone, and drafts leave the distribution as it is.
 pub(crate) struct Sampler {
     sampling: Sampling,
+    /// The tokens before the reply.
+    prompt: usize,
     rng: Rng,
 }
 
 impl Sampler {
-    pub(crate) fn new(sampling: Sampling) -> Self {
-        Self { rng: Rng::new(sampling.seed.unwrap_or_else(|| RandomState::new().hash_one(()))), sampling }
+    pub(crate) fn new(sampling: Sampling, prompt: usize) -> Self {
+        Self { rng: Rng::new(sampling.seed.unwrap_or_else(|| RandomState::new().hash_one(()))), sampling, prompt }
     }
 
     /// Whether the row's `best` token is certain to be chosen, so that its logits need not be fetched.
@@ -25,7 +27,7 @@ impl Sampler {
             && mask.is_none_or(|mask| allows(mask, best as usize))
             && s.logit_bias.iter().all(|&(token, bias)| token != best && bias <= 0.0)
             && only_lowers
-            && !self.penalized(history).contains(&best)
+            && !self.penalized(history).iter().any(|tokens| tokens.contains(&best))
     }
 
     /// The token that follows `history`, or `None` if the mask and the biases allow none.
@@ -51,10 +53,15 @@ impl Sampler {
         self.sampling.temperature == 0.0 || self.sampling.top_k == Some(1)
     }
 
-    fn penalized<'a>(&self, history: &'a [Token]) -> &'a [Token] {
+    /// The tokens that the repeat penalty looks at, and those that presence and frequency count.
+    fn penalized<'a>(&self, history: &'a [Token]) -> [&'a [Token]; 2] {
         let s = &self.sampling;
-        let on = s.repeat_penalty != 1.0 || s.presence_penalty != 0.0 || s.frequency_penalty != 0.0;
-        &history[history.len().saturating_sub(if on { s.penalty_window } else { 0 })..]
+        let counted = s.reply_window.map_or(s.penalty_window, |window| window.min(history.len() - self.prompt));
+        [
+            (s.repeat_penalty != 1.0, s.penalty_window),
+            (s.presence_penalty != 0.0 || s.frequency_penalty != 0.0, counted),
+        ]
+        .map(|(on, window)| &history[history.len().saturating_sub(if on { window } else { 0 })..])
     }
 
     fn adjust(&self, logits: &mut [f32], history: &[Token], mask: Option<&[u32]>) {
@@ -62,12 +69,16 @@ impl Sampler {
         for &(token, bias) in &s.logit_bias {
             logits[token as usize] += bias;
         }
-        let mut recent = self.penalized(history).to_vec();
-        recent.sort_unstable();
-        for run in recent.chunk_by(|a, b| a == b) {
-            let logit = &mut logits[run[0] as usize];
+        let [mut repeated, mut counted] = self.penalized(history).map(<[Token]>::to_vec);
+        repeated.sort_unstable();
+        repeated.dedup();
+        for token in repeated {
+            let logit = &mut logits[token as usize];
             *logit = if *logit > 0.0 { *logit / s.repeat_penalty } else { *logit * s.repeat_penalty };
-            *logit -= s.presence_penalty + s.frequency_penalty * run.len() as f32;
+        }
+        counted.sort_unstable();
+        for run in counted.chunk_by(|a, b| a == b) {
+            logits[run[0] as usize] -= s.presence_penalty + s.frequency_penalty * run.len() as f32;
         }
         let Some(mask) = mask else { return };
         for (block, word) in logits.chunks_mut(32).zip(mask.iter().chain(std::iter::repeat(&0))) {
@@ -118,7 +129,7 @@ mod tests {
     /// How often each of five tokens, far apart in the row, is drawn over many positions.
     fn frequencies(sampling: Sampling) -> [f32; 5] {
         const DRAWS: usize = 8000;
-        let sampler = Sampler::new(Sampling { seed: Some(1), ..sampling });
+        let sampler = Sampler::new(Sampling { seed: Some(1), ..sampling }, 0);
         let (history, mut counts) = (vec![0; DRAWS], [0.0; 5]);
         for position in 0..DRAWS {
             let mut logits = [-60.0; 100];
@@ -152,14 +163,14 @@ mod tests {
 
     #[test]
     fn a_wide_nucleus_is_found_whole() {
-        let sampler = Sampler::new(Sampling { temperature: 1.0, top_p: 0.5, ..Sampling::default() });
+        let sampler = Sampler::new(Sampling { temperature: 1.0, top_p: 0.5, ..Sampling::default() }, 0);
         assert_eq!(sampler.candidates(&[0.0; 3000], vec![(0, 0.0)]).len(), 1500);
     }
 
     #[test]
     fn penalties_and_masks_move_a_greedy_choice() {
         let choose = |sampling: Sampling, history: &[Token], mask: Option<&[u32]>| {
-            let sampler = Sampler::new(sampling);
+            let sampler = Sampler::new(sampling, 1);
             let token = sampler.choose(&mut [2.0, 1.5, 1.0], history, mask);
             assert!(!sampler.takes(0, history, mask) || token == Some(0));
             token
@@ -171,6 +182,10 @@ mod tests {
         assert_eq!(choose(Sampling { presence_penalty: 0.4, ..plain() }, &[0, 0], None), Some(0));
         assert_eq!(choose(Sampling { frequency_penalty: 0.4, ..plain() }, &[0, 0], None), Some(1));
         assert_eq!(choose(Sampling { presence_penalty: -2.0, ..plain() }, &[2], None), Some(2));
+        let of_reply = || Sampling { presence_penalty: 0.8, penalty_window: 1, reply_window: Some(9), ..plain() };
+        assert_eq!(choose(of_reply(), &[0], None), Some(0));
+        assert_eq!(choose(of_reply(), &[1, 0, 2], None), Some(1));
+        assert_eq!(choose(Sampling { repeat_penalty: 1.5, ..of_reply() }, &[0], None), Some(1));
         assert_eq!(choose(Sampling { logit_bias: vec![(2, 5.0)], ..plain() }, &[], None), Some(2));
         assert_eq!(choose(plain(), &[], Some(&[0b110])), Some(1));
         assert_eq!(choose(plain(), &[], Some(&[])), None);

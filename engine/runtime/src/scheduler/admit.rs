@@ -1,9 +1,10 @@
 //! From the queue to a slot, and the disk's share of a turn.
 
+use super::scores::shared;
 use super::task::guarded;
 use super::{Active, Job, Scheduler, Task};
-use crate::Event;
 use crate::conversations::{Arrival, Start, stops};
+use crate::{Result, Token};
 use std::time::{Duration, Instant};
 
 impl Scheduler {
@@ -48,13 +49,19 @@ impl Scheduler {
             self.shared.stats().queued -= 1;
             return self.close(task);
         }
-        let prompt = task.request.cache_prompt.then(|| task.pictures.marked(&task.request.tokens));
-        let arrival = self.conversations.begin(prompt);
+        if let (Some(alternatives), true) = (task.request.prompt_logprobs, task.request.cache_prompt) {
+            task.scores = self.scores.known(&task.pictures.marked(&task.request.tokens), alternatives);
+        }
+        let arrival = self.conversations.begin(reusable(&task));
         self.proceed(task, arrival);
     }
 
     fn proceed(&mut self, mut task: Task, mut arrival: Arrival) {
-        match guarded("the engine", || self.conversations.proceed(&mut *self.backend, &mut arrival)) {
+        let ready = guarded("the engine", || {
+            let start = self.conversations.proceed(&mut *self.backend, &mut arrival)?;
+            start.map(|start| self.fork(&task, start)).transpose()
+        });
+        match ready {
             Ok(None) => self.arriving = Some((task, arrival)),
             Ok(Some(start)) => self.start(task, start),
             Err(error) => {
@@ -65,6 +72,17 @@ impl Scheduler {
                 self.close(task);
             }
         }
+    }
+
+    /// Takes more of the prompt from the active request that has read most of it, if any has.
+    fn fork(&mut self, task: &Task, start: Start) -> Result<Start> {
+        let Some(prompt) = reusable(task) else { return Ok(start) };
+        let donors = self.active.iter().filter(|active| active.task.request.cache_prompt && !active.task.is_over());
+        let offers = donors.map(|Active { task, slot, prompt: read, .. }| {
+            (shared(&task.pictures.marked(&task.request.tokens[..*read]), &prompt[..prompt.len() - 1]), *slot)
+        });
+        let Some((shared, donor)) = offers.max() else { return Ok(start) };
+        self.conversations.fork(&mut *self.backend, start, donor, shared)
     }
 
     fn start(&mut self, mut task: Task, start: Start) {
@@ -79,8 +97,14 @@ impl Scheduler {
         stats.active += 1;
         stats.cached_tokens += start.position as u64;
         drop(stats);
-        task.emit(Event::Progress { cached: start.position, read: start.position });
+        task.report(start.position);
         let Start { slot, position: held, prompt, .. } = start;
         self.active.push(Active { task, slot, held, prompt, stops: checkpoints.into() });
     }
+}
+
+/// The start of a prompt, up to the first token whose logits are needed.
+fn reusable(Task { request, pictures, scores, .. }: &Task) -> Option<Vec<Token>> {
+    let length = if request.prompt_logprobs.is_some() { scores.len() + 1 } else { request.tokens.len() };
+    request.cache_prompt.then(|| pictures.marked(&request.tokens[..length]))
 }

@@ -43,7 +43,7 @@ impl Scheduler {
         let pieces = batch.iter().zip(&windows).map(|(active, window)| active.piece(0, window.len()));
         let tokens = windows.concat();
         self.run_pass(self.model.passes.main, BatchKind::Decode, &pieces.collect::<Vec<_>>(), &tokens)?;
-        let choices = self.backend.head(0..tokens.len())?;
+        let choices = self.head(0..tokens.len())?;
 
         let ends = Ends { tokens: &self.end_tokens, context };
         let (mut first_row, mut generated, mut all_accepted) = (0, 0, 0);

@@ -7,10 +7,12 @@ mod admit;
 mod decode;
 mod feed;
 mod prompt;
+mod scores;
 mod task;
 #[cfg(test)]
 mod tests;
 
+use self::scores::ScoreCache;
 pub(crate) use self::task::Task;
 use self::task::guarded;
 use crate::conversations::{Arrival, Conversations, Disk, History};
@@ -21,11 +23,13 @@ use crate::pictures::Encoder;
 use crate::plan::Layout;
 use crate::{Error, ExpertStats, OpTime, Result, Stats, Token};
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
-use strata_ops::Backend;
 use strata_ops::kv::PAGE_CELLS;
+use strata_ops::{Backend, Choice};
+use strata_system::MappedFile;
 
 const COUNTERS_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -37,14 +41,24 @@ pub(crate) enum Job {
 }
 
 /// What other threads read.
-#[derive(Default)]
 pub(crate) struct Shared {
+    files: Vec<Arc<MappedFile>>,
     stats: Mutex<Stats>,
     /// Why no request can be answered any more.
     pub(crate) fault: OnceLock<Error>,
 }
 
 impl Shared {
+    pub(crate) fn new(files: Vec<Arc<MappedFile>>) -> Self {
+        Self { files, stats: Mutex::default(), fault: OnceLock::new() }
+    }
+
+    /// Stops the engine if one of the model's files has changed, since its weights are then those of no model.
+    pub(crate) fn check_files(&self) -> Result<()> {
+        let stop = |change| self.fault.get_or_init(|| Error::Stopped(format!("{change}; load it again"))).clone();
+        self.files.iter().try_for_each(|file| file.check()).map_err(stop)
+    }
+
     pub(crate) fn stats(&self) -> MutexGuard<'_, Stats> {
         self.stats.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -80,6 +94,7 @@ pub(crate) struct Scheduler {
     layout: Layout,
     end_tokens: Vec<Token>,
     conversations: Conversations,
+    scores: ScoreCache,
     /// One for each number of sequences in a step.
     pacers: Vec<Pacer>,
     queue: VecDeque<Job>,
@@ -112,6 +127,7 @@ impl Scheduler {
                 model.program.is_stateful(),
                 disk,
             ),
+            scores: ScoreCache::default(),
             pacers: vec![Pacer::new(); plan.parallel],
             backend,
             encoder,
@@ -158,6 +174,12 @@ impl Scheduler {
             times.extend(encoder.profile(on)?);
         }
         Ok(times.into_iter().map(OpTime::new).collect())
+    }
+
+    /// The choices of some rows of the last batch, if they can be trusted.
+    fn head(&mut self, rows: Range<usize>) -> Result<Vec<Choice>> {
+        let choices = self.backend.head(rows)?;
+        self.shared.check_files().map(|()| choices)
     }
 
     fn turn(&mut self) {
@@ -221,8 +243,12 @@ impl Scheduler {
         task.close();
     }
 
-    /// After a failure, finds out whether the device can still be used. If not, that is the error from now on.
+    /// After a failure, finds out whether the files and the device can still be used. If not, that is the error from now
+    /// on.
     pub(crate) fn diagnose(&mut self, error: Error) -> Error {
+        if let Err(change) = self.shared.check_files() {
+            return change;
+        }
         // The first wait may only report what went wrong in the last batch.
         let mut wait = || guarded("the engine", || Ok(self.backend.finish()?));
         match wait().or_else(|_| wait()) {

@@ -5,7 +5,7 @@ use super::task::{Ends, check_finite, guarded};
 use super::{Active, Scheduler};
 use crate::drafts::Pacer;
 use crate::pictures::Pictures;
-use crate::{Event, Finish, Result, Token};
+use crate::{Finish, Result, Token};
 use std::ops::{ControlFlow, Range};
 use strata_ops::kv::PAGE_CELLS;
 use strata_ops::{BatchKind, Segment};
@@ -38,6 +38,8 @@ impl Scheduler {
         let (task, limits) = (&mut active.task, &self.layout.limits);
         // A whole span would hold up the answers of the others for seconds.
         let rows = if self.active.iter().all(Active::is_reading) { limits.span } else { limits.chunk };
+        // A row that is scored costs a pass through the head, and a request can be cancelled only between batches.
+        let rows = if task.request.prompt_logprobs.is_some() { limits.chunk } else { rows };
         let rows = self.encoder.as_ref().map_or(rows, |encoder| rows.min(task.pictures.reach(active.held, encoder)));
         let length = task.summary.prompt_tokens;
         let range = active.held..batch_end(active.held, active.stops.front().copied().unwrap_or(length), rows);
@@ -48,18 +50,25 @@ impl Scheduler {
         task.pictures.release(range.end);
         (active.held, active.prompt) = (range.end, range.end);
         self.shared.stats().prompt_tokens += range.len() as u64;
+        if let Some(alternatives) = task.request.prompt_logprobs {
+            self.score(task, &range, alternatives)?;
+            if range.end == length {
+                task.report(length);
+            }
+        }
 
         if range.end < length || task.request.max_tokens == 0 {
             self.backend.finish()?;
+            self.shared.check_files()?;
             task.summary.prompt_seconds = task.age() - task.summary.queue_seconds;
             if range.end < length {
-                task.emit(Event::Progress { cached: task.summary.cached_tokens, read: range.end });
+                task.report(range.end);
             } else {
                 task.outcome = Some(Ok(Finish::Length));
             }
         } else {
             let row = range.len() - 1;
-            let choice = self.backend.head(row..row + 1)?[0];
+            let choice = self.head(row..row + 1)?[0];
             let ends = Ends { tokens: &self.end_tokens, context: self.layout.limits.context };
             let token = task.advance(&mut *self.backend, row, choice, ends);
             self.shared.stats().generated_tokens += u64::from(token.is_some());
@@ -101,7 +110,7 @@ impl Scheduler {
                 };
                 self.run_rows(kind, slot, tokens, &Pictures::default(), start..end)?;
                 for from in (first.max(start)..end).step_by(head_rows) {
-                    let choices = self.backend.head(from - start..end.min(from + head_rows) - start)?;
+                    let choices = self.head(from - start..end.min(from + head_rows) - start)?;
                     for (position, choice) in (from..).zip(choices) {
                         check_finite(choice, position)?;
                         if each(position, self.backend.logits(position - start)?).is_break() {

@@ -1,8 +1,9 @@
 //! One request on its way through the engine.
 
+use super::scores::scored;
 use crate::drafts::Lookup;
 use crate::pictures::Pictures;
-use crate::sampling::{Sampler, log_probabilities};
+use crate::sampling::Sampler;
 use crate::{Error, Event, Finish, Generated, Request, Result, Summary, Token, hash};
 use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -19,6 +20,8 @@ pub(crate) struct Task {
     pub(super) pictures: Pictures,
     pub(super) summary: Summary,
     pub(super) lookup: Lookup,
+    /// Those of the prompt's tokens that are known so far, from the second on.
+    pub(super) scores: Vec<Generated>,
     /// How it ended, once it has.
     pub(super) outcome: Option<Result<Finish>>,
     sampler: Sampler,
@@ -59,12 +62,13 @@ impl Task {
             prompt_seconds: 0.0,
             decode_seconds: 0.0,
         };
-        let (sampler, submitted) = (Sampler::new(request.sampling.clone()), Instant::now());
+        let (sampler, submitted) = (Sampler::new(request.sampling.clone(), request.tokens.len()), Instant::now());
         Self {
             request,
             pictures,
             summary,
             lookup: Lookup::default(),
+            scores: Vec::new(),
             outcome: None,
             sampler,
             sink,
@@ -78,7 +82,13 @@ impl Task {
         self.submitted.elapsed().as_secs_f64()
     }
 
-    pub(super) fn emit(&mut self, event: Event) {
+    /// Says how much of the prompt is known.
+    pub(super) fn report(&mut self, read: usize) {
+        let scores = if read == self.summary.prompt_tokens { std::mem::take(&mut self.scores) } else { Vec::new() };
+        self.emit(Event::Progress { cached: self.summary.cached_tokens, read, scores });
+    }
+
+    fn emit(&mut self, event: Event) {
         if guarded("a sink", || Ok((self.sink)(event))) != Ok(ControlFlow::Continue(())) {
             self.cancelled.store(true, Ordering::Relaxed);
         }
@@ -147,12 +157,8 @@ impl Task {
         constraint.as_mut().map(|constraint| constraint.accept(id)).transpose().map_err(broken)?;
 
         let digest = reported.as_deref().filter(|_| *digests).map(hash::of_floats);
-        let (mut top, mut logprob) = (Vec::new(), None);
-        if let Some((logits, count)) = reported.zip(*logprobs) {
-            let offset;
-            (top, offset) = log_probabilities(&logits, count);
-            logprob = Some((f64::from(logits[id as usize]) - offset) as f32);
-        }
+        let scored = reported.zip(*logprobs).map(|(logits, alternatives)| scored(id, &logits, alternatives));
+        let (logprob, top) = scored.map(|token| (token.logprob, token.top)).unwrap_or_default();
         Ok(Generated { id, logprob, top, digest, seconds: self.age() })
     }
 }

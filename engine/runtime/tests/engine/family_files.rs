@@ -97,23 +97,21 @@ fn a_side_file_has_its_own_tensors_under_the_names_of_the_models() {
 
 #[test]
 #[cfg(unix)]
-fn a_failed_read_of_the_ngram_table_fails_the_request() {
+fn an_ngram_table_that_is_cut_short_fails_the_request_however_it_is_read() {
     let mut edit = Edit::of(&small("qwen4exp"));
     let table = edit.take(TABLE);
     let bytes = table.1.len() as u64;
     edit.tensors.push(table);
     let model = edit.write();
-    let [direct, ram] = ["direct", "ram"].map(|mode| open(&model.path, json!({ "ple_io": mode })));
-    let expected = fresh(&direct, &prompt(1, 70), 2);
+    let engines = ["direct", "mmap", "ram"].map(|mode| open(&model.path, json!({ "ple_io": mode })));
 
     let file = std::fs::File::options().write(true).open(&model.path).unwrap();
     file.set_len(file.metadata().unwrap().len() - bytes / 2).unwrap();
-    for length in [1, 70] {
-        let error = direct.generate(request(&prompt(1, length), 2)).unwrap_err();
+    for engine in engines {
+        let error = engine.generate(request(&prompt(1, 70), 2)).unwrap_err();
         assert!(!error.is_bad_input());
-        assert_says(&error.to_string(), &["n-gram table", "model.gguf"]);
+        assert_says(&error.to_string(), &["model.gguf", "cut short"]);
     }
-    assert_eq!(fresh(&ram, &prompt(1, 70), 2), expected);
 }
 
 #[test]

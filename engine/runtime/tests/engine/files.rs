@@ -236,3 +236,29 @@ fn a_tensor_too_many_or_too_few_is_named() {
     edit.take("blk.0.ffn_up.weight");
     assert_says(&refusal(&edit.write().path, json!({})), &["`blk.0.ffn_up.weight` is missing"]);
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_file_that_changes_under_the_engine_stops_it_by_name() {
+    let other = std::fs::read(resolve(LLAMA)).unwrap();
+    for (bytes, change) in [(&other[..100], "cut short"), (&[&other[..], &[0; 80 << 20]].concat(), "overwritten")] {
+        let file = Edit::of(MOE).write();
+        let engine = open(&file.path, json!({ "cap": 1, "expert_cache": 0 }));
+        fresh(&engine, &prompt(1, 9), 2);
+        std::fs::write(&file.path, bytes).unwrap();
+        let error = engine.generate(request(&prompt(2, 9), 2)).unwrap_err();
+        assert_says(&error.to_string(), &["model.gguf has changed", change]);
+        assert_eq!(engine.health(), Err(error));
+    }
+}
+
+#[test]
+#[cfg(unix)]
+fn a_file_that_takes_the_model_s_name_changes_no_answer() {
+    let (file, expected) = (Edit::of(MOE).write(), answer(MOE, json!({})));
+    let engine = open(&file.path, json!({ "cap": 1, "expert_cache": 0 }));
+    let before = fresh(&engine, &prompt(1, 9), 4);
+    std::fs::rename(&Edit::of(LLAMA).write().path, &file.path).unwrap();
+    assert_eq!(fresh(&engine, &prompt(1, 9), 4), before);
+    assert_ne!(answer(&file.path, json!({})), expected);
+}

@@ -5,7 +5,7 @@ use serde_json::json;
 use std::ops::ControlFlow;
 use std::sync::mpsc;
 use strata_gguf::WeightType;
-use strata_runtime::{Constraint, Error, Event, Finish, Request, Sampling, Token};
+use strata_runtime::{Constraint, Engine, Error, Event, Finish, Request, Sampling, Token};
 
 #[test]
 fn a_request_ends_at_its_length_an_end_token_or_the_context() {
@@ -154,4 +154,74 @@ fn logits_that_are_not_finite_fail_one_request() {
         assert!(!error.is_bad_input() && error.to_string().contains("not finite"), "{error}");
     }
     assert!(engine.logits(&[1, 2], 2, 0, |_, _| panic!("no row is sound")).is_err());
+}
+
+/// The log-probability of each of a prompt's tokens but the first, the tokens that were reused, and the answer.
+fn score(engine: &Engine, tokens: &[Token]) -> (Vec<f32>, usize, Bits) {
+    let (mut request, (sender, events)) = (request(tokens, 4), mpsc::channel());
+    request.prompt_logprobs = Some(1);
+    let sink = move |event| sender.send(event).map_or(ControlFlow::Break(()), ControlFlow::Continue);
+    let _ticket = engine.submit(request, sink).unwrap();
+    let (mut logprobs, mut reused, mut answer) = (Vec::new(), 0, Vec::new());
+    for event in events {
+        match event {
+            Event::Progress { scores, .. } => logprobs.extend(scores.iter().map(|token| token.logprob.unwrap())),
+            Event::Token(token) => answer.push((token.id, token.digest.unwrap())),
+            Event::Done(summary) => reused = summary.cached_tokens,
+            other => panic!("{other:?}"),
+        }
+    }
+    (logprobs, reused, answer)
+}
+
+#[test]
+fn a_prompt_is_scored_by_its_logits_and_reuses_only_what_was_scored() {
+    for (model, options) in [(LLAMA, json!({ "prefill": 64 })), (MOE, json!({ "prefill": 64, "mtp": 2 }))] {
+        let engine = open(model, options);
+        let ending = |seed| [prompt(1, 140), prompt(seed, 9)].concat();
+        engine.generate(request(&ending(2), 1)).unwrap();
+        for (tokens, expected) in [(ending(2), 0), (ending(3), 128), (ending(2), 128), (vec![7], 0)] {
+            let (logprobs, reused, answer) = score(&engine, &tokens);
+            assert_eq!((logprobs.len(), reused), (tokens.len() - 1, expected), "{model}");
+            let check = |position: usize, logits: &[f32]| {
+                let Some(&next) = tokens.get(position + 1) else { return };
+                let sum: f64 = logits.iter().map(|&logit| f64::from(logit).exp()).sum();
+                let truth = f64::from(logits[next as usize]) - sum.ln();
+                assert!((f64::from(logprobs[position]) - truth).abs() < 1e-4, "{model} at {position}");
+            };
+            engine.logits(&tokens, tokens.len(), 0, check).unwrap();
+            assert_eq!(answer, fresh(&engine, &tokens, 4), "{model}");
+        }
+    }
+}
+
+#[test]
+fn a_prompt_is_copied_from_a_request_that_is_still_answering() {
+    let models = [LLAMA.into(), MOE.into(), small("gemma4"), small("deepseek4")];
+    for (model, drafts) in models.iter().zip([None, Some(2), None, None]) {
+        let mut options = json!({ "parallel": 2, "prefill": 64 });
+        drafts.into_iter().for_each(|drafts| options["mtp"] = json!(drafts));
+        let (engine, tokens) = (std::sync::Arc::new(open(model, options)), prompt(1, 150));
+        let (sender, events) = mpsc::channel();
+        // The second is submitted at the first token of the first, which has 39 more to go.
+        let (weak, mut second, mut tickets) = (std::sync::Arc::downgrade(&engine), Some(request(&tokens, 6)), vec![]);
+        let sink = move |event| {
+            if let Some(request) = second.take_if(|_| matches!(event, Event::Token(_))) {
+                let sender = sender.clone();
+                let sink = move |event| sender.send(event).map_or(ControlFlow::Break(()), ControlFlow::Continue);
+                tickets.push(weak.upgrade().unwrap().submit(request, sink).unwrap());
+            }
+            ControlFlow::Continue(())
+        };
+        let _ticket = engine.submit(request(&tokens, 40), sink).unwrap();
+        let (mut answer, mut reused) = (Vec::new(), 0);
+        for event in events {
+            match event {
+                Event::Token(token) => answer.push((token.id, token.digest.unwrap())),
+                Event::Done(summary) => reused = summary.cached_tokens,
+                _ => {}
+            }
+        }
+        assert_eq!((reused, answer), (128, fresh(&engine, &tokens, 6)), "{model}");
+    }
 }

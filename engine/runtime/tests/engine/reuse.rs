@@ -141,6 +141,21 @@ fn a_file_of_each_version_continues() {
 }
 
 #[test]
+fn models_that_differ_only_deep_inside_keep_their_own_conversations() {
+    let (folder, tokens) = (tempfile::tempdir().unwrap(), prompt(1, 70));
+    let mut bytes = std::fs::read(resolve(MOE)).unwrap();
+    let twins = ["a", "b"].map(|name| {
+        let (model, middle) = (folder.path().join(name).join("model.gguf"), bytes.len() / 8 * 4);
+        bytes[middle] ^= 1;
+        std::fs::create_dir(model.parent().unwrap()).and_then(|()| std::fs::write(&model, &bytes)).unwrap();
+        std::fs::File::options().write(true).open(&model).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+        model.to_str().unwrap().to_owned()
+    });
+    let cached = |twin: usize| ask(&open(&twins[twin], json!({ "park_dir": folder.path().join("c") })), &tokens, &[]).0;
+    assert_eq!([0, 1, 0, 1].map(cached), [0, 0, 64, 64]);
+}
+
+#[test]
 fn a_later_version_is_left_alone_and_an_abandoned_file_is_not() {
     let folder = tempfile::tempdir().unwrap();
     let start = || open(MOE, json!({ "park_dir": folder.path(), "park_disk_mib": 4 }));

@@ -3,92 +3,70 @@
 use serde_json::{Value, json};
 use strata_text::{Message, Role, ToolCall};
 
+use super::fields;
 use super::shapes::merged;
-use super::{content, fields};
-use crate::ReasoningDefault;
-use crate::answer::{Answer, Change, Ending, Kind, Outcome, Step, new_id};
+use super::transcript::{Transcript, role};
+use crate::answer::{Answer, Block, Change, Ending, Kind, Outcome, Step, new_id};
 use crate::error::{ApiError, Dialect, Result};
 use crate::field::Field;
 use crate::http::{Events, Writer};
-use crate::job::{Input, Job};
+use crate::job::Job;
 use crate::service::Service;
-
-/// A system block that some agents send for accounting. It differs in each request, so no prefix would be reused.
-const BILLING_BLOCK: &str = "x-anthropic-billing-header:";
 
 pub fn read(body: &Field, service: &Service) -> Result<(Job, Box<dyn Writer>)> {
     Ok((job(body, service)?, Box::new(MessageWriter { id: new_id("msg_"), model: service.name.clone() })))
 }
 
 pub fn count_tokens(body: &Field, service: &Service) -> Result<String> {
-    let prompt = job(body, service)?.prompt(service)?;
+    let prompt = job(body, service)?.prompts(service)?.remove(0);
     Ok(json!({ "input_tokens": service.engine.count_tokens(&prompt.tokens, &prompt.pictures)? }).to_string())
 }
 
 fn job(body: &Field, service: &Service) -> Result<Job> {
-    let mut messages = Vec::new();
-    for item in body.get("messages").items()? {
-        push_turn(&item, &mut messages)?;
-    }
-    if let Some(system) = system(&body.get("system"))?.filter(|_| !messages.is_empty()) {
-        messages.insert(0, Message::system(system));
-    }
-    body.get("thinking").object()?;
-    let thinking = match body.get("thinking").get("type").text()? {
-        Some(mode) => mode != "disabled",
-        None => service.args.reasoning == ReasoningDefault::On,
-    };
-    let mut job = fields::job(body, service, Input::Chat(fields::chat(body, "messages", messages, Some(thinking))?))?;
-    fields::format(&mut job, &body.get("output_config").get("format").or(body.get("output_format")))?;
-    job.tool_choice = fields::tool_choice(&body.get("tool_choice"))?;
-    job.parallel_calls = !body.get("tool_choice").get("disable_parallel_tool_use").is_true()?;
-    Ok(job)
-}
-
-fn system(field: &Field) -> Result<Option<String>> {
-    let mut parts = match field.value.as_str() {
-        Some(text) => vec![text],
-        None => field.items()?.map(|block| content::text(&block)).collect::<Result<_>>()?,
-    };
-    parts.retain(|text| !text.is_empty() && (text.trim_end().contains('\n') || !text.starts_with(BILLING_BLOCK)));
-    Ok((!parts.is_empty()).then(|| parts.join("\n")))
+    fields::one_choice(body)?;
+    body.get("thread").unsupported(())?;
+    let mut transcript = Transcript::new(body, service)?;
+    // Any tool's result can load a deferred tool.
+    (transcript.searches, transcript.reasoning.needs_switch) = (true, true);
+    transcript.instruct(&body.get("system"))?;
+    body.get("messages").items()?.try_for_each(|turn| push_turn(&turn, &mut transcript))?;
+    Ok(transcript.job(body, &body.get("messages"))?.0)
 }
 
 /// Adds a turn: its tool results as messages of their own, then the rest.
-fn push_turn(turn: &Field, messages: &mut Vec<Message>) -> Result<()> {
-    let (mut message, content) = (Message::new(fields::role(&turn.get("role"))?, ""), turn.get("content"));
+fn push_turn(turn: &Field, transcript: &mut Transcript) -> Result<()> {
+    let (role, content) = (role(&turn.get("role"))?, turn.get("content"));
     if !content.value.is_array() {
-        message.content = content.value.as_str().ok_or_else(|| content.must_be("a string or a list of blocks"))?.into();
-        messages.push(message);
-        return Ok(());
+        content.value.as_str().ok_or_else(|| content.must_be("a string or a list of blocks"))?;
+        return transcript.message(role, &content).map(|message| transcript.messages.push(message));
     }
-    let (mut parts, before) = (Vec::new(), messages.len());
+    let (mut parts, mut calls, before) = (Vec::new(), Vec::new(), transcript.messages.len());
     for block in content.items()? {
         match block.get("type").required_text()? {
-            "thinking" => *message.reasoning.get_or_insert_default() += block.get("thinking").required_text()?,
-            "redacted_thinking" => {}
-            "tool_use" => message.tool_calls.push(ToolCall::new(
+            "tool_use" => calls.push(ToolCall::new(
                 Some(block.get("id").required_text()?.to_owned()),
                 block.get("name").required_text()?,
-                block.get("input").object()?.map_or(String::new(), |input| json!(input).to_string()),
+                block.get("input").json_text(),
             )),
-            "tool_result" => {
-                let failed = if block.get("is_error").is_true()? { "Error: " } else { "" };
-                let mut result = content::message(Role::Tool, &block.get("content"))?;
-                result.content.insert_str(0, failed);
-                result.pictures.iter_mut().for_each(|picture| picture.at += failed.len());
-                result.tool_call_id = Some(block.get("tool_use_id").required_text()?.to_owned());
-                messages.push(result);
-            }
+            "tool_result" => tool_result(&block, transcript).map(|result| transcript.messages.push(result))?,
             _ => parts.push(block),
         }
     }
-    if !parts.is_empty() || messages.len() == before {
-        let Message { content, pictures, .. } = content::of_parts(message.role, parts)?;
-        (message.content, message.pictures) = (content, pictures);
-        messages.push(message);
+    if !parts.is_empty() || !calls.is_empty() || transcript.messages.len() == before {
+        let mut message = transcript.message_of_parts(role, &parts)?;
+        message.tool_calls = calls;
+        transcript.messages.push(message);
     }
     Ok(())
+}
+
+fn tool_result(block: &Field, transcript: &mut Transcript) -> Result<Message> {
+    let failed = if block.get("is_error").is_true()? { "Error: " } else { "" };
+    let mut result = transcript.message(Role::Tool, &block.get("content"))?;
+    result.content.insert_str(0, failed);
+    result.pictures.iter_mut().for_each(|picture| picture.at += failed.len());
+    result.tool_call_id = Some(block.get("tool_use_id").required_text()?.to_owned());
+    Ok(result)
 }
 
 struct MessageWriter {
@@ -105,15 +83,32 @@ impl MessageWriter {
     }
 }
 
-fn block(kind: &Kind, text: &str) -> Value {
-    match kind {
+fn content(block: &Block, whole: bool) -> Value {
+    let text = if whole { &block.text } else { "" };
+    match &block.kind {
         Kind::Reasoning => json!({ "type": "thinking", "thinking": text, "signature": "" }),
         Kind::Text => json!({ "type": "text", "text": text }),
         Kind::Call { id, name, .. } => {
-            // A call that was cut short has no arguments to give; `stop_reason` says so.
-            let input = serde_json::from_str(text).unwrap_or(json!({}));
+            let input = block.arguments().filter(|_| whole).unwrap_or_default();
             json!({ "type": "tool_use", "id": id, "name": name, "input": input })
         }
+    }
+}
+
+fn event(block: &Block, change: &Change) -> Value {
+    match change {
+        Change::Open(index) => {
+            json!({ "type": "content_block_start", "index": index, "content_block": content(block, false) })
+        }
+        Change::Append(index, text) => {
+            let delta = match block.kind {
+                Kind::Reasoning => json!({ "type": "thinking_delta", "thinking": text }),
+                Kind::Text => json!({ "type": "text_delta", "text": text }),
+                Kind::Call { .. } => json!({ "type": "input_json_delta", "partial_json": text }),
+            };
+            json!({ "type": "content_block_delta", "index": index, "delta": delta })
+        }
+        Change::Close(index) => json!({ "type": "content_block_stop", "index": index }),
     }
 }
 
@@ -138,12 +133,16 @@ fn ending(outcome: &Outcome) -> Value {
     json!({ "stop_reason": reason, "stop_sequence": sequence })
 }
 
+/// This protocol cannot mark a call as cut short, and agents run every `tool_use` whatever `stop_reason` says. So a call
+/// is sent only once it is whole.
 impl Writer for MessageWriter {
-    fn whole(&mut self, answer: &Answer, outcome: &Outcome) -> Value {
-        merged(
-            self.message(answer, answer.blocks.iter().map(|it| block(&it.kind, &it.text)).collect()),
-            ending(outcome),
-        )
+    fn choice(&mut self, answer: &Answer, outcome: &Outcome) -> Value {
+        let blocks = answer.blocks.iter().filter(|block| !block.is_broken());
+        merged(self.message(answer, blocks.map(|block| content(block, true)).collect()), ending(outcome))
+    }
+
+    fn keep_alive(&mut self, events: &mut Events) {
+        events.typed(json!({ "type": "ping" }));
     }
 
     fn start(&mut self, answer: &Answer, events: &mut Events) {
@@ -152,21 +151,15 @@ impl Writer for MessageWriter {
 
     fn step(&mut self, answer: &Answer, step: &Step, events: &mut Events) {
         for change in &step.changes {
-            events.typed(match change {
-                Change::Open(index) => {
-                    let empty = block(&answer.blocks[*index].kind, "");
-                    json!({ "type": "content_block_start", "index": index, "content_block": empty })
+            let block = &answer.blocks[change.index()];
+            match (&block.kind, change) {
+                (Kind::Call { .. }, &Change::Close(index)) if !block.is_broken() => {
+                    let whole = [Change::Open(index), Change::Append(index, block.text.clone()), Change::Close(index)];
+                    whole.iter().for_each(|change| events.typed(event(block, change)));
                 }
-                Change::Append(index, text) => {
-                    let delta = match answer.blocks[*index].kind {
-                        Kind::Reasoning => json!({ "type": "thinking_delta", "thinking": text }),
-                        Kind::Text => json!({ "type": "text_delta", "text": text }),
-                        Kind::Call { .. } => json!({ "type": "input_json_delta", "partial_json": text }),
-                    };
-                    json!({ "type": "content_block_delta", "index": index, "delta": delta })
-                }
-                Change::Close(index) => json!({ "type": "content_block_stop", "index": index }),
-            });
+                (Kind::Call { .. }, _) => {}
+                _ => events.typed(event(block, change)),
+            }
         }
     }
 

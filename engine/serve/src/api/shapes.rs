@@ -7,10 +7,7 @@ use serde_json::{Value, json};
 use strata_runtime::{Generated, Summary};
 use strata_text::{Token, Tokenizer};
 
-use crate::answer::{Answer, Ending, Outcome, Step, new_id};
-use crate::error::Result;
-use crate::field::Field;
-use crate::http::Events;
+use crate::answer::{Answer, Step};
 use crate::service::Service;
 
 /// JSON has no infinity; OpenAI writes this for a token that cannot come.
@@ -38,6 +35,11 @@ impl Logprobs {
 
     pub fn text(&self, token: Token) -> String {
         self.0.decode(&[token])
+    }
+
+    /// The characters that start in a token.
+    pub fn characters(&self, token: Token) -> usize {
+        self.0.token_bytes(token).iter().filter(|&&byte| byte & 0xc0 != 0x80).count()
     }
 
     pub fn entry(&self, token: &Generated) -> Value {
@@ -83,60 +85,5 @@ pub fn timings(summary: &Summary) -> Value {
         "predicted_per_second": summary.decode_rate().unwrap_or(0.0),
         "draft_n": summary.drafted,
         "draft_n_accepted": summary.accepted,
-    })
-}
-
-/// What OpenAI's two kinds of completion wrap around their one choice.
-pub struct Envelope {
-    head: Value,
-    include_usage: bool,
-}
-
-impl Envelope {
-    pub fn new(body: &Field, service: &Service, id_prefix: &str, object: &str) -> Result<Self> {
-        Ok(Self {
-            head: json!({ "id": new_id(id_prefix), "object": object, "created": now(), "model": service.name }),
-            include_usage: body.get("stream_options").get("include_usage").is_true()?,
-        })
-    }
-
-    pub fn chunk(&self, choice: Value) -> Value {
-        let choice = merged(json!({ "index": 0, "logprobs": null, "finish_reason": null }), choice);
-        merged(self.head.clone(), json!({ "choices": [choice] }))
-    }
-
-    fn last_chunk(&self, choice: Value, outcome: &Outcome) -> Value {
-        let reason = match outcome.ending {
-            Ending::Turn | Ending::Stop(_) => "stop",
-            Ending::Calls => "tool_calls",
-            Ending::Length | Ending::Context => "length",
-        };
-        let chunk = self.chunk(merged(choice, json!({ "finish_reason": reason })));
-        merged(chunk, json!({ "timings": timings(&outcome.summary) }))
-    }
-
-    pub fn whole(&self, choice: Value, answer: &Answer, outcome: &Outcome) -> Value {
-        merged(self.last_chunk(choice, outcome), json!({ "usage": usage(answer) }))
-    }
-
-    /// Usage has a chunk of its own on request, and otherwise rides on the last.
-    pub fn finish(&self, choice: Value, answer: &Answer, outcome: &Outcome, events: &mut Events) {
-        if self.include_usage {
-            events.data(self.last_chunk(choice, outcome));
-            events.data(merged(self.head.clone(), json!({ "choices": [], "usage": usage(answer) })));
-        } else {
-            events.data(self.whole(choice, answer, outcome));
-        }
-        events.data("[DONE]");
-    }
-}
-
-fn usage(answer: &Answer) -> Value {
-    json!({
-        "prompt_tokens": answer.prompt_tokens,
-        "completion_tokens": answer.tokens.len(),
-        "total_tokens": answer.prompt_tokens + answer.tokens.len(),
-        "prompt_tokens_details": { "cached_tokens": answer.cached_tokens },
-        "completion_tokens_details": { "reasoning_tokens": answer.reasoning_tokens() },
     })
 }

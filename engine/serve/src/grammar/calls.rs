@@ -7,27 +7,30 @@
 use serde_json::{Map, Value, json};
 use strata_text::{Tool, ToolFormat};
 
-use super::lark::{Rules, Strictness, literal};
+use super::lark::{Rules, literal, regex};
+use super::schema::{self, ANNOTATIONS, DEFINITIONS, Hold, prepared};
 
-/// Keywords that say nothing about which values fit.
-const ANNOTATIONS: [&str; 6] = ["description", "title", "default", "examples", "$schema", "$comment"];
 /// Each property's rule refers to the next, and llguidance follows them by recursion.
 const MAX_PROPERTIES: usize = 128;
 const MAX_NAME_BYTES: usize = 200;
 const GEMMA_QUOTE: &str = "<|\"|>";
 
 /// One call of any of `tools`, or `several`.
-pub(super) fn calls(rules: &mut Rules, tools: &[&Tool], format: ToolFormat, several: bool) -> String {
+pub(super) fn calls(rules: &mut Rules, tools: &[(&Tool, Hold)], format: ToolFormat, several: bool) -> String {
     let (open, between, close) = match format {
         ToolFormat::List(marker) => (&*format!("{marker}["), ", ", "]"),
         ToolFormat::Bare => ("", "", ""),
         ToolFormat::Python => ("<|tool_call_start|>[", ", ", "]<|tool_call_end|>"),
         ToolFormat::Dsml => ("<｜DSML｜tool_calls>\n", "", "</｜DSML｜tool_calls>"),
-        ToolFormat::Gemma | ToolFormat::Glm => ("", "", ""),
+        ToolFormat::Gemma | ToolFormat::Glm | ToolFormat::Mistral => ("", "", ""),
         _ => ("", "\n", ""),
     };
-    let mut writer = Writer { rules, format };
-    let each: Vec<String> = tools.iter().map(|tool| writer.own(tool).unwrap_or_else(|| writer.json(tool))).collect();
+    let each = tools.iter().map(|&(tool, hold)| {
+        let root = &prepared(&tool.parameters, hold);
+        let mut writer = Writer { rules, format, root, grammar: grammar(tool, hold), loose: false };
+        writer.own(&tool.name).unwrap_or_else(|| writer.json(&tool.name))
+    });
+    let each: Vec<String> = each.collect();
     let call = rules.add("", &each.join(" | "));
     let more =
         if several && format != ToolFormat::Bare { format!("({} {call})*", literal(between)) } else { "".into() };
@@ -35,63 +38,107 @@ pub(super) fn calls(rules: &mut Rules, tools: &[&Tool], format: ToolFormat, seve
     format!("{lead} {} {call} {more} {}", literal(open), literal(close))
 }
 
+/// What may follow a tool's name in a call that the model has begun: in the form's own syntax, and in a JSON call.
+pub(super) fn arguments(rules: &mut Rules, tool: &Tool, hold: Hold, format: ToolFormat) -> [String; 2] {
+    // The parser reads Qwen's XML where a form has no syntax of its own.
+    let is_json = matches!(format, ToolFormat::Tagged | ToolFormat::List(_) | ToolFormat::Bare);
+    let format = if is_json { ToolFormat::Xml } else { format };
+    let root = &prepared(&tool.parameters, hold);
+    let mut writer = Writer { rules, format, root, grammar: grammar(tool, hold), loose: true };
+    let object = writer.object();
+    let own = writer.own_arguments().unwrap_or_else(|| match format {
+        ToolFormat::Python => format!(r#""(" {object} ")""#),
+        _ => object.clone(),
+    });
+    [own, object].map(|way| format!(r"/[ \n]/? {way}"))
+}
+
+fn grammar(tool: &Tool, hold: Hold) -> Option<&str> {
+    tool.grammar.as_deref().filter(|_| hold <= Hold::Lenient)
+}
+
 struct Writer<'a> {
     rules: &'a mut Rules,
     format: ToolFormat,
+    /// The schema of the tool's arguments.
+    root: &'a Value,
+    /// The Lark grammar of its only argument.
+    grammar: Option<&'a str>,
+    /// It is too late to write the call as JSON, so a value that the form cannot hold to its schema may be any text.
+    loose: bool,
 }
 
 impl Writer<'_> {
-    /// A call as a JSON object.
-    fn json(&mut self, tool: &Tool) -> String {
+    /// The arguments as a JSON object.
+    fn object(&mut self) -> String {
         // Left open, an object takes any further keys, and small models invent them without end.
-        let mut schema = tool.parameters.as_object().cloned().unwrap_or_default();
+        let mut schema = self.root.as_object().cloned().unwrap_or_default();
         schema.entry("type").or_insert("object".into());
         if schema.contains_key("properties") {
             schema.entry("additionalProperties").or_insert(false.into());
         }
-        let arguments = self.json_value(&Value::Object(schema));
-        let object = |key| format!("{{\"name\": {}, \"{key}\": ", json!(tool.name));
+        self.rules.json(&Value::Object(schema), Hold::Lenient)
+    }
+
+    /// A call as a JSON object.
+    fn json(&mut self, name: &str) -> String {
+        let object = |key| format!("{{\"name\": {}, \"{key}\": ", json!(name));
         let (head, tail) = match self.format {
             ToolFormat::Bare => (object("parameters"), "}"),
             ToolFormat::List(_) | ToolFormat::Python => (object("arguments"), "}"),
             ToolFormat::Dsml => (object("arguments"), "}\n"),
-            ToolFormat::Gemma if is_plain(&tool.name) => (format!("<|tool_call>call:{}", tool.name), "<tool_call|>"),
+            ToolFormat::Gemma if is_plain(name) => (format!("<|tool_call>call:{name}"), "<tool_call|>"),
             ToolFormat::Gemma => (format!("<|tool_call>{}", object("arguments")), "}<tool_call|>"),
+            ToolFormat::Mistral if is_plain(name) => (format!("[TOOL_CALLS]{name}[ARGS]"), ""),
+            ToolFormat::Mistral => (format!("[TOOL_CALLS]{}", object("arguments")), "}"),
             _ => (format!("<tool_call>\n{}", object("arguments")), "}\n</tool_call>"),
         };
-        format!("{} {arguments} {}", literal(&head), literal(tail))
+        format!("{} {} {}", literal(&head), self.object(), literal(tail))
     }
 
+    /// A part of the schema, with the definitions that it may refer to.
     fn json_value(&mut self, schema: &Value) -> String {
-        self.rules.json(schema, Strictness::Lenient)
+        let mut schema = schema.clone();
+        if !self.rules.has_failed() && schema.to_string().contains("\"$ref\"") {
+            DEFINITIONS
+                .iter()
+                .filter_map(|&key| Some((key, self.root.get(key)?)))
+                .for_each(|(key, it)| schema[key] = it.clone());
+        }
+        self.rules.json(&schema, Hold::Lenient)
     }
 
     /// A call in the form's own syntax.
-    fn own(&mut self, tool: &Tool) -> Option<String> {
-        let (name, schema) = (&tool.name, &tool.parameters);
-        // A reference would lose its target in the schema of one value.
-        if !is_plain(name) || schema.to_string().contains("\"$ref\"") {
-            return None;
-        }
-        let (head, arguments, tail) = match self.format {
-            ToolFormat::Xml => (
-                format!("<tool_call>\n<function={name}>\n"),
-                self.members(schema, "", Self::xml)?,
-                "</function>\n</tool_call>",
-            ),
-            ToolFormat::Glm => (format!("<tool_call>{name}"), self.members(schema, "", Self::glm)?, "</tool_call>"),
-            ToolFormat::Dsml => (
-                format!("<｜DSML｜invoke name=\"{name}\">\n"),
-                self.members(schema, "", Self::dsml)?,
-                "</｜DSML｜invoke>\n",
-            ),
-            ToolFormat::Python => (format!("{name}("), self.members(schema, ", ", Self::python)?, ")"),
-            ToolFormat::Gemma => {
-                (format!("<|tool_call>call:{name}{{"), self.members(schema, ",", Self::gemma)?, "}<tool_call|>")
-            }
+    fn own(&mut self, name: &str) -> Option<String> {
+        let (head, tail) = match self.format {
+            _ if !is_plain(name) => return None,
+            ToolFormat::Xml => (format!("<tool_call>\n<function={name}>\n"), "\n</tool_call>"),
+            ToolFormat::Glm => (format!("<tool_call>{name}"), ""),
+            ToolFormat::Dsml => (format!("<｜DSML｜invoke name=\"{name}\">\n"), "\n"),
+            ToolFormat::Python => (name.to_owned(), ""),
+            ToolFormat::Gemma => (format!("<|tool_call>call:{name}"), "<tool_call|>"),
             _ => return None,
         };
-        Some(format!("{} {arguments} {}", literal(&head), literal(tail)))
+        Some(format!("{} {} {}", literal(&head), self.own_arguments()?, literal(tail)))
+    }
+
+    /// The arguments in the form's own syntax, and what ends them.
+    fn own_arguments(&mut self) -> Option<String> {
+        let (root, text) = (self.root, self.root.to_string());
+        // Any other reference would lose its target in the schema of one value.
+        let defined = |rest: &str| DEFINITIONS.iter().any(|key| rest.starts_with(&format!("\"#/{key}/")));
+        if !text.split("\"$ref\":").skip(1).all(defined) {
+            return None;
+        }
+        let (open, members, close) = match self.format {
+            ToolFormat::Xml => ("", self.members(root, "", Self::xml)?, "</function>"),
+            ToolFormat::Glm => ("", self.members(root, "", Self::glm)?, "</tool_call>"),
+            ToolFormat::Dsml => ("", self.members(root, "", Self::dsml)?, "</｜DSML｜invoke>"),
+            ToolFormat::Python => ("(", self.members(root, ", ", Self::python)?, ")"),
+            ToolFormat::Gemma => ("{", self.members(root, ",", Self::gemma)?, "}"),
+            _ => return None,
+        };
+        Some(format!("{} {members} {}", literal(open), literal(close)))
     }
 
     /// The properties of an object, each written by `member` from its key and its schema.
@@ -101,12 +148,16 @@ impl Writer<'_> {
         separator: &str,
         member: fn(&mut Self, &str, &Value) -> Option<String>,
     ) -> Option<String> {
-        let keywords = ["type", "properties", "required", "additionalProperties"];
+        let keywords = ["type", "properties", "required", "additionalProperties", DEFINITIONS[0], DEFINITIONS[1]];
         let mut properties = Vec::from_iter(only(schema, &keywords)?.get("properties")?.as_object()?);
         if properties.len() > MAX_PROPERTIES || !properties.iter().all(|(key, it)| is_plain(key) && it.is_object()) {
             return None;
         }
         if properties.is_empty() && schema.get("additionalProperties").is_some_and(|further| *further != false) {
+            return None;
+        }
+        let listed = |key: &Value| key.as_str().is_some_and(|key| schema["properties"].get(key).is_some());
+        if !schema::list(schema, "required").iter().all(listed) {
             return None;
         }
         if self.format == ToolFormat::Gemma {
@@ -143,17 +194,20 @@ impl Writer<'_> {
 
     /// A value between tags. Nothing says whether it is a string, so its schema must.
     fn bare(&mut self, open: &str, schema: &Value, close: &str) -> Option<String> {
-        let mut kinds = alternatives(schema);
+        let mut kinds = self.alternatives(schema);
         let count = kinds.len();
         kinds.retain(|kind| kind["type"] != "null");
         let value = match &kinds[..] {
             [text] if text["type"] == "string" => {
                 let null = if count > 1 { format!("| {}", literal(&format!("null{close}"))) } else { String::new() };
-                format!("({} {null})", self.raw_string("", text, close)?)
+                let any = json!({ "type": "string" });
+                let value = self.raw_string("", text, close);
+                format!("({} {null})", value.or_else(|| self.loose.then(|| self.raw_string("", &any, close))?)?)
             }
             _ if kinds.iter().all(|kind| kind["type"].as_str().is_some_and(|name| name != "string")) => {
                 format!("{} {}", self.json_value(schema), literal(close))
             }
+            _ if self.loose => self.raw_string("", &json!({ "type": "string" }), close)?,
             _ => return None,
         };
         Some(format!("{} {value}", literal(open)))
@@ -161,7 +215,7 @@ impl Writer<'_> {
 
     fn dsml(&mut self, key: &str, schema: &Value) -> Option<String> {
         const CLOSE: &str = "</｜DSML｜parameter>\n";
-        let values = alternatives(schema).into_iter().map(|kind| match self.raw_string("", &kind, CLOSE) {
+        let values = self.alternatives(schema).into_iter().map(|kind| match self.raw_string("", &kind, CLOSE) {
             Some(text) => format!("{} {text}", literal("true\">")),
             None => format!("{} {} {}", literal("false\">"), self.json_value(&kind), literal(CLOSE)),
         });
@@ -170,7 +224,7 @@ impl Writer<'_> {
 
     fn python(&mut self, key: &str, schema: &Value) -> Option<String> {
         let mut values = vec![self.json_value(schema)];
-        for kind in alternatives(schema) {
+        for kind in self.alternatives(schema) {
             let simple = |choice: &&str| !choice.contains(['\'', '\\']);
             match (only(&kind, &["type"]).and_then(|_| kind["type"].as_str()), choices(&kind)) {
                 (Some("string"), _) => values.push(r"/'([^'\\]|\\['\\nrt])*'/".into()),
@@ -189,6 +243,7 @@ impl Writer<'_> {
     }
 
     fn gemma_value(&mut self, schema: &Value) -> String {
+        // A definition may hold itself, so what refers to one is written as JSON.
         any(alternatives(schema).iter().map(|kind| {
             let own = match kind["type"].as_str() {
                 Some("object") => self.members(kind, ",", Self::gemma).map(|members| format!(r#""{{" {members} "}}""#)),
@@ -203,11 +258,35 @@ impl Writer<'_> {
         }))
     }
 
-    /// A string with nothing escaped, if the schema allows any string or lists some.
+    /// As [`alternatives`], with a reference replaced by its target.
+    fn alternatives(&self, schema: &Value) -> Vec<Value> {
+        let resolved =
+            |schema: &Value| only(schema, &["$ref"]).and(schema::target(schema, self.root)).unwrap_or(schema).clone();
+        if self.rules.has_failed() {
+            vec![Value::Null]
+        } else {
+            alternatives(&resolved(schema)).iter().map(resolved).collect()
+        }
+    }
+
+    /// A string with nothing escaped, if its schema has only a pattern and lengths, or lists the choices.
     fn raw_string(&mut self, open: &str, schema: &Value, close: &str) -> Option<String> {
-        if only(schema, &["type"]).is_some() && schema["type"] == "string" {
-            let escaped = |text: &str| text.replace('|', r"\|").replace('/', r"\/").replace('\n', r"\n");
-            return Some(self.rules.add("[lazy]", &format!("/{}(?s:.*){}/", escaped(open), escaped(close))));
+        if let Some(grammar) = self.grammar.filter(|_| schema["type"] == "string") {
+            return Some(format!("{} {} {}", literal(open), self.rules.lark(grammar), literal(close)));
+        }
+        if only(schema, &["type", "pattern", "minLength", "maxLength"]).is_some() && schema["type"] == "string" {
+            let count = |key: &str| schema[key].as_u64().map(|count| count.to_string());
+            let mut rules = Vec::from_iter(schema["pattern"].as_str().and_then(schema::regex));
+            if let (least @ Some(_), most) | (least, most @ Some(_)) = (count("minLength"), count("maxLength")) {
+                rules.push(format!("(?s:.{{{},{}}})", least.unwrap_or("0".into()), most.unwrap_or_default()));
+            }
+            let mut parts = Vec::from_iter(rules.iter().map(|rule| regex(rule)));
+            parts.push(match parts.is_empty() {
+                true => "/(?s:.*)/".into(),
+                false => format!("~{}", regex(&format!("(?s:.*){}(?s:.*)", regex_syntax::escape(close.trim())))),
+            });
+            let text = self.rules.terminal(&parts.join(" & "));
+            return Some(self.rules.add("[lazy]", &format!("{} {text} {}", literal(open), literal(close))));
         }
         let choices = choices(schema).filter(|choices| !choices.iter().any(|choice| choice.contains(close.trim())))?;
         Some(any(choices.iter().map(|choice| literal(&format!("{open}{choice}{close}")))))
@@ -228,8 +307,8 @@ fn is_plain(name: &str) -> bool {
 fn alternatives(schema: &Value) -> Vec<Value> {
     let list = |key| only(schema, &[key])?.get(key)?.as_array().filter(|list| !list.is_empty());
     match (list("anyOf"), list("type")) {
-        (Some(parts), _) if parts.iter().all(Value::is_object) => parts.clone(),
-        (_, Some(names)) => names.iter().map(|name| json!({ "type": name })).collect(),
+        (Some(parts), _) if parts.len() <= MAX_PROPERTIES && parts.iter().all(Value::is_object) => parts.clone(),
+        (_, Some(names)) if names.len() <= MAX_PROPERTIES => names.iter().map(|name| json!({ "type": name })).collect(),
         _ => vec![schema.clone()],
     }
 }

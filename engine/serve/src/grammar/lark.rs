@@ -1,89 +1,118 @@
-//! Writes what a request demands of the reply as a grammar, in llguidance's dialect of Lark.
+//! Writes grammars in llguidance's dialect of Lark.
 
 use serde_json::{Value, json};
-use strata_text::{Reasoning, Syntax, Tool};
 
-use super::calls::calls;
-use crate::error::{ApiError, Result};
-use crate::job::ToolChoice;
+use super::schema::{Hold, Work, prepared};
+use super::{Format, gbnf};
 
-/// The reply is calls of these tools, or JSON that fits the schema.
-pub struct Demand<'a> {
-    schema: Option<&'a Value>,
-    tools: Vec<&'a Tool>,
-    several_calls: bool,
-}
+const MAX_GRAMMAR_BYTES: usize = 256 << 10;
+/// llguidance follows a client's rules by recursion, also on the engine's thread.
+const MAX_RULES: usize = 1000;
 
-impl<'a> Demand<'a> {
-    /// `None` if the reply is free.
-    pub fn new(
-        schema: Option<&'a Value>,
-        tools: &'a [Tool],
-        choice: &ToolChoice,
-        parallel: bool,
-    ) -> Result<Option<Self>> {
-        let all = || tools.iter().collect();
-        Ok(match choice {
-            ToolChoice::Auto | ToolChoice::None => {
-                schema.map(|_| Self { schema, tools: all(), several_calls: parallel })
-            }
-            ToolChoice::Required if tools.is_empty() => {
-                return Err(ApiError::invalid("`tool_choice` demands a call, but `tools` has no function"));
-            }
-            ToolChoice::Required => Some(Self { schema: None, tools: all(), several_calls: parallel }),
-            ToolChoice::Named(name) => {
-                let unknown = || ApiError::invalid(format!("`tool_choice` names {name:?}, which is not in `tools`"));
-                let tool = tools.iter().find(|tool| tool.name == *name).ok_or_else(unknown)?;
-                Some(Self { schema: None, tools: vec![tool], several_calls: false })
-            }
-        })
-    }
-
-    pub(super) fn lark(&self, syntax: Syntax) -> String {
-        let mut rules = Rules::default();
-        let mut replies = Vec::from_iter(self.schema.map(|schema| rules.json(schema, Strictness::Exact)));
-        if !self.tools.is_empty() {
-            replies.push(calls(&mut rules, &self.tools, syntax.tools, self.several_calls));
-        }
-        let gap = if syntax.reasoning == Reasoning::Off { "" } else { r"/\n{1,2}/?" };
-        format!("start: {gap} ({})\n{}", replies.join(" | "), rules.lines.join("\n"))
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Strictness {
-    /// A keyword that cannot be enforced is refused.
-    Exact,
-    /// It is passed over: tools come from many authors, and a call is better than none.
-    Lenient,
-}
-
+/// A grammar as it is written. The first fault is kept, and reported at the end.
 #[derive(Default)]
 pub(super) struct Rules {
     lines: Vec<String>,
+    bytes: usize,
+    work: Work,
+    fault: Option<String>,
 }
 
 impl Rules {
     /// Adds a rule and returns its name.
     pub fn add(&mut self, attributes: &str, body: &str) -> String {
         let name = format!("rule{}", self.lines.len());
-        self.lines.push(format!("{name}{attributes}: {body}"));
+        self.push(format!("{name}{attributes}: {body}"));
         name
     }
 
+    /// Adds a terminal, which is matched as one piece.
+    pub fn terminal(&mut self, body: &str) -> String {
+        let name = format!("TERMINAL{}", self.lines.len());
+        self.push(format!("{name}: {body}"));
+        name
+    }
+
+    fn push(&mut self, line: String) {
+        self.bytes += line.len();
+        if self.bytes > MAX_GRAMMAR_BYTES {
+            self.fail(format!("it takes more than the limit of {MAX_GRAMMAR_BYTES} bytes"));
+        }
+        self.lines.push(if self.has_failed() { String::new() } else { line });
+    }
+
+    pub fn fail(&mut self, why: String) {
+        self.fault.get_or_insert(why);
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.fault.is_some()
+    }
+
     /// White space is fixed, because a model that may write any amount sometimes never stops.
-    pub fn json(&mut self, schema: &Value, strictness: Strictness) -> String {
+    pub fn json(&mut self, schema: &Value, hold: Hold) -> String {
+        if let Err(why) = self.work.admit(schema, hold == Hold::Exact) {
+            self.fail(why);
+        }
         let mut schema = schema.as_object().cloned().unwrap_or_default();
         let options = json!({
             "whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?",
-            "coerce_one_of": true, "lenient": strictness == Strictness::Lenient,
+            "coerce_one_of": true, "lenient": hold != Hold::Exact,
         });
         schema.insert("x-guidance".into(), options);
         self.add("", &format!("%json {}", Value::Object(schema)))
+    }
+
+    pub fn format(&mut self, format: &Format) -> String {
+        let fault = match format {
+            Format::Schema(schema) => return self.json(&prepared(schema, Hold::Exact), Hold::Exact),
+            Format::Choice(choices) if choices.is_empty() => "it lists no choice".into(),
+            Format::Choice(choices) => {
+                return self.terminal(
+                    &Vec::from_iter(choices.iter().map(|it| Value::from(it.as_str()).to_string())).join(" | "),
+                );
+            }
+            Format::Regex(pattern) => return self.terminal(&regex(pattern)),
+            Format::Grammar(text) if text.len() > MAX_GRAMMAR_BYTES => {
+                format!("the limit is {MAX_GRAMMAR_BYTES} bytes")
+            }
+            Format::Grammar(text) if gbnf::is_gbnf(text) => match gbnf::translated(text) {
+                Ok((_, lines)) if lines.len() > MAX_RULES => format!("it has more than {MAX_RULES} rules"),
+                Ok((root, lines)) => {
+                    self.lines.extend(lines);
+                    return root;
+                }
+                Err(why) => why,
+            },
+            Format::Grammar(text) => return self.lark(text),
+        };
+        self.fail(fault);
+        String::new()
+    }
+
+    /// Adds a client's grammar, whose names are its own.
+    pub fn lark(&mut self, text: &str) -> String {
+        // The work on such a schema would not be bounded.
+        if text.contains("%json") {
+            self.fail("it holds `%json`; send a JSON schema as such".into());
+        }
+        if text.lines().filter(|line| line.contains(':')).count() > MAX_RULES {
+            self.fail(format!("it has more than {MAX_RULES} rules"));
+        }
+        self.add("", &format!("%lark {{\n{text}\n}}"))
+    }
+
+    /// The grammar whose reply is `start`.
+    pub fn finish(self, start: &str) -> Result<String, String> {
+        self.fault.map_or_else(|| Ok(format!("start: {start}\n{}", self.lines.join("\n"))), Err)
     }
 }
 
 /// Lark's strings are JSON's.
 pub(super) fn literal(text: &str) -> String {
     if text.is_empty() { String::new() } else { Value::from(text).to_string() }
+}
+
+pub(super) fn regex(pattern: &str) -> String {
+    format!("/(?:{})/", llguidance::regex_to_lark(pattern, ""))
 }

@@ -6,6 +6,7 @@ use axum::body::{Body, BodyDataStream, HttpBody};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
 use serde_json::Value;
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::error::{ApiError, Result};
@@ -16,18 +17,47 @@ const MAX_VALUES: usize = 1 << 20;
 const READ_TIME: Duration = Duration::from_secs(60);
 const DISCARD_TIME: Duration = Duration::from_secs(2);
 
-pub async fn read(body: Body, limit: usize) -> Result<Vec<u8>> {
-    let mut too_large = body.size_hint().lower() > limit as u64;
-    let (mut chunks, mut bytes, deadline) = (body.into_data_stream(), Vec::new(), Instant::now() + READ_TIME);
-    let late = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body took more than {READ_TIME:?} to come"));
-    while !too_large {
-        let Some(chunk) = timeout_at(deadline, chunks.next()).await.map_err(late)? else { return Ok(bytes) };
-        bytes.extend_from_slice(&chunk.map_err(|error| ApiError::invalid(format!("cannot read the body: {error}")))?);
-        too_large = bytes.len() > limit;
-    }
-    discard_rest(chunks);
+/// With its inline files, a chat may be this many times the limit. An agent cannot take back a PDF that it has read.
+pub const WITH_FILES: usize = 8;
+
+fn too_large(limit: usize) -> ApiError {
     let message = format!("the body is larger than {limit} bytes; send less, or raise --max-body-mib");
-    Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message))
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
+}
+
+/// The bytes of the strings that hold an image or a file, in any protocol.
+fn file_bytes(value: &Value) -> usize {
+    let of_field = |(key, value): (&String, &Value)| match (key.as_str(), value) {
+        ("data" | "url" | "image_url" | "file_data", Value::String(text)) => text.len(),
+        _ => file_bytes(value),
+    };
+    match value {
+        Value::Array(items) => items.iter().map(file_bytes).sum(),
+        Value::Object(fields) => fields.iter().map(of_field).sum(),
+        _ => 0,
+    }
+}
+
+/// Each byte is charged to `intake` until the body is whole.
+pub async fn read(body: Body, limit: usize, intake: &Semaphore) -> Result<Vec<u8>> {
+    let late = |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, format!("the body took more than {READ_TIME:?} to come"));
+    let mut refusal = (body.size_hint().lower() > limit as u64).then(|| too_large(limit));
+    let (mut chunks, mut bytes, deadline) = (body.into_data_stream(), Vec::new(), Instant::now() + READ_TIME);
+    let mut charged = intake.try_acquire_many(0).expect("the intake is never closed");
+    loop {
+        if let Some(refusal) = refusal {
+            discard_rest(chunks);
+            return Err(refusal);
+        }
+        let Some(chunk) = timeout_at(deadline, chunks.next()).await.map_err(late)? else { return Ok(bytes) };
+        let chunk = chunk.map_err(|error| ApiError::invalid(format!("cannot read the body: {error}")))?;
+        bytes.extend_from_slice(&chunk);
+        match intake.try_acquire_many(chunk.len() as u32) {
+            _ if bytes.len() > limit => refusal = Some(too_large(limit)),
+            Ok(more) => charged.merge(more),
+            Err(_) => refusal = Some(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "too many bodies are coming; retry")),
+        }
+    }
 }
 
 /// Reads on for a moment after a refusal. Closing with unread bytes resets the connection, and a client that is
@@ -40,8 +70,14 @@ fn discard_rest(mut chunks: BodyDataStream) {
     tokio::spawn(timeout(DISCARD_TIME, async move { while let Some(Ok(_)) = chunks.next().await {} }));
 }
 
-/// Parses a JSON object.
-pub fn parse(bytes: &[u8]) -> Result<Value> {
+/// Parses a JSON object, which may have `limit` bytes beside its inline files.
+pub fn parse(bytes: &[u8], limit: usize) -> Result<Value> {
+    let body = object(bytes);
+    let files = body.as_ref().map_or(0, |body| if bytes.len() > limit { file_bytes(body) } else { 0 });
+    if bytes.len() > limit + files { Err(too_large(limit)) } else { body }
+}
+
+fn object(bytes: &[u8]) -> Result<Value> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     check_shape(bytes)?;
     match serde_json::from_slice(bytes).or_else(|_| serde_json::from_slice(&without_lone_surrogates(bytes))) {
@@ -98,6 +134,6 @@ fn without_lone_surrogates(bytes: &[u8]) -> Vec<u8> {
 
 #[test]
 fn half_an_emoji_is_replaced_and_a_whole_one_kept() {
-    let parsed = parse(br#"{"a": "\ud83d \ud83d\ude00 \\ud83d \ude00"}"#).unwrap();
+    let parsed = object(br#"{"a": "\ud83d \ud83d\ude00 \\ud83d \ude00"}"#).unwrap();
     assert_eq!(parsed["a"], "\u{fffd} \u{1f600} \\ud83d \u{fffd}");
 }

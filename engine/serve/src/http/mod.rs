@@ -1,6 +1,7 @@
 //! Routes, and what happens to every request before and after its protocol.
 
 mod body;
+pub mod connections;
 mod guard;
 mod reply;
 
@@ -16,6 +17,8 @@ use axum::routing::{MethodRouter, get, post};
 use serde_json::{Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 
+pub use self::body::WITH_FILES;
+use self::connections::{Activity, Work};
 pub use self::reply::{Events, Writer};
 use crate::api::{anthropic, chat, completions, llama, models, responses};
 use crate::error::{ApiError, Dialect, Result};
@@ -25,8 +28,11 @@ use crate::service::Service;
 
 type Shared = Arc<Service>;
 
+/// A request's place among those that are admitted.
+type Permit = (OwnedSemaphorePermit, Option<Work>);
+
 /// Reads a protocol's request.
-type Reader = fn(&Field, &Service) -> Result<(Job, Box<dyn Writer>)>;
+pub type Reader = fn(&Field, &Service) -> Result<(Job, Box<dyn Writer>)>;
 
 pub fn router(service: &Shared) -> Router {
     // People give clients a base URL with or without `/v1`.
@@ -49,7 +55,16 @@ pub fn router(service: &Shared) -> Router {
     .route("/completions", generate(llama::read))
     .route("/tokenize", compute(llama::tokenize))
     .route("/detokenize", compute(llama::detokenize))
-    .route("/apply-template", compute(llama::apply_template))
+    .route("/tokenizer_info", describe(llama::tokenizer_info))
+    .route("/apply-template", compute(|body, service| llama::apply_template(chat::read, body, service)))
+    .route(
+        "/v1/responses/apply-template",
+        compute(|body, service| llama::apply_template(responses::read, body, service)),
+    )
+    .route(
+        "/v1/messages/apply-template",
+        compute(|body, service| llama::apply_template(anthropic::read, body, service)),
+    )
     .route("/props", describe(llama::props))
     .route("/metrics", get(metrics))
     .route("/", describe(|service| json!({ "server": "strata", "model": service.name, "openai_base_url": "/v1" })))
@@ -102,20 +117,24 @@ async fn metrics(State(service): State<Shared>) -> Response {
     ([(CONTENT_TYPE, "text/plain; version=0.0.4")], service.metrics.render(&service.engine)).into_response()
 }
 
-/// Admits a request, reads its body, and gives that to `work` on another thread, so that streams never stall.
+/// Reads a request's body, admits it, and gives it to `work` on another thread, so that streams never stall.
 async fn prepare<T: Send + 'static>(
     service: &Shared,
     request: Request,
     work: impl FnOnce(&Field, &Service) -> Result<T> + Send + 'static,
-) -> Result<(T, OwnedSemaphorePermit)> {
-    let Ok(permit) = Arc::clone(&service.admission).try_acquire_owned() else {
-        body::discard(request.into_body());
+) -> Result<(T, Permit)> {
+    let activity = request.extensions().get::<Arc<Activity>>().cloned();
+    let limit = usize::from(service.args.max_body_mib) << 20;
+    let is_chat = ["/chat/", "/responses", "/messages"].iter().any(|part| request.uri().path().contains(part));
+    let bytes = body::read(request.into_body(), limit * if is_chat { WITH_FILES } else { 1 }, &service.intake).await?;
+    let Ok(place) = Arc::clone(&service.admission).try_acquire_owned() else {
         let message = format!("the queue of {} requests is full; retry, or raise --max-queue", service.args.max_queue);
         return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, message));
     };
-    let bytes = body::read(request.into_body(), usize::from(service.args.max_body_mib) << 20).await?;
+    let permit = (place, activity.map(|activity| activity.work()));
     let service = Arc::clone(service);
-    let task = tokio::task::spawn_blocking(move || Ok((work(&Field::root(&body::parse(&bytes)?), &service)?, permit)));
+    let task =
+        tokio::task::spawn_blocking(move || Ok((work(&Field::root(&body::parse(&bytes, limit)?), &service)?, permit)));
     task.await.map_err(|error| ApiError::internal(format!("the request could not be prepared: {error}")))?
 }
 

@@ -1,5 +1,6 @@
 //! Sends a running job's answer: whole, or as server-sent events.
 
+use std::collections::{BTreeMap, HashSet};
 use std::convert::Infallible;
 use std::pin::pin;
 use std::time::Duration;
@@ -10,29 +11,38 @@ use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderName};
 use axum::response::{IntoResponse, Response};
 use futures_util::future::{Either, select};
 use serde_json::Value;
-use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Shared, json_response};
+use super::{Permit, Shared, json_response};
 use crate::answer::{Answer, Outcome, Step};
 use crate::error::{ApiError, Result};
-use crate::job::Running;
+use crate::running::Running;
 
-/// The longest that a stream is silent, while it waits in the queue or its prompt is read.
+/// The longest that a stream is silent, while it waits in the queue, its prompt is read or a call is held back.
 const KEEP_ALIVE: Duration = Duration::from_secs(5);
 
 /// Writes an answer in a protocol's shape.
 pub trait Writer: Send {
-    /// The reply to a request that does not stream.
-    fn whole(&mut self, answer: &Answer, outcome: &Outcome) -> Value;
+    /// One answer of a request that does not stream.
+    fn choice(&mut self, answer: &Answer, outcome: &Outcome) -> Value;
 
-    /// Opens the stream, once the engine has taken the request up.
+    /// The reply to that request.
+    fn whole(&mut self, mut choices: Vec<Value>) -> Value {
+        if choices.len() == 1 { choices.remove(0) } else { choices.into() }
+    }
+
+    /// Shows that a stream is alive.
+    fn keep_alive(&mut self, events: &mut Events) {
+        events.comment();
+    }
+
+    /// Opens an answer's stream, once the engine has taken it up.
     fn start(&mut self, _answer: &Answer, _events: &mut Events) {}
 
     /// Continues the stream. `answer` includes the step.
     fn step(&mut self, answer: &Answer, step: &Step, events: &mut Events);
 
-    /// Ends the stream, after the last step.
+    /// Ends an answer's stream, after its last step.
     fn finish(&mut self, answer: &Answer, outcome: &Outcome, events: &mut Events);
 
     /// Ends the stream with an error.
@@ -48,6 +58,11 @@ impl Events {
         self.0 += &format!("data: {data}\n\n");
     }
 
+    /// What a client passes over.
+    pub fn comment(&mut self) {
+        self.0 += ": keep-alive\n\n";
+    }
+
     /// An event that is named after its `type`.
     pub fn typed(&mut self, data: Value) {
         self.0.extend(["event: ", data["type"].as_str().unwrap_or_default(), "\n"]);
@@ -60,22 +75,24 @@ pub struct Reply {
     service: Shared,
     running: Running,
     writer: Box<dyn Writer>,
-    answer: Answer,
-    started: bool,
-    _permit: OwnedSemaphorePermit,
+    /// The choices whose streams were opened.
+    started: HashSet<usize>,
+    _permit: Permit,
 }
 
 impl Reply {
-    pub fn new(service: Shared, running: Running, writer: Box<dyn Writer>, permit: OwnedSemaphorePermit) -> Self {
-        Self { answer: Answer::new(&running), service, running, writer, started: false, _permit: permit }
+    pub fn new(service: Shared, running: Running, writer: Box<dyn Writer>, permit: Permit) -> Self {
+        Self { service, running, writer, started: HashSet::new(), _permit: permit }
     }
 
     pub async fn whole(mut self) -> Result<Response> {
-        loop {
-            if let Some(outcome) = self.advance().await?.outcome {
-                return Ok(json_response(self.writer.whole(&self.answer, &outcome).to_string()));
+        let mut choices = BTreeMap::new();
+        while !self.running.is_over() {
+            if let (choice, Step { outcome: Some(outcome), .. }) = self.advance().await? {
+                choices.insert(choice, self.writer.choice(&self.running.take(choice), &outcome));
             }
         }
+        Ok(json_response(self.writer.whole(choices.into_values().collect()).to_string()))
     }
 
     pub fn streamed(self) -> Response {
@@ -94,29 +111,30 @@ impl Reply {
         let (mut events, deadline) = (Events::default(), Instant::now() + KEEP_ALIVE);
         while events.0.is_empty() {
             match timeout_at(deadline, self.advance()).await {
-                Err(_) => events.0.push_str(": keep-alive\n\n"),
+                Err(_) => self.writer.keep_alive(&mut events),
                 Ok(Err(error)) => {
                     tracing::warn!("a stream failed: {}", error.message);
                     self.writer.fail(&error, &mut events);
                     return (events, false);
                 }
-                Ok(Ok(step)) => {
-                    if !std::mem::replace(&mut self.started, true) {
-                        self.writer.start(&self.answer, &mut events);
+                Ok(Ok((choice, step))) => {
+                    if self.started.insert(choice) {
+                        self.writer.start(self.running.answer(choice), &mut events);
                     }
-                    self.writer.step(&self.answer, &step, &mut events);
+                    self.writer.step(self.running.answer(choice), &step, &mut events);
                     if let Some(outcome) = &step.outcome {
-                        self.writer.finish(&self.answer, outcome, &mut events);
-                        return (events, false);
+                        self.writer.finish(&self.running.take(choice), outcome, &mut events);
                     }
                 }
             }
         }
-        (events, true)
+        (events, !self.running.is_over())
     }
 
-    async fn advance(&mut self) -> Result<Step> {
-        let step = match select(pin!(self.service.closed.wait()), pin!(self.answer.advance(&mut self.running))).await {
+    async fn advance(&mut self) -> Result<(usize, Step)> {
+        let (choice, step) = match select(pin!(self.service.closed.wait()), pin!(self.running.advance(&self.service)))
+            .await
+        {
             Either::Left(_) => return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the server is stopping")),
             Either::Right((step, _)) => step?,
         };
@@ -131,6 +149,6 @@ impl Reply {
                 summary.decode_rate().map_or(String::new(), |rate| format!(" at {rate:.1} tok/s")),
             );
         }
-        Ok(step)
+        Ok((choice, step))
     }
 }

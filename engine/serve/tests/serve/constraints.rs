@@ -100,6 +100,8 @@ fn schemas_that_cannot_be_enforced_are_refused() {
         (with_schema(&hello(9), json!({ "type": "array", "uniqueItems": true })), "uniqueItems"),
         (with_schema(&hello(9), json!({ "$ref": "#/$defs/absent" })), "$defs"),
         (with_schema(&hello(9), json!({ "type": "integer", "minimum": 2, "maximum": 1 })), "minimum"),
+        (with_schema(&hello(9), json!({ "type": "integer", "multipleOf": 1 << 30 })), "multipleOf"),
+        (with_schema(&hello(9), json!({ "oneOf": [{ "type": "integer" }, { "type": "number" }] })), "oneOf"),
         (with_schema(&hello(9), json!({ "description": "x".repeat(300_000) })), "limit"),
         (with(&forced(narrow_schema()), json!({ "tool_choice": { "type": "function", "name": "g" } })), "\"g\""),
         (with(&hello(9), json!({ "tool_choice": "required" })), "tools"),

@@ -12,6 +12,8 @@ use strata_runtime::{Engine, Options};
 use strata_serve::{Args, Server, Stopper};
 
 pub const CHAT: &str = "/v1/chat/completions";
+pub const RESPONSES: &str = "/v1/responses";
+pub const MESSAGES: &str = "/v1/messages";
 pub const CONTEXT: usize = 8192;
 /// Only a hang takes this long.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -29,6 +31,8 @@ pub struct Fixture {
     pub address: SocketAddr,
     stop: Option<Stopper>,
     thread: Option<JoinHandle<strata_runtime::Result<()>>>,
+    /// Holds a model that is this server's alone.
+    pub folder: Option<tempfile::TempDir>,
 }
 
 pub struct Response {
@@ -59,7 +63,7 @@ impl Fixture {
         let server = Server::bind(&args).unwrap();
         let (address, stop) = (server.address(), server.stopper());
         let thread = std::thread::spawn(move || server.serve(engine));
-        Self { address, stop: Some(stop), thread: Some(thread) }
+        Self { address, stop: Some(stop), thread: Some(thread), folder: None }
     }
 
     pub fn drain(&mut self) {
@@ -97,6 +101,13 @@ impl Fixture {
     #[track_caller]
     pub fn stream(&self, path: &str, body: &Value) -> Vec<Value> {
         self.post(path, &with(body, json!({ "stream": true }))).events()
+    }
+
+    /// What the model would read for a request to one of the three routes of chats.
+    #[track_caller]
+    pub fn prompt(&self, route: &str, body: &Value) -> String {
+        let path = format!("{}/apply-template", if route == CHAT { "" } else { route });
+        self.ask(&path, body)["prompt"].as_str().unwrap().to_owned()
     }
 
     pub fn tokens(&self, text: &str) -> Vec<u64> {

@@ -17,8 +17,8 @@ fn a_bad_field_is_named() {
         (json!({ "messages": sound }), "messages[0].content[0].type"),
         (json!({ "temperature": "hot" }), "temperature"),
         (json!({ "max_tokens": -2 }), "max_tokens"),
-        (json!({ "n": 2 }), "n"),
-        (json!({ "grammar": "root ::= x" }), "grammar"),
+        (json!({ "n": 129 }), "n"),
+        (json!({ "mirostat": 2 }), "mirostat"),
         (json!({ "stop": ["x".repeat(999)] }), "stop"),
         (json!({ "top_logprobs": 1e9 }), "top_logprobs"),
         (json!({ "logit_bias": { "99999": 1 } }), "logit_bias.99999"),
@@ -30,7 +30,7 @@ fn a_bad_field_is_named() {
     for fields in [json!({ "top_p": 7 }), json!({ "temperature": 1e300 }), json!({ "repeat_penalty": 0 })] {
         SHARED.post(CHAT, &with(&hello(1), fields)).json(400);
     }
-    for prompt in [json!(""), json!([99999]), json!(["a", "b"]), json!(null)] {
+    for prompt in [json!(""), json!([99999]), json!(["a", ""]), json!(null)] {
         SHARED.post("/completion", &json!({ "prompt": prompt })).json(400);
     }
 }
@@ -64,6 +64,17 @@ fn bodies_that_are_too_large_or_deep_are_refused() {
     let nested = |depth| format!("{{\"a\": {}{}}}", "[".repeat(depth), "]".repeat(depth));
     post(nested(63)).json(200);
     assert!(post(nested(64)).json(400).to_string().contains("64 levels"));
+}
+
+#[test]
+fn inline_files_have_room_of_their_own() {
+    let server = Fixture::start(1, |args| args.max_body_mib = 1);
+    let status = |key: &str, mib: usize| {
+        let part = json!({ "type": "document", "source": { "type": "base64", key: "JVBERi0x".repeat(mib << 17) } });
+        let messages = json!([{ "role": "user", "content": [part] }, { "role": "assistant", "content": "No." }]);
+        server.post("/v1/messages/count_tokens", &json!({ "messages": messages })).status
+    };
+    assert_eq!([status("data", 7), status("data", 8), status("other", 1)], [200, 413, 413]);
 }
 
 #[test]
@@ -133,6 +144,34 @@ fn a_key_and_an_origin_are_checked() {
     );
     let by_default = SHARED.request(&format!("POST {CHAT}"), page, &hello(1).to_string());
     assert!(by_default.status == 403 && !by_default.head.contains("access-control"));
+}
+
+#[test]
+fn a_name_that_a_page_could_have_rebound_is_refused() {
+    let server = Fixture::start(1, |args| args.allow_host = vec!["LLM.example.org".into()]);
+    let status = |line, host: &str, more| server.request(line, &format!("Host: {host}\r\n{more}"), "{}").status;
+    let ours =
+        "localhost:1 127.0.0.1 [::1]:8080 [::ffff:127.0.0.1] strata:8080 host.docker.internal:80 llm.example.org.";
+    ours.split(' ').for_each(|host| assert_eq!(status("GET /props", host, ""), 200, "{host}"));
+    for host in ["example.com", "example.com.:8080", "localhost.example.com", "127.0.0.1.example.com"] {
+        assert_eq!([status("GET /props", host, ""), status("POST /tokenize", host, "")], [403; 2], "{host}");
+    }
+    let forwarded = "X-Forwarded-For: 192.0.2.1\r\n";
+    assert_eq!(["GET /props", "POST /tokenize"].map(|line| status(line, "example.com", forwarded)), [403, 200]);
+    assert_eq!(status("GET /props", "example.com", "Via: 1.1 proxy\r\n"), 200);
+
+    let keyed = Fixture::start(1, |args| args.api_key = Some("sesame".into()));
+    assert_eq!(keyed.request("GET /props", "Host: example.com\r\nx-api-key: sesame\r\n", "").status, 200);
+}
+
+#[test]
+fn a_body_that_never_comes_holds_nobody_s_place() {
+    let server = Fixture::start(1, |args| args.max_queue = 0);
+    let stalled = [(); 3].map(|()| std::net::TcpStream::connect(server.address).unwrap());
+    for mut stream in &stalled {
+        std::io::Write::write_all(&mut stream, b"POST /completion HTTP/1.1\r\nContent-Length: 9\r\n\r\n{").unwrap();
+    }
+    server.ask(CHAT, &hello(1));
 }
 
 #[test]

@@ -1,9 +1,145 @@
 //! Rewrites a conversation into one that a template can express, so that nothing in it is dropped.
 
+use std::collections::{HashMap, HashSet};
+
 use serde_json::{Value, json};
 
-use super::{Message, Role, Tool, ToolCall};
-use crate::ToolFormat;
+use super::abilities::Abilities;
+use super::renderer::Quote;
+use super::{Chat, Message, Role, Tool, ToolCall};
+use crate::tokenizer::PICTURE;
+use crate::{ReasoningFormat, Syntax, TextError, ToolFormat};
+
+/// What the user says in a chat that has lost its question, for a template that needs one.
+const CONTINUE: &str = "Continue.";
+
+/// `messages` of `chat` as the template can show them, with their content quoted.
+pub(super) fn adapted(
+    messages: &[Message],
+    chat: &Chat,
+    can: &Abilities,
+    syntax: Syntax,
+    quote: Quote,
+) -> Result<Vec<Message>, TextError> {
+    let mut messages = messages.to_vec();
+    let mut loader = Loader::new(&chat.tools);
+    for message in &mut messages {
+        message.content = quoted_content(message, quote)?;
+        message.content += &quote(&loader.describe(message));
+        if let Some(name) = message.name.as_ref().filter(|_| message.role == Role::User && !can.names) {
+            message.content = format!("{}: {}", quote(name), message.content);
+        }
+        // Mistral's templates have no field for it.
+        if let Some(reasoning) = message.reasoning.take_if(|_| syntax.thoughts == ReasoningFormat::Brackets) {
+            let [open, close] = syntax.thoughts.tags();
+            message.content = [open, &quote(&reasoning), close, &message.content].concat();
+        }
+    }
+    let first = messages.iter().position(|message| message.role != Role::System).unwrap_or(messages.len());
+    let asked = messages.iter().position(|message| message.role == Role::User);
+    if !chat.messages.is_empty() && asked.map_or(!can.no_user, |at| at > first && !can.assistant_first) {
+        messages.insert(first, Message::user(CONTINUE));
+    }
+    if !can.any_id {
+        shorten_ids(&mut messages);
+    }
+    if can.calls && !can.several_calls {
+        messages = one_call_at_a_time(&messages);
+    }
+    for message in &mut messages {
+        if !can.calls || !(can.text_beside_calls || message.content.is_empty()) {
+            inline_calls(message, syntax.tools, !can.any_id, quote);
+        }
+    }
+    let strays: Vec<bool> = answered(&messages).iter().map(Option::is_none).collect();
+    for (message, stray) in messages.iter_mut().zip(strays) {
+        if message.role == Role::Tool && (!can.results || (stray && !can.strays)) {
+            *message = Message::user(format!("<tool_response>\n{}\n</tool_response>", message.content));
+        }
+    }
+    if !can.tools && !chat.tools.is_empty() {
+        describe_tools(&mut messages, declared(&chat.tools).map(|tool| quote(&tool["function"].to_string())));
+    }
+    let in_tool_use = !chat.tools.is_empty() || messages.last().is_some_and(|last| last.role != Role::User);
+    Ok(with_systems(messages, if in_tool_use && !can.system_in_tool_use { Systems::None } else { can.systems }))
+}
+
+/// A message's text, with a mark for each picture.
+fn quoted_content(message: &Message, quote: Quote) -> Result<String, TextError> {
+    let (text, places) = (&message.content, message.pictures.iter().map(|picture| picture.at));
+    let ranges = [0].into_iter().chain(places.clone()).zip(places.chain([text.len()]));
+    let pieces: Option<Vec<_>> = ranges.map(|(start, end)| text.get(start..end).map(quote)).collect();
+    let misplaced = || TextError::Chat("a message's pictures must lie between its characters, in order".into());
+    Ok(pieces.ok_or_else(misplaced)?.join(PICTURE))
+}
+
+/// The tools for the head of the prompt. If all are deferred they stand there too, as the model would else not be told
+/// how to call any.
+pub(super) fn declared(tools: &[Tool]) -> impl Iterator<Item = Value> {
+    let all = tools.iter().all(|tool| tool.deferred);
+    tools.iter().filter(move |tool| all || !tool.deferred).map(declaration)
+}
+
+/// Describes each deferred tool at the first message that loads it.
+struct Loader<'a> {
+    tools: HashMap<&'a str, &'a Tool>,
+    described: HashSet<&'a str>,
+}
+
+impl<'a> Loader<'a> {
+    fn new(tools: &'a [Tool]) -> Self {
+        Self { tools: tools.iter().map(|tool| (tool.name.as_str(), tool)).collect(), described: HashSet::new() }
+    }
+
+    fn describe(&mut self, message: &Message) -> String {
+        let lines = message.loaded_tools.iter().map(|name| match self.tools.get(name.as_str()) {
+            Some(tool) if tool.deferred && self.described.insert(&tool.name) => {
+                format!("You can now call this function: {}", declaration(tool)["function"])
+            }
+            Some(_) => format!("You can call the function {name}, which is described above."),
+            None => format!("The function {name} is no longer available."),
+        });
+        let text = Vec::from_iter(lines).join("\n");
+        if text.is_empty() || message.content.is_empty() { text } else { format!("\n\n{text}") }
+    }
+}
+
+/// Gives every call and result an id of nine letters and digits, which is the same in every later turn.
+fn shorten_ids(messages: &mut [Message]) {
+    let shortened = |id: Option<&str>, place: (usize, usize)| match id {
+        Some(id) if id.len() == 9 && id.bytes().all(|byte| byte.is_ascii_alphanumeric()) => id.to_owned(),
+        _ => {
+            let text = id.map_or_else(|| format!("{place:?}"), str::to_owned);
+            format!("{:09x}", xxhash_rust::xxh3::xxh3_64(text.as_bytes()) >> 28)
+        }
+    };
+    for (at, message) in messages.iter_mut().enumerate() {
+        for (number, call) in message.tool_calls.iter_mut().enumerate() {
+            call.id = Some(shortened(call.id.as_deref(), (at, number)));
+        }
+        message.tool_call_id = message.tool_call_id.as_deref().map(|id| shortened(Some(id), (at, 0)));
+    }
+    let ids: Vec<_> = answered(messages).iter().map(|call| call.and_then(|call| call.id.clone())).collect();
+    for (at, (message, id)) in messages.iter_mut().zip(ids).enumerate().filter(|(_, (it, _))| it.role == Role::Tool) {
+        message.tool_call_id.get_or_insert_with(|| id.unwrap_or_else(|| shortened(None, (at, 0))));
+    }
+}
+
+/// Gives each call a message of its own, with its result after it. Llama 3 writes no text beside a call either.
+fn one_call_at_a_time(messages: &[Message]) -> Vec<Message> {
+    let mut parted = Vec::new();
+    for turn in messages.chunk_by(|_, next| next.role == Role::Tool) {
+        let (mut first, mut results) = (turn[0].clone(), turn[1..].iter().cloned());
+        let calls = std::mem::take(&mut first.tool_calls);
+        parted.extend((calls.is_empty() || !first.content.is_empty()).then_some(first));
+        for call in calls {
+            parted.push(Message { tool_calls: vec![call], ..Message::assistant("") });
+            parted.extend(results.next());
+        }
+        parted.extend(results);
+    }
+    parted
+}
 
 /// How many of the system messages keep their role. The rest are spoken by the user, where they stand: moving them
 /// to the front would change the start of the prompt, and all of it would have to be read again.
@@ -14,7 +150,7 @@ pub(super) enum Systems {
     None,
 }
 
-pub(super) fn with_systems(messages: &[Message], systems: Systems) -> Vec<Message> {
+pub(super) fn with_systems(messages: Vec<Message>, systems: Systems) -> Vec<Message> {
     let mut adapted: Vec<Message> = Vec::new();
     for message in messages {
         let leading = adapted.iter().all(|earlier| earlier.role == Role::System);
@@ -26,14 +162,14 @@ pub(super) fn with_systems(messages: &[Message], systems: Systems) -> Vec<Messag
         let joins = role == Role::System || (role == Role::User && !matches!(systems, Systems::All));
         match adapted.last_mut() {
             Some(last) if joins && last.role == role => last.content.extend(["\n\n", &message.content]),
-            _ => adapted.push(Message { role, ..message.clone() }),
+            _ => adapted.push(Message { role, ..message }),
         }
     }
     adapted
 }
 
 /// Describes the tools in the system message, and asks for calls in [`ToolFormat::Tagged`].
-pub(super) fn describe_tools(messages: &mut Vec<Message>, tools: impl Iterator<Item = String>) {
+fn describe_tools(messages: &mut Vec<Message>, tools: impl Iterator<Item = String>) {
     let text = format!(
         "You can call these functions:\n{}\n\nTo call one, write:\n<tool_call>\n\
          {{\"name\": \"the function's name\", \"arguments\": {{...}}}}\n</tool_call>",
@@ -46,36 +182,29 @@ pub(super) fn describe_tools(messages: &mut Vec<Message>, tools: impl Iterator<I
 }
 
 /// Moves a message's calls into its text, as the model would have written them.
-pub(super) fn inline_calls(message: &mut Message, format: ToolFormat, quote: &dyn Fn(&str) -> String) {
+fn inline_calls(message: &mut Message, format: ToolFormat, with_ids: bool, quote: Quote) {
     let calls = std::mem::take(&mut message.tool_calls);
     if calls.is_empty() {
         return;
     }
-    let calls: Vec<_> = calls.iter().map(|call| (call.name.as_str(), arguments(call))).collect();
-    let text = format.write(&calls, quote);
+    let calls: Vec<_> = calls
+        .iter()
+        .map(|call| (call.name.as_str(), call.id.as_deref().filter(|_| with_ids), arguments(call)))
+        .collect();
     let gap = if message.content.is_empty() { "" } else { "\n" };
-    message.content.extend([gap, &text]);
-}
-
-/// Has the user report a tool's result.
-pub(super) fn inline_result(message: &mut Message) {
-    if message.role == Role::Tool {
-        *message = Message::user(format!("<tool_response>\n{}\n</tool_response>", message.content));
-    }
+    message.content.extend([gap, &format.write(&calls, quote)]);
 }
 
 /// For each message, the call that it is the result of: the one with its id, or else the one in its place.
 pub(super) fn answered(messages: &[Message]) -> Vec<Option<&ToolCall>> {
-    let (mut calls, mut place) = (&[][..], 0);
     let mut answered = Vec::new();
-    for message in messages {
-        if message.role == Role::Tool {
-            let by_id = calls.iter().find(|call: &&ToolCall| call.id.is_some() && call.id == message.tool_call_id);
-            answered.push(by_id.or(calls.get(place)).or(calls.last()));
-            place += 1;
-        } else {
-            answered.push(None);
-            (calls, place) = (&message.tool_calls, 0);
+    for turn in messages.chunk_by(|_, next| next.role == Role::Tool) {
+        let calls = &turn[0].tool_calls;
+        let by_id: HashMap<_, _> = calls.iter().rev().filter_map(|call| Some((call.id.as_ref()?, call))).collect();
+        answered.push(None);
+        for (place, result) in turn[1..].iter().enumerate() {
+            let named = result.tool_call_id.as_ref().and_then(|id| by_id.get(id).copied());
+            answered.push(named.or(calls.get(place)).or(calls.last()));
         }
     }
     answered

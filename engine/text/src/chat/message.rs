@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
+use super::Effort;
+
 /// Who wrote a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -57,13 +59,25 @@ pub struct Message {
     pub tool_calls: Vec<ToolCall>,
     /// The call that a tool's message answers.
     pub tool_call_id: Option<String>,
+    /// Tells apart several who speak in one role.
+    pub name: Option<String>,
+    /// The names of [deferred](Tool::deferred) tools that are described at its end.
+    pub loaded_tools: Vec<String>,
 }
 
 impl Message {
     /// A message of text alone.
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        let (content, pictures) = (content.into(), Vec::new());
-        Self { role, content, pictures, reasoning: None, tool_calls: Vec::new(), tool_call_id: None }
+        Self {
+            role,
+            content: content.into(),
+            pictures: Vec::new(),
+            reasoning: None,
+            tool_calls: Vec::new(),
+            tool_call_id: None,
+            name: None,
+            loaded_tools: Vec::new(),
+        }
     }
 
     /// Instructions.
@@ -115,12 +129,19 @@ pub struct Tool {
     pub description: String,
     /// The JSON schema of its arguments.
     pub parameters: Value,
+    /// Arguments that do not fit the schema make no call.
+    pub strict: bool,
+    /// It is described where a message [loads it](Message::loaded_tools), so that the prompt's start stays the same.
+    pub deferred: bool,
+    /// A Lark grammar for its only argument, a string. The server enforces it in forms that write strings unescaped.
+    pub grammar: Option<String>,
 }
 
 impl Tool {
     /// A function whose arguments follow the JSON schema `parameters`.
     pub fn new(name: impl Into<String>, description: impl Into<String>, parameters: Value) -> Self {
-        Self { name: name.into(), description: description.into(), parameters }
+        let (name, description) = (name.into(), description.into());
+        Self { name, description, parameters, strict: false, deferred: false, grammar: None }
     }
 }
 
@@ -151,8 +172,14 @@ pub struct Chat {
     pub messages: Vec<Message>,
     /// The functions on offer.
     pub tools: Vec<Tool>,
-    /// Switches reasoning on or off, in models that have it. `None` leaves the choice to the template.
+    /// Switches reasoning on or off, in models that have it. `None` follows the effort, and is on without one.
     pub enable_thinking: Option<bool>,
+    /// How hard to reason. `None` leaves the choice to the template.
+    pub reasoning_effort: Option<Effort>,
+    /// With `Some(false)`, the prompt does not open the assistant's turn.
+    pub add_generation_prompt: Option<bool>,
+    /// With `Some(false)`, a last message of the assistant is a finished turn.
+    pub continue_final_message: Option<bool>,
     /// Further variables for the template, such as `preserve_thinking`.
     pub arguments: Map<String, Value>,
 }

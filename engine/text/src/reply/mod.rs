@@ -1,15 +1,21 @@
 //! Splits a model's reply into reasoning, answer and tool calls. The result does not depend on how the text is cut
 //! into pieces.
 
+mod call;
 mod forms;
 mod literal;
+mod output;
 mod parser;
+mod quoting;
 mod scan;
+mod schema;
+mod stream;
 mod tags;
 mod value;
 
 pub use self::forms::ToolFormat;
-pub use self::parser::ReplyParser;
+pub use self::parser::{OpenCall, ReplyParser};
+pub use self::stream::ReplyStream;
 use crate::ToolCall;
 
 /// How the reply to a prompt is written: how it marks reasoning and calls of tools.
@@ -37,7 +43,8 @@ impl Syntax {
     /// The markers that the parser must see, even where they are control tokens.
     pub fn markers(self) -> Vec<&'static str> {
         let form = self.tools.form();
-        [&self.thoughts.tags(), &[forms::CALL, forms::CALL_END, form.open, form.close][..], form.tokens].concat()
+        [&self.thoughts.tags(), &[forms::CALL, forms::CALL_END, form.open][..], form.close.as_slice(), form.tokens]
+            .concat()
     }
 }
 
@@ -60,6 +67,8 @@ pub enum ReasoningFormat {
     Think,
     /// Gemma 4: from `<|channel>thought` to `<channel|>`, anywhere in the reply.
     Channel,
+    /// Mistral: from `[THINK]` to `[/THINK]`, at the start of the reply.
+    Brackets,
 }
 
 impl ReasoningFormat {
@@ -68,19 +77,27 @@ impl ReasoningFormat {
         match self {
             Self::Think => ["<think>", "</think>"],
             Self::Channel => ["<|channel>", "<channel|>"],
+            Self::Brackets => ["[THINK]", "[/THINK]"],
         }
     }
 
     /// What may follow the opening token, and is no part of the reasoning.
     pub(crate) fn label(self) -> &'static str {
         match self {
-            Self::Think => "",
+            Self::Think | Self::Brackets => "",
             Self::Channel => "thought",
         }
     }
 
+    /// What a model writes before its reasoning.
+    pub(crate) fn opening(self) -> String {
+        [self.tags()[0], self.label(), if self == Self::Brackets { "" } else { "\n" }].concat()
+    }
+
     pub(crate) fn of_template(source: &str) -> Option<Self> {
-        [Self::Channel, Self::Think].into_iter().find(|format| format.tags().iter().any(|tag| source.contains(tag)))
+        [Self::Channel, Self::Brackets, Self::Think]
+            .into_iter()
+            .find(|format| format.tags().iter().any(|tag| source.contains(tag)))
     }
 
     /// How the reply to this prompt starts.
@@ -131,15 +148,4 @@ impl Extend<Delta> for Reply {
             }
         }
     }
-}
-
-/// The outcome of reading on in a call.
-enum Progress {
-    /// The call goes on.
-    Waiting,
-    Done,
-    /// It is cut short or malformed. Its JSON stays open, so that nobody runs half a call.
-    Broken,
-    /// What began like a call is not one. This is the text that was taken.
-    NotACall(String),
 }

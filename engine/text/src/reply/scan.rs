@@ -48,9 +48,27 @@ impl<'a> Scan<'a> {
         }
     }
 
+    /// Whether one of `markers` comes next.
+    pub fn sees(mut self, markers: &[&'static str]) -> Found<bool> {
+        Self::succeeds(self.one_of(markers))
+    }
+
+    /// Whether something was found, once that is sure.
+    pub fn succeeds<T>(found: Found<T>) -> Found<bool> {
+        match found {
+            Err(Miss::Unsure) => Err(Miss::Unsure),
+            found => Ok(found.is_ok()),
+        }
+    }
+
     pub fn spaces(&mut self) -> &mut Self {
         self.rest = self.rest.trim_start();
         self
+    }
+
+    /// Whether the text ends here for good.
+    pub fn is_over(&self) -> bool {
+        self.ended && self.rest.is_empty()
     }
 
     pub fn char(&mut self) -> Found<char> {

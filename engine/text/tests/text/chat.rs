@@ -61,6 +61,10 @@ fn a_template_that_loops_or_grows_without_end_is_stopped() {
         let each = format!("{{% for i in range({times}) %}}{{%- set n.x = {step} -%}}{{% endfor %}}");
         format!("{{% set n = namespace(x={start}) %}}{each}{{{{ {end} }}}}")
     };
+    let doubled = |step: &str, end: &str| {
+        let steps = format!("{{% set c = a %}}{{% set a = b %}}{{% set b = c %}}{{% set a = {step} %}}").repeat(120);
+        format!("{{% set a = [1] %}}{{% set b = [1] %}}{steps}{{{{ {end} }}}}")
+    };
     let looped =
         |body| format!("{{% for a in range(9999) %}}{{% for b in range(9999) %}}{body}{{% endfor %}}{{% endfor %}}");
     for (source, cause) in [
@@ -75,7 +79,18 @@ fn a_template_that_loops_or_grows_without_end_is_stopped() {
         (grown("[1]", "n.x + n.x", 60, "n.x | string"), "fuel"),
         (grown("[1]", "[n.x, n.x]", 60, "n.x ~ ''"), "fuel"),
         (grown("[1]", "[n.x]", 99_999, "n.x"), "nested"),
-        (grown("1", "n", 1, "n"), "nested"),
+        (grown("1", "n", 999, "n"), "nested"),
+        (doubled("[a, a]", "a == b"), "fuel"),
+        (doubled("{'k': a, 'l': a}", "a != b"), "fuel"),
+        (doubled("(a, a)", "a in [b]"), "fuel"),
+        (doubled("dict(k=a, l=a)", "[a, b] | unique | list | length"), "fuel"),
+        (doubled("[a] * 2", "[a, b] | sort | length"), "fuel"),
+        (doubled("[a] + [a]", "a is eq b"), "fuel"),
+        (doubled("a | chain(a)", "a | join"), "fuel"),
+        (doubled("a | zip(a)", "a < b"), "fuel"),
+        (doubled("namespace(k=a, l=a)", "a ~ b"), "fuel"),
+        ("{% macro f(a, n) %}{{ f([a, a], n - 1) if n else a == a[:] }}{% endmacro %}{{ f([], 60) }}".into(), "fuel"),
+        ("{{ [[[[0] * 9999] * 9999] * 9999] == [[[[0] * 9999] * 9999] * 9999] }}".into(), "fuel"),
         ("{{ [1] * 99999999 }}".into(), "fuel"),
         ("{{ ([1] * 99999999) | tojson }}".into(), "fuel"),
         ("{{ (',' * 9999999).split(',') | length }}".into(), "fuel"),
@@ -105,6 +120,15 @@ fn assignments_keep_their_meaning() {
         (r#"{%+ set a = {'k': {'%}': "\"%}"}}-%}  {{ a.k['%}'] }}"#, "\"%}"),
         ("{% set a | indent(width=1) %}x\ny{% endset %}{{ a }}", "x\n y"),
         ("{# ' #}{{ '{% set a = 1 %}' }}{% raw %}{% set ' = 1 %}{% endraw %}", "{% set a = 1 %}{% set ' = 1 %}"),
+        (
+            "{{ 2 - (3 - 1) }} {{ -2 ** 2 }} {{ 'a' ~ 1 ~ (2 + 3) }} {{ not 1 in [1] }} {{ 1 < 2 < 2 }}",
+            "0 4 a15 False False",
+        ),
+        (
+            "{% for k, v in {'a': 1, 'b': 2}.items() if v > 1 %}{{ k }}{% else %}-{% endfor %}{{ 'abc'[::-1][1:] }}",
+            "bba",
+        ),
+        ("{% macro f(a, b=2) %}{{ a * b }}{{ caller() }}{% endmacro %}{% call f(3) %}é\\{% endcall %}", "6é\\"),
         ("{%- generation -%} a {%endgeneration%}", "a "),
     ] {
         assert_eq!(rendered(&template(source), &Chat::default()), expected, "{source}");
@@ -130,9 +154,11 @@ fn arguments_reach_the_template_and_a_last_answer_is_continued() {
     let mut answer = Message::assistant("a");
     answer.reasoning = Some("r".into());
     let mut chat = Chat::from(vec![Message::user("u"), answer, Message::user("v"), Message::assistant("The")]);
-    assert_eq!(rendered(&strict(), &chat), "«user\nu»«assistant\na»«user\nv»«assistant\n<think></think>The");
-    chat.arguments.insert("preserve_thinking".into(), true.into());
     assert!(rendered(&strict(), &chat).contains("<think>r</think>"));
+    for name in ["preserve_thinking", "preserve_reasoning"] {
+        chat.arguments = [(name.into(), false.into())].into_iter().collect();
+        assert_eq!(rendered(&strict(), &chat), "«user\nu»«assistant\na»«user\nv»«assistant\n<think></think>The");
+    }
 }
 
 #[test]
@@ -170,6 +196,7 @@ fn the_form_of_calls_is_told_from_the_template() {
         ("'<' + '｜DSML｜' + 'tool_calls>'", ToolFormat::Dsml),
         ("'<' + '｜DSML｜' + 'function_calls>'", ToolFormat::Tagged),
         ("List of tools: [", ToolFormat::Python),
+        ("[TOOL_CALLS]name[ARGS]", ToolFormat::Mistral),
     ] {
         assert_eq!(template(&format!("{sign}{{{{ tools | tojson }}}}")).syntax().tools, format, "{sign}");
     }
@@ -191,9 +218,9 @@ fn a_template_like_gemmas_gets_named_results_and_an_open_turn() {
     let reasoning = |chat: &Chat| template.encode(&tokenizer(), chat).unwrap().syntax.reasoning;
     let mut chat = Chat::from(vec![Message::user("u"), Message::new(Role::Tool, "stray")]);
     assert!(rendered(&template, &chat).contains("stray"));
-    assert_eq!((reasoning(&chat), template.syntax().thoughts), (Reasoning::Off, ReasoningFormat::Channel));
-    chat.enable_thinking = Some(true);
-    assert_eq!(reasoning(&chat), Reasoning::Optional);
+    assert_eq!((reasoning(&chat), template.syntax().thoughts), (Reasoning::Optional, ReasoningFormat::Channel));
+    chat.enable_thinking = Some(false);
+    assert_eq!(reasoning(&chat), Reasoning::Off);
 
     let mut chat = tool_use("x");
     chat.messages[1].tool_calls.push(ToolCall::new(Some("2".into()), "g", "{}"));

@@ -1,28 +1,11 @@
-//! The forms of LFM2, Gemma 4, DeepSeek-V4 and GLM.
+//! What is particular to each form of call.
 
-use proptest::prelude::*;
-use serde_json::{Map, Value, json};
+use serde_json::json;
 use strata_text::Reasoning::{Off, Open, Optional};
-use strata_text::ToolFormat::{Dsml, Gemma, Glm, Python, Xml};
-use strata_text::{Delta, Reasoning, Reply, ReplyParser, Tool, ToolFormat};
+use strata_text::ToolFormat::{Dsml, Gemma, Glm, Mistral, Python, Tagged, Xml};
 
-use crate::reply::{check, cut, parse, parser, seeded, syntax};
-
-const FORMS: [ToolFormat; 5] = [Xml, Python, Gemma, Dsml, Glm];
-
-fn python(calls: &str) -> String {
-    format!("<|tool_call_start|>[{calls}]<|tool_call_end|>")
-}
-
-/// `«` stands for Gemma's quote.
-fn gemma(call: &str) -> String {
-    format!("<|tool_call>call:{call}<tool_call|>").replace('«', "<|\"|>")
-}
-
-/// `§` stands for DeepSeek's token.
-fn dsml(invokes: &str) -> String {
-    format!("<§tool_calls>\n{invokes}</§tool_calls>").replace('§', "｜DSML｜")
-}
+use crate::reply::check;
+use crate::written::{NEMO, dsml, gemma, python};
 
 #[test]
 fn python_literals_become_json() {
@@ -78,135 +61,65 @@ fn what_only_starts_like_a_call_stays_text() {
         (Gemma, gemma("f")),
         (Dsml, dsml("<§invoke>")),
         (Dsml, "<｜DSML｜invoke name=\"g\">".to_owned()),
+        (Mistral, "[TOOL_CALLS] starts a call".to_owned()),
     ] {
         check(Off, format, &text, json!(["", text]));
     }
 }
 
 #[test]
-fn a_malformed_call_is_left_open_and_the_next_is_read() {
-    for (format, bad, good) in [
-        (Python, python("f(n=1, g(2))"), python("f()")),
-        (Gemma, gemma("f{n:1"), gemma("f{}")),
-        (Gemma, gemma("f{o:[1}"), gemma("f{}")),
-        (Glm, "<tool_call>f<arg_key>n</arg_key>1</tool_call>".to_owned(), "<tool_call>f</tool_call>".to_owned()),
-    ] {
-        let [first, second] = &parse(parser(Off, format), [&bad, &good]).calls[..] else { panic!("{bad}") };
-        assert!(serde_json::from_str::<Value>(&first.arguments).is_err_and(|error| error.is_eof()), "{bad}");
-        assert_eq!(second.arguments, "{}");
+fn mistral_reasons_in_brackets_and_may_name_its_calls() {
+    let text = r#"[THINK]hm[/THINK]Look.[TOOL_CALLS]f[ARGS]{"s": "[ARGS]"}[TOOL_CALLS]g[CALL_ID]a1b2c3d4e[ARGS]{}"#;
+    check(Optional, Mistral, text, json!(["hm", "Look.", ["f", { "s": "[ARGS]" }], ["g", {}]]));
+    let text = r#"[TOOL_CALLS][{"name": "f", "arguments": {"n": 1}, "id": "a1b2c3d4e"}]"#;
+    for format in [NEMO, Mistral] {
+        check(Off, format, text, json!(["", "", ["f", { "n": 1 }]]));
     }
 }
 
 #[test]
-fn strings_stream_and_half_a_value_is_never_closed() {
-    for format in FORMS {
-        let text = written(format, json!({ "s": "/home/ada" }).as_object().unwrap());
-        let mut parser = parser(Off, format);
-        let deltas = parser.push(&text[..text.find("/ada").unwrap()]);
-        assert_eq!(deltas, [Delta::Call("f".into()), Delta::Arguments("{\"s\":\"/home".into())], "{format:?}");
-        assert_eq!(parser.finish(), []);
+fn slips_whose_meaning_is_plain_are_repaired() {
+    let xml = |parameters: &str| format!("<tool_call>\n<function=note>\n{parameters}</function>\n</tool_call>");
+    let glm = |pairs: &str| format!("<tool_call>note<arg_key>path</arg_key>{pairs}");
+    let tagged = |arguments: &str| format!("<tool_call>{{\"name\": \"note\", \"arguments\": {arguments}");
+    let parameter = |key: &str| format!("<§parameter name=\"{key}\" string=\"true\">");
+    let (path, text) = (parameter("path"), parameter("text"));
+    for (format, slip) in [
+        (Xml, xml("<parameter=path>\na.txt\n<parameter=text>\nBuy milk.\n</parameter>\n")),
+        (Xml, xml("<parameter=path>\na.txt\n</parameter>\n<parameter=text>\nBuy milk.\n")),
+        (Xml, xml("<parameter=path>\na.txt\n<parameter=text>\nBuy milk.\n")),
+        (Xml, xml("<parameter=path>a.txt<parameter=text>Buy milk.</parameter>")),
+        (Xml, xml("<parameter=path>\na.txt\n</path>\n<parameter=text>\nBuy milk.\n</param>\n")),
+        (Xml, xml("<parameter name=\"path\">a.txt</parameter><parameter=text\nBuy milk.\n</parameter>")),
+        (Xml, "<function=note><parameter=path>a.txt</parameter><parameter=text>Buy milk.</parameter>\n".into()),
+        (Glm, glm("<arg_value>a.txt<arg_key>text</arg_key><arg_value>Buy milk.</tool_call>")),
+        (Glm, glm("a.txt</arg_value><arg_key>text<arg_value>Buy milk.</arg_value>")),
+        (Dsml, dsml(&format!("<§invoke name=\"note\">\n{path}a.txt\n{text}Buy milk.\n</§invoke>\n"))),
+        (Tagged, tagged(r#"{"path": "a.txt", "text": "Buy milk."}</tool_call>"#)),
+        (Tagged, tagged(r#"{"path": "a.txt" "text": "Buy milk.",}}}</tool_call>"#)),
+        (Tagged, tagged(r#"{"path": "a.txt"}, "text": "Buy milk."}</tool_call>"#)),
+        (Tagged, tagged("{'path': 'a.txt', text: 'Buy milk.'}}")),
+        (Tagged, xml("<parameter=path>\na.txt\n</parameter>\n<parameter=text>\nBuy milk.\n</parameter>\n")),
+        (Mistral, r#"[TOOL_CALLS]note{"path": "a.txt", "text": "Buy milk.""#.into()),
+        (Python, python(r#"note(path="a.txt" text="Buy milk.""#)),
+        (Gemma, gemma("note{path:«a.txt«,text:\"Buy milk.\"")),
+    ] {
+        check(Off, format, &slip, json!(["", "", ["note", { "path": "a.txt", "text": "Buy milk." }]]));
     }
 }
 
-/// A call of `f`, as the form's template writes it.
-fn written(format: ToolFormat, arguments: &Map<String, Value>) -> String {
-    fn gemma_value(value: &Value) -> String {
-        let joined = |items: Vec<String>| items.join(",");
-        match value {
-            Value::String(text) => format!("«{text}«"),
-            Value::Array(items) => format!("[{}]", joined(items.iter().map(gemma_value).collect())),
-            Value::Object(map) => {
-                format!("{{{}}}", joined(map.iter().map(|(key, it)| format!("{key}:{}", gemma_value(it))).collect()))
-            }
-            other => other.to_string(),
-        }
-    }
-    let each = |write: fn(&str, &Value, String) -> String| -> Vec<String> {
-        let bare = |value: &Value| value.as_str().map_or(value.to_string(), str::to_owned);
-        arguments.iter().map(|(key, value)| write(key, value, bare(value))).collect()
-    };
-    match format {
-        Python => python(&format!("f({})", each(|key, value, _| format!("{key}={value}")).join(", "))),
-        Gemma => gemma(&format!("f{}", gemma_value(&arguments.clone().into()))),
-        Dsml => {
-            let values = each(|key, value, text| {
-                format!("<§parameter name=\"{key}\" string=\"{}\">{text}</§parameter>\n", value.is_string())
-            });
-            dsml(&format!("<§invoke name=\"f\">\n{}</§invoke>\n", values.concat()))
-        }
-        Glm => {
-            let values = each(|key, _, text| format!("<arg_key>{key}</arg_key><arg_value>{text}</arg_value>"));
-            format!("<tool_call>f{}</tool_call>", values.concat())
-        }
-        _ => {
-            let values = each(|key, _, text| format!("<parameter={key}>\n{text}\n</parameter>\n"));
-            format!("<tool_call>\n<function=f>\n{}</function>\n</tool_call>", values.concat())
-        }
-    }
-}
-
-fn arguments() -> impl Strategy<Value = Map<String, Value>> {
-    let text = "(true|None|<think>|[\"'\\\\,:=(){}\\[\\]<>|/ \n\t\u{1}1né😀]){0,8}";
-    let leaf = prop_oneof![
-        text.prop_map(Value::from),
-        any::<Option<bool>>().prop_map(Value::from),
-        any::<i64>().prop_map(Value::from),
-        (-1e9..1e9).prop_map(Value::from),
-    ];
-    let members = |value| prop::collection::vec(("[a-z_][a-z1-]{0,2}", value), 0..4).prop_map(Map::from_iter);
-    let value = leaf.prop_recursive(3, 12, 3, move |inner| {
-        prop_oneof![
-            prop::collection::vec(inner.clone(), 0..3).prop_map(Value::from),
-            members(inner).prop_map(Value::from)
-        ]
-    });
-    members(value.boxed())
-}
-
-/// The reply to a prompt that offers an `f` whose strings are those among `arguments`.
-fn reply(format: ToolFormat, reasoning: Reasoning, arguments: &Map<String, Value>, pieces: Vec<String>) -> Reply {
-    let strings = arguments.iter().filter(|(_, value)| value.is_string());
-    let properties: Value = strings.map(|(key, _)| (key.clone(), json!({ "type": "string" }))).collect();
-    let tool = Tool::new("f", "", json!({ "properties": properties }));
-    parse(ReplyParser::new(syntax(reasoning, format), &[tool]), pieces)
-}
-
-proptest! {
-    #![proptest_config(seeded(3000))]
-
-    #[test]
-    fn any_arguments_come_back_from_any_split(
-        format in prop::sample::select(&FORMS[..]),
-        arguments in arguments(),
-        lengths in prop::collection::vec(1..9usize, 1..8),
-    ) {
-        let text = written(format, &arguments).repeat(2);
-        let reply = reply(format, Off, &arguments, cut(&text, &lengths));
-        prop_assert_eq!((reply.text.as_str(), reply.calls.len()), ("", 2));
-        for call in reply.calls {
-            prop_assert_eq!(&serde_json::from_str::<Map<_, _>>(&call.arguments).unwrap(), &arguments);
-        }
-    }
-
-    #[test]
-    fn a_damaged_call_gives_json_or_the_start_of_it_from_any_split(
-        format in prop::sample::select(&FORMS[..]),
-        reasoning in prop::sample::select(&[Off, Optional, Open][..]),
-        arguments in arguments(),
-        edits in prop::collection::vec((any::<prop::sample::Index>(), 0..12usize, "[\"'\\\\,=(){}\\[\\]< \nu]{0,2}"), 1..4),
-        lengths in prop::collection::vec(1..9usize, 1..8),
-    ) {
-        let mut chars: Vec<char> = written(format, &arguments).repeat(2).chars().collect();
-        for (at, removed, added) in edits {
-            let at = at.index(chars.len() + 1);
-            chars.splice(at..chars.len().min(at + removed), added.chars());
-        }
-        let text = String::from_iter(chars);
-        let split = reply(format, reasoning, &arguments, cut(&text, &lengths));
-        prop_assert_eq!(&split, &reply(format, reasoning, &arguments, vec![text]));
-        for call in split.calls {
-            let parsed = serde_json::from_str::<Map<_, _>>(&call.arguments);
-            prop_assert!(parsed.err().is_none_or(|error| error.is_eof()), "{}", call.arguments);
-        }
+#[test]
+fn a_call_beyond_repair_stays_text_and_the_next_is_read() {
+    let tagged = |arguments: &str| format!("<tool_call>{{\"name\": \"f\", \"arguments\": {arguments}}}</tool_call>");
+    for (format, bad, good) in [
+        (Python, python("f(n=1, g(2))"), python("f()")),
+        (Gemma, gemma("f{o:[1}"), gemma("f{}")),
+        (Glm, "<tool_call>f<arg_value>1</arg_value></tool_call>".to_owned(), "<tool_call>f</tool_call>".to_owned()),
+        (Tagged, tagged(r#"{"s": "say "hi" to her"}"#), tagged("{}")),
+        (Tagged, tagged(r#"{"n": 1, "n": 2}"#), tagged("{}")),
+        (Tagged, tagged("{...}"), tagged("{}")),
+        (Mistral, r#"[TOOL_CALLS]f[ARGS]{"n": 1}, "s": "a"}"#.to_owned(), "[TOOL_CALLS]f[ARGS]{}".to_owned()),
+    ] {
+        check(Off, format, &format!("{bad}\n{good}"), json!(["", bad, ["f", {}]]));
     }
 }

@@ -1,10 +1,13 @@
 //! Tests of tokenizers, templates and parsers, on vocabularies that are small enough to read.
 
+mod agents;
+mod calls;
 mod chat;
 mod forms;
 mod reply;
 mod stream;
 mod tokenizer;
+mod written;
 
 use strata_gguf::Metadata;
 use strata_text::Tokenizer;

@@ -2,13 +2,17 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 use strata_text::Reasoning::{Off, Open, Optional};
-use strata_text::ToolFormat::{Bare, Dsml, Gemma, Glm, List, Python, Tagged, Xml};
+use strata_text::ToolFormat::{Bare, Dsml, Gemma, Glm, Mistral, Python, Tagged, Xml};
 use strata_text::{Reasoning, ReasoningFormat, Reply, ReplyParser, Syntax, Tool, ToolFormat};
 
-const GRANITE: ToolFormat = List("<|tool_call|>");
+use crate::written::{FORMS, GRANITE};
 
 pub fn syntax(reasoning: Reasoning, tools: ToolFormat) -> Syntax {
-    let thoughts = if tools == Gemma { ReasoningFormat::Channel } else { ReasoningFormat::Think };
+    let thoughts = match tools {
+        Gemma => ReasoningFormat::Channel,
+        Mistral => ReasoningFormat::Brackets,
+        _ => ReasoningFormat::Think,
+    };
     Syntax::new(reasoning, thoughts, tools)
 }
 
@@ -21,7 +25,10 @@ pub fn parser(reasoning: Reasoning, tools: ToolFormat) -> ReplyParser {
         "maybe": { "anyOf": [{ "type": "string" }, { "type": "null" }] },
     });
     let parameters = json!({ "type": "object", "properties": properties, "$defs": { "o": { "type": "object" } } });
-    ReplyParser::new(syntax(reasoning, tools), &[Tool::new("f", "", parameters)])
+    let text = json!({ "type": "string" });
+    let note = json!({ "properties": { "path": text, "text": text }, "required": ["path", "text"] });
+    let declared = [("f", parameters), ("g", json!({})), ("g.h", json!({})), ("note", note)];
+    ReplyParser::new(syntax(reasoning, tools), &declared.map(|(name, parameters)| Tool::new(name, "", parameters)))
 }
 
 /// Pieces with these numbers of characters, by turns.
@@ -32,7 +39,7 @@ pub fn cut(text: &str, lengths: &[usize]) -> Vec<String> {
 }
 
 pub fn seeded(cases: u32) -> ProptestConfig {
-    ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::with_cases(cases) }
+    ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::with_cases(cases) }
 }
 
 pub fn parse(mut parser: ReplyParser, pieces: impl IntoIterator<Item = impl AsRef<str>>) -> Reply {
@@ -48,12 +55,12 @@ pub fn parse(mut parser: ReplyParser, pieces: impl IntoIterator<Item = impl AsRe
 #[track_caller]
 pub fn check(reasoning: Reasoning, format: ToolFormat, text: &str, expected: Value) {
     let reply = parse(parser(reasoning, format), [text]);
-    assert_eq!(reply, parse(parser(reasoning, format), text.chars().map(String::from)));
+    assert_eq!(reply, parse(parser(reasoning, format), text.chars().map(String::from)), "{text}");
     let mut found = vec![json!(reply.reasoning), json!(reply.text)];
     for call in reply.calls {
         found.push(json!([call.name, serde_json::from_str::<Value>(&call.arguments).unwrap()]));
     }
-    assert_eq!(Value::from(found), expected);
+    assert_eq!(Value::from(found), expected, "{text}");
 }
 
 fn xml(parameters: &[(&str, &str)]) -> String {
@@ -86,7 +93,9 @@ fn calls_are_found_after_prose_and_inside_unclosed_reasoning() {
     let two = format!("hm</think>Let me look.\n\n{call}\n{}\n", xml(&[]));
     check(Open, Xml, &two, json!(["hm", "Let me look.", parsed, ["f", {}]]));
     check(Open, Xml, &format!("hm\n{call}"), json!(["hm", "", parsed]));
-    check(Open, Xml, &format!("hm\n{call}\n</think>\nDone"), json!(["hm", "Done", parsed]));
+    check(Open, Xml, &format!("hm\n{call}\n</think>\nDone"), json!([format!("hm\n{call}"), "Done"]));
+    check(Open, Xml, &format!("hm\n{call}\n</think>\n"), json!(["hm", "", parsed]));
+    check(Open, Xml, &format!("{call}</think>{call}"), json!([call, "", parsed]));
     check(Off, Xml, &call["<tool_call>".len()..], json!(["", "", parsed]));
 }
 
@@ -115,9 +124,8 @@ fn what_only_starts_like_a_call_stays_text() {
 /// A form, and text made of its parts.
 fn fragments() -> impl Strategy<Value = (ToolFormat, String)> {
     let common = "<think>¦</think>¦<tool_call>¦</tool_call>¦{\"name\":\"f\",\"arguments\":{¦{\"name\":\"f\"}¦\
-                  {¦}¦[¦]¦,¦\"¦\\¦<¦>¦\n¦ ¦é¦1¦f";
-    let forms = prop::sample::select(&[Xml, Tagged, GRANITE, Bare, Python, Gemma, Dsml, Glm][..]);
-    (forms, prop::collection::vec(any::<prop::sample::Index>(), 0..16)).prop_map(move |(format, choices)| {
+                  `¦```¦\n\n¦{¦}¦[¦]¦,¦\"¦\\¦<¦>¦\n¦ ¦é¦1¦f";
+    (prop::sample::select(&FORMS[..]), prop::collection::vec(any::<prop::sample::Index>(), 0..16)).prop_map(move |(format, choices)| {
         let own = match format {
             Python => "<|tool_call_start|>¦<|tool_call_end|>¦<|tool_call_start|>[f(¦<|tool_call_start|>[f(s='¦g(¦n=¦'¦\
                        ')¦)¦\\u00e9¦\\ud83d",
@@ -127,6 +135,7 @@ fn fragments() -> impl Strategy<Value = (ToolFormat, String)> {
                      <｜DSML｜invoke name=\"f\"><｜DSML｜parameter name=\"s\" string=\"true\">¦</｜DSML｜parameter>¦\
                      <｜DSML｜parameter name=\"n\" string=\"false\">¦<｜DSML｜parameter",
             Glm => "<tool_call>f<arg_key>s</arg_key><arg_value>¦<arg_key>n</arg_key>¦<arg_key>¦<arg_value>¦</arg_value>",
+            Mistral => "[THINK]¦[/THINK]¦[TOOL_CALLS]¦[ARGS]¦[CALL_ID]¦[TOOL_CALLS]f[ARGS]{¦[TOOL_CALLS]f[ARGS]{}¦\"s\":",
             _ => "<|tool_call|>¦<function=f>¦<function=¦</function>¦<parameter=s>¦<parameter=n>¦<parameter=¦\
                   </parameter>¦<tool_call><function=f><parameter=s>",
         };

@@ -6,7 +6,11 @@ use minijinja::{Error, State};
 
 pub(super) fn strftime_now(state: &State, format: &str) -> Result<String, Error> {
     state.consume_fuel(format.len() as u64)?;
-    Ok(strftime(format, SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs())))
+    Ok(today(format))
+}
+
+pub(in crate::chat) fn today(format: &str) -> String {
+    strftime(format, SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs()))
 }
 
 /// Formats a Unix time in UTC, with the directives that templates use.

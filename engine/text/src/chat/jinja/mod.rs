@@ -3,13 +3,17 @@
 mod budget;
 mod date;
 mod json;
+mod metered;
 mod source;
+
+use std::sync::Arc;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::ValueKind;
-use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 
 use self::budget::Budget;
+pub(super) use self::date::today;
 use crate::TextError;
 
 const NAME: &str = "chat";
@@ -17,9 +21,11 @@ const NAME: &str = "chat";
 /// A template's own message is cut to this many characters.
 const MAX_MESSAGE: usize = 600;
 
+/// Says whether a template goes on after `raise_exception` with this message.
+pub(super) type Waives = dyn Fn(&str) -> bool + Send + Sync;
+
 pub(super) fn compile(source: &str) -> Result<Environment<'static>, TextError> {
     let mut environment = Environment::new();
-    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(failure)?);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_unknown_method_callback(|state, value, method, arguments| {
         budget::charge_method(state, value, method, arguments)?;
@@ -31,17 +37,25 @@ pub(super) fn compile(source: &str) -> Result<Environment<'static>, TextError> {
     });
     environment.set_debug(false);
     environment.add_filter("tojson", json::tojson);
-    environment.add_filter(source::ASSIGNED, |state: &State, value: &Value| {
-        budget::charge(state, value).map(|()| value.clone())
-    });
-    environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
+    budget::install(&mut environment);
     environment.add_function("strftime_now", date::strftime_now);
-    source::prepare(source).and_then(|source| environment.add_template_owned(NAME, source)).map_err(failure)?;
+    let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(failure)?;
+    let source = source::prepare(source).map_err(failure)?;
+    let metered = minijinja::machinery::parse(&source, NAME, syntax).and_then(|template| metered::metered(&template));
+    metered.and_then(|source| environment.add_template_owned(NAME, source)).map_err(failure)?;
     Ok(environment)
 }
 
-pub(super) fn render(environment: &Environment<'static>, context: Value) -> Result<String, TextError> {
+pub(super) fn render(
+    environment: &Environment<'static>,
+    context: Value,
+    waives: Arc<Waives>,
+) -> Result<String, TextError> {
     let (mut environment, budget) = (environment.clone(), Budget::of(&context).map_err(failure)?);
+    environment.add_function("raise_exception", move |message: &Value| match message.as_str() {
+        Some(message) if waives(message) => Ok(""),
+        _ => Err(invalid(message.to_string())),
+    });
     environment.set_fuel(Some(budget.fuel));
     let text = environment.get_template(NAME).and_then(|template| template.render(context)).map_err(failure)?;
     if text.len() > budget.output_bytes {

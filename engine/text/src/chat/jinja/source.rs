@@ -1,11 +1,8 @@
-//! What is done to a template's text before it is compiled.
+//! What is done to a template's text before it is parsed.
 
 use minijinja::Error;
 
 use super::invalid;
-
-/// The filter that every assignment goes through.
-pub(super) const ASSIGNED: &str = "weighed";
 
 const MAX_BYTES: usize = 1 << 20;
 
@@ -29,12 +26,12 @@ pub(super) fn prepare(source: &str) -> Result<String, Error> {
             continue;
         }
         let body = without_space_control(inside);
-        let (keyword, tail) = body.split_at(body.find(|c| !is_word(c)).unwrap_or(body.len()));
+        let keyword = &body[..body.find(|c| !is_word(c)).unwrap_or(body.len())];
         branches += usize::from(keyword == "elif");
         if branches > MAX_CHAIN {
             return Err(invalid(format!("it has more than {MAX_CHAIN} `elif` tags")));
         }
-        prepared += &rewritten(keyword, tail).map_or(inside.into(), |new| inside.replacen(body, &new, 1));
+        prepared += &rewritten(keyword).map_or(inside.into(), |new| inside.replacen(body, new, 1));
         if keyword == "raw" {
             let mut tags = rest.match_indices("{%").map(|(at, _)| at);
             let end = tags.find(|at| without_space_control(&rest[at + 2..]).starts_with("endraw"));
@@ -47,16 +44,11 @@ pub(super) fn prepare(source: &str) -> Result<String, Error> {
 }
 
 /// What takes the place of a statement, if anything does.
-fn rewritten(keyword: &str, tail: &str) -> Option<String> {
+fn rewritten(keyword: &str) -> Option<&'static str> {
     match keyword {
         // These mark the assistant's text for training, and render their body as it is.
-        "generation" => Some("if true".into()),
-        "endgeneration" => Some("endif".into()),
-        // A block that is assigned may have an `=` too, in the arguments of its filter.
-        "set" => {
-            let (target, value) = tail.split_once('=').filter(|(target, _)| !target.contains('|'))?;
-            Some(format!("set{target}= ({value}) | {ASSIGNED} "))
-        }
+        "generation" => Some("if true"),
+        "endgeneration" => Some("endif"),
         _ => None,
     }
 }

@@ -20,7 +20,7 @@ const CALLS_END: &str = "</｜DSML｜tool_calls>";
 
 pub(super) const FORM: Form = Form {
     open: "<｜DSML｜tool_calls>",
-    close: CALLS_END,
+    close: Some(CALLS_END),
     unmarked: Some(INVOKE),
     name,
     arguments: Arguments::Tags(&Tags {

@@ -1,23 +1,24 @@
 //! Gemma 4's form: `<|tool_call>call:NAME{KEY:<|"|>TEXT<|"|>,KEY:[1,{KEY:true}]}<tool_call|>`.
 
 use super::{Arguments, Form};
-use crate::reply::literal::Literals;
+use crate::reply::literal::{JSON, Literals};
 use crate::reply::scan::{Found, Scan};
 
 const QUOTE: &str = "<|\"|>";
 
 pub(super) const FORM: Form = Form {
     open: "<|tool_call>",
-    close: "<tool_call|>",
+    close: Some("<tool_call|>"),
     unmarked: None,
     name,
-    arguments: Arguments::Literals(&Literals { close: "}", raw_quotes: &[QUOTE], ends_string: |_, _| Ok(()) }),
+    arguments: Arguments::Literals(&Literals { raw_quotes: &[QUOTE], is_json: false, ..JSON }),
     call_end: None,
     tokens: &[QUOTE],
 };
 
 fn name<'a>(scan: &mut Scan<'a>) -> Found<&'a str> {
-    let name = scan.expect("call:")?.spaces().identifier()?;
-    scan.spaces().expect("{")?;
+    scan.optional(&["call:"])?;
+    let name = scan.spaces().identifier()?;
+    scan.clone().spaces().expect("{")?;
     Ok(name)
 }

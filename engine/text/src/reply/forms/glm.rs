@@ -2,7 +2,7 @@
 //! breaks stand between the tags.
 
 use super::{Arguments, CALL, CALL_END, Form};
-use crate::reply::scan::{Found, Scan};
+use crate::reply::scan::{Found, Miss, Scan};
 use crate::reply::tags::Tags;
 use crate::reply::value::Written;
 
@@ -13,7 +13,7 @@ const VALUE_END: &str = "</arg_value>";
 
 pub(super) const FORM: Form = Form {
     open: CALL,
-    close: CALL_END,
+    close: Some(CALL_END),
     unmarked: None,
     name,
     arguments: Arguments::Tags(&Tags { open: KEY, key, close: VALUE_END, ends: &[CALL_END], own_lines: false }),
@@ -24,13 +24,20 @@ pub(super) const FORM: Form = Form {
 /// Only the tag after it tells a name from a word of prose.
 fn name<'a>(scan: &mut Scan<'a>) -> Found<&'a str> {
     let name = scan.identifier()?;
-    let mut ahead = *scan.spaces();
-    ahead.one_of(&[KEY, CALL_END])?;
+    scan.clone().spaces().one_of(&[KEY, CALL_END, "{"])?;
     Ok(name)
 }
 
 fn key<'a>(scan: &mut Scan<'a>) -> Found<(&'a str, Written)> {
     let key = scan.name("<")?;
-    scan.expect(KEY_END)?.spaces().expect(VALUE)?;
+    // Either tag is enough to part the key from the value.
+    if scan.one_of(&[KEY_END, VALUE])? == KEY_END {
+        let mut ahead = *scan;
+        if ahead.spaces().optional(&[VALUE])?.is_some() {
+            *scan = ahead;
+        } else if ahead.sees(&["<"])? {
+            return Err(Miss::No);
+        }
+    }
     Ok((key, Written::Bare))
 }

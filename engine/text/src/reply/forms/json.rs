@@ -1,98 +1,66 @@
-//! A call written as a JSON object, which every form may hold. Its arguments stream as they are written when the name precedes them.
+//! A call written as a JSON object, which every form may hold: `{"name": NAME, "arguments": {...}}`.
 
-use serde_json::{Map, Value};
+use crate::reply::call::Draft;
+use crate::reply::literal::JSON;
+use crate::reply::scan::{Found, Miss, Scan};
 
-use crate::reply::scan::Scan;
-use crate::reply::{Delta, Progress};
+const KEYS: [&str; 6] = ["name", "arguments", "parameters", "function", "type", "id"];
 
-const ARGUMENT_KEYS: [&str; 2] = ["arguments", "parameters"];
-
-#[derive(Debug, Default)]
-pub(in crate::reply) struct JsonCall {
-    /// The object so far, until it is known to be a call.
-    taken: String,
-    phase: Phase,
-    depth: usize,
-    in_string: bool,
-    escaped: bool,
+/// Whether such an object starts here, by its first key.
+pub(in crate::reply) fn starts(mut scan: Scan) -> Found<bool> {
+    Scan::succeeds(scan.expect("{").and_then(|it| it.spaces().one_of(&["\"", "'"])).and_then(|quote| {
+        scan.one_of(&KEYS)?;
+        scan.expect(quote).map(drop)
+    }))
 }
 
-#[derive(Debug, Default, PartialEq, Eq)]
-enum Phase {
-    #[default]
-    Head,
-    Arguments,
-    Tail,
+pub(in crate::reply) fn read(scan: &mut Scan, draft: &mut Draft) -> Found<()> {
+    scan.expect("{")?;
+    // OpenAI's shape has the name and the arguments in a second object.
+    let (mut depth, mut has_arguments) = (1, false);
+    while depth > 0 {
+        if scan.spaces().optional(&["}"])?.is_some() {
+            depth -= 1;
+        } else if has_arguments && (scan.is_over() || scan.sees(&["]"])? || draft.sees_end(*scan)?) {
+            draft.repaired = true;
+            break;
+        } else {
+            match JSON.key(scan)?.as_str() {
+                "function" if scan.spaces().optional(&["{"])?.is_some() => depth += 1,
+                "name" | "function" => draft.name(&JSON.quoted(scan)?.ok_or(Miss::No)?)?,
+                "arguments" | "parameters" => {
+                    draft.arguments_at = Some((scan.rest.len(), true));
+                    arguments(scan, draft)?;
+                    has_arguments = true;
+                }
+                key @ ("type" | "id") if has_arguments || draft.tool.is_none() || !draft.takes(key) => {
+                    JSON.quoted(scan)?.ok_or(Miss::No)?;
+                }
+                // The arguments were closed too early, or stand beside the name.
+                key if draft.tool.is_some_and(|tool| tool.parameters["properties"].get(key).is_some()) => {
+                    draft.repaired = true;
+                    JSON.argument(key, scan, draft)?;
+                }
+                _ => return Err(Miss::No),
+            }
+        }
+        if depth > 0 && scan.spaces().optional(&[","])?.is_some() && scan.spaces().is_over() {
+            return Err(Miss::No);
+        }
+    }
+    Ok(())
 }
 
-impl JsonCall {
-    /// Reads on. The text first starts with `{`.
-    pub fn read(&mut self, scan: &mut Scan, accepts: &dyn Fn(&str) -> bool, deltas: &mut Vec<Delta>) -> Progress {
-        let mut arguments = String::new();
-        let mut length = 0;
-        for c in scan.rest.chars() {
-            length += c.len_utf8();
-            let outside = self.depth;
-            self.track(c);
-            if self.phase == Phase::Head
-                && (c, outside, self.depth) == ('{', 1, 2)
-                && let Some(name) = self.name_before_arguments().filter(|name| accepts(name))
-            {
-                deltas.push(Delta::Call(name));
-                self.phase = Phase::Arguments;
-            }
-            match self.phase {
-                Phase::Head => self.taken.push(c),
-                Phase::Arguments => arguments.push(c),
-                Phase::Tail => {}
-            }
-            if self.phase == Phase::Arguments && self.depth == 1 {
-                self.phase = Phase::Tail;
-            }
-            if self.depth == 0 {
-                break;
-            }
+/// An object, a string that holds one, or `null`.
+fn arguments(scan: &mut Scan, draft: &mut Draft) -> Found<()> {
+    match JSON.quoted(scan)? {
+        Some(encoded) if encoded.is_empty() => Ok(()),
+        Some(encoded) => {
+            let mut inner = Scan { rest: encoded.trim(), ended: true };
+            JSON.arguments(&mut inner, draft)?;
+            if inner.rest.is_empty() { Ok(()) } else { Err(Miss::No) }
         }
-        scan.rest = &scan.rest[length..];
-        if !arguments.is_empty() {
-            deltas.push(Delta::Arguments(arguments));
-        }
-        if self.depth > 0 && !scan.ended {
-            return Progress::Waiting;
-        }
-        if self.phase == Phase::Head {
-            let Some((name, arguments)) = self.whole().filter(|(name, _)| accepts(name)) else {
-                return Progress::NotACall(std::mem::take(&mut self.taken));
-            };
-            deltas.extend([Delta::Call(name), Delta::Arguments(arguments)]);
-        }
-        Progress::Done
-    }
-
-    fn track(&mut self, c: char) {
-        match c {
-            _ if self.escaped => self.escaped = false,
-            '"' => self.in_string = !self.in_string,
-            '\\' if self.in_string => self.escaped = true,
-            '{' | '[' if !self.in_string => self.depth += 1,
-            '}' | ']' if !self.in_string => self.depth -= 1,
-            _ => {}
-        }
-    }
-
-    fn name_before_arguments(&self) -> Option<String> {
-        let head: Map<String, Value> = serde_json::from_str(&format!("{}null}}", self.taken)).ok()?;
-        head.keys().next_back().filter(|key| ARGUMENT_KEYS.contains(&key.as_str()))?;
-        Some(head.get("name")?.as_str()?.to_owned())
-    }
-
-    fn whole(&self) -> Option<(String, String)> {
-        let call: Map<String, Value> = serde_json::from_str(&self.taken).ok()?;
-        let arguments = match ARGUMENT_KEYS.iter().find_map(|&key| call.get(key)) {
-            None | Some(Value::Null) => Map::new(),
-            Some(Value::String(encoded)) => serde_json::from_str(encoded).ok()?,
-            Some(other) => other.as_object()?.clone(),
-        };
-        Some((call.get("name")?.as_str()?.to_owned(), Value::Object(arguments).to_string()))
+        None if scan.optional(&["null"])?.is_some() => Ok(()),
+        None => JSON.arguments(scan, draft),
     }
 }

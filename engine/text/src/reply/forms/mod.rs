@@ -3,13 +3,13 @@
 mod dsml;
 mod gemma;
 mod glm;
-mod json;
+pub(super) mod json;
+mod mistral;
 mod python;
 mod xml;
 
 use serde_json::{Value, json};
 
-pub(super) use self::json::JsonCall;
 use super::literal::Literals;
 use super::scan::{Found, Scan};
 use super::tags::Tags;
@@ -26,7 +26,7 @@ pub enum ToolFormat {
     Xml,
     /// Hermes: `<tool_call>{"name": ..., "arguments": ...}</tool_call>`.
     Tagged,
-    /// Granite 3 and Mistral: this marker, then a JSON list of such objects.
+    /// Granite 3 and Mistral Nemo: this marker, then a JSON list of such objects.
     List(&'static str),
     /// Llama 3: the whole answer is `{"name": ..., "parameters": ...}`.
     Bare,
@@ -38,14 +38,16 @@ pub enum ToolFormat {
     Dsml,
     /// GLM: `<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>`.
     Glm,
+    /// Mistral Small 3.2 and later: `[TOOL_CALLS]NAME[ARGS]{...}`.
+    Mistral,
 }
 
 /// What the parser knows of a form.
 #[derive(Debug)]
 pub(super) struct Form {
-    /// One call or more stand between `open` and `close`.
+    /// One call or more stand between `open` and `close`, if the form has such a marker.
     pub open: &'static str,
-    pub close: &'static str,
+    pub close: Option<&'static str>,
     /// The start of a call, if that is plain enough to be found where the model left out `open`.
     pub unmarked: Option<&'static str>,
     /// Reads from the start of a call to its arguments, and returns the tool's name.
@@ -66,21 +68,23 @@ pub(super) enum Arguments {
 impl ToolFormat {
     pub(super) fn form(self) -> Form {
         // Models that are asked for JSON fall into Qwen's XML at times.
-        let json = |open| Form { open, unmarked: None, ..xml::FORM };
+        let json = |open, close| Form { open, close, unmarked: None, ..xml::FORM };
         match self {
             Self::Xml => xml::FORM,
-            Self::Tagged | Self::Bare => json(CALL),
-            Self::List(marker) => json(marker),
+            Self::Tagged => json(CALL, Some(CALL_END)),
+            Self::Bare => json(CALL, None),
+            Self::List(marker) => json(marker, None),
             Self::Python => python::FORM,
             Self::Gemma => gemma::FORM,
             Self::Dsml => dsml::FORM,
             Self::Glm => glm::FORM,
+            Self::Mistral => mistral::FORM,
         }
     }
 
     pub(crate) fn of_template(source: &str) -> Option<Self> {
         let has = |text| source.contains(text);
-        let list = |marker| (Self::List(marker), has(marker) && !has("[ARGS]"));
+        let list = |marker| (Self::List(marker), has(marker));
         let signs = [
             (Self::Xml, has(CALL) && has(xml::FUNCTION) && has(xml::PARAMETER)),
             (Self::Glm, has(CALL) && has(glm::KEY)),
@@ -91,23 +95,27 @@ impl ToolFormat {
             (Self::Python, has(python::FORM.open) || has("List of tools: ")),
             (Self::Bare, has("<|start_header_id|>") && has("\"parameters\": ")),
             list("<|tool_call|>"),
-            list("[TOOL_CALLS]"),
+            (Self::Mistral, has(mistral::FORM.open) && has(mistral::ARGS)),
+            list(mistral::FORM.open),
         ];
         signs.into_iter().find_map(|(format, found)| found.then_some(format))
     }
 
-    /// Calls as the model would have written them, for a template that does not show any. `quote` is applied to all
+    /// Calls as the model would have written them, from their names, ids and arguments. `quote` is applied to all
     /// but the markers.
-    pub(crate) fn write(self, calls: &[(&str, Value)], quote: &dyn Fn(&str) -> String) -> String {
+    pub(crate) fn write(self, calls: &[(&str, Option<&str>, Value)], quote: &dyn Fn(&str) -> String) -> String {
         let Form { open, close, .. } = self.form();
-        let call = |(name, arguments): &(&str, Value)| match self {
+        let close = close.unwrap_or_default();
+        let call = |(name, id, arguments): &(&str, Option<&str>, Value)| match self {
             Self::Python => quote(&python::write(name, arguments)),
+            Self::Mistral => mistral::write(&quote(name), *id, &quote(&arguments.to_string())),
             _ => quote(&format!("{{\"name\": {}, \"arguments\": {arguments}}}", json!(name))),
         };
         let calls: Vec<String> = calls.iter().map(call).collect();
         match self {
             Self::Python => format!("{open}[{}]{close}", calls.join(", ")),
             Self::List(_) => format!("{open}[{}]", calls.join(", ")),
+            Self::Mistral => calls.concat(),
             Self::Bare => calls.join("\n"),
             _ => format!("{open}\n{}\n{close}", calls.join(&format!("\n{close}\n{open}\n"))),
         }

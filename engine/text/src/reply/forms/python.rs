@@ -10,17 +10,17 @@ const CLOSE: &str = "<|tool_call_end|>";
 
 pub(super) const FORM: Form = Form {
     open: "<|tool_call_start|>",
-    close: CLOSE,
+    close: Some(CLOSE),
     unmarked: None,
     name,
-    arguments: Arguments::Literals(&Literals { close: ")", raw_quotes: &[], ends_string }),
+    arguments: Arguments::Literals(&Literals { brackets: ["(", ")"], raw_quotes: &[], ends_string, is_json: false }),
     call_end: None,
     tokens: &[],
 };
 
 fn name<'a>(scan: &mut Scan<'a>) -> Found<&'a str> {
     let name = scan.identifier()?;
-    scan.expect("(")?;
+    scan.clone().expect("(")?;
     Ok(name)
 }
 
@@ -35,12 +35,12 @@ fn ends_string(quote: &str, mut after: Scan) -> Found<()> {
         after.identifier()?;
         return after.spaces().expect("=").map(drop);
     }
-    if !comma {
-        after.expect(")")?;
+    if !comma && after.one_of(&[")", "]"])? == "]" {
+        return after.spaces().expect(CLOSE).map(drop);
     }
     let comma = after.spaces().optional(&[","])?.is_some();
     match after.spaces().optional(&["]", "{\"name\""])? {
-        Some("]") if after.spaces().rest.is_empty() && after.ended => Ok(()),
+        Some("]") | None if after.spaces().is_over() => Ok(()),
         Some("]") => after.expect(CLOSE).map(drop),
         Some(_) => Ok(()),
         None if comma => name(&mut after).map(drop),

@@ -12,11 +12,11 @@ const FUNCTION_END: &str = "</function>";
 
 pub(super) const FORM: Form = Form {
     open: CALL,
-    close: CALL_END,
+    close: Some(CALL_END),
     unmarked: Some(FUNCTION),
-    name: |scan| rest_of_tag(scan.expect(FUNCTION)?),
+    name: |scan| rest_of_tag(scan.expect("<function")?),
     arguments: Arguments::Tags(&Tags {
-        open: PARAMETER,
+        open: "<parameter",
         key: |scan| Ok((rest_of_tag(scan)?, Written::Bare)),
         close: "</parameter>",
         ends: &[FUNCTION_END, CALL_END],
@@ -26,8 +26,12 @@ pub(super) const FORM: Form = Form {
     tokens: &[],
 };
 
+/// `=NAME>`. Models also write ` name="NAME">`, and end the line without the bracket.
 fn rest_of_tag<'a>(scan: &mut Scan<'a>) -> Found<&'a str> {
+    scan.one_of(&["=", " name="])?;
     let name = scan.name("<>")?;
-    scan.expect(">")?;
-    Ok(name)
+    if !scan.sees(&["\n"])? {
+        scan.expect(">")?;
+    }
+    Ok(name.trim_matches('"'))
 }

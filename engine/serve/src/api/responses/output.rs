@@ -1,100 +1,24 @@
-//! OpenAI's `/v1/responses`. Nothing is stored, so each request carries its whole conversation.
+//! A response, and the events that stream it.
 
 use serde_json::{Value, json};
-use strata_text::{Message, Role, ToolCall};
 
-use super::content;
-use super::fields::{self, MAX_LOGPROBS};
-use super::shapes::{Logprobs, merged, now};
 use crate::answer::{Answer, Block, Change, Ending, Kind, Outcome, Step, new_id};
-use crate::error::{ApiError, Result};
+use crate::api::shapes::{Logprobs, merged, now};
+use crate::api::tools::{ToolKind, ToolNames, custom_input};
+use crate::error::ApiError;
 use crate::field::Field;
 use crate::http::{Events, Writer};
-use crate::job::{Input, Job};
+use crate::job::Job;
 use crate::service::Service;
 
-pub fn read(body: &Field, service: &Service) -> Result<(Job, Box<dyn Writer>)> {
-    if let Some(field) =
-        ["previous_response_id", "conversation"].map(|key| body.get(key)).iter().find(|it| !it.is_absent())
-    {
-        return Err(field.error("is not supported, as nothing is stored; send the whole conversation in `input`"));
-    }
-    for key in ["background", "prompt"] {
-        body.get(key).unsupported(false)?;
-    }
-    let chat = fields::chat(body, "input", messages(body)?, fields::effort(&body.get("reasoning").get("effort"))?)?;
-    let mut job = fields::job(body, service, Input::Chat(chat))?;
-    fields::format(&mut job, &body.get("text").get("format"))?;
-    job.tool_choice = fields::tool_choice(&body.get("tool_choice"))?;
-    let top = body.get("top_logprobs").count(MAX_LOGPROBS)?;
-    let included = body.get("include").items()?.any(|item| item.value == "message.output_text.logprobs");
-    job.logprobs = (included || top > Some(0)).then_some(top.unwrap_or(0));
+/// The fields of a request that its response repeats.
+const REPEATED: [&str; 8] =
+    ["instructions", "max_output_tokens", "metadata", "temperature", "text", "tool_choice", "tools", "top_p"];
 
-    let id = new_id("");
-    let mut head = json!({
-        "id": format!("resp_{id}"), "object": "response", "created_at": now(), "model": service.name,
-        "status": "in_progress", "error": null, "incomplete_details": null, "output": [], "usage": null,
-        "store": false, "parallel_tool_calls": job.parallel_calls, "tools": [], "tool_choice": "auto",
-    });
-    for key in ["instructions", "max_output_tokens", "metadata", "temperature", "text", "tool_choice", "tools", "top_p"]
-    {
-        if let Some(value) = body.value.get(key).filter(|value| !value.is_null()) {
-            head[key] = value.clone();
-        }
-    }
-    let logprobs = Logprobs::new(service, job.logprobs);
-    Ok((job, Box::new(ResponseWriter { id, head, logprobs, described: 0, sequence: 0 })))
-}
-
-fn messages(body: &Field) -> Result<Vec<Message>> {
-    let (input, mut messages) = (body.get("input"), Vec::new());
-    match input.value.as_str() {
-        Some(text) => messages.push(Message::user(text)),
-        None => input.items()?.try_for_each(|item| push_item(&item, &mut messages))?,
-    }
-    if let Some(instructions) = body.get("instructions").text()?.filter(|_| !messages.is_empty()) {
-        messages.insert(0, Message::system(instructions));
-    }
-    Ok(messages)
-}
-
-fn push_item(item: &Field, messages: &mut Vec<Message>) -> Result<()> {
-    let call_id = || item.get("call_id").required_text().map(|id| Some(id.to_owned()));
-    match item.get("type").text()?.unwrap_or("message") {
-        "message" => match content::message(fields::role(&item.get("role"))?, &item.get("content"))? {
-            message if message.role == Role::Assistant => assistant(messages).content += &message.content,
-            message => messages.push(message),
-        },
-        "reasoning" => {
-            let text = content::message(Role::Assistant, &item.get("content").or(item.get("summary")))?.content;
-            *assistant(messages).reasoning.get_or_insert_default() += &text;
-        }
-        "function_call" => {
-            let (name, arguments) = (item.get("name").required_text()?, item.get("arguments").required_text()?);
-            assistant(messages).tool_calls.push(ToolCall::new(call_id()?, name, arguments));
-        }
-        "function_call_output" => {
-            let mut result = content::message(Role::Tool, &item.get("output"))?;
-            result.tool_call_id = call_id()?;
-            messages.push(result);
-        }
-        _ => return Err(item.get("type").must_be("message, reasoning, function_call or function_call_output")),
-    }
-    Ok(())
-}
-
-/// The assistant's current turn, which this protocol spreads over several items.
-fn assistant(messages: &mut Vec<Message>) -> &mut Message {
-    if messages.last().is_none_or(|last| last.role != Role::Assistant) {
-        messages.push(Message::assistant(""));
-    }
-    let last = messages.len() - 1;
-    &mut messages[last]
-}
-
-struct ResponseWriter {
+pub struct ResponseWriter {
     id: String,
     head: Value,
+    tools: ToolNames,
     logprobs: Option<Logprobs>,
     /// The tokens whose log-probabilities were streamed, or belong to no text.
     described: usize,
@@ -102,11 +26,31 @@ struct ResponseWriter {
 }
 
 impl ResponseWriter {
+    pub fn new(body: &Field, job: &Job, tools: ToolNames, service: &Service) -> Self {
+        let id = new_id("");
+        let mut head = json!({
+            "id": format!("resp_{id}"), "object": "response", "created_at": now(), "model": service.name,
+            "status": "in_progress", "error": null, "incomplete_details": null, "output": [], "usage": null,
+            "store": false, "parallel_tool_calls": body.get("parallel_tool_calls").value != false,
+            "tools": [], "tool_choice": "auto",
+        });
+        for key in REPEATED.into_iter().filter(|key| !body.get(key).is_absent()) {
+            head[key] = body.value[key].clone();
+        }
+        Self { id, head, tools, logprobs: Logprobs::new(service, job.logprobs), described: 0, sequence: 0 }
+    }
+
+    fn tool_kind(&self, kind: &Kind) -> Option<ToolKind> {
+        if let Kind::Call { name, .. } = kind { Some(self.tools.origin(name).2) } else { None }
+    }
+
     fn item_id(&self, index: usize, kind: &Kind) -> String {
-        let prefix = match kind {
-            Kind::Reasoning => "rs",
-            Kind::Text => "msg",
-            Kind::Call { .. } => "fc",
+        let prefix = match self.tool_kind(kind) {
+            None if *kind == Kind::Reasoning => "rs",
+            None => "msg",
+            Some(ToolKind::Function) => "fc",
+            Some(ToolKind::Custom) => "ctc",
+            Some(ToolKind::Search) => "tsc",
         };
         format!("{prefix}_{}{index}", self.id)
     }
@@ -134,8 +78,20 @@ impl ResponseWriter {
             Kind::Reasoning => json!({ "type": "reasoning", "summary": [], "content": content() }),
             Kind::Text => json!({ "type": "message", "role": "assistant", "content": content() }),
             Kind::Call { id, name, .. } => {
-                let arguments = if whole { block.text.as_str() } else { "" };
-                json!({ "type": "function_call", "call_id": id, "name": name, "arguments": arguments })
+                let ((namespace, name, kind), text) = (self.tools.origin(name), if whole { &block.text } else { "" });
+                let mut call = match kind {
+                    ToolKind::Function => json!({ "type": "function_call", "name": name, "arguments": text }),
+                    ToolKind::Custom => {
+                        json!({ "type": "custom_tool_call", "name": name, "input": custom_input(text) })
+                    }
+                    ToolKind::Search => {
+                        let arguments = block.arguments().filter(|_| whole).unwrap_or_default();
+                        json!({ "type": "tool_search_call", "execution": "client", "arguments": arguments })
+                    }
+                };
+                call["call_id"] = id.as_str().into();
+                namespace.into_iter().for_each(|namespace| call["namespace"] = namespace.into());
+                call
             }
         };
         merged(json!({ "id": self.item_id(index, &block.kind), "status": status.name() }), fields)
@@ -148,8 +104,8 @@ impl ResponseWriter {
 
     /// The events of one change, by name.
     fn describe(&mut self, answer: &Answer, change: &Change, outcome: Option<&Outcome>) -> Vec<(String, Value)> {
-        let (Change::Open(index) | Change::Append(index, _) | Change::Close(index)) = *change;
-        let block = &answer.blocks[index];
+        let (index, block) = (change.index(), &answer.blocks[change.index()]);
+        let tool = self.tool_kind(&block.kind);
         let mut place = json!({ "item_id": self.item_id(index, &block.kind), "output_index": index });
         let (stream, has_part) = match block.kind {
             Kind::Reasoning => ("reasoning_text", true),
@@ -170,6 +126,19 @@ impl ResponseWriter {
             Change::Open(_) => {
                 [Some(item("added", Status::InProgress)), part("added", false)].into_iter().flatten().collect()
             }
+            // Only a function's arguments are as the model writes them.
+            Change::Append(..) if tool.is_some_and(|tool| tool != ToolKind::Function) => Vec::new(),
+            // Codex runs every call that is done, whatever its status.
+            Change::Close(_) if block.is_broken() => Vec::new(),
+            Change::Close(_) if tool == Some(ToolKind::Search) => vec![item("done", Status::Completed)],
+            Change::Close(_) if tool == Some(ToolKind::Custom) => {
+                let input = custom_input(&block.text);
+                vec![
+                    placed("custom_tool_call_input.delta".into(), json!({ "delta": input })),
+                    placed("custom_tool_call_input.done".into(), json!({ "input": input })),
+                    item("done", Status::Completed),
+                ]
+            }
             Change::Append(_, text) => {
                 let mut fields = json!({ "delta": text });
                 if block.kind == Kind::Text {
@@ -184,7 +153,7 @@ impl ResponseWriter {
                     Kind::Text => {
                         json!({ "text": block.text, "logprobs": self.logprobs(answer, block.tokens.clone()) })
                     }
-                    Kind::Call { name, .. } => json!({ "name": name, "arguments": block.text }),
+                    Kind::Call { name, .. } => json!({ "name": self.tools.origin(name).1, "arguments": block.text }),
                 };
                 let status = outcome.map_or(Status::Completed, |outcome| Status::of_item(answer, index, outcome));
                 let done = placed(format!("{stream}.done"), fields);
@@ -208,7 +177,9 @@ impl Status {
 
     /// Only the last item can have been cut short.
     fn of_item(answer: &Answer, index: usize, outcome: &Outcome) -> Self {
-        if index + 1 == answer.blocks.len() { Self::of(outcome) } else { Self::Completed }
+        let block = &answer.blocks[index];
+        let may_be_cut = block.is_broken() || !matches!(block.kind, Kind::Call { .. });
+        if index + 1 == answer.blocks.len() && may_be_cut { Self::of(outcome) } else { Self::Completed }
     }
 
     fn name(self) -> &'static str {
@@ -221,7 +192,7 @@ impl Status {
 }
 
 impl Writer for ResponseWriter {
-    fn whole(&mut self, answer: &Answer, outcome: &Outcome) -> Value {
+    fn choice(&mut self, answer: &Answer, outcome: &Outcome) -> Value {
         let item = |index| self.item(answer, index, Status::of_item(answer, index, outcome));
         let status = Status::of(outcome);
         let fields = json!({
@@ -239,9 +210,17 @@ impl Writer for ResponseWriter {
         merged(self.head.clone(), fields)
     }
 
-    fn start(&mut self, _: &Answer, events: &mut Events) {
-        for name in ["created", "in_progress"] {
+    /// Codex gives up on a stream that has only comments.
+    fn keep_alive(&mut self, events: &mut Events) {
+        let names = if self.sequence == 0 { &["created", "in_progress"][..] } else { &["in_progress"] };
+        for name in names {
             self.emit(name, json!({ "response": self.head }), events);
+        }
+    }
+
+    fn start(&mut self, _: &Answer, events: &mut Events) {
+        if self.sequence == 0 {
+            self.keep_alive(events);
         }
     }
 
@@ -254,7 +233,7 @@ impl Writer for ResponseWriter {
     }
 
     fn finish(&mut self, answer: &Answer, outcome: &Outcome, events: &mut Events) {
-        let response = self.whole(answer, outcome);
+        let response = self.choice(answer, outcome);
         self.emit(Status::of(outcome).name(), json!({ "response": response }), events);
     }
 

@@ -1,0 +1,130 @@
+//! A model that writes what it is told to, or at random, as far as a guide lets it.
+
+mod calls;
+mod formats;
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+use strata_gguf::Metadata;
+use strata_runtime::Constraint;
+use strata_text::ToolFormat::{Gemma, Mistral};
+use strata_text::{
+    Reasoning, ReasoningFormat, Reply, ReplyParser, ReplyStream, Syntax, Token, Tokenizer, Tool, ToolFormat,
+};
+
+use super::{Constraints, Grammars, Refusal};
+use crate::error::Result;
+
+struct Vocabulary {
+    tokenizer: Arc<Tokenizer>,
+    indexed: Grammars,
+}
+
+/// ASCII, the markers as control tokens, and the endings of strings, which chance alone would not spell.
+fn grammars(format: ToolFormat) -> Vocabulary {
+    let syntax = syntax(Reasoning::Off, format);
+    let mut markers = syntax.markers();
+    markers.retain(|marker| !marker.starts_with("<｜") && !marker.starts_with("</｜"));
+    markers.push("<eos>");
+    let mut tokens = Vec::from_iter(('!'..='~').chain(['▁', '\n']).map(String::from));
+    tokens.extend(["\n</parameter>\n", "</｜DSML｜parameter>"].map(String::from));
+    let types = [vec![1; tokens.len()], vec![3; markers.len()]].concat();
+    tokens.extend(markers.into_iter().map(String::from));
+    let mut metadata = Metadata::new();
+    metadata
+        .set("tokenizer.ggml.model", "gemma4")
+        .set("tokenizer.ggml.tokens", tokens)
+        .set("tokenizer.ggml.token_type", types)
+        .set("tokenizer.ggml.merges", vec![String::from("a b")]);
+    let tokenizer = Arc::new(Tokenizer::from_gguf(&metadata).unwrap());
+    Vocabulary { indexed: Grammars::new(&tokenizer, syntax).unwrap(), tokenizer }
+}
+
+fn syntax(reasoning: Reasoning, tools: ToolFormat) -> Syntax {
+    let thoughts = match tools {
+        Gemma => ReasoningFormat::Channel,
+        Mistral => ReasoningFormat::Brackets,
+        _ => ReasoningFormat::Think,
+    };
+    Syntax::new(reasoning, thoughts, tools)
+}
+
+fn tool(name: &str, properties: Value, required: &[&str]) -> Tool {
+    Tool::new(name, "", json!({ "type": "object", "properties": properties, "required": required }))
+}
+
+struct Model {
+    tokenizer: Arc<Tokenizer>,
+    guide: Box<dyn Constraint>,
+    stream: ReplyStream,
+    /// Knows whether a call is open.
+    parser: ReplyParser,
+    reply: Reply,
+    text: String,
+}
+
+impl Model {
+    fn new(grammars: &Vocabulary, constraints: &Constraints, syntax: Syntax) -> Result<Self> {
+        let tokenizer = Arc::clone(&grammars.tokenizer);
+        let (guide, parser) =
+            constraints.compile_with(&tokenizer, || Ok(&grammars.indexed), syntax, &Refusal::default())?;
+        let stream = ReplyStream::new(&tokenizer, parser, &[]);
+        let parser = ReplyParser::new(syntax, constraints.tools);
+        Ok(Self { tokenizer, guide: guide.unwrap(), stream, parser, reply: Reply::default(), text: String::new() })
+    }
+
+    fn allowed(&mut self) -> Vec<Token> {
+        let mask = self.guide.mask().unwrap();
+        let allows = |&token: &Token| mask.is_none_or(|mask| mask[token as usize / 32] >> (token % 32) & 1 == 1);
+        (0..self.tokenizer.len() as Token).filter(allows).collect()
+    }
+
+    fn take(&mut self, token: Token) {
+        self.guide.accept(token).unwrap();
+        self.reply.extend(self.stream.push(token));
+        let text = self.tokenizer.decode(&[token]);
+        self.parser.push(&text);
+        self.text += &text;
+    }
+
+    /// Writes as much of `text` as is allowed, and returns whether that was all. `§` stands for DeepSeek's token.
+    fn writes(&mut self, text: &str) -> bool {
+        self.tokenizer.encode(&text.replace('§', "｜DSML｜")).into_iter().all(|token| {
+            let allowed = self.allowed().contains(&token);
+            if allowed {
+                self.take(token);
+            }
+            allowed
+        })
+    }
+
+    /// Writes at random, and ends its turn as soon as it may after at least `least` tokens.
+    fn rambles(mut self, seed: &mut u64, least: usize) -> (Reply, String) {
+        for count in 0.. {
+            let allowed = self.allowed();
+            let token = draw(&allowed, seed);
+            if self.tokenizer.is_end(token) || (count >= least && allowed.iter().any(|&it| self.tokenizer.is_end(it))) {
+                break;
+            }
+            self.take(token);
+        }
+        self.reply.extend(self.stream.finish(false));
+        (self.reply, self.text)
+    }
+
+    /// Writes at random, and does not end its turn inside the call that is open.
+    fn finishes_its_call(mut self, seed: &mut u64) -> (Reply, String) {
+        while self.parser.open_call().is_some() {
+            let mut allowed = self.allowed();
+            allowed.retain(|&token| !self.tokenizer.is_end(token));
+            self.take(draw(&allowed, seed));
+        }
+        self.rambles(seed, 0)
+    }
+}
+
+fn draw(tokens: &[Token], seed: &mut u64) -> Token {
+    *seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+    tokens[(*seed >> 33) as usize % tokens.len()]
+}
