@@ -86,8 +86,10 @@ fn a_report_of_version_1_is_held_to_its_samples_and_can_be_brought_up_to_date() 
 }
 
 #[test]
-fn reports_of_version_2_add_up() {
-    assert_has(&frozen(2).exits(0, "verify ."), &["report: adds up", "comparison: adds up"]);
+fn reports_of_version_2_add_up_and_its_references_judge() {
+    let bench = frozen(2);
+    assert_has(&bench.exits(0, "verify ."), &["report: adds up", "comparison: adds up"]);
+    assert_has(&bench.exits(0, "run m.toml --set repeats=1 --only kv=f16"), &["of 12 sure tokens", "our truth is"]);
 }
 
 #[test]

@@ -9,9 +9,7 @@ use serde_json::{Value, json};
 use strata_gguf::Metadata;
 use strata_runtime::Constraint;
 use strata_text::ToolFormat::{Gemma, Mistral};
-use strata_text::{
-    Reasoning, ReasoningFormat, Reply, ReplyParser, ReplyStream, Syntax, Token, Tokenizer, Tool, ToolFormat,
-};
+use strata_text::{Reasoning, ReasoningFormat, Reply, ReplyStream, Syntax, Token, Tokenizer, Tool, ToolFormat};
 
 use super::{Constraints, Grammars, Refusal};
 use crate::error::Result;
@@ -58,8 +56,6 @@ struct Model {
     tokenizer: Arc<Tokenizer>,
     guide: Box<dyn Constraint>,
     stream: ReplyStream,
-    /// Knows whether a call is open.
-    parser: ReplyParser,
     reply: Reply,
     text: String,
 }
@@ -70,8 +66,7 @@ impl Model {
         let (guide, parser) =
             constraints.compile_with(&tokenizer, || Ok(&grammars.indexed), syntax, &Refusal::default())?;
         let stream = ReplyStream::new(&tokenizer, parser, &[]);
-        let parser = ReplyParser::new(syntax, constraints.tools);
-        Ok(Self { tokenizer, guide: guide.unwrap(), stream, parser, reply: Reply::default(), text: String::new() })
+        Ok(Self { tokenizer, guide: guide.unwrap(), stream, reply: Reply::default(), text: String::new() })
     }
 
     fn allowed(&mut self) -> Vec<Token> {
@@ -83,9 +78,7 @@ impl Model {
     fn take(&mut self, token: Token) {
         self.guide.accept(token).unwrap();
         self.reply.extend(self.stream.push(token));
-        let text = self.tokenizer.decode(&[token]);
-        self.parser.push(&text);
-        self.text += &text;
+        self.text += &self.tokenizer.decode(&[token]);
     }
 
     /// Writes as much of `text` as is allowed, and returns whether that was all. `§` stands for DeepSeek's token.
@@ -113,9 +106,9 @@ impl Model {
         (self.reply, self.text)
     }
 
-    /// Writes at random, and does not end its turn inside the call that is open.
+    /// Writes at random, and does not end its turn until the grammar lets it go.
     fn finishes_its_call(mut self, seed: &mut u64) -> (Reply, String) {
-        while self.parser.open_call().is_some() {
+        while self.guide.mask().unwrap().is_some() {
             let mut allowed = self.allowed();
             allowed.retain(|&token| !self.tokenizer.is_end(token));
             self.take(draw(&allowed, seed));
