@@ -106,11 +106,13 @@ impl Model {
         (self.reply, self.text)
     }
 
-    /// Writes at random, and does not end its turn until the grammar lets it go.
+    /// Writes at random, but makes no slip: it closes no call inside a value, and ends its turn only once it is free.
     fn finishes_its_call(mut self, seed: &mut u64) -> (Reply, String) {
         while self.guide.mask().unwrap().is_some() {
             let mut allowed = self.allowed();
-            allowed.retain(|&token| !self.tokenizer.is_end(token));
+            let in_value = allowed.len() > self.tokenizer.len() / 2;
+            let closes = |token| self.tokenizer.decode(&[token]) == "</tool_call>";
+            allowed.retain(|&token| !(self.tokenizer.is_end(token) || (in_value && closes(token))));
             self.take(draw(&allowed, seed));
         }
         self.rambles(seed, 0)
