@@ -17,7 +17,7 @@ use serde_json::json;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
-use strata_gguf::{Gguf, WeightType};
+use strata_gguf::{Gguf, Tensor, TensorInfo, WeightType, Writer};
 use strata_oracles::recording::{Case, Recorded, Reference, Row};
 use strata_text::Token;
 
@@ -108,9 +108,7 @@ struct Recorder<'a> {
 impl Recorder<'_> {
     /// The model with every weight in F32. llama.cpp expands them itself, so that the truth owes nothing to our code.
     fn expand(&self, Wanted { arm, model, .. }: &Wanted, folder: &Path) -> Result<PathBuf> {
-        let is_expanded =
-            |path: &Path| Gguf::open(path).map(|it| it.tensors().iter().all(|it| it.ty == WeightType::F32));
-        if is_expanded(&model.paths[0])? {
+        if Gguf::open(&model.paths[0])?.tensors().iter().all(is_expanded) {
             return Ok(model.paths[0].clone());
         }
         let name = format!("llama-quantize{}", std::env::consts::EXE_SUFFIX);
@@ -129,7 +127,7 @@ impl Recorder<'_> {
             }
         };
         ensure!(child.succeeded(), "llama-quantize could not write {}: {end}", expanded.display());
-        Ok(expanded)
+        expand_rest(expanded)
     }
 
     /// A server on this file, and the command that a reference names for it.
@@ -189,6 +187,29 @@ impl Recorder<'_> {
         }
         Ok(rows)
     }
+}
+
+fn is_expanded(tensor: &Tensor) -> bool {
+    matches!(tensor.ty, WeightType::F32 | WeightType::I32)
+}
+
+/// llama-quantize copies the tensors that it would never quantize, in whatever type they have. With one of them
+/// quantized, llama.cpp would still round that product's input.
+fn expand_rest(path: PathBuf) -> Result<PathBuf> {
+    let file = Gguf::open(&path)?;
+    if file.tensors().iter().all(is_expanded) {
+        return Ok(path);
+    }
+    let info = |it: &Tensor| TensorInfo { ty: if is_expanded(it) { it.ty } else { WeightType::F32 }, ..it.info() };
+    let infos = Vec::from_iter(file.tensors().iter().map(info));
+    let mut writer = Writer::create(path.with_file_name("all-f32.gguf"), file.metadata(), &infos)?;
+    for tensor in file.tensors() {
+        match is_expanded(tensor) {
+            true => writer.write(tensor.data())?,
+            false => writer.write(&Vec::from_iter(tensor.to_f32().into_iter().flat_map(f32::to_le_bytes)))?,
+        }
+    }
+    Ok(writer.finish()?)
 }
 
 fn row(server: &LlamaServer, model: &Model, tokens: &[Token], cached: bool) -> Result<Row> {
