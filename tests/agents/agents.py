@@ -60,11 +60,12 @@ class ClaudeCode:
 
     def run(self, desk, prompt, *options, **variables):
         servers = {"mcpServers": {"weather": {"command": sys.executable, "args": [weather.__file__]}}}
+        url, key = self.router or (desk.url, desk.key)
         return desk.run(
             "node_modules/@anthropic-ai/claude-code-linux-*/claude",
             *["--mcp-config", json.dumps(servers), "--allowedTools", "Bash,Read,mcp__weather", *options, "-p", prompt],
-            ANTHROPIC_BASE_URL=self.router or desk.url,
-            ANTHROPIC_AUTH_TOKEN=desk.key,
+            ANTHROPIC_BASE_URL=url,
+            ANTHROPIC_AUTH_TOKEN=key,
             ANTHROPIC_MODEL="strata",
             CLAUDE_CODE_MAX_CONTEXT_TOKENS=desk.context,
             CLAUDE_CODE_MAX_OUTPUT_TOKENS=8192,

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import secrets
 import subprocess
 import time
 
@@ -56,14 +57,16 @@ def start(serve, tmp_path):
 
 @pytest.fixture(scope="session")
 def router(tmp_path_factory):
-    """The URL of LiteLLM's proxy, which turns Anthropic's protocol into chat completions."""
+    """The URL and key of LiteLLM's proxy, which turns Anthropic's protocol into chat completions."""
     home = tmp_path_factory.mktemp("router")
     config, log = home / "litellm.yaml", home / "log"
     config.write_text(ROUTER_CONFIG)
     command = [CLIENTS / "python/bin/litellm", "--config", config, "--host", "127.0.0.1", "--telemetry", "False"]
+    key = f"sk-{secrets.token_hex(32)}"
+    variables = environment(home) | {"LITELLM_MASTER_KEY": key}
     with (
         log.open("w") as output,
-        subprocess.Popen(command, cwd=home, env=environment(home), stdout=output, stderr=output) as process,
+        subprocess.Popen(command, cwd=home, env=variables, stdout=output, stderr=output) as process,
     ):
         try:
             deadline = time.monotonic() + RUN_SECONDS
@@ -71,7 +74,7 @@ def router(tmp_path_factory):
                 assert process.poll() is None, log.read_text()
                 assert time.monotonic() < deadline, log.read_text()
                 time.sleep(0.2)
-            yield "http://127.0.0.1:4000"
+            yield "http://127.0.0.1:4000", key
         finally:
             process.kill()
 

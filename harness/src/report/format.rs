@@ -2,9 +2,13 @@
 
 use crate::stats::Estimate;
 
+/// The sizes that are written out. Beyond them, nobody can count the digits.
+const PLAIN: std::ops::Range<f64> = 1e-7..1e12;
+
 /// At least three digits, and no fraction where three are enough without one.
 pub fn number(value: f64) -> String {
     match value.abs() {
+        size if size > 0.0 && !PLAIN.contains(&size) => format!("{value:.2e}"),
         size if size > 0.0 && size < 1e-3 => fraction(value),
         size if size >= 99.95 || value.fract() == 0.0 => format!("{value:.0}"),
         size if size >= 9.995 => format!("{value:.1}"),
@@ -17,8 +21,8 @@ pub fn number(value: f64) -> String {
 pub fn fraction(value: f64) -> String {
     let rounded = format!("{value:.2e}");
     match rounded.split_once("e-").and_then(|(_, zeros)| zeros.parse::<usize>().ok()) {
-        Some(zeros) => format!("{value:.0$}", zeros + 2),
-        None => number(value),
+        Some(zeros) if PLAIN.contains(&value.abs()) => format!("{value:.0$}", zeros + 2),
+        _ => number(value),
     }
 }
 
@@ -104,5 +108,6 @@ mod tests {
             ["0.000353", "0.00100", "-0.000000100", "2500000000"]
         );
         assert_eq!([0.004_334, 0.0, 1.234].map(fraction), ["0.00433", "0", "1.23"]);
+        assert_eq!([8.18e-9, 1.429e49].map(fraction), ["8.18e-9", "1.43e49"]);
     }
 }

@@ -8,6 +8,7 @@ use crate::assess::{ArmResult, Figures, RELATIVE};
 use crate::evidence::{Build, Profile, Provenance};
 use crate::metric::{MIB, Metric};
 use crate::stats::Estimate;
+use std::collections::HashSet;
 
 /// Stands for the share of the bandwidth where an operation's bytes cannot all have come from memory.
 pub const CACHED: &str = "cached";
@@ -132,7 +133,12 @@ fn results(report: &Report) -> Vec<Block> {
 }
 
 fn quality(report: &Report) -> Vec<Block> {
-    let rows = report.assessment.quality.iter().map(|result| {
+    // Arms that differ only in their workload have the same figures.
+    let (mut shown, setup) = (HashSet::new(), |name: &str| report.experiment.arm(name).map(|arm| arm.setup));
+    let results = report.assessment.quality.iter().filter(|result| {
+        shown.insert((setup(&result.arm), result.against.as_deref().map(setup), &result.text, result.positions))
+    });
+    let rows = results.map(|result| {
         let against = result.against.as_deref().map(|other| if other == result.arm { "itself" } else { other });
         let names = [&*result.arm, &result.text, against.unwrap_or_default(), &result.positions.to_string()];
         row(names, &result.figures, &Metric::QUALITY)

@@ -241,7 +241,8 @@ fn a_tensor_too_many_or_too_few_is_named() {
 #[cfg(target_os = "linux")]
 fn a_file_that_changes_under_the_engine_stops_it_by_name() {
     let other = std::fs::read(resolve(LLAMA)).unwrap();
-    for (bytes, change) in [(&other[..100], "cut short"), (&[other.clone(), vec![0; 80 << 20]].concat(), "overwritten")] {
+    for (bytes, change) in [(&other[..100], "cut short"), (&[other.clone(), vec![0; 80 << 20]].concat(), "overwritten")]
+    {
         let file = Edit::of(MOE).write();
         let engine = open(&file.path, json!({ "cap": 1, "expert_cache": 0 }));
         fresh(&engine, &prompt(1, 9), 2);
