@@ -41,7 +41,7 @@ def start(serve, tmp_path):
     """Serves a model that follows a script, and gives a desk for its client."""
     with contextlib.ExitStack() as stack:
 
-        def start(script, *options, context=32768):
+        def start(script, *options, context=65536):
             file = model.write(tmp_path / "scripted.gguf", script)
             options = ["--device", "cpu", "--threads", "1", "--max-context", str(context), *options]
             server = stack.enter_context(serve(file, *options))

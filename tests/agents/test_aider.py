@@ -28,7 +28,9 @@ def test_an_edit_that_fails_is_corrected(start):
     notes.write_text("Buy milk.\n")
     aider(desk, "--message", TASK, notes.name)
     assert notes.read_text() == "Buy bread.\n"
-    desk.assert_prefix_reused(turns=2)
+    # It moves the files behind the history, so what stays is its system prompt, which is half of the request.
+    first, second = desk.conversation
+    assert second.cached_tokens > 0.45 * first.prompt_tokens
 
 
 def test_an_image_is_seen(start):

@@ -97,10 +97,10 @@ impl From<strata_runtime::Error> for ApiError {
     fn from(error: strata_runtime::Error) -> Self {
         match error {
             strata_runtime::Error::ContextOverflow { prompt, context } => {
-                // LiteLLM, and so Aider, knows an overflow by llama.cpp's words.
+                // Clients know an overflow by its words: llama.cpp's, or in the LiteLLM that Aider pins, OpenAI's.
                 let message = format!(
-                    "the request ({prompt} tokens) exceeds the available context size ({context} tokens); shorten it, \
-                     or raise --max-context"
+                    "the request ({prompt} tokens) exceeds the available context size. This model's maximum context \
+                     length is {context} tokens; shorten the request, or raise --max-context"
                 );
                 Self { cause: Cause::Context { prompt, context }, ..Self::invalid(message) }
             }
