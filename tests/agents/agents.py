@@ -8,6 +8,7 @@ from model import call
 
 
 class Codex:
+    router = None
     mcp_tool = "mcp__weather__forecast"
     summary_request = "CONTEXT CHECKPOINT COMPACTION"
     resume = ("resume", "--last")

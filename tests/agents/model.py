@@ -10,6 +10,7 @@ it does for the published models.
 """
 
 import functools
+import itertools
 import json
 from pydoc_data.topics import topics as english
 
@@ -96,7 +97,7 @@ def _embedding_and_head(vocabulary, script):
         head[reply[0], _HEARD[rank]] = 20
     links = iter(_LINKS)
     for text in [thought, *replies]:
-        for token, following in zip(text, text[1:], strict=False):
+        for token, following in itertools.pairwise(text):
             link = next(links)
             embedding[token, link], head[following, link] = 1, 40
     return {"token_embd.weight": embedding, "output.weight": head, "output_norm.weight": np.ones(_WIDTH)}

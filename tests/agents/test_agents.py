@@ -77,7 +77,10 @@ def test_an_mcp_tool(start, agent):
 def test_an_mcp_tool_that_is_loaded_by_a_search(start, agent, model, search):
     desk = start({TASK: search, weather.DESCRIPTION: call(agent.mcp_tool, city="Oslo"), FORECAST: DONE})
     assert_done(agent.run(desk, TASK, "--model", model))
-    desk.assert_prefix_reused(turns=3)
+    if agent.router:
+        # LiteLLM itself adds the tool to the list at the head of the request, and from then on that stays.
+        del desk.exchanges[0]
+    desk.assert_prefix_reused(turns=2 if agent.router else 3)
 
 
 def test_codex_applies_a_patch_with_its_custom_tool(start):
