@@ -9,8 +9,8 @@ fn git(arguments: &[&str]) -> Option<String> {
 }
 
 fn main() {
-    const SOURCES: [&str; 9] =
-        ["build.rs", "Cargo.toml", "Cargo.lock", "engine", "harness", "kernels", "oracles", "src", "system"];
+    const SOURCES: [&str; 10] =
+        ["build.rs", "Cargo.toml", "Cargo.lock", "engine", "gguf", "harness", "kernels", "oracles", "src", "system"];
     let history = git(&["rev-parse", "--git-path", "logs/HEAD"]).filter(|path| Path::new(path).exists());
     for path in SOURCES.into_iter().chain(history.as_deref()) {
         println!("cargo::rerun-if-changed={path}");

@@ -389,7 +389,7 @@ fn the_doctor_says_why_no_gpu_is_used() {
 }
 
 #[test]
-fn a_picture_comes_from_an_option_or_from_the_chat() {
+fn an_image_comes_from_an_option_or_from_the_chat() {
     const ONE_PIXEL: &[u8] = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\x01\0\0\0\x01\x08\0\0\0\0:~\x9bU\
                                \0\0\0\nIDATx\x9cc`\x07\0\0\t\0\x08 #\xc3\x8c\0\0\0\0IEND\xaeB`\x82";
     let folder = tempfile::tempdir().unwrap();

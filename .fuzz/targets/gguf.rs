@@ -24,8 +24,11 @@ static PRESETS: LazyLock<[Gguf; 9]> = LazyLock::new(|| {
 
 fn header(preset: &Gguf) -> Vec<u8> {
     let folder = tempfile::tempdir().unwrap();
-    let file = fs::read(write(folder.path(), &parts(preset)).unwrap()).unwrap();
-    file[..preset.tensors()[0].location().1 as usize].to_vec()
+    let path = write(folder.path(), &parts(preset)).unwrap();
+    let (mut file, tensors) = (fs::read(&path).unwrap(), Gguf::open(&path).unwrap().tensors()[0].location().1);
+    assert!(file.len() <= FILE_BYTES);
+    file.truncate(tensors as usize);
+    file
 }
 
 fn edit(metadata: &mut Metadata, tensors: &mut Vec<TensorInfo>, [kind, place, item, digits, shift]: [u8; 5]) {
@@ -83,7 +86,6 @@ fuzz_target!(
         // Unedited, each must get past its plans. After that, only tensors that may not be zeros are refused.
         let is_zeros = |error: &str| ["tid2eid", "rope_freqs"].iter().any(|name| error.contains(name));
         for preset in &*PRESETS {
-            assert!(preset.tensors().iter().all(|it| it.location().1 as usize + it.data().len() <= FILE_BYTES));
             let folder = tempfile::tempdir().unwrap();
             let error = fuzzing::plan(&write_edited(folder.path(), preset, &[]).unwrap()).err();
             assert!(error.as_ref().is_none_or(|error| is_zeros(&error.to_string())), "{error:?}");

@@ -2,7 +2,7 @@
 
 use crate::experiment::{Against, Experiment};
 use crate::host::{files, hash};
-use crate::manifest::is_path;
+use crate::table::is_path;
 use crate::workload::Library;
 use anyhow::Result;
 use std::collections::{BTreeMap, BTreeSet};

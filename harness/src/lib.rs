@@ -16,6 +16,7 @@ mod evidence;
 mod executor;
 mod experiment;
 mod footprint;
+mod format;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod host;
@@ -33,6 +34,7 @@ mod report;
 mod runner;
 mod stats;
 mod stock;
+mod table;
 mod version;
 mod workload;
 

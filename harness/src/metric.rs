@@ -1,7 +1,11 @@
 //! What a sample can measure. A new metric is a line here and a line where it is measured.
 
+use crate::stats::Estimate;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
+
+/// What is known of each metric.
+pub type Figures = BTreeMap<Metric, Estimate>;
 
 /// How samples become one figure.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,10 +2,9 @@
 
 use crate::error::{BadInput, Stop};
 use crate::evidence::ModelId;
-use crate::experiment::Experiment;
+use crate::experiment::{Experiment, PageCache};
 use crate::host::{files, hash};
-use crate::manifest::is_path;
-use crate::workload::PageCache;
+use crate::table::is_path;
 use anyhow::Result;
 use std::collections::BTreeMap;
 use std::fs::File;

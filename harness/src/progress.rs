@@ -3,8 +3,8 @@
 use crate::console::note;
 use crate::error::Stop;
 use crate::evidence::Sample;
+use crate::format::{number, plain};
 use crate::metric::Metric;
-use crate::report::format::{number, plain};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use std::cell::Cell;
 use std::time::{Duration, Instant};

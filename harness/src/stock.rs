@@ -9,11 +9,6 @@ use std::path::{Path, PathBuf};
 /// Paths from the repository's root, with their texts.
 const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/stock.rs"));
 
-/// The harness's part of the cache.
-pub fn cache() -> PathBuf {
-    strata_hub::Hub::from_env().cache.join("bench")
-}
-
 /// The name and text of each reference.
 pub fn references() -> impl Iterator<Item = (&'static str, &'static str)> {
     FILES.iter().filter_map(|(path, text)| Some((path.strip_prefix("oracles/references/")?, *text)))
@@ -35,7 +30,7 @@ pub fn locate(typed: &Path) -> Result<PathBuf> {
         refuse!("there is no manifest {}; give a file, or one of the stock names: {known}", typed.display());
     };
     let all: String = FILES.iter().flat_map(|(path, text)| [*path, *text]).collect();
-    let root = cache().join(format!("stock-{:.12}", hash::of_bytes(all.as_bytes())));
+    let root = files::cache().join(format!("stock-{:.12}", hash::of_bytes(all.as_bytes())));
     for (path, text) in FILES.iter().filter(|(path, _)| !root.join(path).exists()) {
         files::write(&root.join(path), text)?;
     }

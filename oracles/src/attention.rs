@@ -3,11 +3,11 @@
 use crate::Rows;
 use crate::math::{add_scaled, dot, maybe_rms, sigmoid, softmax, values};
 use crate::pages::{Page, Side, through_q8_0};
-use crate::sequence::{Sequence, View};
+use crate::sequence::{Cell, Sequence, View};
 use rayon::prelude::*;
 use std::collections::HashMap;
 use std::sync::Arc;
-use strata_ops::{Attend, Buffer, Cache, Cells, Holds, Norm, Pairing, Rope, Sight};
+use strata_ops::{Attend, AttentionMask, Buffer, Cache, Cells, Holds, Norm, Pairing, Rope};
 
 fn turn(head: &mut [f64], rope: &Rope, positions: &[f64]) {
     let head = &mut head[rope.offset..];
@@ -26,12 +26,6 @@ pub fn prepare(head: &[f64], norm: &Option<Norm>, rope: &Rope, positions: &[f64]
     let mut head = maybe_rms(head, norm);
     turn(&mut head, rope, positions);
     head
-}
-
-/// The numbers that a cell stands for, head after head.
-pub struct Cell {
-    pub key: Vec<f64>,
-    value: Vec<f64>,
 }
 
 impl Cell {
@@ -84,13 +78,13 @@ impl Sequence {
         let spec = view.program[op.cache];
         let decode = |cache| Decoded::new(view, self.readable(), cache);
         let own = (spec.cells == Cells::Every).then(|| decode(op.cache));
-        let pooled = if let Sight::WithPooled { cache, .. } = op.sight { Some(decode(cache)) } else { None };
+        let pooled = if let AttentionMask::WithPooled { cache, .. } = op.mask { Some(decode(cache)) } else { None };
         let attend = |position: usize| {
             let selected = |selection: Buffer, groups: usize| {
                 view.row(selection, position).iter().take(groups).map(|&group| group as usize)
             };
-            let mut seen = match (&own, spec.cells, op.sight) {
-                (Some(own), _, Sight::Blocks { selection, size }) => {
+            let mut seen = match (&own, spec.cells, op.mask) {
+                (Some(own), _, AttentionMask::Blocks { selection, size }) => {
                     let whole = (position + 1) / size;
                     let blocks = selected(selection, whole).flat_map(|block| block * size..(block + 1) * size);
                     own.counted(blocks.chain(whole * size..=position))
@@ -101,7 +95,7 @@ impl Sequence {
                 }
                 _ => panic!("attention stores a cell for each position"),
             };
-            if let (Some(pooled), Sight::WithPooled { cache, selection }) = (&pooled, op.sight) {
+            if let (Some(pooled), AttentionMask::WithPooled { cache, selection }) = (&pooled, op.mask) {
                 let whole = (position + 1) / view.program[cache].group();
                 seen.extend(match selection {
                     Some(selection) => pooled.counted(selected(selection, whole)),

@@ -3,7 +3,7 @@
 use crate::Rows;
 use crate::math::{add_scaled, dot, rms, sigmoid, silu, softplus, values};
 use crate::rounding::Rounding;
-use crate::sequence::{Sequence, View};
+use crate::sequence::{Memory, Sequence, View};
 use rayon::prelude::*;
 use strata_ops::{DELTA_HEAD, DELTA_TAPS, Decay, DeltaRule, Gate, StateSpec};
 
@@ -27,16 +27,6 @@ impl Sequence {
         };
         view.positions().map(step).collect()
     }
-}
-
-/// What one layer remembers of one sequence.
-#[derive(Clone)]
-pub struct Memory {
-    spec: StateSpec,
-    /// The convolution's latest inputs, the oldest first.
-    taps: Vec<Vec<f64>>,
-    /// For each value head, `S[key][value]`.
-    heads: Vec<Vec<f64>>,
 }
 
 impl Memory {

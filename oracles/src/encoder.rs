@@ -1,4 +1,4 @@
-//! The operations of a picture's encoder, in which a row may depend on later ones.
+//! The operations of an image's encoder, in which a row may depend on later ones.
 
 use crate::Rows;
 use crate::attention::prepare;
@@ -29,7 +29,8 @@ pub fn add_bias(rows: &Rows, bias: &Tensor, activation: Option<Activation>) -> R
 
 /// `positions` has a row's position for each pair.
 pub fn attend_all(op: &AttendAll, qkv: &Rows, positions: &Rows) -> Rows {
-    let (qkv, mut results) = (add_bias(qkv, &op.bias, None), vec![Vec::new(); qkv.len()]);
+    let qkv = op.bias.as_ref().map_or_else(|| qkv.clone(), |bias| add_bias(qkv, bias, None));
+    let mut results = vec![Vec::new(); qkv.len()];
     let width = qkv[0].len() / 3 / op.heads;
     for head in 0..op.heads {
         let part = |part: usize| qkv.iter().map(move |row| &row[(part * op.heads + head) * width..][..width]);

@@ -5,7 +5,7 @@ use crate::math::{activate, add_scaled, maybe_rms, rms, row, scaled, silu, times
 use crate::pages::{Codec, Page};
 use crate::product::product;
 use crate::rounding::{Rounding, halve};
-use crate::sequence::{Sequence, View};
+use crate::sequence::{Row, Sequence, View};
 use crate::{Rows, encoder, experts, sparse, streams};
 use rayon::prelude::*;
 use std::collections::HashMap;
@@ -107,7 +107,7 @@ impl<'a> Interpreter<'a> {
     pub(crate) fn step(&mut self, op: &Op, batch: &Batch) {
         self.compute(op, batch);
         if self.rounding(batch.kind).has_half_values() {
-            for out in op.outputs().into_iter().filter(|&out| self.program[out].lifetime == Lifetime::Local) {
+            for out in op.writes().into_iter().filter(|&out| self.program[out].lifetime == Lifetime::Local) {
                 self.buffers[out.index()].iter_mut().for_each(|row| halve(row));
             }
         }
@@ -214,9 +214,8 @@ impl<'a> Interpreter<'a> {
                 self.write(op.out, |buffers, _| streams::recall(op, buffers));
                 self.add(op.streams, 1.0, self.read(op.out).clone());
             }
-            Op::Standardize(op) => {
-                self.set(op.stream, encoder::add_bias(self.read(op.stream), &op.shift, None));
-                self.write(op.out, |buffers, _| sparse::layer_norm(buffers(op.stream), &op.norm));
+            Op::LayerNorm { input, norm, out } => {
+                self.write(*out, |buffers, _| sparse::layer_norm(buffers(*input), norm))
             }
             Op::AttendAll(op) => {
                 let rotary = |view: &View| view.positions().map(|at| view.rotary(&op.rope, at, at)).collect();
@@ -274,9 +273,6 @@ impl<'a> Interpreter<'a> {
         results
     }
 }
-
-/// One row of every buffer.
-pub type Row<'a> = &'a dyn Fn(Buffer) -> &'a [f64];
 
 fn normalize(op: &Normalize, buffers: Row) -> Vec<f64> {
     let mut out = buffers(op.out).to_vec();

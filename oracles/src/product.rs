@@ -29,7 +29,7 @@ pub(crate) fn product(matrix: &Matrix, inputs: &Rows, rounding: Rounding) -> Row
             multiply(tensor, first..matrix.rows.end.min(first + BLOCK), inputs, rounding.has_half_values())
         });
     let blocks: Vec<Vec<[f64; BLOCK]>> = blocks.collect();
-    if matrix.data().len() >= LARGE {
+    if matrix.bytes() >= LARGE {
         let row_bytes = tensor.ty.row_bytes(tensor.columns());
         tensor.drop_pages(matrix.rows.start * row_bytes..matrix.rows.end * row_bytes);
     }

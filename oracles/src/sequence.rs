@@ -3,8 +3,6 @@
 //! Nothing is ever forgotten: rings and windows keep a row for every position, and a later segment overwrites it.
 
 use crate::Rows;
-use crate::attention::Cell;
-use crate::delta_rule::Memory;
 use crate::math::{times, values};
 use crate::pages::{Codec, Page};
 use crate::rounding::Rounding;
@@ -101,3 +99,22 @@ impl Sequence {
         view.positions().map(convolve).collect()
     }
 }
+
+/// The numbers that a cell stands for, head after head.
+pub struct Cell {
+    pub key: Vec<f64>,
+    pub value: Vec<f64>,
+}
+
+/// What one layer remembers of one sequence.
+#[derive(Clone)]
+pub struct Memory {
+    pub spec: StateSpec,
+    /// The convolution's latest inputs, the oldest first.
+    pub taps: Vec<Vec<f64>>,
+    /// For each value head, `S[key][value]`.
+    pub heads: Vec<Vec<f64>>,
+}
+
+/// One row of every buffer.
+pub type Row<'a> = &'a dyn Fn(Buffer) -> &'a [f64];

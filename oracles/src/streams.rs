@@ -1,7 +1,7 @@
 //! Parallel residual streams, a row at a time.
 
-use crate::interpreter::Row;
 use crate::math::{add_scaled, dot, sigmoid, softmax, values};
+use crate::sequence::Row;
 use strata_ops::{Blend, ReadStreams, Recall, STREAMS, Sinkhorn, WriteStreams};
 
 pub fn read(op: &ReadStreams, buffers: Row) -> Vec<f64> {

@@ -1,5 +1,6 @@
 //! Reads and writes at an offset, which several threads may make on one file; links; and typed paths.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -57,6 +58,18 @@ pub fn symlink(target: &Path, link: &Path) -> io::Result<()> {
 pub fn expand_home(path: impl AsRef<Path>) -> PathBuf {
     let path = path.as_ref();
     path.strip_prefix("~").ok().zip(std::env::home_dir()).map_or(path.into(), |(rest, home)| home.join(rest))
+}
+
+/// The folder in which Strata keeps what it makes: `STRATA_CACHE`, or `strata` among the user's caches.
+pub fn cache_folder() -> PathBuf {
+    cache_folders(|name| std::env::var_os(name))[0].clone()
+}
+
+/// That folder and the user's caches, with `lookup` in place of the environment.
+pub fn cache_folders(lookup: impl Fn(&str) -> Option<OsString>) -> [PathBuf; 2] {
+    let path = |name| lookup(name).filter(|value| !value.is_empty()).map(expand_home);
+    let caches = path("XDG_CACHE_HOME").unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache"));
+    [path("STRATA_CACHE").unwrap_or_else(|| caches.join("strata")), caches]
 }
 
 #[test]

@@ -16,7 +16,7 @@ mod stamp;
 mod text;
 
 pub use cgroup::cgroup_room;
-pub use files::{expand_home, read_at, read_exact_at, symlink, write_all_at};
+pub use files::{cache_folder, cache_folders, expand_home, read_at, read_exact_at, symlink, write_all_at};
 pub use mapped::MappedFile;
 pub use os::{
     cached_share, cpu_seconds_except, create_unnamed, drop_pages, evict, expect_random_reads, link_unnamed,

@@ -1,4 +1,4 @@
-"""How each coding agent is set up, as in docs/serving.md, and how the model calls its tools."""
+"""How each coding agent is set up, as in docs/reference/clients.md, and how the model calls its tools."""
 
 import json
 import sys

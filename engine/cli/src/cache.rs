@@ -23,7 +23,7 @@ pub(crate) enum Action {
     },
     /// Remove damaged models, and unfinished work that was given up a day ago
     Prune {
-        /// Also remove all that was not used for this many days, but for downloads, which other programs share
+        /// Also remove all that was not used for this many days, but for downloads and NVRTC
         #[arg(long, value_name = "DAYS")]
         older_than: Option<u32>,
         /// Say what would be removed, and remove nothing
@@ -42,7 +42,8 @@ pub(crate) fn run(action: Option<Action>) -> Result<()> {
         }
         Action::Prune { older_than, dry_run } => {
             let is_stale = |stored: &Stored| {
-                stored.kind != StoredKind::Download && older_than.is_some_and(|days| stored.is_older_than(days * DAY))
+                !matches!(stored.kind, StoredKind::Download | StoredKind::Compiler)
+                    && older_than.is_some_and(|days| stored.is_older_than(days * DAY))
             };
             remove(hub.leftovers().into_iter().chain(hub.stored().into_iter().filter(is_stale)).collect(), dry_run)
         }

@@ -43,7 +43,7 @@ pub(crate) fn inspect(args: &Args) -> Result<()> {
     writeln!(out, "\n{:<16}{:>8}{:>18}{:>12}{:>8}", "type", "tensors", "weights", "MiB", "bits")?;
     for (name, tensors) in types.into_iter().map(|(ty, tensors)| (ty.name(), tensors)).chain(sums) {
         let weights: usize = tensors.iter().map(|tensor| tensor.rows() * tensor.columns()).sum();
-        let bytes = tensors.iter().map(|tensor| tensor.data().len()).sum::<usize>() as f64;
+        let bytes = tensors.iter().map(|tensor| tensor.bytes()).sum::<usize>() as f64;
         if weights > 0 {
             let (mib, bits) = (bytes / f64::from(1 << 20), 8.0 * bytes / weights as f64);
             writeln!(out, "{name:<16}{:>8}{weights:>18}{mib:>12.1}{bits:>8.2}", tensors.len())?;

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod cache;
+mod doctor;
 mod inspect;
 mod log;
 mod output;
@@ -15,7 +16,7 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use strata_gguf::WeightType;
-use strata_runtime::{Engine, Error, Machine, Options, Plan};
+use strata_runtime::{Engine, Error, Options, Plan};
 use strata_serve::Server;
 
 const AFTER_HELP: &str = "\
@@ -66,8 +67,10 @@ enum Command {
         #[command(subcommand)]
         action: Option<cache::Action>,
     },
-    /// Describe this machine as the engine sees it, and what keeps it from using a GPU
+    /// Describe this machine as the engine sees it, and test its GPU
     Doctor,
+    /// Fetch what an NVIDIA GPU lacks: the NVRTC that fits its driver
+    Setup,
     /// Print the script that makes a shell complete strata's commands and options
     Completions { shell: clap_complete::Shell },
 }
@@ -130,11 +133,8 @@ fn execute(command: Command) -> Result<()> {
             clap_complete::generate(shell, &mut program(), "strata", &mut script);
             print(String::from_utf8_lossy(&script))?;
         }
-        Command::Doctor => {
-            let hub = strata_hub::Hub::from_env();
-            print(format_args!("strata    {}\n{}", env!("CARGO_PKG_VERSION"), Machine::probe()))?;
-            print(format_args!("models    {}\ndownloads {}\n", hub.cache.display(), hub.hf_cache.display()))?;
-        }
+        Command::Doctor => doctor::doctor()?,
+        Command::Setup => doctor::setup()?,
     }
     Ok(())
 }

@@ -4,9 +4,9 @@ use crate::{Error, Result, progress};
 use indicatif::HumanBytes;
 use rayon::prelude::*;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
-use strata_gguf::{Metadata, TensorInfo, WeightType, Writer};
+use strata_gguf::{Gguf, Metadata, TensorInfo, WeightType, Writer};
 use strata_system::MappedFile;
 
 /// Values in the piece of a tensor that one thread makes at a time.
@@ -26,9 +26,9 @@ impl Blueprint<'_> {
         self.tensors.iter().map(|(info, _)| info.clone()).collect()
     }
 
-    /// Writes a file of the right length that holds only the header.
-    pub(crate) fn write_header(&self, path: &Path) -> Result<PathBuf> {
-        Ok(Writer::create(path, &self.metadata, &self.table())?.finish_sparse()?)
+    /// The header of the file that it would write to `path`.
+    pub(crate) fn outline(&self, path: &Path) -> Result<Gguf> {
+        Ok(Gguf::outline(path, &self.metadata, &self.table())?)
     }
 
     /// Writes the file on every core. Its bytes do not depend on their number. It fails if one of the `sources` of its

@@ -1,12 +1,12 @@
 //! The folder of models that were made here.
 
-use crate::{Error, Result, source};
+use crate::{Error, Result, names};
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use strata_gguf::Gguf;
 
-fn model_path(root: &Path, name: &str) -> PathBuf {
+pub(crate) fn model_path(root: &Path, name: &str) -> PathBuf {
     root.join("models").join(format!("{name}.gguf"))
 }
 
@@ -25,7 +25,7 @@ pub(crate) fn get(root: &Path, name: &str) -> Option<PathBuf> {
 
 /// The name of a model under `root` that ends so.
 pub(crate) fn name_ending_in(root: &Path, end: &str) -> Option<String> {
-    let files = source::file_names(&root.join("models")).ok()?;
+    let files = names::file_names(&root.join("models")).ok()?;
     files.iter().filter_map(|file| file.strip_suffix(".gguf")).find(|name| name.ends_with(end)).map(String::from)
 }
 
@@ -44,17 +44,6 @@ pub(crate) fn get_or_make(root: &Path, name: &str, make: impl FnOnce(&Path) -> R
         }
     }
     Ok(path)
-}
-
-/// Opens the file that `write` leaves in a folder, which is gone by the time that this returns. The file stays mapped.
-///
-/// A process that is killed meanwhile leaves the folder behind, so `write` must have nothing to wait for.
-pub(crate) fn open_in_passing(write: impl FnOnce(&Path) -> Result<PathBuf>) -> Result<Gguf> {
-    let open = || {
-        let folder = tempfile::tempdir().map_err(Error::io("create a folder in", &std::env::temp_dir()))?;
-        Ok(Gguf::open(write(folder.path())?)?)
-    };
-    open().map_err(|error: Error| error.if_no_room("make room there, or set TMPDIR to a folder on another disk"))
 }
 
 /// Waits for a lock, which the system frees when the file is dropped or the process dies.

@@ -9,8 +9,9 @@ mod digest;
 mod error;
 mod hf;
 mod import;
+mod names;
+mod part;
 mod progress;
-mod shape;
 mod source;
 mod stored;
 mod synth;
@@ -37,7 +38,7 @@ pub fn headers(model: &str) -> Result<Gguf> {
     Hub::from_env().headers(model)
 }
 
-/// The MODEL for an encoder of pictures. In a repository, that is an mmproj file and not the model itself.
+/// The MODEL for an encoder of images. In a repository, that is an mmproj file and not the model itself.
 pub fn mmproj(name: &str) -> String {
     match Source::parse(name) {
         Ok(Source::Hf { label, .. }) => {
@@ -80,11 +81,11 @@ impl Hub {
         let var = |name| lookup(name).filter(|value| !value.is_empty());
         let text = |name| var(name).map(|value| value.to_string_lossy().trim().to_owned());
         let path = |name| var(name).map(strata_system::expand_home);
-        let caches = path("XDG_CACHE_HOME").unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache"));
+        let [cache, caches] = strata_system::cache_folders(&lookup);
         let hf_home = path("HF_HOME").unwrap_or_else(|| caches.join("huggingface"));
         let saved_token = || strata_system::read_text(path("HF_TOKEN_PATH").unwrap_or(hf_home.join("token"))).ok();
         Self {
-            cache: path("STRATA_CACHE").unwrap_or_else(|| caches.join("strata")),
+            cache,
             hf_cache: path("HF_HUB_CACHE").unwrap_or_else(|| hf_home.join("hub")),
             endpoint: text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into()),
             token: text("HF_TOKEN").or_else(|| Some(saved_token()?.trim().into())).filter(|token| !token.is_empty()),
@@ -131,16 +132,13 @@ impl Hub {
     /// The metadata and the tensor table of `model`, without generating a preset or downloading a whole GGUF file.
     /// Safetensors are imported first.
     ///
-    /// The result is for planning and inspection: its weights may read as zeros, and its paths may not exist.
+    /// The result is for planning and inspection: its tensors may have no bytes, and its paths may not exist.
     pub fn headers(&self, model: &str) -> Result<Gguf> {
         let found = match Source::parse(model)? {
             Source::Synth { preset, quant } => {
                 let synth = Synth::new(preset, quant)?;
-                let write = |folder: &Path| synth.blueprint().write_header(&folder.join(synth.cache_name() + ".gguf"));
-                cache::get(&self.cache, &synth.cache_name())
-                    .is_none()
-                    .then(|| cache::open_in_passing(write))
-                    .transpose()?
+                let outline = || synth.blueprint().outline(&cache::model_path(&self.cache, &synth.cache_name()));
+                cache::get(&self.cache, &synth.cache_name()).is_none().then(outline).transpose()?
             }
             Source::Hf { address, label } => {
                 Repository::peek(self, address, |repository| match repository.choose(label) {

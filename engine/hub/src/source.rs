@@ -1,8 +1,9 @@
 //! The forms of a MODEL.
 
 use crate::hf::{self, Address};
+use crate::names::file_names;
 use crate::{Error, Result};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use strata_gguf::WeightType;
 
 pub(crate) enum Source<'a> {
@@ -73,12 +74,4 @@ impl<'a> Source<'a> {
             ref several => Err(Error::input(path.display(), format!("give one of its files: {}", several.join(", ")))),
         }
     }
-}
-
-/// The names in a folder, sorted.
-pub(crate) fn file_names(folder: &Path) -> Result<Vec<String>> {
-    let entries = folder.read_dir().map_err(Error::io("read", folder))?;
-    let mut names: Vec<_> = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
-    names.sort();
-    Ok(names)
 }

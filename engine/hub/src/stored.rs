@@ -2,7 +2,7 @@
 
 use crate::source::Source;
 use crate::synth::Synth;
-use crate::{Error, Hub, Result, cache, import, source};
+use crate::{Error, Hub, Result, cache, import, names};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -11,9 +11,13 @@ use strata_gguf::Gguf;
 /// Unfinished work that nobody has written to for this long is given up.
 const ABANDONED: Duration = Duration::from_secs(24 * 3600);
 
-/// The folders of the cache, beside `models`, whose contents come back by themselves.
-const REMADE: [(&str, StoredKind); 3] =
-    [("kernels", StoredKind::Kernels), ("digests", StoredKind::Notes), ("bench", StoredKind::Notes)];
+/// The folders of the cache, beside `models`.
+const FOLDERS: [(&str, StoredKind); 4] = [
+    ("nvrtc", StoredKind::Compiler),
+    ("kernels", StoredKind::Kernels),
+    ("digests", StoredKind::Notes),
+    ("bench", StoredKind::Notes),
+];
 
 /// A file or a folder that can be removed.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,6 +45,8 @@ pub enum StoredKind {
     Download,
     /// Compiled GPU kernels.
     Kernels,
+    /// The NVRTC that `strata setup` fetched.
+    Compiler,
     /// Hashes of files, and copies of the stock manifests.
     Notes,
     /// What a process that was killed has left, or a damaged model.
@@ -49,7 +55,7 @@ pub enum StoredKind {
 
 /// The paths in a folder, if there is one.
 fn inside(folder: &Path) -> impl Iterator<Item = (String, PathBuf)> {
-    source::file_names(folder).unwrap_or_default().into_iter().map(move |name| (name.clone(), folder.join(name)))
+    names::file_names(folder).unwrap_or_default().into_iter().map(move |name| (name.clone(), folder.join(name)))
 }
 
 /// The bytes under a path and the date of the latest write. Links are not followed.
@@ -95,7 +101,7 @@ impl Hub {
             let id = folder.strip_prefix("models--")?.replacen("--", "/", 1);
             Some(Stored::new(format!("hf:{id}"), StoredKind::Download, path))
         });
-        let rest = REMADE.into_iter().map(|(name, kind)| Stored::new(name, kind, self.cache.join(name)));
+        let rest = FOLDERS.into_iter().map(|(name, kind)| Stored::new(name, kind, self.cache.join(name)));
         models.chain(downloads).chain(rest.filter(|stored| stored.bytes > 0)).collect()
     }
 
@@ -132,6 +138,7 @@ impl Hub {
         let mut unfinished: Vec<_> = inside(&models).filter(|(name, _)| name.ends_with(".partial")).collect();
         unfinished
             .extend(inside(&bench).filter(|(name, _)| name.starts_with("expanded-") || name.starts_with("locate-")));
+        unfinished.extend(inside(&self.cache.join("nvrtc")).filter(|(name, _)| name.starts_with(".tmp")));
         for (folder, repository) in inside(&self.hf_cache) {
             let locks = self.hf_cache.join(".locks").join(folder);
             let is_free =

@@ -1,13 +1,20 @@
-//! Opening the backend that a plan names.
+//! Opening the backends that a plan names.
 
-use crate::models::Model;
-use crate::pictures::Encoder;
+use crate::devices::Found;
+use crate::images::Encoder;
 use crate::plan::{Layout, Target};
-use crate::{Options, Result};
+use crate::{DecodeStep, Error, Options, Result};
+use std::sync::Arc;
 use strata_cpu::Isa;
+use strata_gpu::StepForm;
+use strata_models::Model;
 use strata_ops::{Backend, Program};
 
-pub(crate) fn open(program: &Program, layout: &Layout, options: &Options) -> Result<Box<dyn Backend>> {
+fn device(gpu: &Found) -> Result<&Arc<dyn strata_gpu::Device>> {
+    gpu.as_ref().map_err(|why| Error::Refused(why.clone()))
+}
+
+pub(crate) fn open(program: &Program, layout: &Layout, options: &Options, gpu: &Found) -> Result<Box<dyn Backend>> {
     let (threads, ram_slots, isa) = (layout.plan.threads, layout.plan.ram_expert_slots, Isa::detect()?);
     let (kv_whole, expert_profile) =
         (options.kv_whole, options.expert_profile.as_ref().map(strata_system::expand_home));
@@ -16,25 +23,30 @@ pub(crate) fn open(program: &Program, layout: &Layout, options: &Options) -> Res
             let options = strata_cpu::Options { threads, isa, ram_slots, kv_whole, expert_profile };
             strata_cpu::open(program, &layout.limits, &options)?
         }
-        Target::Cuda { arena_bytes, most_slots, kv_vram_pages } => {
-            let options = strata_cuda::Options {
+        Target::Gpu { arena_bytes, most_slots, kv_vram_pages } => {
+            let options = strata_gpu::Options {
                 arena_bytes,
                 vram_slots: most_slots,
                 ram_slots,
+                pin_experts: std::env::var_os("STRATA_NO_PINNING").is_none(),
                 kv_vram_pages,
                 kv_whole,
                 cpu_share: options.cpu_share.given().map(|share| (share.0 / 100.0) as f32),
+                step_form: options.decode_step.given().map(|form| match form {
+                    DecodeStep::Whole => StepForm::Whole,
+                    DecodeStep::Cut => StepForm::Cut,
+                }),
                 threads,
                 isa,
                 expert_profile,
             };
-            strata_cuda::open(program, &layout.limits, &options)?
+            strata_gpu::open(device(gpu)?, program, &layout.limits, &options)?
         }
     })
 }
 
-/// The model's encoder of pictures, if it has one, on the same device.
-pub(crate) fn open_encoder(model: &Model, layout: &Layout) -> Result<Option<Encoder>> {
+/// The model's encoder of images, if it has one, on the same device.
+pub(crate) fn open_encoder(model: &Model, layout: &Layout, gpu: &Found) -> Result<Option<Encoder>> {
     let Some((vision, encoder)) = model.vision.as_ref().zip(layout.encoder.as_ref()) else { return Ok(None) };
     let (program, limits, threads, isa) = (&vision.program, &encoder.limits, layout.plan.threads, Isa::detect()?);
     let backend = match layout.target {
@@ -42,19 +54,9 @@ pub(crate) fn open_encoder(model: &Model, layout: &Layout) -> Result<Option<Enco
             let options = strata_cpu::Options { threads, isa, ram_slots: 0, kv_whole: false, expert_profile: None };
             strata_cpu::open(program, limits, &options)?
         }
-        Target::Cuda { .. } => {
-            let options = strata_cuda::Options {
-                arena_bytes: encoder.arena_bytes,
-                vram_slots: 0,
-                ram_slots: 0,
-                kv_vram_pages: limits.kv_pages,
-                kv_whole: false,
-                cpu_share: None,
-                threads,
-                isa,
-                expert_profile: None,
-            };
-            strata_cuda::open(program, limits, &options)?
+        Target::Gpu { .. } => {
+            let options = strata_gpu::Options::resident(encoder.arena_bytes, threads, isa);
+            strata_gpu::open(device(gpu)?, program, limits, &options)?
         }
     };
     Ok(Some(Encoder::new(vision.clone(), backend)))

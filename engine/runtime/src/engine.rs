@@ -1,10 +1,11 @@
 //! The engine's handle, and the start of its thread.
 
 use crate::conversations::Disk;
+use crate::devices::{self, Found};
 use crate::error::refuse;
 use crate::files::Files;
+use crate::images::{Images, Placer};
 use crate::ngram_table::NgramTable;
-use crate::pictures::{Pictures, Placer};
 use crate::plan::{Layout, MIB, Machine};
 use crate::scheduler::{Job, Scheduler, Shared, Task};
 use crate::{
@@ -77,7 +78,11 @@ impl Engine {
     /// Finds the model, plans and loads it. The plan, its notes and its warnings are logged through `tracing`.
     pub fn open(options: &Options) -> Result<Self> {
         options.check()?;
-        let machine = Machine::probe_for(options.device);
+        Self::open_on(options, devices::find(options.device))
+    }
+
+    pub(crate) fn open_on(options: &Options, gpu: Found) -> Result<Self> {
+        let machine = Machine::with(&gpu);
         if let (crate::Device::Cuda, Err(why)) = (options.device, &machine.gpu) {
             refuse!("--device cuda cannot be used: {why}");
         }
@@ -110,14 +115,15 @@ impl Engine {
 
         let table = model.ngrams.as_ref().map(|ngrams| NgramTable::open(ngrams, options.ple_io.unwrap_or_default()));
         let table = table.transpose()?;
-        let filler = model.ngrams.as_ref().map(|ngrams| ngrams.picture);
+        let filler = model.ngrams.as_ref().map(|ngrams| ngrams.image);
         let placer = model.vision.clone().map(|vision| Placer::new(vision, &tokenizer, filler));
 
         let ((jobs, inbox), (report, loaded)) = (mpsc::channel(), mpsc::channel());
         let shared = Arc::new(Shared::new(files.all()));
         let (options, published, ends) = (options.clone(), shared.clone(), tokenizer.end_tokens().to_vec());
-        let work = move || match backend::open(&model.program, &layout, &options)
-            .and_then(|backend| Ok((backend, backend::open_encoder(&model, &layout)?)))
+        // The encoder comes first, as the experts take all the RAM that the driver will pin.
+        let work = move || match backend::open_encoder(&model, &layout, &gpu)
+            .and_then(|encoder| Ok((backend::open(&model.program, &layout, &options, &gpu)?, encoder)))
         {
             Ok(backends) => {
                 let scheduler = Scheduler::new(backends, model, table, layout, ends, disk, published);
@@ -188,13 +194,13 @@ impl Engine {
         }
     }
 
-    /// The length of a prompt with its pictures. It checks their sizes, and decodes none.
-    pub fn count_tokens(&self, tokens: &[Token], pictures: &[Picture]) -> Result<usize> {
-        pictures.iter().try_fold(tokens.len(), |sum, picture| Ok(sum + self.placer()?.tokens(&picture.file)?))
+    /// The length of a prompt with its images. It checks their sizes, and decodes none.
+    pub fn count_tokens(&self, tokens: &[Token], images: &[Picture]) -> Result<usize> {
+        images.iter().try_fold(tokens.len(), |sum, image| Ok(sum + self.placer()?.tokens(&image.file)?))
     }
 
     fn placer(&self) -> Result<&Placer> {
-        let none = || Error::Refused("the prompt has a picture, but the model was loaded without --mmproj".into());
+        let none = || Error::Refused("the prompt has an image, but the model was loaded without --mmproj".into());
         self.placer.as_ref().ok_or_else(none)
     }
 
@@ -206,14 +212,14 @@ impl Engine {
         sink: impl FnMut(Event) -> ControlFlow<()> + Send + 'static,
     ) -> Result<Ticket> {
         self.health()?;
-        let pictures = match request.pictures.is_empty() {
-            true => Pictures::default(),
+        let images = match request.pictures.is_empty() {
+            true => Images::default(),
             false => self.placer()?.place(&mut request, self.plan.max_context)?,
         };
         self.check_tokens(&request.tokens)?;
         request.sampling.check(self.vocabulary)?;
         let cancelled = Arc::new(AtomicBool::new(false));
-        let task = Task::new(request, pictures, Box::new(sink), cancelled.clone());
+        let task = Task::new(request, images, Box::new(sink), cancelled.clone());
         self.shared.stats().queued += 1;
         self.jobs.send(Job::Request(Box::new(task))).map_err(stopped)?;
         Ok(Ticket(cancelled))

@@ -57,6 +57,16 @@ impl From<strata_hub::Error> for Error {
     }
 }
 
+#[doc(hidden)]
+impl From<strata_models::Error> for Error {
+    fn from(error: strata_models::Error) -> Self {
+        match error {
+            strata_models::Error::File(text) => Self::Model(text),
+            strata_models::Error::Refused(text) => Self::Refused(text),
+        }
+    }
+}
+
 /// A chat that its template refuses is the caller's fault.
 impl From<strata_text::TextError> for Error {
     fn from(error: strata_text::TextError) -> Self {

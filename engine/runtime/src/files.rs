@@ -2,17 +2,17 @@
 
 use crate::error::refuse;
 use crate::hash::Hasher;
-use crate::models::{Model, WithMtp};
 use crate::{Auto, Error, Mtp, Options, Result};
 use std::io;
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 use strata_gguf::Gguf;
 use strata_hub::Hub;
+use strata_models::{Model, WithMtp};
 use strata_system::{MappedFile, expand_home};
 use strata_text::{ChatTemplate, Tokenizer};
 
-/// The model, the side file with its MTP block, and its encoder of pictures.
+/// The model, the side file with its MTP block, and its encoder of images.
 pub(crate) struct Files {
     pub(crate) model: Gguf,
     side: Option<Gguf>,
@@ -25,7 +25,7 @@ impl Files {
         Self::open_with(options, |model| Ok(Gguf::open(strata_hub::resolve(model)?)?))
     }
 
-    /// Opens the files for their headers alone. Their weights may read as zeros.
+    /// Opens the files for their headers alone. Their tensors may have no bytes.
     pub(crate) fn headers(options: &Options) -> Result<Self> {
         Self::open_with(options, |model| Ok(strata_hub::headers(model)?))
     }

@@ -3,9 +3,9 @@
 use crate::conversations::{Conversations, Disk, History};
 use crate::files::Files;
 use crate::plan::{Layout, Machine};
-use crate::{Auto, Count, Options, Result, Token, backend};
+use crate::{Auto, Count, Device, Options, Result, Token, backend, devices};
 use std::path::Path;
-use strata_cuda::Gpu;
+use strata_gpu::Gpu;
 use strata_ops::Backend;
 pub use strata_ops::kv::PAGE_CELLS;
 
@@ -24,7 +24,7 @@ pub fn plan(path: &Path) -> Result<()> {
     let model = Files::headers(&options)?.model(&options)?;
     let [cpu, gpu] =
         [None, Some(Gpu::assumed(8 << 30))].map(|gpu| Layout::new(&model, &options, &machine(gpu)).map(drop));
-    cpu.and(gpu).and(model.check_contents())
+    cpu.and(gpu).and(model.check_contents().map_err(Into::into))
 }
 
 /// A model on the CPU, which takes up parked conversations and computes nothing.
@@ -42,9 +42,9 @@ impl Parking {
     pub fn new(path: &Path) -> Self {
         let mut options = options(path);
         options.max_context = Auto::Is(Count(512));
-        let model = Files::headers(&options).unwrap().model(&options).unwrap();
+        let model = Files::open(&options).unwrap().model(&options).unwrap();
         let layout = Layout::new(&model, &options, &machine(None)).unwrap();
-        let mut backend = backend::open(&model.program, &layout, &options).unwrap();
+        let mut backend = backend::open(&model.program, &layout, &options, &devices::find(Device::Cpu)).unwrap();
         let page_bytes = layout.plan.kv_bytes_per_token * PAGE_CELLS;
         Self { state: backend.save_state(0).unwrap(), page_bytes, stateful: model.program.is_stateful(), backend }
     }
@@ -57,8 +57,8 @@ impl Parking {
         disk().write_records(records).unwrap();
         let mut conversations = Conversations::new(1, budget, page_bytes, self.stateful, Some(disk()));
         for prompt in prompts {
-            let arrival = conversations.begin(Some(prompt.clone()));
-            let start = conversations.complete(backend, arrival).unwrap();
+            let restore = conversations.begin(Some(prompt.clone()));
+            let start = conversations.complete(backend, restore).unwrap();
             assert!(start.position < prompt.len());
             let history = History { tokens: prompt[..start.position].into(), prompt: start.position };
             conversations.end(backend, start.slot, Some(history)).unwrap();

@@ -16,6 +16,7 @@
 
 mod backend;
 mod conversations;
+mod devices;
 mod drafts;
 mod engine;
 mod error;
@@ -23,20 +24,21 @@ mod files;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod hash;
-mod models;
+mod images;
 mod ngram_table;
 mod options;
-mod pictures;
 mod plan;
 mod request;
 mod sampling;
 mod scheduler;
 mod stats;
+#[cfg(test)]
+mod tests;
 
 pub use engine::{Engine, Ticket};
 pub use error::{Error, Result};
-pub use options::{Auto, Count, Device, ExpertCache, Mtp, Options, Percent, PleIo};
-pub use pictures::MAX_PICTURE_BYTES;
+pub use images::MAX_PICTURE_BYTES;
+pub use options::{Auto, Count, DecodeStep, Device, ExpertCache, Mtp, Options, Percent, PleIo};
 pub use plan::{Machine, MemoryPart, Plan};
 pub use request::{Completion, Constraint, Event, Finish, Generated, Request, Summary};
 pub use sampling::Sampling;

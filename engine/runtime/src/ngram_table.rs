@@ -1,6 +1,5 @@
 //! Reading the rows of a model's n-gram table, which is far larger than RAM can usually spare.
 
-use crate::models::Ngrams;
 use crate::{Error, PleIo, Result, Token};
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -8,6 +7,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::time::{Duration, Instant};
+use strata_models::Ngrams;
 use strata_ops::{Buffer, Feed};
 use strata_system::read_exact_at;
 
@@ -38,7 +38,7 @@ pub(crate) struct NgramTable {
 
 impl NgramTable {
     pub(crate) fn open(ngrams: &Ngrams, mode: PleIo) -> Result<Self> {
-        let ((path, start), bytes) = (ngrams.table.location(), ngrams.table.data().len());
+        let ((path, start), bytes) = (ngrams.table.location(), ngrams.table.bytes());
         let open = || -> io::Result<Self> {
             let readers = ThreadPoolBuilder::new().num_threads(THREADS).thread_name(|_| "strata-n-grams".into());
             let (file, readers) = (ngrams.table.file().handle(), readers.build().map_err(io::Error::other)?);

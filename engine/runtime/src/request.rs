@@ -7,7 +7,7 @@ use std::fmt::{self, Debug, Formatter};
 /// A prompt to continue. It is always the whole conversation: the engine finds what it has read before.
 #[non_exhaustive]
 pub struct Request {
-    /// The prompt: at least one token, unless there is a picture.
+    /// The prompt: at least one token, unless there is an image.
     pub tokens: Vec<Token>,
     /// Pictures, in order, each at an offset in `tokens`. The engine adds the tokens that they take.
     pub pictures: Vec<Picture>,

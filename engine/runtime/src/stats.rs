@@ -2,7 +2,6 @@
 //!
 //! The backends have counters and times of their own, which may change with them. These are the public ones.
 
-use std::fmt::{self, Display, Formatter};
 use std::time::Duration;
 
 /// What an engine is doing, and has done since it loaded.
@@ -67,7 +66,7 @@ impl ExpertStats {
             replacements: counters.replacements,
             cpu_experts: counters.cpu_experts,
             cpu_time: counters.cpu_time,
-            bus_bytes: counters.bus_bytes,
+            bus_bytes: counters.pcie_bytes,
             disk_bytes: counters.disk_bytes,
             disk_time: counters.disk_time,
             vram_slots: counters.vram_slots,
@@ -77,22 +76,14 @@ impl ExpertStats {
 }
 
 /// Which kernels did some work. It is displayed as `prompt` or `decode`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Phase {
     /// Those that read prompts.
     Prompt,
     /// Those that draft, verify and generate tokens.
     Decode,
-}
-
-impl Display for Phase {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Prompt => "prompt",
-            Self::Decode => "decode",
-        })
-    }
 }
 
 /// The time spent in one kind of operation; see [`Engine::profile`](crate::Engine::profile).
@@ -107,16 +98,18 @@ pub struct OpTime {
     pub calls: u64,
     /// Its time in all.
     pub time: Duration,
+    /// The time of its longest call.
+    pub longest: Duration,
     /// The bytes of weights, cache and state that it had to move.
     pub bytes: u64,
 }
 
 impl OpTime {
-    pub(crate) fn new(strata_ops::OpTime { kind, name, calls, time, bytes }: strata_ops::OpTime) -> Self {
+    pub(crate) fn new(strata_ops::OpTime { kind, name, calls, time, longest, bytes }: strata_ops::OpTime) -> Self {
         let phase = match kind {
             strata_ops::BatchKind::Prompt => Phase::Prompt,
             strata_ops::BatchKind::Decode => Phase::Decode,
         };
-        Self { phase, name: name.into(), calls, time, bytes }
+        Self { phase, name: name.into(), calls, time, longest, bytes }
     }
 }

@@ -5,7 +5,6 @@ use strata_text::{Chat, Prompt, Reasoning, ReplyParser, Token};
 
 use crate::error::{ApiError, Result};
 use crate::grammar::{Constraints, Format, Refusal};
-use crate::running::Running;
 use crate::service::Service;
 
 pub struct Job {
@@ -69,8 +68,8 @@ impl Job {
         })
     }
 
-    /// Tokenizes, compiles the grammar and queues the work. It can take a while, so it runs off the server's thread.
-    pub fn submit(self, service: &Service) -> Result<Running> {
+    /// Its prompts and their lengths with their images, unless it cannot be answered.
+    pub fn checked_prompts(&self, service: &Service) -> Result<(Vec<Prompt>, Vec<usize>)> {
         if self.ignore_eos && self.constraints().ends_reply() {
             return Err(ApiError::invalid(
                 "`ignore_eos` cannot go with a schema or a forced call, which end the reply",
@@ -83,7 +82,7 @@ impl Job {
             length => Ok(length),
         };
         let lengths = prompts.iter().map(length).collect::<strata_runtime::Result<_>>()?;
-        Running::start(self, prompts, lengths, service)
+        Ok((prompts, lengths))
     }
 
     fn constraints(&self) -> Constraints<'_> {
@@ -112,7 +111,7 @@ impl Job {
         if self.bars_reasoning && syntax.reasoning != Reasoning::Off {
             (constraints.reasoning_budget, constraints.budget_message) = (Some(0), "");
         }
-        let (constraint, parser) = constraints.compile(service, syntax, refusal)?;
+        let (constraint, parser) = constraints.compile(service.tokenizer(), || service.grammars(), syntax, refusal)?;
         let mut request = Request::new(tokens, self.max_tokens.min(service.engine.plan().max_context));
         (request.boundaries, request.pictures, request.constraint) = (boundaries, pictures, constraint);
         // A recurrent model can share a start with the next prompt only if it stops there.

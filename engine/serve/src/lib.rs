@@ -13,6 +13,7 @@ mod grammar;
 mod http;
 mod job;
 mod metrics;
+mod protocol;
 mod running;
 mod server;
 mod service;

@@ -31,7 +31,7 @@ pub struct Running {
 struct Work {
     job: Job,
     prompts: Vec<Prompt>,
-    /// The length of each prompt, with its pictures.
+    /// The length of each prompt, with its images.
     lengths: Vec<usize>,
     updates: UnboundedSender<(usize, Update)>,
 }
@@ -47,7 +47,9 @@ impl Work {
 
 impl Running {
     /// Submits the first choice, so that what is wrong with the job is a refusal and not a reply that fails.
-    pub fn start(job: Job, prompts: Vec<Prompt>, lengths: Vec<usize>, service: &Service) -> Result<Self> {
+    /// Tokenizing and compiling a grammar can take a while, so it runs off the server's thread.
+    pub fn start(job: Job, service: &Service) -> Result<Self> {
+        let (prompts, lengths) = job.checked_prompts(service)?;
         let (sender, updates) = unbounded_channel();
         let work = Arc::new(Work { job, prompts, lengths, updates: sender });
         let tickets = HashMap::from([(0, work.submit(0, service)?)]);

@@ -10,8 +10,10 @@ use tokio::sync::{Semaphore, SetOnce};
 use crate::Args;
 use crate::error::{ApiError, Result};
 use crate::grammar::Grammars;
-use crate::http::WITH_FILES;
 use crate::metrics::Metrics;
+
+/// With its inline files, a chat may be this many times the limit. An agent cannot take back a PDF that it has read.
+pub const WITH_FILES: usize = 8;
 
 pub struct Service {
     pub engine: Engine,

@@ -8,11 +8,13 @@ mod chat;
 mod reply;
 mod stream;
 mod tokenizer;
+mod tool;
 
-pub use chat::{Chat, ChatTemplate, Effort, Message, Picture, Prompt, Role, Tool, ToolCall};
+pub use chat::{Chat, ChatTemplate, Effort, Message, Picture, Prompt, Role};
 pub use reply::{Delta, OpenCall, Reasoning, ReasoningFormat, Reply, ReplyParser, ReplyStream, Syntax, ToolFormat};
 pub use stream::TextStream;
 pub use tokenizer::{Encode, Tokenizer};
+pub use tool::{Tool, ToolCall, json_type};
 
 /// An index into a model's vocabulary.
 pub type Token = u32;

@@ -2,9 +2,9 @@
 
 use super::figures::{Measured, fold};
 use crate::experiment::Bound;
+use crate::format::number;
 use crate::metric::Metric;
 use crate::oracle::Outcome;
-use crate::report::format::number;
 use crate::stats::Estimate;
 use serde::{Deserialize, Serialize};
 

@@ -22,11 +22,13 @@ pub struct Comparison {
     pub change: Change,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "snake_case")]
 pub enum Change {
     Improved,
     #[serde(rename = "no change")]
+    #[strum(to_string = "no change")]
     Unchanged,
     Regressed,
     Inconclusive,
@@ -52,12 +54,6 @@ impl Change {
 
     fn toward(metric: Metric, rose: bool) -> Self {
         if rose == (metric.better() == Better::Higher) { Self::Improved } else { Self::Regressed }
-    }
-}
-
-impl std::fmt::Display for Change {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.pad(["improved", "no change", "regressed", "inconclusive"][*self as usize])
     }
 }
 

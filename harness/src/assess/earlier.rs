@@ -3,9 +3,9 @@
 use super::figures::Measured;
 use super::{Assessment, CheckResult, Comparison, LEVEL};
 use crate::evidence::Run;
-use crate::experiment::{Arm, Experiment};
+use crate::experiment::{Arm, Experiment, Kind};
 use crate::metric::Metric;
-use crate::oracle::{self, Kind, Outcome};
+use crate::oracle::{self, Outcome};
 use crate::stats;
 use serde::{Deserialize, Serialize};
 

@@ -3,14 +3,12 @@
 use super::quality::Qualities;
 use crate::evidence::Run;
 use crate::experiment::{Arm, Experiment};
-use crate::metric::{Fold, MIB, Metric, Metrics};
+use crate::metric::{Figures, Fold, MIB, Metric, Metrics};
 use crate::stats::{self, Estimate};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 /// The confidence of every interval but a gate's.
 pub const LEVEL: f64 = 0.95;
-
-pub type Figures = BTreeMap<Metric, Estimate>;
 
 pub fn quotient(a: f64, b: f64) -> Option<Estimate> {
     Some(if a == b { 1.0 } else { a / b }).filter(|ratio| ratio.is_finite()).map(Estimate::point)

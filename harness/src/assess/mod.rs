@@ -9,15 +9,15 @@ mod verdict;
 
 pub use change::{Change, Comparison, comparisons};
 pub use earlier::Earlier;
-pub use figures::{Figures, LEVEL};
+pub use figures::LEVEL;
 pub use quality::TextResult;
 pub use verdict::{Noise, Ruling, Verdict};
 
 use crate::error::Stop;
-use crate::evidence::Run;
-use crate::experiment::{Against, Arm, Experiment, Program};
-use crate::metric::Metric;
-use crate::oracle::{self, Finding, Kind, Outcome};
+use crate::evidence::{Finding, Run};
+use crate::experiment::{Against, Arm, Experiment, Kind, Program};
+use crate::metric::{Figures, Metric};
+use crate::oracle::{self, Outcome};
 use bounds::BoundResult;
 use figures::{Measured, figures};
 use serde::{Deserialize, Serialize};

@@ -1,11 +1,8 @@
 //! Turns what quality oracles found into figures with intervals: for each text, and over all of an arm's texts.
 
-use super::Figures;
-use crate::evidence::Run;
-use crate::experiment::{Arm, Experiment};
-use crate::metric::Metric;
-use crate::oracle::quality::Quality;
-use crate::oracle::{Finding, Oracle};
+use crate::evidence::{Finding, Quality, Run};
+use crate::experiment::{Arm, Experiment, Oracle};
+use crate::metric::{Figures, Metric};
 use crate::stats::Estimate;
 use crate::stats::batches::{self, Batch};
 use serde::{Deserialize, Serialize};

@@ -5,6 +5,7 @@ use crate::console::note;
 use crate::error::{BadInput, refuse};
 use crate::evidence::Provenance;
 use crate::experiment::{Against, Experiment, Program};
+use crate::format::{count, number};
 use crate::host::files;
 use crate::host::machine::{self, Machine};
 use crate::journal::{self, Journal};
@@ -15,9 +16,9 @@ use crate::oracle::reference::References;
 use crate::programs::{self, Programs};
 use crate::progress::Progress;
 use crate::report::document::{self, Block};
-use crate::report::format::{count, number};
 use crate::report::{self, Report};
 use crate::runner::Runner;
+use crate::table::is_path;
 use crate::workload::Library;
 use crate::{inputs, interrupt};
 use anyhow::{Result, anyhow};
@@ -132,7 +133,7 @@ fn finished(folder: &Path, experiment: &Experiment, now: &Provenance) -> Result<
 /// Refuses a run that is all for a GPU on a machine with none, before a model of many GiB is fetched for it.
 fn check_gpu(experiment: &Experiment, arms: &[String], machine: &Machine) -> Result<()> {
     let mut arms = experiment.named(arms).peekable();
-    if arms.peek().is_none_or(|first| manifest::is_path("model", &first.model)) {
+    if arms.peek().is_none_or(|first| is_path("model", &first.model)) {
         return Ok(());
     }
     if machine.gpus.is_empty() && arms.all(|arm| arm.engine.get("device").is_some_and(|device| device == "cuda")) {

@@ -7,7 +7,7 @@ use crate::error::{BadInput, Stop};
 use crate::evidence::Build;
 use crate::experiment::{Arm, Peer};
 use crate::host::{files, hash};
-use crate::manifest::shown;
+use crate::table::shown;
 use anyhow::Result;
 use serde_json::{Value, json};
 use std::net::{Ipv4Addr, TcpListener};

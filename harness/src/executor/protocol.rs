@@ -6,7 +6,7 @@ use super::inspect::Inspect;
 use super::{Counters, Generation, Request};
 use crate::error::Stop;
 use crate::evidence::{Build, Profile};
-use crate::manifest::Table;
+use crate::table::Table;
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 use strata_text::Token;

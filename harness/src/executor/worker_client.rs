@@ -6,7 +6,7 @@ use super::protocol::{Command, Reply, Score, Scored, VERSION};
 use super::{Counters, Executor, Generation, Request, out_of_time};
 use crate::error::Stop;
 use crate::evidence::{Build, Profile};
-use crate::manifest::Table;
+use crate::table::Table;
 use serde::de::DeserializeOwned;
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;

@@ -67,3 +67,8 @@ pub fn json(value: &impl serde::Serialize) -> Result<String> {
     }
     Ok(write(&serde_json::from_str(&serde_json::to_string(value)?)?, 0, false) + "\n")
 }
+
+/// The harness's part of the cache.
+pub fn cache() -> PathBuf {
+    strata_hub::Hub::from_env().cache.join("bench")
+}

@@ -10,17 +10,13 @@ use std::path::{Path, PathBuf};
 const PIECE: u64 = 64 << 20;
 const LARGEST_HASHED_WHOLE: u64 = 4 << 30;
 
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
 pub fn of_bytes(bytes: &[u8]) -> String {
-    hex(&Sha256::digest(bytes))
+    hex::encode(Sha256::digest(bytes))
 }
 
 /// The first 48 bits of the hash of some words.
 pub fn short(words: impl IntoIterator<Item = u32>) -> String {
-    hex(&Sha256::digest(words.into_iter().flat_map(u32::to_le_bytes).collect::<Vec<_>>())[..6])
+    hex::encode(&Sha256::digest(words.into_iter().flat_map(u32::to_le_bytes).collect::<Vec<_>>())[..6])
 }
 
 fn feed(hasher: &mut Sha256, path: &Path, start: u64, length: u64) -> Result<()> {
@@ -54,7 +50,7 @@ pub fn stamp(paths: &[PathBuf]) -> Result<String> {
 }
 
 fn remembered(method: &str, paths: &[PathBuf], compute: impl FnOnce() -> Result<String>) -> Result<String> {
-    let note = crate::stock::cache().join("digests").join(of_bytes(format!("{method} {}", stamp(paths)?).as_bytes()));
+    let note = files::cache().join("digests").join(of_bytes(format!("{method} {}", stamp(paths)?).as_bytes()));
     if let Some(digest) = std::fs::read_to_string(&note).ok().filter(|digest| digest.len() == 64) {
         return Ok(digest);
     }
@@ -69,7 +65,7 @@ pub fn of_files(paths: &[PathBuf]) -> Result<String> {
     remembered("whole", paths, || {
         let mut hasher = Sha256::new();
         paths.iter().try_for_each(|path| feed(&mut hasher, path, 0, u64::MAX))?;
-        Ok(hex(&hasher.finalize()))
+        Ok(hex::encode(hasher.finalize()))
     })
 }
 

@@ -49,26 +49,5 @@ impl std::fmt::Display for Machine {
 
 /// The present time, as in `2026-01-31T09:30:00Z`.
 pub fn now() -> String {
-    timestamp(std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs()))
-}
-
-fn timestamp(seconds: u64) -> String {
-    let (mut day, mut year, mut month) = (seconds / 86_400, 1970u64, 0);
-    loop {
-        let leap = year.is_multiple_of(4) && (!year.is_multiple_of(100) || year.is_multiple_of(400));
-        let length = [31, 28 + u64::from(leap), 31, 30, 31, 30, 31, 31, 30, 31, 30, 31][month];
-        if day < length {
-            let (hour, minute, second) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
-            return format!("{year}-{:02}-{:02}T{hour:02}:{minute:02}:{second:02}Z", month + 1, day + 1);
-        }
-        (day, year, month) = (day - length, year + u64::from(month == 11), (month + 1) % 12);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_leap_day_has_its_date() {
-        assert_eq!(super::timestamp(1_709_210_096), "2024-02-29T12:34:56Z");
-    }
+    format!("{:.0}", jiff::Timestamp::now())
 }

@@ -1,11 +1,11 @@
 //! Expands `[[arm]]`, `[sweep]`, `[[peer]]` and the builds of a gate into every combination.
 
 use super::selector::{Selector, listed};
-use super::source::{Source, Table, join, shown};
+use super::source::{Source, join};
 use super::{Builds, Manifest, defaults};
 use crate::error::{BadInput, refuse};
-use crate::experiment::{Arm, Peer, Program};
-use crate::workload::Workload;
+use crate::experiment::{Arm, Peer, Program, Workload};
+use crate::table::{Table, shown};
 use anyhow::Result;
 use serde_json::Value;
 use std::collections::{HashMap, HashSet};

@@ -8,11 +8,10 @@ mod rules;
 mod selector;
 mod source;
 
-pub use source::{Table, shown};
-
 use crate::error::{BadInput, refuse};
 use crate::experiment::{Experiment, Peer, Schedule};
 use crate::host::{files, hash};
+use crate::table::{Table, is_path};
 use crate::{stock, version};
 use anyhow::Result;
 use selector::Selector;
@@ -75,16 +74,6 @@ struct Manifest {
 }
 
 const MOST_REPEATS: usize = 1000;
-
-/// Whether this value of this key is the path of a file or a folder.
-pub fn is_path(key: &str, value: &str) -> bool {
-    match key {
-        "file" | "references" | "expert_profile" | "park_dir" => true,
-        "model" | "mmproj" => !value.starts_with("synth:") && !value.starts_with("hf:"),
-        "mtp" => !value.eq_ignore_ascii_case("auto") && value.parse::<usize>().is_err(),
-        _ => false,
-    }
-}
 
 pub fn load(request: &Request, builds: Builds) -> Result<Experiment> {
     load_with_largest(request, builds, None)

@@ -2,11 +2,12 @@
 
 use super::arms::{Section, setting};
 use super::selector::{Selector, listed};
-use super::source::{Source, Table, join, key_name};
-use super::{Manifest, Request, commas, defaults, is_path};
+use super::source::{Source, join, key_name};
+use super::{Manifest, Request, commas, defaults};
 use crate::error::{BadInput, refuse};
+use crate::experiment::{MOST_TOKENS, Workload};
 use crate::host::files;
-use crate::workload::{MOST_TOKENS, Workload};
+use crate::table::{Table, is_path};
 use anyhow::Result;
 use serde_json::Value;
 use std::path::Path;

@@ -3,12 +3,12 @@
 use super::arms::Grid;
 use super::counterparts::Counterparts;
 use super::selector::Selector;
-use super::source::{Source, Table, join};
+use super::source::{Source, join};
 use super::{Builds, Manifest, selector};
 use crate::error::BadInput;
-use crate::experiment::{Against, Bound, Check, Experiment, Limits, Program};
+use crate::experiment::{Against, Bound, Check, Experiment, Kind, Limits, Oracle, Program};
 use crate::metric::Metric;
-use crate::oracle::{Kind, Oracle};
+use crate::table::Table;
 use serde::Deserialize;
 use serde_json::Value;
 use std::collections::BTreeMap;

@@ -1,6 +1,7 @@
 //! Picks arms by their settings.
 
-use super::source::{Table, readings, shown};
+use super::source::readings;
+use crate::table::{Table, shown};
 use serde::Deserialize;
 use serde_json::Value;
 

@@ -1,13 +1,11 @@
 //! A manifest's text as a tree of values, read as people type them, with errors that name the line.
 
 use crate::error::BadInput;
+use crate::table::Table;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use std::collections::HashMap;
 use toml::de::{DeTable, DeValue};
-
-/// Keys and their values, in the order they were written.
-pub type Table = serde_json::Map<String, Value>;
 
 /// Knows where each key was written. A key's path is its tables and itself, joined by dots: `oracle.0.kind`.
 pub struct Source {
@@ -179,9 +177,4 @@ pub fn readings(value: &Value) -> Vec<Value> {
 
 fn simplest(number: f64) -> Value {
     if number.fract() == 0.0 && number.abs() < 1e15 { (number as i64).into() } else { number.into() }
-}
-
-/// A value as it appears in an arm's name or a cell.
-pub fn shown(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }

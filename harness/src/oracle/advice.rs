@@ -1,10 +1,10 @@
 //! The `locate` command that goes with a failed check.
 
-use super::{Kind, Oracle, Outcome, judge};
+use super::{Outcome, judge};
 use crate::evidence::Run;
-use crate::experiment::{Arm, Check, Experiment, Program};
+use crate::experiment::{Arm, Check, Experiment, Kind, Oracle, Program};
 use crate::host::files;
-use crate::manifest::{Table, is_path, shown};
+use crate::table::{Table, is_path, shown};
 use serde_json::Value;
 use std::path::Path;
 

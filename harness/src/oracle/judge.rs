@@ -1,16 +1,18 @@
 //! Turns findings into verdicts.
 
-use super::{Continuation, Finding, quality, truth};
-use crate::evidence::{Run, Sample};
+use super::{quality, truth};
+use crate::evidence::{Continuation, Finding, Run, Sample};
 use crate::experiment::{Against, Check, Experiment};
 use serde::{Deserialize, Serialize};
 use strata_oracles::recording::FixedAgreement;
 
 /// A verdict. An arm's own is the greatest of its checks'.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 pub enum Outcome {
     #[serde(rename = "no reference")]
+    #[strum(to_string = "no reference")]
     NoReference,
     Pass,
     Fail,
@@ -19,12 +21,6 @@ pub enum Outcome {
 impl Outcome {
     pub fn of(passed: bool) -> Self {
         if passed { Self::Pass } else { Self::Fail }
-    }
-}
-
-impl std::fmt::Display for Outcome {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.pad(["no reference", "pass", "fail"][*self as usize])
     }
 }
 

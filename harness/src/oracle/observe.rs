@@ -1,11 +1,11 @@
 //! Questions a loaded engine on behalf of an oracle.
 
 use super::reference::References;
-use super::{Continuation, Finding, Kind};
 use crate::error::Stop;
+use crate::evidence::{Continuation, Finding};
 use crate::executor::worker_client::Worker;
 use crate::executor::{Executor, Generation, Request};
-use crate::experiment::{Against, Arm, Experiment};
+use crate::experiment::{Against, Arm, Experiment, Kind};
 use crate::model::Model;
 use crate::workload::Library;
 use std::path::Path;

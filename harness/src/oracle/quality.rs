@@ -1,60 +1,20 @@
 //! The quality oracle: distributions on real text, against another arm's. Without a bound it only measures.
 
-use super::{Finding, Kind, Observer, Oracle};
+use super::Observer;
 use crate::error::Stop;
+use crate::evidence::{Finding, Quality, Stretch};
 use crate::executor::protocol::{Score, Scored};
+use crate::experiment::{Kind, Oracle, Prompt};
+use crate::format::number;
 use crate::host::{files, hash};
-use crate::report::format::number;
 use crate::stats::batches::{self, Batch};
 use crate::stats::{self, tidy};
-use crate::workload::Prompt;
-use serde::{Deserialize, Serialize};
 use strata_gguf::Rng;
 use strata_text::Token;
 
 /// The most stretches that a text's positions are cut into. Longer ones would be too few to give an interval, and
 /// shorter ones too much like their neighbours.
 const STRETCHES: usize = 10;
-
-/// What one arm made of one text.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(from = "Stored")]
-pub struct Quality {
-    pub stretches: Vec<Stretch>,
-}
-
-/// Means over positions that follow each other. The arm that others answer to has no `kl` or `top1`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Stretch {
-    pub positions: usize,
-    /// The negative log-probability of the text's next token.
-    pub surprise: f64,
-    pub kl: Option<f64>,
-    pub top1: Option<f64>,
-    /// Each position's KL, to three digits, for its tail.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub each_kl: Vec<f64>,
-}
-
-/// Version 1 of a report has only totals, which are one stretch.
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Stored {
-    Stretches { stretches: Vec<Stretch> },
-    Totals { positions: usize, perplexity: f64, kl: Option<f64>, top1: Option<f64> },
-}
-
-impl From<Stored> for Quality {
-    fn from(stored: Stored) -> Self {
-        let stretches = match stored {
-            Stored::Stretches { stretches } => stretches,
-            Stored::Totals { positions, perplexity, kl, top1 } => {
-                vec![Stretch { positions, surprise: perplexity.ln(), kl, top1, each_kl: Vec::new() }]
-            }
-        };
-        Self { stretches }
-    }
-}
 
 impl Quality {
     fn new(positions: &[Scored]) -> Self {

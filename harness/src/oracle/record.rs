@@ -1,17 +1,16 @@
 //! Records references from llama.cpp: its answers on a file, and its truth on the same weights expanded to F32.
 
 use super::reference::References;
-use super::{Kind, Oracle};
 use crate::console::say;
 use crate::error::refuse;
 use crate::executor::child::Child;
 use crate::executor::llama::{self, LlamaServer};
-use crate::experiment::{Against, Arm, Experiment};
+use crate::experiment::{Against, Arm, Experiment, Kind, Oracle};
 use crate::host::{files, hash, machine};
 use crate::model::{self, Model};
 use crate::progress::Progress;
+use crate::version;
 use crate::workload::Library;
-use crate::{stock, version};
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use std::path::{Path, PathBuf};
@@ -83,8 +82,8 @@ pub fn record(experiment: &Experiment, server: &Path, force: bool) -> Result<()>
     let recorder = Recorder { experiment, program, version: build.version, log: log.path(), progress };
     for alike in wanted.chunk_by(|a, b| a.arm.model == b.arm.model) {
         // The expanded weights may be far larger than a temporary folder in RAM.
-        std::fs::create_dir_all(stock::cache())?;
-        let folder = tempfile::Builder::new().prefix("expanded-").tempdir_in(stock::cache())?;
+        std::fs::create_dir_all(files::cache())?;
+        let folder = tempfile::Builder::new().prefix("expanded-").tempdir_in(files::cache())?;
         let expanded = recorder.expand(&alike[0], folder.path())?;
         for wanted in alike {
             let reference =

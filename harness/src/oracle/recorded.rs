@@ -1,10 +1,11 @@
 //! The oracles that answer to a recording from llama.cpp.
 
-use super::truth::Judged;
-use super::{Finding, Kind, Observer, Oracle};
+use super::Observer;
 use crate::error::Stop;
+use crate::evidence::{Finding, Judged};
 use crate::executor::inspect::Inspect;
 use crate::executor::protocol::Score;
+use crate::experiment::{Kind, Oracle};
 use strata_oracles::agreement::{Agreement, Answer, Distance};
 use strata_oracles::recording::{Question, Reference, fixed_bound};
 

@@ -1,31 +1,17 @@
 //! The truth oracle, and the words for any comparison with a truth.
 
-use super::{Finding, Observer, Oracle};
+use super::Observer;
 use crate::error::Stop;
+use crate::evidence::{Finding, Judged};
 use crate::executor::inspect::{Inspect, Sequence};
 use crate::executor::worker_client::Worker;
 use crate::executor::{Executor, Request};
-use crate::report::format::{count, fraction};
-use serde::{Deserialize, Serialize};
+use crate::experiment::Oracle;
+use crate::format::{count, fraction};
 use strata_oracles::agreement::{Agreement, Distance};
 use strata_oracles::recording::PROGRAM_BOUND;
 use strata_oracles::truth::{Findings, Operation};
 use strata_text::Token;
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Judged {
-    /// By the naive operations. Of the operations, only the decisive one is kept.
-    Computed(Findings),
-    /// By llama.cpp on the weights expanded to F32.
-    Recorded {
-        file: String,
-        prompt: Agreement,
-        decode: Agreement,
-        /// How far our own truth is from that one, if there was time to compute it.
-        program: Option<Distance>,
-    },
-}
 
 /// Has the engine continue each prompt, and judges it on the prompt and the continuation.
 pub fn examine(worker: &mut Worker, oracle: &Oracle, prompts: Vec<Vec<Token>>) -> Result<Findings, Stop> {

@@ -1,12 +1,12 @@
 //! `samples.csv`, `results.csv` and `quality.csv`. What was not measured is an empty cell.
 
 use super::Report;
-use super::format::cell;
-use crate::assess::{Figures, RELATIVE};
+use crate::assess::RELATIVE;
 use crate::evidence::Sample;
 use crate::experiment::{Arm, Experiment};
-use crate::manifest::shown;
-use crate::metric::{Fold, Metric};
+use crate::format::cell;
+use crate::metric::{Figures, Fold, Metric};
+use crate::table::shown;
 use anyhow::Result;
 
 fn figure(value: Option<f64>) -> String {

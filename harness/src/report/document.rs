@@ -1,7 +1,7 @@
 //! A document of a few kinds of block, as Markdown or for a terminal. All escaping is done here.
 
-use super::format::{self, plain};
 use crate::console::{note, say};
+use crate::format::{self, plain};
 
 pub enum Block {
     Title(String),

@@ -1,8 +1,8 @@
 //! The verdicts as JUnit XML. What could not be decided is a skipped test.
 
-use super::format::{change, estimate, xml};
 use super::{Report, verdict};
 use crate::assess::{Change, Ruling};
+use crate::format::{change, estimate, xml};
 use crate::oracle::Outcome;
 
 pub fn junit(report: &Report) -> String {

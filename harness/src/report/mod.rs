@@ -2,7 +2,6 @@
 
 pub mod csv;
 pub mod document;
-pub mod format;
 mod junit;
 pub mod plots;
 pub mod sections;

@@ -2,11 +2,11 @@
 
 use super::Report;
 use super::document::Block;
-use super::format::{change, estimate, fraction, number, percent};
 use super::plots::Plot;
-use crate::assess::{ArmResult, Figures, RELATIVE};
+use crate::assess::{ArmResult, RELATIVE};
 use crate::evidence::{Build, Profile, Provenance};
-use crate::metric::{MIB, Metric};
+use crate::format::{change, estimate, fraction, number, percent};
+use crate::metric::{Figures, MIB, Metric};
 use crate::stats::Estimate;
 use std::collections::HashSet;
 

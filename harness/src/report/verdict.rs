@@ -1,8 +1,8 @@
 //! The verdict in words, which every report starts with.
 
 use super::document::Block;
-use super::format::count;
 use crate::assess::{Assessment, Noise, Ruling, Verdict};
+use crate::format::count;
 
 /// The most arms that the line names. The table of results has them all.
 const MOST_NAMED: usize = 24;

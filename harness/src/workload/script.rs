@@ -1,7 +1,7 @@
 //! Makes the tokens of a sample. They depend on the model, the workload and the repeat, and never on the program.
 
-use super::{Prompt, Workload};
 use crate::error::{BadInput, refuse};
+use crate::experiment::{Prompt, Workload};
 use crate::host::{files, hash};
 use crate::model::Model;
 use anyhow::Result;

@@ -50,7 +50,7 @@ impl Draft {
             v: self.input(cache.heads * cache.width),
             out: Some(self.program.local(heads * cache.width)),
             cache: self.program.add_cache(cache),
-            sight: Sight::All,
+            mask: AttentionMask::All,
             heads,
             gated: false,
             q_norm: None,
@@ -183,12 +183,15 @@ fn sparse_attention(criterion: &mut Criterion) {
         bench(criterion, &format!("attend/{model}"), 2 * heads * cache.width * seen, || {
             let mut draft = Draft::default();
             let select = draft.select(index_heads);
-            let sight = match cache.cells {
-                Cells::Every => Sight::Blocks { selection: select.out, size: 4 },
-                _ => Sight::WithPooled { cache: draft.pooled(cache.width, Holds::Keys), selection: Some(select.out) },
+            let mask = match cache.cells {
+                Cells::Every => AttentionMask::Blocks { selection: select.out, size: 4 },
+                _ => AttentionMask::WithPooled {
+                    cache: draft.pooled(cache.width, Holds::Keys),
+                    selection: Some(select.out),
+                },
             };
             draft.ops.push(Op::Select(Box::new(select)));
-            let op = Attend { sight, ..draft.attend(heads, cache) };
+            let op = Attend { mask, ..draft.attend(heads, cache) };
             draft.open(Op::Attend(Box::new(op)), KvFormat::F16, LONG_HISTORY)
         });
     }

@@ -1,29 +1,14 @@
 //! The backend: it checks batches, cuts them into chunks and hands each operation to its kernel.
 
+use crate::Options;
 use crate::buffers::{Buffers, chunk_rows};
 use crate::ops::{Kernels, Pass, Piece};
 use crate::sequences::Sequences;
 use crate::weights::Weights;
-use crate::{Cores, Isa, Pool};
+use crate::{Cores, Pool};
 use std::ops::Range;
-use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use strata_ops::*;
-
-/// How the CPU backend runs.
-#[derive(Clone, Debug)]
-pub struct Options {
-    /// Threads, the caller's included.
-    pub threads: usize,
-    /// The instruction set.
-    pub isa: Isa,
-    /// [Slots](strata_ops::experts) for routed experts in RAM. The other experts are read from disk when needed.
-    pub ram_slots: usize,
-    /// Whether all KV pages are allocated at once, and not as sequences grow.
-    pub kv_whole: bool,
-    /// The file that the experts' usage is loaded from, if it exists, and saved to.
-    pub expert_profile: Option<PathBuf>,
-}
 
 /// The most RAM that a backend takes, in bytes, besides KV pages and the experts' store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,10 +32,7 @@ pub fn footprint(program: &Program, limits: &Limits, threads: usize) -> Footprin
 
 /// Loads a program's weights, and starts the threads that run it.
 pub fn open(program: &Program, limits: &Limits, options: &Options) -> Result<Box<dyn Backend>> {
-    if let Some(cache) = program.caches.iter().find(|cache| !HEAD_WIDTHS.contains(&cache.width)) {
-        let width = cache.width;
-        return Err(Error::Refused(format!("attention heads are {width} wide; the widths are {HEAD_WIDTHS:?}")));
-    }
+    program.validate()?;
     if chunk_rows(limits) == 0 {
         return Err(Error::Refused(format!("no row fits {limits:?}")));
     }
@@ -89,16 +71,6 @@ struct Cpu {
     times: Option<Vec<OpTime>>,
 }
 
-fn record(times: &mut Vec<OpTime>, kind: BatchKind, name: &'static str, bytes: usize, start: Instant) {
-    let at = times.iter().position(|time| (time.kind, time.name) == (kind, name)).unwrap_or_else(|| {
-        times.push(OpTime { kind, name, calls: 0, time: Duration::ZERO, bytes: 0 });
-        times.len() - 1
-    });
-    times[at].calls += 1;
-    times[at].time += start.elapsed();
-    times[at].bytes += bytes as u64;
-}
-
 fn no_batch() -> Error {
     Error::Refused("no batch has run".into())
 }
@@ -106,21 +78,8 @@ fn no_batch() -> Error {
 impl Cpu {
     /// Checks a batch and makes room for it. A batch that is refused changes nothing. Gives its segments as pieces.
     fn admit(&mut self, stage: StageId, batch: &Batch) -> Result<Vec<Piece>> {
-        batch.check(&self.limits)?;
         let stage = &self.program[stage];
-        if batch.kind == BatchKind::Prompt && !stage.prompts {
-            return Err(Error::Refused("this stage takes no prompt batches".into()));
-        }
-        let tables =
-            stage.ops().filter_map(|op| if let Op::Embed { table, .. } = op { Some(table.rows()) } else { None });
-        if let Some(vocabulary) = tables.min()
-            && let Some(token) = batch.tokens.iter().find(|&&token| token as usize >= vocabulary)
-        {
-            return Err(Error::Refused(format!("token {token} is beyond the vocabulary of {vocabulary}")));
-        }
-        if batch.feed.is_none() && stage.ops().any(|op| matches!(op, Op::Feed { .. })) {
-            return Err(Error::Refused("this stage needs a batch with a feed".into()));
-        }
+        batch.check(stage, &self.limits)?;
         let (mut pieces, mut advanced, mut first) = (Vec::new(), Vec::new(), 0);
         for segment in batch.segments {
             let mut progress = *self.sequences.progress(segment.slot);
@@ -161,10 +120,10 @@ impl Cpu {
                     let start = self.times.is_some().then(Instant::now);
                     let (name, bytes) = self.kernels.run(op, &pass, &mut self.sequences)?;
                     if let Some((times, start)) = self.times.as_mut().zip(start) {
-                        record(times, kind, name, bytes, start);
+                        OpTime::record(times, kind, name, start.elapsed(), bytes);
                     }
                     if let Some(tap) = &mut tap {
-                        op.outputs()
+                        op.writes()
                             .into_iter()
                             .for_each(|out| tap(place, out, buffers.read(out, rows.clone()).to_vec()));
                     }
@@ -204,7 +163,7 @@ impl Backend for Cpu {
         let choices = self.kernels.head(&self.cores, &self.weights, head, &input);
         last.headed = rows;
         if let Some(times) = &mut self.times {
-            record(times, last.kind, "head", head.matrix.tiled_bytes(), start);
+            OpTime::record(times, last.kind, "head", start.elapsed(), head.matrix.tiled_bytes());
         }
         Ok(choices)
     }

@@ -5,7 +5,8 @@ use strata_ops::{Error, Result};
 const VARIABLE: &str = "STRATA_CPU_ISA";
 
 /// An instruction set that the kernels are built for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Isa {
     /// Plain Rust, for any processor.
     Portable,
@@ -67,12 +68,6 @@ impl Isa {
     pub(crate) fn verify(self) -> Result<Verified> {
         let lacking = || Error::Refused(format!("this processor lacks the instruction set {self}"));
         self.is_available().then_some(Verified(self)).ok_or_else(lacking)
-    }
-}
-
-impl std::fmt::Display for Isa {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.pad(["portable", "avx2", "avx512"][*self as usize])
     }
 }
 

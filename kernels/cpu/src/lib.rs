@@ -1,4 +1,4 @@
-//! The CPU backend, and the expert kernel with which a GPU settles its misses.
+//! The CPU backend, and the expert kernel with which a GPU resolves its misses.
 //!
 //! [`open`] loads a program as a [`Backend`](strata_ops::Backend), and [`footprint`] says beforehand what that takes.
 //! Every kernel is written once over vectors of sixteen lanes and compiled for each [`Isa`]. Products and experts
@@ -7,11 +7,15 @@
 mod backend;
 mod bandwidth;
 mod buffers;
+mod cache;
+mod cells;
+mod delta_state;
 mod ffn;
 mod isa;
 mod math;
 mod memory;
 mod ops;
+mod options;
 mod pool;
 mod prefetch;
 mod product;
@@ -20,8 +24,9 @@ mod sequences;
 mod simd;
 mod weights;
 
-pub use backend::{Footprint, Options, footprint, open};
+pub use backend::{Footprint, footprint, open};
 pub use isa::Isa;
+pub use options::Options;
 pub use pool::Pool;
 pub use runner::{ExpertJob, ExpertRunner};
 

@@ -1,8 +1,8 @@
 //! What each sequence remembers: its pages, recurrent states, rings and windows.
 
+use crate::cache::{Placement, Reader, Writer, window_pages};
+use crate::delta_state::state_len;
 use crate::memory::Region;
-use crate::ops::attend::cache::{Placement, Reader, Writer, window_pages};
-use crate::ops::delta;
 use std::ops::Range;
 use strata_ops::kv::{KvFormat, PAGE_CELLS, PageLayout};
 use strata_ops::{Cache, CacheSpec, Cells, Error, Limits, Program, Progress, Result, Ring, RingSpec, Segment, State};
@@ -62,7 +62,7 @@ impl Rows<'_> {
 }
 
 fn lengths(program: &Program) -> impl Iterator<Item = usize> {
-    program.states.iter().map(delta::state_len).chain(program.rings.iter().map(|ring| ring.rows() * ring.width))
+    program.states.iter().map(state_len).chain(program.rings.iter().map(|ring| ring.rows() * ring.width))
 }
 
 /// How many pages of its own a cache has, and their size.

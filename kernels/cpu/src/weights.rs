@@ -86,7 +86,7 @@ fn load_vectors(program: &Program) -> HashMap<String, Vec<f32>> {
     let convolutions: HashSet<_> = convolutions.map(|tensor| &tensor.name).collect();
     let load = |tensor: &Tensor| {
         let mut values = tensor.to_f32();
-        tensor.drop_pages(0..tensor.data().len());
+        tensor.drop_pages(0..tensor.bytes());
         if convolutions.contains(&tensor.name) {
             let taps = tensor.columns();
             values = (0..taps).flat_map(|tap| values[tap..].iter().step_by(taps)).copied().collect();

@@ -7,8 +7,9 @@
 mod programs;
 
 use criterion::{Criterion, Throughput};
-use programs::sights::Layer;
+use programs::masks::Layer;
 use std::time::Duration;
+use strata_cuda::KernelCache;
 use strata_gguf::WeightType;
 use strata_ops::experts::ExpertTable;
 use strata_ops::kv::{KvFormat, PageLayout};
@@ -26,20 +27,12 @@ impl Subject {
     fn open((mut program, limits): (Program, Limits), position: usize) -> Self {
         let only: Stage = program.stages.remove(0);
         let stage = program.add_stage(only);
-        let footprint = strata_cuda::footprint(&program, &limits, &strata_cuda::probe().unwrap());
+        let device = strata_cuda::open(0, KernelCache::On).unwrap();
+        let footprint = strata_gpu::footprint(&program, &limits, device.gpu());
         let (experts, page) = (ExpertTable::new(&program), PageLayout::new(&program, limits.kv).bytes);
-        let options = strata_cuda::Options {
-            arena_bytes: footprint.workspace + experts.bytes_of(experts.total()) + limits.kv_pages * page,
-            vram_slots: experts.total(),
-            ram_slots: 0,
-            kv_vram_pages: limits.kv_pages,
-            kv_whole: true,
-            cpu_share: None,
-            threads: 4,
-            isa: strata_cpu::Isa::detect().unwrap(),
-            expert_profile: None,
-        };
-        let mut subject = Self { backend: strata_cuda::open(&program, &limits, &options).unwrap(), stage };
+        let arena = footprint.workspace + experts.bytes_of(experts.total()) + limits.kv_pages * page;
+        let options = strata_gpu::Options::resident(arena, 4, strata_cpu::Isa::detect().unwrap());
+        let mut subject = Self { backend: strata_gpu::open(&device, &program, &limits, &options).unwrap(), stage };
         (0..position).step_by(limits.span).for_each(|at| subject.run(BatchKind::Prompt, at, limits.span));
         subject
     }
@@ -81,7 +74,7 @@ fn bench_shapes(
 }
 
 fn main() {
-    if let Err(why) = strata_cuda::probe() {
+    if let Err(why) = strata_cuda::open(0, KernelCache::On) {
         return eprintln!("skipped: {why}");
     }
     let (warm_up, measured) = (Duration::from_millis(10), Duration::from_millis(50));

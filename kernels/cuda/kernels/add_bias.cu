@@ -9,6 +9,8 @@ struct Args {
 };
 
 KERNEL(THREADS, 1) add_bias(const Args args) {
+    release_next_kernel();
+    await_earlier_kernels();
     const int column = 4 * (blockIdx.y * THREADS + threadIdx.x);
     if (column >= WIDTH) return;
     Value* values = args.values + u64(blockIdx.x) * WIDTH + column;

@@ -14,6 +14,7 @@ struct Args {
     const f16* qkv;
     f16* out;
     int rows;
+    int first_query;
     float scale; // times log2(e)
 };
 
@@ -24,7 +25,7 @@ DEVICE u8* chunk_at(int stage, int row, int chunk) {
 
 KERNEL(THREADS, 2) attend_all(const Args args) {
     const f16* head = args.qkv + blockIdx.y * HEAD;
-    const int first_query = blockIdx.x * QUERIES + 32 * warp_id() + quad_id(), lane = lane_id();
+    const int first_query = args.first_query + blockIdx.x * QUERIES + 32 * warp_id() + quad_id(), lane = lane_id();
     // The place of rows beyond the last is taken by the last, which the mask then hides.
     const auto row_at = [&](int row) { return head + u64(least(row, args.rows - 1)) * 3 * WIDTH; };
     const auto copy_tile = [&](int stage, int first) {

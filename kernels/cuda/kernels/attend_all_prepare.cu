@@ -8,7 +8,7 @@ constexpr int THREADS = 256, HEAD = 2 * PAIRS;
 
 struct Args {
     f16* qkv;
-    const float* bias;
+    const float* bias; // may be null
     Turns turns;
 };
 
@@ -19,10 +19,10 @@ KERNEL(THREADS, 1) attend_all_prepare(const Args args) {
     f16* row = args.qkv + u64(blockIdx.x) * 3 * HEADS * HEAD;
     for (int item = threadIdx.x; item < 3 * HEADS * PAIRS / 2; item += THREADS) {
         const int head = item / (PAIRS / 2), pair = 2 * (item % (PAIRS / 2)), at = head * HEAD + pair;
-        float x[2][2], bias[2][2];
+        float x[2][2], bias[2][2] = {};
         UNROLL for (int side = 0; side < 2; side++) {
             load_values(x[side], row + at + side * PAIRS);
-            load_values(bias[side], args.bias + at + side * PAIRS);
+            if (args.bias) load_values(bias[side], args.bias + at + side * PAIRS);
         }
         UNROLL for (int i = 0; i < 2; i++) {
             const float2 angle = head < 2 * HEADS ? angles[pair + i] : float2{1, 0};

@@ -1,8 +1,8 @@
 // Decode: merges the pieces that `attention_gather.cu` made of one head of one row. Each warp takes every eighth, and
 // the first then merges the warps in order.
 //
-// As sight.cuh.
-#include "sight.cuh"
+// As mask.cuh.
+#include "mask.cuh"
 
 constexpr int WARPS = 8, N = HEAD / 32;
 

@@ -1,4 +1,4 @@
-// Flash attention over any sight, and for heads of any width. It reads only the cells that are seen.
+// Flash attention over any mask, and for heads of any width. It reads only the cells that are seen.
 //
 // A block takes 16 · TILES queries of one KV head, which are of one row if there is a selection. In a prompt it walks
 // all that they see, and in decode one piece. Each step gathers KEYS cells into shared memory as f16, a few threads to
@@ -6,8 +6,8 @@
 // batch. SPLIT warps share the columns of each 16 queries, which stay in their registers, and add up their scores
 // through shared memory.
 //
-// As sight.cuh; DECODE; TILES; SPLIT; KEYS. Shared memory: two tiles and the scores, or in the end 8 · TILES partials.
-#include "sight.cuh"
+// As mask.cuh; DECODE; TILES; SPLIT; KEYS. Shared memory: two tiles and the scores, or in the end 8 · TILES partials.
+#include "mask.cuh"
 
 constexpr int WARPS = TILES * SPLIT, THREADS = 32 * WARPS, QUERIES = 16 * TILES;
 constexpr int COLUMNS = HEAD / SPLIT, SLICES = COLUMNS / 32, RUNS = KEYS / 8;

@@ -20,12 +20,10 @@ struct Args {
     const u64* turns;
     float q_eps;
     float k_eps;
-#if V_NORM || STAGED || POSITIONS
     const float* v_norm;
     float v_eps;
     Storage window;
     const float* positions;
-#endif
 };
 
 KERNEL(THREADS, 1) attention_store(const Args args) {

@@ -1,11 +1,21 @@
 // Small pieces that most kernels use. A kernel is one source file, specialised by macros that the launcher defines,
-// and takes one struct, `Args`, which the launcher fills field by field. Contraction is off: every FMA is written out.
+// and takes one struct, `Args`, which `strata_gpu::kernel::args` has too. Contraction is off: every FMA is written out.
 #pragma once
 #include "ptx.cuh"
 
 #define KERNEL(threads, blocks_per_sm) extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm)
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
+
+// The launcher ends each source with a check of every number in `Args`: where it lies, and what it is.
+template <class T> __device__ char (&kind_of(T* const&))[1];
+__device__ char (&kind_of(const u64&))[2];
+__device__ char (&kind_of(const int&))[3];
+__device__ char (&kind_of(const u32&))[3];
+__device__ char (&kind_of(const float&))[4];
+#define CHECK_MEMBER(path, offset, kind)                                                                               \
+    static_assert(__INTADDR__(&(*(Args*)0)path) == offset && sizeof(kind_of((*(Args*)0)path)) == kind,                 \
+                  "the launcher has another Args" #path);
 
 constexpr int MAX_WINDOW = 8;
 constexpr int MAX_DECODE_ROWS = 64;
@@ -38,6 +48,7 @@ struct Segment {
     int first_row;
     int rows;
     int firm;   // rows that cannot be taken back
+    int held;   // firm rows of the last segment, which recurrent states have yet to take
     int replay; // logged rows of the last segment that were accepted
 };
 

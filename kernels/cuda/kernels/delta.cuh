@@ -14,7 +14,7 @@ constexpr float QUERY_SCALE = 0.08838834764f; // 1 / sqrt(HEAD)
 // nothing, and no block overwrites what another still reads.
 constexpr int HISTORY = MAX_WINDOW + TAPS - 1;
 
-// A tentative row's effect on one head.
+// A decoded row's effect on one head. It reaches the state with the next batch, so that a step can be run again.
 struct alignas(16) Logged {
     float key[HEAD];
     float delta[HEAD];
@@ -25,11 +25,12 @@ struct alignas(16) Logged {
 struct State {
     float matrix[VALUE_HEADS][HEAD][HEAD]; // [value][key]
     float history[HISTORY][CHANNELS];
-    Logged log[VALUE_HEADS][MAX_WINDOW - 1];
+    Logged log[VALUE_HEADS][MAX_WINDOW - 1]; // of tentative rows
 };
 
 struct Delta {
     u8* states;
+    u8* held; // the log of firm rows
     u64 slot_bytes;
     const Local* qkv[INPUTS];
     const Local* z;
@@ -44,6 +45,12 @@ struct Delta {
     float norm_eps;
 
     DEVICE State& state(int slot) const { return *reinterpret_cast<State*>(states + slot * slot_bytes); }
+
+    // Of a segment's row `i`, when `firm` of its rows are.
+    DEVICE Logged& logged(int slot, int head, int i, int firm) const {
+        Logged* of_firm = reinterpret_cast<Logged*>(held + slot * slot_bytes) + head * MAX_WINDOW;
+        return i < firm ? of_firm[i] : state(slot).log[head][i - firm];
+    }
 
     // The place of a channel in whichever input holds it. Each channel has `size` items there.
     template <class T> static DEVICE const T* place_of(const T* const (&inputs)[INPUTS], int channel, int size) {

@@ -1,6 +1,6 @@
 // Decode: the convolution, the delta rule and the gated norm, for one value head of one segment. A quad of threads
-// keeps one value's row of the state in registers. The state is loaded, and accepted rows are replayed on it, while
-// earlier kernels still run.
+// keeps one value's row of the state in registers. The state is loaded, the last segment's rows are replayed on it,
+// and it is stored again, while earlier kernels still run. This segment's own rows are only logged.
 //
 // As delta.cuh.
 #include "delta.cuh"
@@ -86,10 +86,11 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
     const float a = op.a[head], dt_bias = op.dt_bias[decay_index];
     const auto decay_of = [&](int i) { return expf(op.log_decay(segment.first_row + i, decay_index, a, dt_bias)); };
     load_values(weight, op.norm + 4 * lane_id());
-    NO_UNROLL for (int i = 0; i < segment.replay; i++) {
-        const Logged& logged = state.log[head][i];
+    NO_UNROLL for (int i = 0; i < segment.held + segment.replay; i++) {
+        const Logged& logged = op.logged(segment.slot, head, i, segment.held);
         row.update(logged.decay, logged.key, logged.delta[value]);
     }
+    row.store(state.matrix[head][value]);
     await_earlier_kernels();
 
     float gate[4];
@@ -125,8 +126,6 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
     }
     __syncthreads();
 
-    // A segment of no rows only settles the replay, before a prompt.
-    if (segment.rows == 0) row.store(state.matrix[head][value]);
     NO_UNROLL for (int i = 0; i < segment.rows; i++) {
         const float* key = inputs[i][1].items;
         const float *decay = decays[i].items, &given = inputs[i][2].items[value];
@@ -135,9 +134,8 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
         row.update(decay, key, delta);
         const float result = row.dot(inputs[i][0].items);
         if (in_quad() == 0) results[i].items[value] = result;
-        if (i == segment.firm - 1) row.store(state.matrix[head][value]);
-        if (i >= segment.firm && in_quad() == 0) {
-            Logged& logged = state.log[head][i - segment.firm];
+        if (in_quad() == 0) {
+            Logged& logged = op.logged(segment.slot, head, i, segment.firm);
             logged.key[value] = key[value];
             logged.delta[value] = delta;
             if (BY_KEY || value == 0) logged.decay[value % DECAYS] = decay[value % DECAYS];

@@ -4,6 +4,8 @@
 // As delta.cuh.
 #include "delta.cuh"
 
+using Args = Prepared;
+
 constexpr int WARPS = 2, THREADS = 32 * WARPS, STAGES = 4;
 
 struct alignas(16) Stage {
@@ -27,7 +29,7 @@ DEVICE void times_transposed(float (&sums)[2][4], const half2 (&a)[4], const f16
     mma_f16(sums[1], a, b[2], b[3]);
 }
 
-KERNEL(THREADS, 1) delta_scan(const Prepared args) {
+KERNEL(THREADS, 1) delta_scan(const Args args) {
     __shared__ Stage stages[STAGES];
     const Segment& segment = args.segment;
     const int head = blockIdx.y, first_value = 16 * WARPS * blockIdx.x, lane = lane_id();

@@ -5,6 +5,8 @@
 // As delta.cuh, with BY_KEY.
 #include "delta.cuh"
 
+using Args = Prepared;
+
 constexpr int THREADS = 128, LANES = 8, RUNS = HEAD / (4 * LANES);
 
 template <class T> DEVICE void copy_whole(T& to, const T& from) {
@@ -27,7 +29,7 @@ DEVICE float dot(const float (&a)[RUNS][4], const float (&b)[RUNS][4]) {
     return lanes_sum<LANES>(sums[0] + sums[1]);
 }
 
-KERNEL(THREADS, 1) delta_walk(const Prepared args) {
+KERNEL(THREADS, 1) delta_walk(const Args args) {
     __shared__ KeyChunk key_stages[2];
     __shared__ ValueChunk value_stages[2];
     const Segment& segment = args.segment;

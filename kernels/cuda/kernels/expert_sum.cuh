@@ -12,14 +12,14 @@ struct ExpertSum {
     float scale;
     u32 ticket;
     Answer* answer;
-    Settled* settled;
+    Resolved* resolved;
     const float* host_results;
 
-    // The whole block waits for the results of the CPU, and learns whether there are any.
+    // Whether the CPU has results. Given a ticket, the whole block waits for them.
     DEVICE bool await_cpu() const {
-        const bool on_cpu = TIERED && settled->cpu_experts;
-        if (on_cpu) {
-            if (threadIdx.x == 0) await_host(&answer->computed, ticket, settled, answer);
+        const bool on_cpu = TIERED && resolved->cpu_experts;
+        if (on_cpu && ticket) {
+            if (threadIdx.x == 0) await_host(&answer->computed, ticket, resolved, answer);
             __syncthreads();
         }
         return on_cpu;
@@ -30,7 +30,7 @@ struct ExpertSum {
         UNROLL for (int i = 0; i < USED; i++) {
             const int pair = row * USED + i;
             weight[i] = weights[pair];
-            if (TIERED && on_cpu && settled->on_cpu[pair]) {
+            if (TIERED && on_cpu && resolved->on_cpu[pair]) {
                 const float4 y = load_fresh<float4>(host_results + pair * WIDTH + column);
                 results[i][0] = y.x, results[i][1] = y.y, results[i][2] = y.z, results[i][3] = y.w;
             } else {

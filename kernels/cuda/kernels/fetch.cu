@@ -1,12 +1,12 @@
 // Decode: carries out a layer's orders, by copying experts from pinned RAM to their slots. The whole grid takes one
-// expert at a time, with enough reads in flight to fill the bus.
+// expert at a time, with enough reads in flight to fill PCIe.
 #include "mailbox.cuh"
 
 constexpr int THREADS = 256;
 constexpr int BATCH = 4;
 
 struct Args {
-    const Settled* settled;
+    const Resolved* resolved;
     Answer* answer;
     int bytes;
 };
@@ -14,10 +14,10 @@ struct Args {
 KERNEL(THREADS, 1) fetch(const Args args) {
     release_next_kernel();
     await_earlier_kernels();
-    const int copies = args.settled->copies, words = args.bytes / 16, threads = gridDim.x * THREADS;
+    const int copies = args.resolved->copies, words = args.bytes / 16, threads = gridDim.x * THREADS;
     const u64 start = nanoseconds();
     for (int i = 0; i < copies; i++) {
-        const Order order = args.settled->orders[i];
+        const Order order = args.resolved->orders[i];
         uint4 *host = reinterpret_cast<uint4*>(order.host), *slot = reinterpret_cast<uint4*>(order.slot);
         for (int first = blockIdx.x * THREADS + threadIdx.x; first < words; first += BATCH * threads) {
             uint4 incoming[BATCH];
@@ -33,7 +33,7 @@ KERNEL(THREADS, 1) fetch(const Args args) {
         }
     }
     if (copies && blockIdx.x == 0 && threadIdx.x == 0) {
-        args.answer->bus_time = nanoseconds() - start;
-        args.answer->bus_experts = copies;
+        args.answer->pcie_time = nanoseconds() - start;
+        args.answer->pcie_experts = copies;
     }
 }

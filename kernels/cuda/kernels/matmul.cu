@@ -1,6 +1,6 @@
 // Prompts: one product that fills the card. Blocks along x take tiles of weights, and blocks along y runs of rows.
 //
-// As matmul.cuh; PRODUCT: the arguments of `Matmul`.
+// As matmul.cuh; EACH_PART(X) calls X(0, the arguments of `Matmul`).
 // PAIRS_PER_ROW: if defined, blocks along y take a job each; a pair's input is row pair / PAIRS_PER_ROW.
 #include "matmul.cuh"
 #include "routing.cuh"
@@ -16,7 +16,8 @@ struct Args {
     const u8* const* experts;
 };
 
-using Product = Matmul<PRODUCT>;
+#define PRODUCT(index, ...) using Product = Matmul<__VA_ARGS__>;
+EACH_PART(PRODUCT)
 
 KERNEL(THREADS, Product::ROWS > 64 ? 256 / THREADS : 384 / THREADS) matmul(const Args args) {
     __shared__ int out_rows[Product::ROWS];

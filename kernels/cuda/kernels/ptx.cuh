@@ -135,7 +135,12 @@ template <class T> DEVICE T load_once(const void* address) {
 // Reads global memory past the SM's cache: what the host, or a kernel that ended meanwhile, has written.
 template <class T> DEVICE T load_fresh(const void* address) { return __ldcv(static_cast<const T*>(address)); }
 
-DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+// Only a hint. The assemblers of CUDA 12.8 and 12.9 crash on some loops that have it, for sm_120.
+DEVICE void prefetch_l2(const void* address) {
+#if __CUDA_ARCH__ < 1200 || __CUDACC_VER_MAJOR__ >= 13
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
 
 // Starts a copy of 16 bytes from global to shared memory.
 DEVICE void copy_async(void* to, const void* from) {

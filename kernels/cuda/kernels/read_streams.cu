@@ -10,10 +10,12 @@ struct Args {
 #if defined(GATED)
     const Local* gates;
 #elif defined(MIXES)
-    const float* mixes;
-    const float* bias;
-    float scale;
-    float eps;
+    struct {
+        const float* mixes;
+        const float* bias;
+        float scale;
+        float eps;
+    } weighted;
 #endif
 };
 
@@ -22,7 +24,7 @@ KERNEL(THREADS, 1) read_streams(const Args args) {
     const int row = blockIdx.x, column = 4 * (blockIdx.y * THREADS + threadIdx.x);
 #ifdef MIXES
     float bias[STREAMS];
-    load_values(bias, args.bias);
+    load_values(bias, args.weighted.bias);
 #endif
     await_earlier_kernels();
     float sum[4] = {};
@@ -36,9 +38,9 @@ KERNEL(THREADS, 1) read_streams(const Args args) {
         UNROLL for (int k = 0; k < 4; k++)
             weight[k] = sigmoid(weight[k]) * (1.f / STREAMS);
 #elif defined(MIXES)
-        const float mix = fmaf(args.scale, args.mixes[row * stride_of(MIXES) + s], bias[s]);
+        const float mix = fmaf(args.weighted.scale, args.weighted.mixes[row * stride_of(MIXES) + s], bias[s]);
         UNROLL for (int k = 0; k < 4; k++)
-            weight[k] = sigmoid(mix) + args.eps;
+            weight[k] = sigmoid(mix) + args.weighted.eps;
 #else
         UNROLL for (int k = 0; k < 4; k++)
             weight[k] = 1.f / STREAMS;

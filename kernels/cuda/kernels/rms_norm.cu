@@ -21,17 +21,21 @@ struct Args {
     ExpertSum sum;
 #endif
 #ifdef ADDED_WEIGHT
-    const float* added_norm;
-    float* stream;
-    float added_eps;
-    float scale;
+    struct {
+        const float* norm;
+        float* stream;
+        float eps;
+        float scale;
+    } added;
 #endif
 #ifdef Out
-    const float* norm;
-    Output<Out> out;
-    int out_width;
-    int out_column;
-    float eps;
+    struct {
+        const float* norm;
+        Output<Out> out;
+        int width;
+        int column;
+        float eps;
+    } normed;
 #endif
 };
 
@@ -64,17 +68,17 @@ KERNEL(THREADS, 1) rms_norm(const Args args) {
     In* input = args.input + (u64(row) * INPUTS + (INPUTS > 1 ? part : 0)) * WIDTH;
 #ifdef ADDED_WEIGHT
     Row added_weight = {}, before = {};
-    if (ADDED_WEIGHT) load_row(added_weight, args.added_norm);
+    if (ADDED_WEIGHT) load_row(added_weight, args.added.norm);
 #endif
 #ifdef Out
     Row weight = {};
-    if (WEIGHTS > 0) load_row(weight, args.norm + (WEIGHTS > 1 ? part : 0) * WIDTH);
+    if (WEIGHTS > 0) load_row(weight, args.normed.norm + (WEIGHTS > 1 ? part : 0) * WIDTH);
 #endif
     await_earlier_kernels();
     Row x = {};
     if (!OVERWRITE) load_row(x, input);
 #ifdef ADDED_WEIGHT
-    float* stream = args.stream + u64(row) * WIDTH;
+    float* stream = args.added.stream + u64(row) * WIDTH;
     load_row(before, stream);
 #endif
 #ifdef USED
@@ -87,22 +91,22 @@ KERNEL(THREADS, 1) rms_norm(const Args args) {
 #endif
 #ifdef ADDED_WEIGHT
     __shared__ float added_partial[THREADS / 32];
-    const float added_factor = norm_factor(x, args.added_eps, added_partial);
+    const float added_factor = norm_factor(x, args.added.eps, added_partial);
     UNROLL for (int i = 0; i < ROUNDS; i++) {
         if (column_of(i) >= WIDTH) break;
         normalize<ADDED_WEIGHT>(x[i], added_factor, added_weight[i]);
         UNROLL for (int k = 0; k < 4; k++)
-            x[i][k] = args.scale * (before[i][k] + x[i][k]);
+            x[i][k] = args.added.scale * (before[i][k] + x[i][k]);
         store_values(stream + column_of(i), x[i]);
     }
 #endif
 #ifdef Out
     __shared__ float partial[THREADS / 32];
-    const float factor = norm_factor(x, args.eps, partial);
-    const int first = args.out_column + part * (args.out_width / PARTS);
+    const float factor = norm_factor(x, args.normed.eps, partial);
+    const int first = args.normed.column + part * (args.normed.width / PARTS);
     UNROLL for (int i = 0; i < ROUNDS; i++) {
         normalize<(WEIGHTS > 0)>(x[i], factor, weight[i]);
-        args.out.store(row, args.out_width, first + column_of(i), x[i], column_of(i) < WIDTH);
+        args.normed.out.store(row, args.normed.width, first + column_of(i), x[i], column_of(i) < WIDTH);
     }
 #endif
 }

@@ -10,10 +10,14 @@ mod programs;
 
 use programs::encoder::encoder;
 use programs::families::{decay_by_key, gated_streams, variants};
-use programs::sights::Layer;
+use programs::masks::Layer;
 use programs::{attention, every_operation, product};
+use std::collections::HashSet;
 use strata_gguf::WeightType;
+use strata_gpu::kernel::{Args, Source};
 use strata_ops::kv::KvFormat;
+use strata_ops::{Limits, Program};
+use strum::VariantArray;
 
 const ARCHS: [u32; 4] = [80, 86, 90, 120];
 
@@ -33,7 +37,15 @@ fn compile(arch: u32) {
     };
     let programs: Vec<_> = std::iter::once(every_operation()).chain(types).chain(formats).chain(own).collect();
     programs::remove_files();
-    for (index, kernel) in strata_cuda::compile_all(&programs, arch).unwrap().iter().enumerate() {
+    let (gpu, mut seen) = (strata_cuda::describe(arch), HashSet::new());
+    let of_program = |(program, limits): &(Program, Limits)| {
+        [false, true].map(|tiered| strata_gpu::launches(program, limits, &gpu, tiered, true))
+    };
+    let mut launches: Vec<_> = programs.iter().flat_map(of_program).flatten().collect();
+    launches.retain(|launch| seen.insert(launch.kernel.clone()));
+    let unused = Source::VARIANTS.iter().find(|&&source| seen.iter().all(|kernel| kernel.source != source));
+    assert!(arch != strata_cuda::OLDEST_ARCH || unused.is_none(), "no program launches {unused:?}");
+    for (index, kernel) in strata_cuda::compile_all(&launches, arch).unwrap().iter().enumerate() {
         let number = |unit| kernel.log.split_once(unit).and_then(|(before, _)| before.split_whitespace().last());
         let (registers, spilled) = (number(" registers").unwrap_or("?"), number(" bytes spill stores").unwrap_or("?"));
         let values: Vec<_> = kernel.defines.lines().filter_map(|line| line.splitn(3, ' ').last()).collect();
@@ -61,3 +73,16 @@ macro_rules! tests {
 }
 
 tests!(sm_80 = 80, sm_86 = 86, sm_90 = 90, sm_120 = 120);
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn arguments_that_a_kernel_does_not_take_are_refused() {
+    let (program, limits) = product(WeightType::Q8_0, 256);
+    programs::remove_files();
+    let launches = strata_gpu::launches(&program, &limits, &strata_cuda::describe(90), false, false);
+    let mut launch = launches.into_iter().find(|launch| launch.kernel.source == Source::Project).unwrap();
+    let Args::Project(args) = &mut launch.args else { unreachable!("the source is that of its arguments") };
+    args.parts.clear();
+    let error = strata_cuda::compile_all(&[launch.clone()], 90).unwrap_err().to_string();
+    assert!(error.contains("the launcher has a shorter Args"), "{error}");
+}

@@ -3,6 +3,9 @@
 use strata_ops::experts::{ExpertId, ExpertTable};
 use strata_ops::{Error, Result};
 
+/// The largest page size of any system. What is pinned apart starts and ends at a multiple of it.
+pub(crate) const PAGE: usize = 64 << 10;
+
 /// An expert's number among all of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Key(u32);
@@ -93,7 +96,14 @@ impl Layout {
         self.starts[layer + 1] - self.starts[layer]
     }
 
+    /// What follows each round of slots in RAM, one for each layer, so that the next starts a page.
+    pub(crate) fn padding(&self) -> usize {
+        self.starts[self.layers()].next_multiple_of(PAGE) - self.starts[self.layers()]
+    }
+
+    /// Where a slot lies in RAM.
     pub(crate) fn offset(&self, slot: usize) -> usize {
-        slot / self.layers() * self.starts[self.layers()] + self.starts[slot % self.layers()]
+        let Some(round) = slot.checked_div(self.layers()) else { return 0 };
+        round * (self.starts[self.layers()] + self.padding()) + self.starts[slot % self.layers()]
     }
 }

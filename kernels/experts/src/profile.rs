@@ -1,4 +1,4 @@
-//! The file that carries the experts' usage from one run to the next. `docs/experts.md` gives its bytes.
+//! The file that carries the experts' usage from one run to the next. `docs/reference/expert-profile.md` gives its bytes.
 //!
 //! Each layer has a record of its own, so that one file serves a model with and without its last layer, the MTP block.
 

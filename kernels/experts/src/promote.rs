@@ -2,6 +2,7 @@
 
 use crate::Store;
 use crate::layout::Key;
+use crate::underway::Transfer;
 use strata_ops::experts::ExpertId;
 
 /// How many times hotter than its victim a newcomer must be, so that two near equals do not trade places for ever.
@@ -17,7 +18,7 @@ pub enum Promotion {
     Load {
         /// The newcomer, which enters the table with [`Store::promoted`].
         expert: ExpertId,
-        /// Its copy in RAM, which is not pinned after [`Store::set_unpinned`].
+        /// Its copy in RAM, which may [not be pinned](Store::set_pinned).
         host_offset: usize,
         /// Its slot in VRAM.
         slot: usize,
@@ -33,13 +34,6 @@ pub enum Promotion {
         /// Where it goes.
         host_offset: usize,
     },
-}
-
-/// A promotion under way. Both slots are locked, and the one being written is empty.
-pub(crate) struct Transfer {
-    key: Key,
-    vram_slot: usize,
-    ram_slot: usize,
 }
 
 impl Store {
@@ -108,7 +102,8 @@ impl Store {
 
     /// Whether the two tiers hold a whole pool with a slot to spare, so that a victim need never go to disk.
     fn keeps_all(&self, pool: usize) -> bool {
-        self.pinned && self.places.vram.pool_len(pool) + self.places.ram.pool_len(pool) > self.layout.experts_in(pool)
+        self.pinned_slots == self.places.ram.len()
+            && self.places.vram.pool_len(pool) + self.places.ram.pool_len(pool) > self.layout.experts_in(pool)
     }
 
     /// The first VRAM slots of a pool to overwrite: empty ones, then the coldest.
@@ -122,7 +117,7 @@ impl Store {
         let Transfer { key, vram_slot, ram_slot } = transfer;
         self.places.vram.lock(vram_slot);
         self.places.ram.lock(ram_slot);
-        self.counters.bus_bytes += self.layout.bytes(key) as u64;
+        self.counters.pcie_bytes += self.layout.bytes(key) as u64;
         self.transfers.push(transfer);
         (self.layout.id(key), self.layout.offset(ram_slot))
     }

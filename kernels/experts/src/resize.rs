@@ -63,10 +63,11 @@ impl Store {
         evicted.sort_by(hottest_first);
         let mut changes = Vec::with_capacity(evicted.len() + moves.len());
         for (key, slot) in evicted {
-            let room = places.ram.spare(layout.pool_of(key)).filter(|_| self.pinned && !places.ram.holds(key));
+            let room =
+                places.ram.spare_before(layout.pool_of(key), self.pinned_slots).filter(|_| !places.ram.holds(key));
             if let Some(ram_slot) = room {
                 places.fill_ram(ram_slot, key);
-                counters.bus_bytes += layout.bytes(key) as u64;
+                counters.pcie_bytes += layout.bytes(key) as u64;
             }
             let write_back = room.map(|ram_slot| layout.offset(ram_slot));
             changes.push(Change::Evict { expert: layout.id(key), slot, write_back });

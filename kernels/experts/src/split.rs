@@ -1,4 +1,4 @@
-//! How a layer's misses are shared between the bus and the CPU.
+//! How a layer's misses are shared between PCIe and the CPU.
 
 use std::time::Duration;
 
@@ -42,7 +42,7 @@ impl Side {
 #[derive(Clone, Debug)]
 enum Rule {
     Fixed { share: f64, owed: f64 },
-    Measured { bus: Side, cpu: Side },
+    Measured { pcie: Side, cpu: Side },
 }
 
 /// Decides how many of a layer's misses the CPU computes.
@@ -55,15 +55,15 @@ impl Split {
         Self(Rule::Fixed { share: share.clamp(0.0, 1.0), owed: 0.5 })
     }
 
-    /// The bus and the CPU finish together, as nearly as the recorded times can tell.
+    /// PCIe and the CPU finish together, as nearly as the recorded times can tell.
     pub fn measured() -> Self {
-        Self(Rule::Measured { bus: Side::default(), cpu: Side::default() })
+        Self(Rule::Measured { pcie: Side::default(), cpu: Side::default() })
     }
 
-    /// Records how long some misses of one layer took to cross the bus.
-    pub fn record_bus(&mut self, experts: usize, time: Duration) {
-        if let Rule::Measured { bus, .. } = &mut self.0 {
-            bus.record(experts, time);
+    /// Records how long some misses of one layer took to cross PCIe.
+    pub fn record_pcie(&mut self, experts: usize, time: Duration) {
+        if let Rule::Measured { pcie, .. } = &mut self.0 {
+            pcie.record(experts, time);
         }
     }
 
@@ -83,12 +83,13 @@ impl Split {
                 *owed -= count as f64;
                 count
             }
-            Rule::Measured { bus, cpu } => {
-                let time = |count: usize| cpu.time(count).max(bus.time(misses - count));
+            Rule::Measured { pcie, cpu } => {
+                let time = |count: usize| cpu.time(count).max(pcie.time(misses - count));
                 let best = (0..=misses).min_by(|&a, &b| time(a).total_cmp(&time(b))).unwrap_or(0);
-                let count = best.max(usize::from(cpu.idle >= PATIENCE)).min(misses - usize::from(bus.idle >= PATIENCE));
+                let count =
+                    best.max(usize::from(cpu.idle >= PATIENCE)).min(misses - usize::from(pcie.idle >= PATIENCE));
                 cpu.idle = if count == 0 { cpu.idle + 1 } else { 0 };
-                bus.idle = if count == misses { bus.idle + 1 } else { 0 };
+                pcie.idle = if count == misses { pcie.idle + 1 } else { 0 };
                 count
             }
         }
@@ -112,11 +113,11 @@ mod tests {
     }
 
     /// The CPU's usual count of `misses`, after many layers with these microseconds for each expert.
-    fn learn(split: &mut Split, misses: usize, bus: u64, cpu: u64) -> usize {
+    fn learn(split: &mut Split, misses: usize, pcie: u64, cpu: u64) -> usize {
         let mut counts = Vec::new();
         for _ in 0..8000 {
             let count = split.cpu_count(misses);
-            split.record_bus(misses - count, Duration::from_micros(bus * (misses - count) as u64));
+            split.record_pcie(misses - count, Duration::from_micros(pcie * (misses - count) as u64));
             split.record_cpu(count, Duration::from_micros(10 + cpu * count as u64));
             counts.push(count);
         }

@@ -1,22 +1,26 @@
 //! The store: loading it, and what it tells of itself.
 
 use crate::heat::Heat;
-use crate::layout::{Key, Layout};
+use crate::layout::{Key, Layout, PAGE};
 use crate::memory::Memory;
 use crate::places::Places;
 use crate::profile::Profile;
-use crate::promote::Transfer;
 use crate::readers::{self, Readers};
 use crate::source::{self, Source};
-use crate::stream::Stream;
+use crate::underway::{Stream, Transfer};
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 use strata_ops::experts::{ExpertId, ExpertTable};
 use strata_ops::{Error, ExpertCounters, Result};
 use strata_system::HUGE_PAGE;
 
-/// The largest page size of any system, at which the ring starts and ends so that it can be pinned alone.
-const PAGE: usize = 64 << 10;
+/// The size that a piece of the RAM slots is kept under, if one slot for each layer is. A driver that refuses a large
+/// piece may refuse small ones afterwards.
+const PIECE_BYTES: usize = 512 << 20;
+
+/// Fewer slots are cut into about this many pieces, so that a refusal costs little of them too.
+const LEAST_PIECES: usize = 8;
 
 /// An upper bound on the heat, tables and sets of one expert.
 const BOOKKEEPING_BYTES: usize = 256;
@@ -27,7 +31,7 @@ const STACK_BYTES: usize = 64 << 10;
 /// The sizes of a [`Store`]. Slots beyond one for each expert are not used.
 #[derive(Clone, Debug, Default)]
 pub struct StoreOptions {
-    /// Slots in RAM. [`Store::visit`] needs at least one for each layer.
+    /// Slots in RAM. [`Store::acquire`] needs at least one for each layer.
     pub ram_slots: usize,
     /// Slots in VRAM at first.
     pub vram_slots: usize,
@@ -56,7 +60,10 @@ pub fn overhead_bytes(table: &ExpertTable, options: &StoreOptions) -> usize {
     let scratch = source::scratch_bytes(table);
     let ring = options.ring_slots * table.largest() + 2 * PAGE + HUGE_PAGE;
     let buffers = (readers::THREADS * scratch).next_multiple_of(HUGE_PAGE) + options.threads.max(1) * scratch;
-    ring + buffers + readers::THREADS * STACK_BYTES + table.total() * BOOKKEEPING_BYTES
+    ring + table.per_layer * Layout::new(table).padding()
+        + buffers
+        + readers::THREADS * STACK_BYTES
+        + table.total() * BOOKKEEPING_BYTES
 }
 
 /// Slots of the largest size at the end of the host memory, which hold experts only in passing.
@@ -81,7 +88,8 @@ pub struct Store {
     pub(crate) memory: Arc<Memory>,
     pub(crate) ring: Ring,
     pub(crate) readers: Readers,
-    pub(crate) pinned: bool,
+    /// How many of the first RAM slots a device can reach.
+    pub(crate) pinned_slots: usize,
     pub(crate) stream: Stream,
     pub(crate) transfers: Vec<Transfer>,
     pub(crate) counters: ExpertCounters,
@@ -108,11 +116,11 @@ impl Store {
         let [vram_slots, ram_slots] = [options.vram_slots, options.ram_slots].map(|slots| slots.min(table.total()));
         let places = Places::new(&layout, &heat, vram_slots, ram_slots);
 
-        let start = table.bytes_of(ram_slots).next_multiple_of(PAGE);
+        let start = layout.offset(ram_slots).next_multiple_of(PAGE);
         let ring = Ring { start, stride: table.largest(), slots: options.ring_slots };
         let mut memory = Memory::new(start + (ring.slots * ring.stride).next_multiple_of(PAGE))?;
-        let range = |slot| layout.offset(slot)..layout.offset(slot + 1);
-        let slots: Vec<_> = places.ram.contents().map(|(slot, key)| (layout.id(key), range(slot))).collect();
+        let range = |slot, key| layout.offset(slot)..layout.offset(slot) + layout.bytes(key);
+        let slots: Vec<_> = places.ram.contents().map(|(slot, key)| (layout.id(key), range(slot, key))).collect();
         source.load(&mut memory, &slots, options.threads.max(1))?;
 
         let memory = Arc::new(memory);
@@ -123,7 +131,7 @@ impl Store {
             places,
             memory,
             ring,
-            pinned: true,
+            pinned_slots: ram_slots,
             stream: Stream::default(),
             transfers: Vec::new(),
             counters: ExpertCounters::default(),
@@ -133,22 +141,38 @@ impl Store {
         })
     }
 
-    /// The RAM slots and the ring, in whole pages, for a backend to pin. Every host offset counts from this address,
-    /// which is valid until the store is dropped. The length is 0 when there is neither.
+    /// The RAM slots and the ring. Every host offset counts from this address, which is valid until the store is
+    /// dropped. The length is 0 when there is neither.
     pub fn host_memory(&self) -> (*mut u8, usize) {
         (self.memory.pointer(0, self.memory.len()), self.memory.len())
     }
 
-    /// The ring alone: the end of the [host memory](Self::host_memory), in whole pages.
-    pub fn ring_memory(&self) -> (*mut u8, usize) {
-        let len = self.memory.len() - self.ring.start;
-        (self.memory.pointer(self.ring.start, len), len)
+    /// The offsets of the ring, in whole pages. A device must be able to reach it.
+    pub fn ring_memory(&self) -> Range<usize> {
+        self.ring.start..self.memory.len()
     }
 
-    /// Says, before any order is given, that only the ring is pinned. Kernels are then sent to the ring alone, and
-    /// nothing is swapped or written back.
-    pub fn set_unpinned(&mut self) {
-        self.pinned = false;
+    /// The offsets of the RAM slots, in pieces that can be pinned apart: each is whole pages and whole slots.
+    pub fn slot_pieces(&self) -> Vec<Range<usize>> {
+        let round = self.layout.offset(self.layout.layers()).max(1);
+        let step = round * (PIECE_BYTES.min(self.ring.start / LEAST_PIECES) / round).max(1);
+        (0..self.ring.start).step_by(step).map(|start| start..self.ring.start.min(start + step)).collect()
+    }
+
+    /// Says that only the ring and the slots before this offset are pinned. Experts in the others reach a device through
+    /// the ring, and nothing is swapped with them or written back to them. No order may be under way.
+    pub fn set_pinned(&mut self, end: usize) {
+        self.end_stream();
+        self.pinned_slots = (0..self.places.ram.len()).take_while(|&slot| self.layout.offset(slot) < end).count();
+    }
+
+    /// Releases everything and forgets the [stream](Self::stream), as after a prompt that was given up.
+    pub fn end_stream(&mut self) {
+        if !self.stream.started.is_empty() {
+            // Nobody will use these experts, so a failure to read them is of no account.
+            self.readers.finish().ok();
+        }
+        self.stream = Stream::default();
     }
 
     /// The expert of each VRAM slot that has one. After [`open`](Self::open), this is what to upload.
@@ -170,7 +194,11 @@ impl Store {
 
     /// The offset of an expert's pinned copy, if it has one.
     pub fn host_offset(&self, id: ExpertId) -> Option<usize> {
-        self.ram_offset(self.layout.key(id).ok()?).filter(|_| self.pinned)
+        self.pinned_slot(self.layout.key(id).ok()?).map(|slot| self.layout.offset(slot))
+    }
+
+    pub(crate) fn pinned_slot(&self, key: Key) -> Option<usize> {
+        self.places.ram.slot_of(key).filter(|&slot| slot < self.pinned_slots)
     }
 
     pub(crate) fn ram_offset(&self, key: Key) -> Option<usize> {

@@ -2,7 +2,7 @@
 
 use crate::Store;
 use crate::layout::Key;
-use std::collections::VecDeque;
+use crate::underway::{Started, Stream};
 use strata_ops::experts::ExpertId;
 use strata_ops::{Error, Result};
 
@@ -15,29 +15,11 @@ pub struct Staged {
     pub host_offset: usize,
 }
 
-struct Started {
-    key: Key,
-    offset: usize,
-    in_ring: bool,
-    ready: bool,
-}
-
-/// An expert waits, is started, is given out and is released, all in the order of the queue.
-#[derive(Default)]
-pub(crate) struct Stream {
-    waiting: VecDeque<Key>,
-    started: VecDeque<Started>,
-    /// For each expert that is given out, whether it has a ring slot.
-    given: VecDeque<bool>,
-    /// The ring's turns that are taken and not yet released.
-    turns: std::ops::Range<usize>,
-}
-
 impl Store {
     /// Queues experts for [`next_wave`](Self::next_wave). Those without a pinned copy start for the ring at once, as
     /// far as it has room, so queue the next layer's before computing this one.
     ///
-    /// The stream ends with a failed read, [`end_stream`](Self::end_stream), a miss in [`settle`](Self::settle),
+    /// The stream ends with a failed read, [`end_stream`](Self::end_stream), a miss in [`resolve_misses`](Self::resolve_misses),
     /// [`promotions`](Self::promotions) or [`resize_vram`](Self::resize_vram).
     pub fn stream(&mut self, experts: &[ExpertId]) -> Result<()> {
         let keys: Vec<Key> = experts.iter().map(|&id| self.layout.key(id)).collect::<Result<_>>()?;
@@ -66,7 +48,7 @@ impl Store {
         let mut wave = Vec::with_capacity(count);
         for Started { key, offset, in_ring, .. } in self.stream.started.drain(..count) {
             self.stream.given.push_back(in_ring);
-            self.counters.bus_bytes += self.layout.bytes(key) as u64;
+            self.counters.pcie_bytes += self.layout.bytes(key) as u64;
             wave.push(Staged { expert: self.layout.id(key), host_offset: offset });
         }
         Ok(wave)
@@ -79,19 +61,10 @@ impl Store {
         self.start_waiting();
     }
 
-    /// Releases everything and forgets the queue, as after a prompt that was given up.
-    pub fn end_stream(&mut self) {
-        if !self.stream.started.is_empty() {
-            // Nobody will use these experts, so a failure to read them is of no account.
-            self.readers.finish().ok();
-        }
-        self.stream = Stream::default();
-    }
-
     fn start_waiting(&mut self) {
         while let Some(&key) = self.stream.waiting.front() {
             let in_ram = self.ram_offset(key);
-            let started = if let Some(offset) = in_ram.filter(|_| self.pinned) {
+            let started = if let Some(offset) = in_ram.filter(|_| self.pinned_slot(key).is_some()) {
                 Started { key, offset, in_ring: false, ready: true }
             } else if self.stream.turns.len() < self.ring.slots {
                 let offset = self.ring.offset(self.stream.turns.end);

@@ -136,8 +136,13 @@ impl Tier {
 
     /// A slot that can be overwritten with no loss: an empty one, or else a duplicate.
     pub(crate) fn spare(&self, pool: usize) -> Option<usize> {
+        self.spare_before(pool, self.len())
+    }
+
+    /// The same, among the slots before `end`.
+    pub(crate) fn spare_before(&self, pool: usize, end: usize) -> Option<usize> {
         let pool = &self.pools[pool];
-        pool.empty.iter().chain(pool.duplicates.iter().rev()).copied().find(|&slot| !self.is_locked(slot))
+        pool.empty.range(..end).chain(pool.duplicates.range(..end).rev()).copied().find(|&slot| !self.is_locked(slot))
     }
 
     /// The slot to overwrite next, unless all of the pool are locked.

@@ -1,40 +1,12 @@
 //! What a backend does for the runtime.
 
 use crate::kv::KvFormat;
-use crate::{Buffer, Program, StageId};
+use crate::{Buffer, Program, Result, StageId};
 use std::ops::Range;
 use std::time::Duration;
 
-/// The most rows that one sequence may have in a decode batch: a known token and seven drafts.
-pub const MAX_WINDOW: usize = 8;
-
 /// The most rows that a decode batch may have.
 pub const MAX_DECODE_ROWS: usize = 64;
-
-/// Why a backend could not do what it was asked.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// The model, the options or the batch ask for something that the backend refuses.
-    #[error("{0}")]
-    Refused(String),
-    /// Memory ran out.
-    #[error("out of memory: {0}")]
-    OutOfMemory(String),
-    /// The device or its driver failed.
-    #[error("{0}")]
-    Device(String),
-    /// A file could not be read or written.
-    #[error("{what}: {source}")]
-    Io {
-        /// What was being done, and to which file.
-        what: String,
-        /// The system's reason.
-        source: std::io::Error,
-    },
-}
-
-/// The result of a backend's call.
-pub type Result<T> = std::result::Result<T, Error>;
 
 /// The sizes that a backend is built for.
 #[derive(Clone, Debug)]
@@ -62,7 +34,7 @@ pub struct Limits {
 pub enum BatchKind {
     /// One segment of up to [`Limits::span`] firm rows.
     Prompt,
-    /// Segments of different sequences, each of up to [`MAX_WINDOW`] rows.
+    /// Segments of different sequences, each of up to [`MAX_WINDOW`](crate::MAX_WINDOW) rows.
     Decode,
 }
 
@@ -127,8 +99,10 @@ pub struct ExpertCounters {
     pub cpu_experts: u64,
     /// The time that the CPU spent on them.
     pub cpu_time: Duration,
-    /// Bytes of experts that crossed the bus, for prompts too.
-    pub bus_bytes: u64,
+    /// Decode steps that a GPU gave up because the host was late, and that were run again.
+    pub repeated_steps: u64,
+    /// Bytes of experts that crossed PCIe, for prompts too.
+    pub pcie_bytes: u64,
     /// Bytes of experts read from disk, for prompts too.
     pub disk_bytes: u64,
     /// The time during which a read from disk was under way.
@@ -150,8 +124,29 @@ pub struct OpTime {
     pub calls: u64,
     /// Its time in all.
     pub time: Duration,
+    /// The time of its longest call.
+    pub longest: Duration,
     /// The bytes of weights, cache and state that it had to move.
     pub bytes: u64,
+}
+
+impl OpTime {
+    /// Adds a call to its row of a table.
+    pub fn record(table: &mut Vec<Self>, kind: BatchKind, name: &'static str, time: Duration, bytes: usize) {
+        let call = Self { kind, name, calls: 1, time, longest: time, bytes: bytes as u64 };
+        match table.iter_mut().find(|row| (row.kind, row.name) == (kind, name)) {
+            Some(row) => row.add(&call),
+            None => table.push(call),
+        }
+    }
+
+    /// Counts other calls as its own.
+    pub fn add(&mut self, other: &Self) {
+        self.calls += other.calls;
+        self.time += other.time;
+        self.longest = self.longest.max(other.longest);
+        self.bytes += other.bytes;
+    }
 }
 
 /// The roundings coarser than f32 that a backend makes in one kind of batch, besides those of the KV format.
@@ -167,7 +162,7 @@ pub struct Roundings {
     pub half_attention: bool,
 }
 
-/// Takes an operation's place in its stage, one of its [outputs](crate::Op::outputs), and that buffer's rows.
+/// Takes an operation's place in its stage, one of its [results](crate::Op::writes), and that buffer's rows.
 pub type Tap<'a> = &'a mut dyn FnMut(usize, Buffer, Vec<f32>);
 
 /// A loaded [`Program`](crate::Program) with the memory of its sequences.

@@ -42,8 +42,7 @@ impl ExpertTable {
     /// Lists the experts of a program.
     pub fn new(program: &Program) -> Self {
         let mut table = Self::default();
-        for op in program.ops() {
-            let Op::Experts(op) = op else { continue };
+        for op in program.ops().filter_map(Op::experts) {
             table.used = table.used.max(op.router.used);
             if table.find(op).is_none() {
                 assert!(table.layers.is_empty() || table.per_layer == op.count(), "layers differ in their experts");
@@ -90,8 +89,8 @@ impl ExpertTable {
     }
 }
 
-/// How many of some misses leave the cache stale, so that their experts are worth promoting in the background. The bus's
-/// misses are admitted at once. Where they are a third or more they keep it fresh, and further copies only delay them.
-pub fn stale_misses(on_cpu: f64, on_bus: f64) -> f64 {
-    (on_cpu - 2.0 * on_bus).max(0.0)
+/// How many of some misses leave the cache stale, so that their experts are worth promoting in the background. Misses that
+/// cross PCIe are admitted at once. Where they are a third or more they keep it fresh, and further copies only delay them.
+pub fn stale_misses(on_cpu: f64, on_pcie: f64) -> f64 {
+    (on_cpu - 2.0 * on_pcie).max(0.0)
 }

@@ -5,15 +5,20 @@
 //! ([`tile`]), of the KV cache ([`kv`]) and of expert slots ([`experts`]), and the order of arithmetic ([`exact`]).
 
 mod backend;
+mod error;
 pub mod exact;
 pub mod experts;
 pub mod kv;
 mod op;
 mod program;
 mod sequence;
+mod spec;
 pub mod tile;
+mod validate;
 
 pub use backend::*;
+pub use error::*;
 pub use op::*;
 pub use program::*;
 pub use sequence::*;
+pub use spec::*;

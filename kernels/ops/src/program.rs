@@ -1,22 +1,12 @@
 //! A model as data: its buffers, caches and stages.
 
-use crate::{DELTA_HEAD, MAX_WINDOW, Matrix, Norm, Op};
+use crate::op::{Experts, Matrix, Norm, Op};
+use crate::spec::*;
 use std::collections::HashSet;
 use strata_gguf::Tensor;
 
-macro_rules! handles {
-    ($($(#[$doc:meta])* $name:ident, $list:ident: $spec:ty, $add:ident;)*) => {$(
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        pub struct $name(usize);
-
-        impl $name {
-            /// Its place in the program's list.
-            pub fn index(self) -> usize {
-                self.0
-            }
-        }
-
+macro_rules! lists {
+    ($($name:ident, $list:ident: $spec:ty, $add:ident;)*) => {$(
         impl Program {
             #[doc = concat!("Declares a [`", stringify!($name), "`].")]
             pub fn $add(&mut self, spec: $spec) -> $name {
@@ -35,119 +25,12 @@ macro_rules! handles {
     )*};
 }
 
-handles! {
-    /// Activations: one row of values for each row of a batch.
+lists! {
     Buffer, buffers: BufferSpec, add_buffer;
-    /// The keys and values of one attention layer, for each sequence.
     Cache, caches: CacheSpec, add_cache;
-    /// The recurrent state of one delta-rule layer, for each sequence.
     State, states: StateSpec, add_state;
-    /// The last rows of some activations, for each sequence.
     Ring, rings: RingSpec, add_ring;
-    /// A pass that a backend can run.
     StageId, stages: Stage, add_stage;
-}
-
-/// How long a buffer's contents last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lifetime {
-    /// For the whole stage, in f32.
-    Stream,
-    /// Until the end of the layer. Prompt kernels may hold it in f16.
-    Local,
-}
-
-/// The shape of a [`Buffer`].
-#[derive(Clone, Copy, Debug)]
-pub struct BufferSpec {
-    /// Values in a row.
-    pub width: usize,
-    /// How long they last.
-    pub lifetime: Lifetime,
-}
-
-/// The shape of a [`Cache`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct CacheSpec {
-    /// KV heads.
-    pub heads: usize,
-    /// The width of a head: one of [`HEAD_WIDTHS`].
-    pub width: usize,
-    /// What a cell holds.
-    pub holds: Holds,
-    /// Which positions have cells.
-    pub cells: Cells,
-}
-
-impl CacheSpec {
-    /// A key and a value for every position.
-    pub const fn full(heads: usize, width: usize) -> Self {
-        Self { heads, width, holds: Holds::KeysAndValues, cells: Cells::Every }
-    }
-}
-
-/// The widths of attention heads that every backend runs.
-pub const HEAD_WIDTHS: [usize; 4] = [64, 128, 256, 512];
-
-/// What the cells of a [`Cache`] hold.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Holds {
-    /// A key and a value for each head.
-    KeysAndValues,
-    /// A key for each head, which serves as its value too.
-    Keys,
-    /// The key of one head, 64 or 128 wide, for a [`Select`](crate::Select). The cells are pooled.
-    Index,
-}
-
-/// Which positions have cells in a [`Cache`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cells {
-    /// All, in [pages](crate::kv).
-    Every,
-    /// A row's own, and those before it that make this many in all. They are in no page, but in the sequence's
-    /// [state](crate::Backend::save_state), whose size depends neither on the context nor on the chunk. The last
-    /// [`RingSpec::SPARE`] positions can be taken back.
-    Window(usize),
-    /// One for each group of this many positions, a power of two from 2 to 128, in pages.
-    Pooled(usize),
-}
-
-/// The shape of a [`Ring`]. It holds the row of a position at that position modulo its [`rows`](Self::rows).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RingSpec {
-    /// Values in a row.
-    pub width: usize,
-    /// How many rows before its own an operation reads.
-    pub reach: usize,
-}
-
-impl RingSpec {
-    /// The rows that may be written and then taken back: a window of drafts, and another of the draft stage.
-    pub const SPARE: usize = 2 * MAX_WINDOW;
-
-    /// The positions that it remembers.
-    pub const fn rows(&self) -> usize {
-        self.reach + Self::SPARE
-    }
-}
-
-/// The shape of a [`State`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct StateSpec {
-    /// Query and key heads.
-    pub key_heads: usize,
-    /// Value heads: a multiple of `key_heads`.
-    pub value_heads: usize,
-    /// Whether each of a head's keys has a decay of its own. If so, there are as many key heads as value heads.
-    pub decays_by_key: bool,
-}
-
-impl StateSpec {
-    /// The convolution's channels.
-    pub fn channels(&self) -> usize {
-        (2 * self.key_heads + self.value_heads) * DELTA_HEAD
-    }
 }
 
 /// `logits = scale · matrix · rms(input, norm)`, and then `cap · tanh(logits / cap)`, always through the decode kernels.
@@ -234,6 +117,16 @@ impl Stage {
     /// Its operations, in order.
     pub fn ops(&self) -> impl Iterator<Item = &Op> {
         self.layers.iter().flatten()
+    }
+
+    /// Its layers of routed experts, in order.
+    pub fn experts(&self) -> impl Iterator<Item = &Experts> {
+        self.ops().filter_map(Op::experts)
+    }
+
+    /// Its tables of embeddings.
+    pub fn tables(&self) -> impl Iterator<Item = &Tensor> {
+        self.ops().filter_map(|op| if let Op::Embed { table, .. } = op { Some(table) } else { None })
     }
 
     /// Whether it advances the recurrent states. A stage advances all of them or none.

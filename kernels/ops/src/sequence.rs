@@ -1,10 +1,27 @@
 //! The checks and bookkeeping of batches that all backends share.
 
-use crate::{Batch, BatchKind, Error, Limits, MAX_WINDOW, Result, Segment};
+use crate::{Batch, BatchKind, Error, Limits, MAX_WINDOW, Op, Result, Segment, Stage};
+use strata_gguf::Tensor;
 
 impl Batch<'_> {
-    /// Refuses a batch that breaks the rules of its kind, or the limits.
-    pub fn check(&self, limits: &Limits) -> Result<()> {
+    /// Refuses a batch that a stage cannot take, or that breaks the rules of its kind or the limits.
+    pub fn check(&self, stage: &Stage, limits: &Limits) -> Result<()> {
+        self.check_segments(limits)?;
+        if self.kind == BatchKind::Prompt && !stage.prompts {
+            return Err(Error::Refused("this stage takes no prompt batches".into()));
+        }
+        if let Some((&token, vocabulary)) = self.tokens.iter().max().zip(stage.tables().map(Tensor::rows).min())
+            && token as usize >= vocabulary
+        {
+            return Err(Error::Refused(format!("token {token} is beyond the vocabulary of {vocabulary}")));
+        }
+        if self.feed.is_none() && stage.ops().any(|op| matches!(op, Op::Feed { .. })) {
+            return Err(Error::Refused("this stage needs a batch with a feed".into()));
+        }
+        Ok(())
+    }
+
+    fn check_segments(&self, limits: &Limits) -> Result<()> {
         let (most_rows, most_in_segment) = match self.kind {
             BatchKind::Prompt => (limits.span, limits.span),
             BatchKind::Decode => (limits.decode_rows, MAX_WINDOW),

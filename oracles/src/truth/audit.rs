@@ -95,8 +95,8 @@ impl<'a> Audit<'a> {
 
     /// Takes the operations whose results have all come.
     fn advance(&mut self, batch: &Batch) {
-        while let Some(&op) = self.ops.get(self.next).filter(|op| op.outputs().len() == self.results.len()) {
-            let mut results: Vec<_> = op.outputs().into_iter().zip(self.results.drain(..)).collect();
+        while let Some(&op) = self.ops.get(self.next).filter(|op| op.writes().len() == self.results.len()) {
+            let mut results: Vec<_> = op.writes().into_iter().zip(self.results.drain(..)).collect();
             if self.seen.layers[self.places[self.next].layer] {
                 self.judge(op, batch, &mut results);
             }

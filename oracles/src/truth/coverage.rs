@@ -144,7 +144,7 @@ fn kind(layer: &[Op]) -> String {
         let types: Vec<_> = op.matrices().iter().map(|matrix| (matrix.tensor.ty, matrix.rows.len())).collect();
         let more = match op {
             Op::Experts(op) => format!("{:?}", [&op.gate, &op.up, &op.down].map(|stack| stack.tensor.ty)),
-            Op::Attend(op) => format!("{:?}", std::mem::discriminant(&op.sight)),
+            Op::Attend(op) => format!("{:?}", std::mem::discriminant(&op.mask)),
             _ => String::new(),
         };
         format!("{} {types:?} {more}", op.name())

@@ -116,7 +116,7 @@ fn main() -> ExitCode {
                 }
             }
         }
-        if device == Device::Cuda && strata_cuda::probe().is_err() {
+        if device == Device::Cuda && strata_cuda::open(0, strata_cuda::KernelCache::On).is_err() {
             let absent = trials.split_off(first);
             trials.extend(absent.into_iter().map(|trial| trial.with_ignored_flag(true)));
         }

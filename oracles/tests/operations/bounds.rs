@@ -23,7 +23,7 @@ pub const INT8: Bound = Bound { median: 8e-3, worst: 6e-2 };
 
 /// The bound of an operation in which the GPU's prompt kernels use f16, and all else f32.
 pub fn rounding(target: Target, kind: BatchKind) -> Bound {
-    if target == Target::Cuda && kind == BatchKind::Prompt { HALF } else { SINGLE }
+    if target.is_gpu() && kind == BatchKind::Prompt { HALF } else { SINGLE }
 }
 
 /// A bound for several roundings in a row, or for one that an exponential magnifies.

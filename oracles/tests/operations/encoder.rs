@@ -1,4 +1,4 @@
-//! What pictures need: the operations of their encoder, rotary positions from a stream, and a batch's own embeddings.
+//! What images need: the operations of their encoder, rotary positions from a stream, and a batch's own embeddings.
 
 use crate::bounds::{self, EXACT, rounding};
 use crate::model::Model;
@@ -15,9 +15,10 @@ use strata_oracles::{Errors, Interpreter};
 
 pub fn add(suite: &mut Suite) {
     for width in [32, 288] {
-        suite.add(format!("encoder::standardize::{width}"), move |target| standardize(target, width));
+        suite.add(format!("encoder::layer_norm::{width}"), move |target| layer_norm(target, width));
     }
     suite.add("encoder::add_bias", add_bias);
+    suite.both("bias_and_layer_norm", in_a_decoder);
     for ty in [WeightType::F32, WeightType::F16, WeightType::BF16] {
         suite.add(format!("encoder::half_a_group::{ty}"), move |target| half_a_group(target, ty, &[48, 80, 336], 96));
     }
@@ -30,7 +31,7 @@ pub fn add(suite: &mut Suite) {
     suite.both("positions::attend", attend_by_stream);
     suite.both("positions::pool_and_select", select_by_stream);
     suite.both("embed::from_the_feed", own_embeddings);
-    suite.heavy().add("encoder::real::standardize", |target| standardize(target, 1152));
+    suite.heavy().add("encoder::real::layer_norm", |target| layer_norm(target, 1152));
     suite.heavy().add("encoder::real::half_a_group", |target| half_a_group(target, WeightType::F16, &[4304], 1152));
     suite.heavy().add("encoder::real::attend_all", |target| attend_all(target, 16, 72, &[1100]));
 }
@@ -55,15 +56,34 @@ fn check(target: Target, model: &Model, rows: &[usize]) -> Outcome {
     bounds::judge(&errors)
 }
 
-fn standardize(target: Target, width: usize) -> Outcome {
+fn layer_norm(target: Target, width: usize) -> Outcome {
     let mut sketch = Sketch::new();
     let (stream, out) = (sketch.stream(width, 0.3), sketch.program.local(width));
     let weights = &sketch.weights;
     let norm = LayerNorm { weight: weights.gains(width), bias: weights.normal(&[width], 0.3), eps: 0.02 };
     // These shifts have a mean, which the norm must take off.
-    let shift = weights.gains(width);
-    sketch.push(Op::Standardize(Box::new(Standardize { stream, shift, norm, out })));
+    let bias = weights.gains(width);
+    sketch.push(Op::AddBias { buffer: stream, bias, activation: None });
+    sketch.push(Op::LayerNorm { input: stream, norm, out });
     check(target, &sketch.finish(&[stream, out], None), &ROWS)
+}
+
+/// Each alone and both together, between products that must see what they wrote.
+fn in_a_decoder(target: Target, kind: BatchKind) -> Outcome {
+    let mut sketch = Sketch::new();
+    let (stream, mut results) = (sketch.stream(288, 1.0), Vec::new());
+    for biased in [false, true] {
+        if biased {
+            sketch.push(Op::AddBias { buffer: stream, bias: sketch.weights.gains(288), activation: None });
+        }
+        let norm = LayerNorm { weight: sketch.weights.gains(288), bias: sketch.weights.normal(&[288], 0.3), eps: 0.02 };
+        let out = sketch.program.local(288);
+        sketch.push(Op::LayerNorm { input: stream, norm, out });
+        results.push(sketch.project(out, WeightType::Q8_0, 64, Lifetime::Stream));
+        sketch.push(Op::AddBias { buffer: out, bias: sketch.weights.gains(288), activation: Some(Activation::Gelu) });
+        results.push(sketch.project(out, WeightType::Q8_0, 64, Lifetime::Stream));
+    }
+    sketch.finish(&results, None).check(target, &row_counts(kind), bounds::INT8)
 }
 
 fn add_bias(target: Target) -> Outcome {
@@ -109,7 +129,8 @@ fn attend_all(target: Target, heads: usize, width: usize, rows: &[usize]) -> Out
     let mut sketch = Sketch::new();
     let rope = Rope { positions: positions(&mut sketch, width / 2), ..attend::Turn::halves(width / 2).rope() };
     let (qkv, out) = (sketch.operand(3 * heads * width), sketch.program.local(heads * width));
-    let (bias, scale) = (sketch.weights.normal(&[3 * heads * width], 0.3), 1.5 / (width as f32).sqrt());
+    let bias = (heads > 1).then(|| sketch.weights.normal(&[3 * heads * width], 0.3));
+    let scale = 1.5 / (width as f32).sqrt();
     sketch.push(Op::AttendAll(Box::new(AttendAll { qkv, bias, heads, rope, scale, out })));
     check(target, &sketch.finish(&[out], None), rows)
 }

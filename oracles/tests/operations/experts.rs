@@ -9,6 +9,7 @@ use crate::weights::TOKENS;
 use crate::{Outcome, Suite, at, ensure};
 use strata_gguf::Rng;
 use strata_gguf::WeightType::{self, *};
+use strata_gpu::StepForm;
 use strata_ops::*;
 use strata_oracles::identical;
 
@@ -236,8 +237,8 @@ pub fn in_every_tier(target: Target, model: &Model, passes: &[Pass], expected: &
     let decodes = passes.iter().any(|pass| pass.kind == BatchKind::Decode);
     let tiers: &[(usize, usize, f32)] = match target {
         Target::Cpu(_) => &[(0, one_a_layer, 1.0)],
-        Target::Cuda if !decodes => &[(some, all, 0.5), (0, all, 1.0), (0, one_a_layer, 0.0)],
-        Target::Cuda => &[
+        _ if !decodes => &[(some, all, 0.5), (0, all, 1.0), (0, one_a_layer, 0.0)],
+        _ => &[
             (all, all, 0.5),
             (some, all, 0.0),
             (some, all, 0.5),
@@ -247,9 +248,17 @@ pub fn in_every_tier(target: Target, model: &Model, passes: &[Pass], expected: &
             (0, one_a_layer, 0.5),
         ],
     };
-    for &(vram_slots, ram_slots, cpu_share) in tiers {
-        let place = format!("{vram_slots} slots in VRAM, {ram_slots} in RAM, CPU share {cpu_share}");
-        let setup = Setup { vram_slots: Some(vram_slots), ram_slots: Some(ram_slots), cpu_share, ..Setup::default() };
+    let forms: &[_] = if target.is_gpu() && decodes { &[Some(StepForm::Whole), Some(StepForm::Cut)] } else { &[None] };
+    let cases = tiers.iter().flat_map(|&tier| forms.iter().map(move |&form| (tier, form)));
+    for ((vram_slots, ram_slots, cpu_share), step_form) in cases {
+        let place = format!("{vram_slots} slots in VRAM, {ram_slots} in RAM, CPU share {cpu_share}, {step_form:?}");
+        let setup = Setup {
+            vram_slots: Some(vram_slots),
+            ram_slots: Some(ram_slots),
+            cpu_share,
+            step_form,
+            ..Setup::default()
+        };
         let mut backend = at(&place, target.open(&model.program, &setup))?;
         let rows = at(&place, model.run(&mut *backend, passes))?;
         at(&place, identical(&rows, expected, model.width()))?;
@@ -257,8 +266,8 @@ pub fn in_every_tier(target: Target, model: &Model, passes: &[Pass], expected: &
         let counters = backend.counters();
         let misses = counters.lookups - counters.hits;
         let on_cpu = match target {
-            Target::Cuda if cpu_share == 0.0 || vram_slots == all => counters.cpu_experts == 0,
-            Target::Cuda if cpu_share == 1.0 && vram_slots == 0 => counters.cpu_experts == misses,
+            _ if target.is_gpu() && (cpu_share == 0.0 || vram_slots == all) => counters.cpu_experts == 0,
+            _ if target.is_gpu() && cpu_share == 1.0 && vram_slots == 0 => counters.cpu_experts == misses,
             _ => counters.cpu_experts <= misses,
         };
         let from_disk = vram_slots > 0 || ram_slots == all || counters.disk_bytes > 0;

@@ -28,7 +28,7 @@ pub fn add(suite: &mut Suite) {
         ("released", released, &[KvFormat::F16]),
         ("tiers", tiers, &[KvFormat::F16]),
     ];
-    if suite.target == Target::Cuda {
+    if suite.target.is_gpu() {
         tests.push(("kv_residence", kv_residence, &[KvFormat::F16, KvFormat::K8V4]));
         tests.push(("restored_in_ram", |rig| restored(rig, |setup| setup.kv_vram_pages = Some(1)), &[KvFormat::F16]));
     }
@@ -61,7 +61,7 @@ fn near_the_interpreter(target: Target, kind: BatchKind, build: Build) -> Outcom
         BatchKind::Decode => vec![Pass::decode(&[(0, 0, 1)]), Pass::decode(&[(1, 0, 3), (0, 1, 8)])],
     };
     // Even in f32, a cell that rounds to the other f16 moves the rows that attend to it.
-    let floats = if target == Target::Cuda { times(4.0, HALF) } else { times(50.0, SINGLE) };
+    let floats = if target.is_gpu() { times(4.0, HALF) } else { times(50.0, SINGLE) };
     for (types, bound) in [([F16, F32], floats), ([Q4_K, Q6_K], times(6.0, INT8))] {
         at(types, build(programs::Options { types, choosy: false }).check(target, &passes, bound))?;
     }

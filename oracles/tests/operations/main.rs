@@ -8,6 +8,7 @@ mod bounds;
 mod convolve;
 mod delta_rule;
 mod dense;
+mod desktop;
 mod encoder;
 mod experts;
 mod head;
@@ -45,11 +46,11 @@ struct Suite<'a> {
 impl Suite<'_> {
     fn add(&mut self, name: impl std::fmt::Display, test: impl FnOnce(Target) -> Outcome + Send + 'static) {
         let target = self.target;
-        let name = format!("{target}::{name}").to_lowercase();
-        // Without an FMA instruction the large shapes take minutes.
-        if target == Target::PORTABLE && name.contains("::real") {
+        let name = name.to_string().to_lowercase();
+        if !target.takes(&name) {
             return;
         }
+        let name = format!("{target}::{name}").to_lowercase();
         let on_request = self.heavy && target != Target::Cuda;
         if on_request && !target.is_foremost() {
             return;
@@ -94,6 +95,7 @@ fn main() -> ExitCode {
         attend::add,
         select::add,
         invariance::add,
+        desktop::add,
         experts::add,
         delta_rule::add,
         head::add,

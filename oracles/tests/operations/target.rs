@@ -2,17 +2,23 @@
 
 use crate::Outcome;
 use std::fmt;
+use std::sync::{Arc, LazyLock};
 use strata_cpu::Isa;
+use strata_cuda::KernelCache;
+use strata_gpu::{Device, StepForm};
 use strata_ops::experts::ExpertTable;
 use strata_ops::kv::{KvFormat, PAGE_CELLS, PageLayout};
 use strata_ops::{Backend, Limits, MAX_DECODE_ROWS, Program};
+use strata_test_device::{TestDevice, Traits};
 
-static GPU: std::sync::LazyLock<Option<strata_cuda::Gpu>> = std::sync::LazyLock::new(|| strata_cuda::probe().ok());
+static CUDA: LazyLock<Result<Arc<dyn Device>, String>> = LazyLock::new(|| strata_cuda::open(0, KernelCache::On));
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
     Cpu(Isa),
     Cuda,
+    /// The GPU backend with no GPU.
+    TestDevice,
 }
 
 /// What a test may choose of a backend. By default every expert is in the fastest tier.
@@ -23,6 +29,7 @@ pub struct Setup {
     pub vram_slots: Option<usize>,
     pub ram_slots: Option<usize>,
     pub cpu_share: f32,
+    pub step_form: Option<StepForm>,
     pub kv_vram_pages: Option<usize>,
     pub kv_whole: bool,
 }
@@ -44,6 +51,7 @@ impl Setup {
             vram_slots: None,
             ram_slots: None,
             cpu_share: 0.5,
+            step_form: None,
             kv_vram_pages: None,
             kv_whole: false,
         }
@@ -53,6 +61,23 @@ impl Setup {
     pub fn with_context(kv: KvFormat, positions: usize) -> Self {
         let (setup, pages) = (Self::with_kv(kv), positions.div_ceil(PAGE_CELLS));
         Self { limits: Limits { context: pages * PAGE_CELLS, kv_pages: pages + 1, ..setup.limits.clone() }, ..setup }
+    }
+
+    pub fn open_on(&self, device: Arc<dyn Device>, program: &Program) -> strata_ops::Result<Box<dyn Backend>> {
+        let (limits, table) = (&self.limits, ExpertTable::new(program));
+        let footprint = strata_gpu::footprint(program, limits, device.gpu());
+        let kv = PageLayout::new(program, limits.kv).bytes * limits.kv_pages;
+        let arena_bytes = table.bytes_of(table.total()) + kv + footprint.workspace + footprint.staging;
+        let options = strata_gpu::Options {
+            vram_slots: self.vram_slots.unwrap_or(table.total()),
+            ram_slots: self.ram_slots.unwrap_or(table.total()),
+            kv_vram_pages: self.kv_vram_pages.unwrap_or(limits.kv_pages),
+            kv_whole: self.kv_whole,
+            cpu_share: Some(self.cpu_share),
+            step_form: self.step_form,
+            ..strata_gpu::Options::resident(arena_bytes, self.threads, Isa::detect()?)
+        };
+        strata_gpu::open(&device, program, limits, &options)
     }
 }
 
@@ -65,7 +90,8 @@ impl Default for Setup {
 impl Target {
     pub const PORTABLE: Self = Self::Cpu(Isa::Portable);
 
-    pub const ALL: [Self; 4] = [Self::Cuda, Self::PORTABLE, Self::Cpu(Isa::Avx2), Self::Cpu(Isa::Avx512)];
+    pub const ALL: [Self; 5] =
+        [Self::Cuda, Self::TestDevice, Self::PORTABLE, Self::Cpu(Isa::Avx2), Self::Cpu(Isa::Avx512)];
 
     pub fn fastest_cpu() -> Self {
         Isa::available().pop().map_or(Self::PORTABLE, Self::Cpu)
@@ -73,41 +99,43 @@ impl Target {
 
     /// Whether it takes the tests of what all instruction sets share.
     pub fn is_foremost(self) -> bool {
-        self == Self::Cuda || self == Self::fastest_cpu()
+        self.is_gpu() || self == Self::fastest_cpu()
+    }
+
+    pub fn is_gpu(self) -> bool {
+        !matches!(self, Self::Cpu(_))
+    }
+
+    /// Whether it has the kernels for a test.
+    pub fn takes(self, test: &str) -> bool {
+        let is_hybrid =
+            test.starts_with("model::hybrid") || test.starts_with("invariance::hybrid") && test.ends_with("::f16");
+        match self {
+            Self::TestDevice => is_hybrid || test == "refusals" || test.starts_with("desktop"),
+            // Without an FMA instruction the large shapes take minutes.
+            Self::PORTABLE if test.contains("::real") => false,
+            _ => !test.starts_with("desktop"),
+        }
     }
 
     pub fn is_available(self) -> bool {
         match self {
             Self::Cpu(isa) => Isa::available().contains(&isa),
-            Self::Cuda => GPU.is_some(),
+            Self::Cuda => CUDA.is_ok(),
+            Self::TestDevice => true,
         }
     }
 
     pub fn open(self, program: &Program, setup: &Setup) -> Outcome<Box<dyn Backend>> {
-        let Setup { ref limits, threads, kv_whole, .. } = *setup;
-        let ram_slots = setup.ram_slots.unwrap_or(ExpertTable::new(program).total());
         match self {
             Self::Cpu(isa) => {
+                let Setup { ref limits, threads, kv_whole, .. } = *setup;
+                let ram_slots = setup.ram_slots.unwrap_or(ExpertTable::new(program).total());
                 let options = strata_cpu::Options { threads, isa, ram_slots, kv_whole, expert_profile: None };
                 Ok(strata_cpu::open(program, limits, &options)?)
             }
-            Self::Cuda => {
-                let footprint = strata_cuda::footprint(program, limits, GPU.as_ref().ok_or("there is no GPU")?);
-                let (table, kv) =
-                    (ExpertTable::new(program), PageLayout::new(program, limits.kv).bytes * limits.kv_pages);
-                let options = strata_cuda::Options {
-                    arena_bytes: table.bytes_of(table.total()) + kv + footprint.workspace + footprint.staging,
-                    vram_slots: setup.vram_slots.unwrap_or(table.total()),
-                    ram_slots,
-                    kv_vram_pages: setup.kv_vram_pages.unwrap_or(limits.kv_pages),
-                    kv_whole,
-                    cpu_share: Some(setup.cpu_share),
-                    threads,
-                    isa: Isa::detect()?,
-                    expert_profile: None,
-                };
-                Ok(strata_cuda::open(program, limits, &options)?)
-            }
+            Self::Cuda => Ok(setup.open_on(CUDA.clone()?, program)?),
+            Self::TestDevice => Ok(setup.open_on(TestDevice::new(Traits::PLAIN), program)?),
         }
     }
 }
@@ -117,6 +145,7 @@ impl fmt::Display for Target {
         match self {
             Self::Cpu(isa) => isa.fmt(f),
             Self::Cuda => f.write_str("cuda"),
+            Self::TestDevice => f.write_str("test-device"),
         }
     }
 }

@@ -19,7 +19,7 @@ pub(crate) struct Args {
     /// A prompt of this many ids, spread over the vocabulary, for timing; it implies --ignore-eos
     #[arg(long, value_name = "N", group = "input")]
     pub(super) synthetic: Option<Count>,
-    /// A PNG or JPEG picture, which goes before the prompt or the first message; it may be given several times
+    /// A PNG or JPEG image, which goes before the prompt or the first message; it may be given several times
     #[arg(long, value_name = "FILE", requires = "mmproj")]
     pub(super) image: Vec<PathBuf>,
     /// Continue the text as it is, without the chat template

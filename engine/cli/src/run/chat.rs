@@ -8,7 +8,7 @@ use std::io::{self, IsTerminal, Write};
 use strata_runtime::text::{Chat, Message, Reply, ReplyParser, TextStream};
 use strata_runtime::{Engine, Error, Picture};
 
-const HELP: &str = "Type a message. Ctrl-C cuts an answer short, /image FILE adds a picture to the next message,\n\
+const HELP: &str = "Type a message. Ctrl-C cuts an answer short, /image FILE adds an image to the next message,\n\
                     /clear starts afresh, and /quit or Ctrl-D ends.\n";
 
 /// Answers each line of standard input as the next message of one conversation.
@@ -35,7 +35,7 @@ pub(super) fn chat(args: &Args, engine: &Engine, console: &Console, mut pictures
             ("/quit" | "/exit", "") => return Ok(()),
             ("/help" | "/?", "") => hint(HELP),
             ("/clear", "") => (chat, pictures) = (new_chat(args), Vec::new()),
-            ("/image", path) => match checked_picture(engine, path.trim()).map_err(Into::into) {
+            ("/image", path) => match checked_image(engine, path.trim()).map_err(Into::into) {
                 Ok(picture) => pictures.push(picture),
                 Err(error) if forgiven(&error) => tracing::error!("{error}"),
                 Err(error) => return Err(error),
@@ -60,7 +60,7 @@ pub(super) fn chat(args: &Args, engine: &Engine, console: &Console, mut pictures
     }
 }
 
-fn checked_picture(engine: &Engine, path: &str) -> Result<Picture, Error> {
+fn checked_image(engine: &Engine, path: &str) -> Result<Picture, Error> {
     if path.is_empty() {
         return Err(Error::Refused("/image needs the name of a PNG or JPEG file".into()));
     }

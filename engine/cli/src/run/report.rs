@@ -101,7 +101,7 @@ impl Display for Report<'_> {
         if let Some(rate) = self.hit_rate().filter(|&rate| rate < 1.0) {
             let [bus, disk] = [self.experts.bus_bytes, self.experts.disk_bytes].map(|bytes| bytes as f64 / GB);
             write!(f, " | experts {:.1}% hit, {} to the CPU", 100.0 * rate, self.experts.cpu_experts)?;
-            write!(f, ", {bus:.2} GB by bus, {disk:.2} GB from disk")?;
+            write!(f, ", {bus:.2} GB over PCIe, {disk:.2} GB from disk")?;
         }
         Ok(())
     }
@@ -123,8 +123,9 @@ impl Profile {
 
     fn json(&self) -> Value {
         let op = |op: &OpTime| {
-            let (phase, ms) = (op.phase.to_string(), 1e3 * op.time.as_secs_f64());
-            json!({ "phase": phase, "name": op.name, "calls": op.calls, "ms": ms, "bytes": op.bytes })
+            let (phase, [ms, longest]) =
+                (op.phase.to_string(), [op.time, op.longest].map(|time| 1e3 * time.as_secs_f64()));
+            json!({ "phase": phase, "name": op.name, "calls": op.calls, "ms": ms, "longest_ms": longest, "bytes": op.bytes })
         };
         json!({ "bandwidth_gb_s": self.bandwidth / GB, "operations": self.ops.iter().map(op).collect::<Value>() })
     }
@@ -138,11 +139,15 @@ impl Display for Profile {
             if total == 0.0 {
                 continue;
             }
-            writeln!(f, "\n{phase:<26}   calls         ms  share    us/call        MB     GB/s  of bandwidth")?;
+            writeln!(
+                f,
+                "\n{phase:<26}   calls         ms  share    us/call    longest        MB     GB/s  of bandwidth"
+            )?;
             for op in ops() {
                 let (seconds, bytes) = (op.time.as_secs_f64(), op.bytes as f64);
                 let (share, each, rate) = (100.0 * seconds / total, 1e6 * seconds / op.calls as f64, bytes / seconds);
                 write!(f, "{:<26}{:>8}{:>11.2}{share:>6.1}%{each:>11.1}", op.name, op.calls, 1e3 * seconds)?;
+                write!(f, "{:>11.1}", 1e6 * op.longest.as_secs_f64())?;
                 if op.bytes > 0 {
                     write!(f, "{:>10.0}{:>9.1}{:>13.0}%", bytes / 1e6, rate / GB, 100.0 * rate / self.bandwidth)?;
                 }

@@ -43,7 +43,7 @@ pub(super) fn by_label<'a>(models: &[&'a str], label: Option<&str>) -> Option<&'
     ending_in(models, &label).or_else(|| ending_in(models, &format!("{label}_m")))
 }
 
-/// The encoder of pictures whose name ends in `label`. Without one, the only encoder or that of 16 bits.
+/// The encoder of images whose name ends in `label`. Without one, the only encoder or that of 16 bits.
 pub(super) fn mmproj<'a>(paths: impl Iterator<Item = &'a str>, label: &str) -> Result<&'a str, String> {
     let files: Vec<_> =
         paths.filter(|path| path.to_lowercase().contains("mmproj") && path.ends_with(".gguf")).collect();

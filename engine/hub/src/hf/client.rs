@@ -1,6 +1,7 @@
 //! Requests to Hugging Face, or to a mirror of it.
 
-use super::{Address, is_hash, is_name_char};
+use super::Address;
+use crate::names::{is_hash, is_name_char};
 use crate::{Error, Hub, Result};
 use serde_json::Value;
 use std::path::Path;

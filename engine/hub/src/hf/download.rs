@@ -1,7 +1,6 @@
 //! Downloading one file: resumed where it stopped, and checked before it takes its name.
 
 use super::client::{Blob, Client, failure};
-use super::hex;
 use crate::{Error, Result, cache, progress};
 use indicatif::ProgressBar;
 use ring::digest;
@@ -33,7 +32,7 @@ pub(super) fn fetch(client: &Client, url: &str, name: &str, blob: &Blob, path: &
             tracing::warn!("{error}; trying again");
             std::thread::sleep(RETRY_PAUSE * failures);
         }
-        let found = hex(partial.hash.clone().finish());
+        let found = hex::encode(partial.hash.clone().finish());
         if found == blob.hash {
             return partial
                 .file
@@ -56,13 +55,6 @@ pub(super) fn fetch_start(client: &Client, url: &str, blob: &Blob, len: u64) -> 
     let mut body = client.get(url, 0, None)?.into_body().into_reader();
     body.read_exact(&mut start).map_err(|cause| failure(url, cause))?;
     Ok(start)
-}
-
-/// Writes a file of the blob's size, with a hole after its `start`.
-pub(super) fn write_start(start: &[u8], blob: &Blob, path: &Path) -> Result<()> {
-    cache::create_parent(path)?;
-    let mut file = File::create(path).map_err(Error::io("create", path))?;
-    file.write_all(start).and_then(|()| file.set_len(blob.size)).map_err(Error::io("write", path))
 }
 
 /// The start of a file, and its hash so far.

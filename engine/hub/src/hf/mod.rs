@@ -7,7 +7,8 @@ mod download;
 
 pub(crate) use choose::model_files;
 
-use crate::{Error, Hub, Result, cache, import, source};
+use crate::names::{is_hash, is_name_char};
+use crate::{Error, Hub, Result, cache, import, names};
 use client::{Blob, Client};
 use indicatif::HumanBytes;
 use std::collections::BTreeMap;
@@ -15,7 +16,7 @@ use std::fs;
 use std::path::PathBuf;
 use strata_gguf::Gguf;
 
-/// Starts a label that picks among the encoders of pictures.
+/// Starts a label that picks among the encoders of images.
 pub(crate) const MMPROJ: &str = "mmproj:";
 
 /// `owner/repo[@revision]`.
@@ -23,18 +24,6 @@ pub(crate) const MMPROJ: &str = "mmproj:";
 pub(crate) struct Address<'a> {
     pub(crate) id: &'a str,
     revision: &'a str,
-}
-
-pub(crate) fn is_name_char(c: char) -> bool {
-    c.is_ascii_alphanumeric() || "-_.".contains(c)
-}
-
-pub(crate) fn is_hash(text: &str, digits: usize) -> bool {
-    text.len() == digits && text.bytes().all(|byte| byte.is_ascii_hexdigit())
-}
-
-pub(crate) fn hex(bytes: impl AsRef<[u8]>) -> String {
-    bytes.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 impl<'a> Address<'a> {
@@ -133,7 +122,7 @@ impl<'a> Repository<'a> {
         Ok(self.snapshot().join(&shards[0]))
     }
 
-    /// Opens copies of the shards that hold only their starts, unless the cache has all there is to get.
+    /// Reads the shards' headers into memory, unless the cache has all there is to get.
     pub(crate) fn download_headers(&self, shards: &[String]) -> Result<Option<Gguf>> {
         // Of the first shard, which has the keys, and of each other. The first try is enough for the largest
         // vocabularies, and the second for any header that the reader accepts.
@@ -145,15 +134,10 @@ impl<'a> Repository<'a> {
         let open = |[first, others]: [u64; 2]| {
             let starts = blobs.iter().enumerate().map(|(index, (name, blob))| {
                 let url = client.file_url(self.address, &self.commit, name);
-                download::fetch_start(&client, &url, blob, if index == 0 { first } else { others })
+                let start = download::fetch_start(&client, &url, blob, if index == 0 { first } else { others })?;
+                Ok((self.snapshot().join(name), start, blob.size))
             });
-            let starts = starts.collect::<Result<Vec<_>>>()?;
-            cache::open_in_passing(|folder| {
-                for ((name, blob), start) in blobs.iter().zip(&starts) {
-                    download::write_start(start, blob, &folder.join(name))?;
-                }
-                Ok(folder.join(&shards[0]))
-            })
+            Ok(Gguf::from_headers(&starts.collect::<Result<Vec<_>>>()?)?)
         };
         let opened = match open(STARTS[0]) {
             Err(Error::Gguf(_)) => open(STARTS[1]),
@@ -216,7 +200,7 @@ impl<'a> Repository<'a> {
         self.commit = commit.into();
         let mut folders = Vec::from_iter(self.snapshot().is_dir().then(String::new));
         while let Some(folder) = folders.pop() {
-            for name in source::file_names(&self.snapshot().join(&folder))? {
+            for name in names::file_names(&self.snapshot().join(&folder))? {
                 let (path, name) = (self.snapshot().join(&folder).join(&name), format!("{folder}{name}"));
                 if path.is_file() {
                     self.files.insert(name, None);

@@ -1,17 +1,42 @@
-//! A model's geometry, from `config.json`.
+//! A model's keys, from `config.json`.
 
 use super::json::{Json, shown};
 use crate::Result;
-use crate::shape::{Experts, Family, Hybrid, Scales, Shape};
 use std::path::Path;
+use strata_gguf::{Metadata, Value};
 
 const MAX_BLOCKS: usize = 1024;
+const MAX_HEAD_WIDTH: usize = 4096;
+
+/// Keys without their architecture's prefix.
+type Keys = Vec<(&'static str, Value)>;
 
 pub(super) struct Config {
-    /// The checkpoint's tensors have the last word on the draft block and on a tied head.
-    pub(super) shape: Shape,
+    architecture: &'static str,
+    /// All but those that count blocks.
+    keys: Keys,
+    /// Blocks of the main pass.
+    pub(super) blocks: usize,
+    pub(super) head_width: usize,
+    pub(super) has_experts: bool,
+    pub(super) delta_net: Option<DeltaNet>,
+    pub(super) vocabulary: usize,
+    /// Whether the embedding serves as the head, if the checkpoint has no other.
+    pub(super) tied: bool,
     /// What Llama 3 divides each RoPE frequency by.
     pub(super) rope_divisors: Option<Vec<f32>>,
+}
+
+/// The heads of Qwen3.5's DeltaNet.
+#[derive(Clone, Copy)]
+pub(super) struct DeltaNet {
+    pub(super) key_heads: usize,
+    pub(super) value_heads: usize,
+    pub(super) width: usize,
+}
+
+fn whole(number: usize) -> Value {
+    Value::U32(number.try_into().unwrap_or(u32::MAX))
 }
 
 impl Config {
@@ -31,7 +56,10 @@ impl Config {
         let (width, heads) = (json.count("hidden_size", None)?, json.count("num_attention_heads", None)?);
         let kv_heads = json.count("num_key_value_heads", Some(heads))?;
         let head_width = json.count("head_dim", Some(width / heads))?;
-        if !heads.is_multiple_of(kv_heads) || head_width == 0 || !head_width.is_multiple_of(2) {
+        if !heads.is_multiple_of(kv_heads)
+            || !(1..=MAX_HEAD_WIDTH).contains(&head_width)
+            || !head_width.is_multiple_of(2)
+        {
             return Err(json.error(format!("{heads} heads of {head_width} over {kv_heads} KV heads are impossible")));
         }
         let blocks = json.count_up_to("num_hidden_layers", None, MAX_BLOCKS)?;
@@ -42,49 +70,85 @@ impl Config {
         }
         let default_base = if kind == "mixtral" { 1e6 } else { 1e4 };
         let rope_base = json.number(&format!("{rope}.rope_theta"), json.number("rope_theta", default_base)?)?;
-        let family = match kind {
-            "granitemoe" => Family::Granite(Scales {
-                embedding: json.number("embedding_multiplier", 1.0)? as f32,
-                attention: json.number("attention_multiplier", 1.0)? as f32,
-                residual: json.number("residual_multiplier", 1.0)? as f32,
-                logit: json.number("logits_scaling", 1.0)? as f32,
-            }),
-            "qwen3_5" | "qwen3_5_moe" => Family::Qwen35(hybrid(&json, rope, blocks, head_width)?),
-            _ => Family::Llama,
-        };
-        if !matches!(family, Family::Qwen35(_)) && rotary_share(&json, rope, 1.0)? != 1.0 {
-            return Err(json.error(format!("a `partial_rotary_factor` cannot be imported in a model of type `{kind}`")));
-        }
-        let experts = |count_key, shared_width| -> Result<_> {
-            let count = json.count(count_key, None)?;
-            Ok(Some(Experts { count, used: json.count_up_to("num_experts_per_tok", None, count)?, shared_width }))
-        };
-        let (ffn_key, experts) = match kind {
-            "qwen3_5_moe" => {
-                let shared_width = json.count("shared_expert_intermediate_size", None)?;
-                ("moe_intermediate_size", experts("num_experts", Some(shared_width))?)
+        let epsilon = json.number("rms_norm_eps", if kind == "mixtral" { 1e-5 } else { 1e-6 })?;
+        let mut keys = vec![
+            ("context_length", whole(context)),
+            ("embedding_length", whole(width)),
+            ("attention.head_count", whole(heads)),
+            ("attention.head_count_kv", whole(kv_heads)),
+            ("attention.key_length", whole(head_width)),
+            ("attention.value_length", whole(head_width)),
+            ("attention.layer_norm_rms_epsilon", (epsilon as f32).into()),
+            ("rope.dimension_count", whole(head_width)),
+            ("rope.freq_base", (rope_base as f32).into()),
+        ];
+        keys.extend(feed_forward(&json, kind)?);
+        let (architecture, delta_net) = match kind {
+            "qwen3_5" | "qwen3_5_moe" => {
+                let delta_net = hybrid(&json, rope, blocks, head_width, &mut keys)?;
+                (if kind == "qwen3_5" { "qwen35" } else { "qwen35moe" }, Some(delta_net))
             }
-            "mixtral" | "granitemoe" => ("intermediate_size", experts("num_local_experts", None)?),
-            _ => ("intermediate_size", None),
+            _ if rotary_share(&json, rope, 1.0)? != 1.0 => {
+                return Err(
+                    json.error(format!("a `partial_rotary_factor` cannot be imported in a model of type `{kind}`"))
+                );
+            }
+            "granitemoe" => {
+                for (key, theirs) in [
+                    ("embedding_scale", "embedding_multiplier"),
+                    ("attention.scale", "attention_multiplier"),
+                    ("residual_scale", "residual_multiplier"),
+                    ("logit_scale", "logits_scaling"),
+                ] {
+                    keys.push((key, (json.number(theirs, 1.0)? as f32).into()));
+                }
+                ("granitemoe", None)
+            }
+            _ => ("llama", None),
         };
-        let shape = Shape {
-            family,
+        Ok(Self {
+            architecture,
+            has_experts: keys.iter().any(|(key, _)| *key == "expert_count"),
+            keys,
             blocks,
-            draft_block: false,
-            width,
-            heads,
-            kv_heads,
             head_width,
-            rope_base: rope_base as f32,
-            epsilon: json.number("rms_norm_eps", if kind == "mixtral" { 1e-5 } else { 1e-6 })? as f32,
-            ffn_width: json.count(ffn_key, None)?,
-            experts,
+            delta_net,
             vocabulary: json.count("vocab_size", None)?,
-            context,
             tied: json.flag("tie_word_embeddings", true)?,
-        };
-        Ok(Self { shape, rope_divisors: rope_divisors(&json, rope, rope_base, head_width)? })
+            rope_divisors: rope_divisors(&json, rope, rope_base, head_width)?,
+        })
     }
+
+    /// The keys that describe the architecture, of a model with or without an MTP block.
+    pub(super) fn metadata(&self, title: &str, with_mtp: bool) -> Metadata {
+        let mut metadata = Metadata::new();
+        metadata.set("general.architecture", self.architecture).set("general.name", title);
+        let blocks = ("block_count", whole(self.blocks + usize::from(with_mtp)));
+        let mtp = with_mtp.then(|| ("nextn_predict_layers", whole(1)));
+        for (key, value) in [blocks].into_iter().chain(self.keys.clone()).chain(mtp) {
+            metadata.set(format!("{}.{key}", self.architecture), value);
+        }
+        metadata
+    }
+}
+
+fn feed_forward(json: &Json, kind: &str) -> Result<Keys> {
+    let size = |key, theirs| json.count(theirs, None).map(|size| (key, whole(size)));
+    let experts = |theirs| -> Result<_> {
+        let count = json.count(theirs, None)?;
+        let used = json.count_up_to("num_experts_per_tok", None, count)?;
+        Ok(vec![("expert_count", whole(count)), ("expert_used_count", whole(used))])
+    };
+    let dense = || size("feed_forward_length", "intermediate_size").map(|key| vec![key]);
+    Ok(match kind {
+        "qwen3_5_moe" => {
+            let shared = size("expert_shared_feed_forward_length", "shared_expert_intermediate_size")?;
+            let routed = size("expert_feed_forward_length", "moe_intermediate_size")?;
+            [vec![routed], experts("num_experts")?, vec![shared]].concat()
+        }
+        "mixtral" | "granitemoe" => [dense()?, experts("num_local_experts")?].concat(),
+        _ => dense()?,
+    })
 }
 
 /// Refuses what would import without an error and then give other answers.
@@ -131,7 +195,8 @@ fn scaling(json: &Json, rope: &str) -> Result<Scaling> {
     }
 }
 
-fn hybrid(json: &Json, rope: &str, blocks: usize, head_width: usize) -> Result<Hybrid> {
+/// Adds Qwen3.5's own keys.
+fn hybrid(json: &Json, rope: &str, blocks: usize, head_width: usize, keys: &mut Keys) -> Result<DeltaNet> {
     if json.get("layer_types").is_some_and(|types| !types.is_array()) {
         return Err(json.must_be("layer_types", "a list"));
     }
@@ -154,15 +219,17 @@ fn hybrid(json: &Json, rope: &str, blocks: usize, head_width: usize) -> Result<H
     let sections = json.get(&format!("{rope}.mrope_section")).cloned().map_or(Ok([11, 11, 10]), serde_json::from_value);
     let [time, row, column]: [u8; 3] =
         sections.map_err(|_| json.must_be(&format!("{rope}.mrope_section"), "three counts of pairs"))?;
-    Ok(Hybrid {
-        attention_interval,
-        key_heads,
-        value_heads,
-        state_width,
-        conv_taps: json.count("linear_conv_kernel_dim", Some(4))?,
-        rope_width: (head_width as f64 * share) as usize,
-        rope_sections: [time, row, column, 0].map(i32::from),
-    })
+    keys.extend([
+        ("rope.dimension_count", whole((head_width as f64 * share) as usize)),
+        ("rope.dimension_sections", [time, row, column, 0].map(i32::from).to_vec().into()),
+        ("ssm.conv_kernel", whole(json.count("linear_conv_kernel_dim", Some(4))?)),
+        ("ssm.state_size", whole(state_width)),
+        ("ssm.group_count", whole(key_heads)),
+        ("ssm.time_step_rank", whole(value_heads)),
+        ("ssm.inner_size", whole(value_heads * state_width)),
+        ("full_attention_interval", whole(attention_interval)),
+    ]);
+    Ok(DeltaNet { key_heads, value_heads, width: state_width })
 }
 
 /// Llama 3 slows the pairs that turn less than `low` times in its original context, leaves those that turn more than

@@ -9,13 +9,14 @@ mod tokenizer;
 pub(crate) use checkpoint::{INDEX_FILE, weight_files};
 
 use crate::blueprint::{Blueprint, Fill, fitting_type, set_file_type};
-use crate::shape::Role;
-use crate::{Error, Hub, Result, hf, source};
+use crate::part::{Part, Role, stem};
+use crate::{Error, Hub, Result, names};
 use checkpoint::Checkpoint;
 use config::Config;
 use std::path::Path;
 use strata_gguf::WeightType::{self, *};
 use strata_gguf::{Gguf, Metadata, TensorInfo, dequantize, quantize};
+use strata_models::Choices;
 use strata_system::MappedFile;
 
 /// Part of every cached file's name. Raise it whenever the bytes of an import change.
@@ -36,31 +37,38 @@ pub(crate) const SIDE_FILES: [&str; 7] = [
 /// Imports the checkpoint in `folder`.
 pub(crate) fn folder(folder: &Path, title: &str, quant: Option<WeightType>, out: &Path) -> Result<()> {
     let quant = check_quant(quant.unwrap_or(DEFAULT_QUANT))?;
-    let (Config { mut shape, rope_divisors }, text_keys) = describe(folder)?;
+    let (config, text_keys) = describe(folder)?;
     let checkpoint = Checkpoint::open(folder)?;
-    shape.tied &= !checkpoint.has("lm_head.weight");
-    shape.draft_block = shape.hybrid().is_some() && checkpoint.has("mtp.fc.weight");
+    let tied = config.tied && !checkpoint.has("lm_head.weight");
+    let mut metadata = config.metadata(title, config.delta_net.is_some() && checkpoint.has("mtp.fc.weight"));
+    let has = |name: &str| match stem(name) {
+        "output" => !tied,
+        "rope_freqs" => config.rope_divisors.is_some(),
+        other => other == "nextn.shared_head_norm",
+    };
+    let outline = strata_models::outline(&metadata, Choices { has: &has, rows: &|_| Some(config.vocabulary) });
+    let outline = outline.map_err(|error| Error::input(folder.join("config.json").display(), error))?;
+    let mut parts: Vec<_> = outline.into_iter().map(|tensor| Part::new(tensor, config.has_experts)).collect();
+    parts.sort_by_key(tensors::place);
 
-    let mut metadata = shape.metadata(title);
     set_file_type(&mut metadata, quant);
     for (key, value) in text_keys.iter() {
         metadata.set(key, value.clone());
     }
     let mut tensors = Vec::new();
-    for part in shape.parts() {
-        let is_sensitive =
-            matches!(part.role, Role::Head | Role::DraftIn) || shape.tied && part.role == Role::Embedding;
+    for part in parts {
+        let is_sensitive = matches!(part.role, Role::Head | Role::DraftIn) || tied && part.role == Role::Embedding;
         let ty = if part.role.is_matrix() { matrix_type(quant, part.shape[0], is_sensitive) } else { F32 };
-        let info = TensorInfo::new(part.name(), part.shape.clone(), ty);
-        let fill = converted(folder, &info, tensors::reader(&checkpoint, &shape, &part)?);
+        let info = TensorInfo::new(&part.name, part.shape.clone(), ty);
+        let fill = match config.rope_divisors.clone().filter(|_| part.role == Role::RopeDivisors) {
+            Some(divisors) => {
+                converted(folder, &info, move |_, values| values.copy_from_slice(&divisors[..values.len()]))
+            }
+            None => converted(folder, &info, tensors::reader(&checkpoint, &config, &part)?),
+        };
         tensors.push((info, fill));
     }
     checkpoint.check_all_taken()?;
-    if let Some(divisors) = rope_divisors {
-        let info = TensorInfo::new("rope_freqs.weight", [divisors.len()], F32);
-        let fill = converted(folder, &info, move |_, values| values.copy_from_slice(&divisors));
-        tensors.push((info, fill));
-    }
     Blueprint { metadata, tensors }.write(out, checkpoint.files())
 }
 
@@ -71,7 +79,7 @@ pub(crate) fn check_side_files(folder: &Path) -> Result<()> {
 
 fn describe(folder: &Path) -> Result<(Config, Metadata)> {
     let config = Config::read(folder)?;
-    let text_keys = tokenizer::read(folder, config.shape.vocabulary)?;
+    let text_keys = tokenizer::read(folder, config.vocabulary)?;
     Ok((config, text_keys))
 }
 
@@ -152,14 +160,14 @@ pub(crate) fn parse_quant(model: &str, label: Option<&str>) -> Result<Option<Wei
 
 /// The name in the cache of an import. `state` is a commit or a [`fingerprint`].
 pub(crate) fn cache_name(title: &str, state: &str, quant: Option<WeightType>) -> String {
-    let title: String = title.chars().take(120).map(|c| if hf::is_name_char(c) { c } else { '-' }).collect();
+    let title: String = title.chars().take(120).map(|c| if names::is_name_char(c) { c } else { '-' }).collect();
     format!("{title}-{state:.12}-{}-v{VERSION}", quant.unwrap_or(DEFAULT_QUANT).name().to_lowercase())
 }
 
 /// Whether a name in the cache is that of an import from this repository.
 pub(crate) fn is_import_of(name: &str, id: &str) -> bool {
     let rest = name.strip_prefix(&format!("{}-", id.replace('/', "-"))).unwrap_or_default();
-    matches!(rest.split('-').collect::<Vec<_>>()[..], [commit, _quant, _version] if hf::is_hash(commit, 12))
+    matches!(rest.split('-').collect::<Vec<_>>()[..], [commit, _quant, _version] if names::is_hash(commit, 12))
 }
 
 pub(crate) fn folder_name(folder: &Path) -> String {
@@ -170,7 +178,7 @@ pub(crate) fn folder_name(folder: &Path) -> String {
 /// Changes when the bytes of a file that an import reads do.
 pub(crate) fn fingerprint(hub: &Hub, folder: &Path) -> Result<String> {
     let mut state = String::new();
-    for name in source::file_names(folder)? {
+    for name in names::file_names(folder)? {
         let path = folder.join(&name);
         if (name.ends_with(".safetensors") || SIDE_FILES.contains(&name.as_str())) && path.is_file() {
             state += &format!("{name} {} ", hub.digest(&MappedFile::open(&path).map_err(Error::io("read", &path))?)?);

@@ -1,23 +1,24 @@
 //! Where each GGUF tensor lies in a checkpoint, and how it changes on the way.
 
 use super::checkpoint::{Checkpoint, Values};
+use super::config::{Config, DeltaNet};
 use crate::Result;
-use crate::shape::{Hybrid, Part, Role, Shape};
+use crate::part::{Part, Role, stem};
 
 /// Gives each row of `part`.
 pub(super) fn reader<'a>(
     checkpoint: &'a Checkpoint,
-    shape: &Shape,
+    config: &Config,
     part: &Part,
 ) -> Result<impl Fn(usize, &mut [f32]) + Sync + use<'a>> {
-    let rows = locate(checkpoint, shape, part)?;
-    let (row_order, column_order) = orders(shape, part);
+    let rows = locate(checkpoint, config, part)?;
+    let (row_order, column_order) = orders(config, part);
     let change: Option<fn(f32) -> f32> = match part.role {
         // In f64, so that the last bit of the library's exp is rounded away.
         Role::Decay => Some(|log| -f64::from(log).exp() as f32),
         // Qwen3.5 stores all norms but DeltaNet's as their distance from 1.
         Role::Norm | Role::ScoreNorm | Role::OutputNorm
-            if shape.hybrid().is_some() && part.suffix != "ssm_norm.weight" =>
+            if config.delta_net.is_some() && stem(&part.name) != "ssm_norm" =>
         {
             Some(|weight| weight + 1.0)
         }
@@ -60,23 +61,26 @@ impl Rows<'_> {
     }
 }
 
-fn locate<'a>(checkpoint: &'a Checkpoint, shape: &Shape, part: &Part) -> Result<Rows<'a>> {
+fn locate<'a>(checkpoint: &'a Checkpoint, config: &Config, part: &Part) -> Result<Rows<'a>> {
     let prefix = match part.block {
-        Some(_) if part.suffix.starts_with("nextn.") => "mtp.".into(),
-        Some(block) if block == shape.blocks => "mtp.layers.0.".into(),
+        Some(_) if stem(&part.name).starts_with("nextn.") => "mtp.".into(),
+        Some(block) if block == config.blocks => "mtp.layers.0.".into(),
         Some(block) => format!("model.layers.{block}."),
         None => String::new(),
     };
     let find = |names: &[&str]| names.iter().map(|name| format!("{prefix}{name}")).find(|name| checkpoint.has(name));
-    let [columns, each, count] = part.shape[..] else {
-        let names = names(&part.suffix);
+    let is_experts = NAMES[position(part)].1.is_empty();
+    let (columns, size) = (part.shape[0], |axis: usize| part.shape.get(axis).copied().unwrap_or(1));
+    let (each, count) = (size(1), size(2));
+    if !is_experts {
+        let names = NAMES[position(part)].1;
         let name = find(names).unwrap_or_else(|| format!("{prefix}{}", names[0]));
         return Ok(Rows::Whole(checkpoint.take(&name, &part.shape)?));
-    };
+    }
 
-    let (half, own_name, mixtral_name) = match part.suffix.as_str() {
-        "ffn_gate_exps.weight" => (Some(0), "gate_proj", "w1"),
-        "ffn_up_exps.weight" => (Some(1), "up_proj", "w3"),
+    let (half, own_name, mixtral_name) = match stem(&part.name) {
+        "ffn_gate_exps" => (Some(0), "gate_proj", "w1"),
+        "ffn_up_exps" => (Some(1), "up_proj", "w3"),
         _ => (None, "down_proj", "w2"),
     };
     if let Some(half) = half {
@@ -99,48 +103,63 @@ const FUSED_GATE_UP: [&str; 3] =
 const STACKED_DOWN: [&str; 3] =
     ["mlp.experts.down_proj", "block_sparse_moe.output_linear.weight", "block_sparse_moe.experts.down_proj"];
 
-/// The names that a tensor other than the experts may have, after its block's prefix.
-fn names(suffix: &str) -> &'static [&'static str] {
-    match suffix.trim_end_matches(".weight") {
-        "token_embd" => &["model.embed_tokens.weight"],
-        "output_norm" => &["model.norm.weight"],
-        "output" => &["lm_head.weight"],
-        "attn_norm" => &["input_layernorm.weight"],
-        "ffn_norm" | "post_attention_norm" => &["post_attention_layernorm.weight"],
-        "attn_q" => &["self_attn.q_proj.weight"],
-        "attn_k" => &["self_attn.k_proj.weight"],
-        "attn_v" => &["self_attn.v_proj.weight"],
-        "attn_output" => &["self_attn.o_proj.weight"],
-        "attn_q_norm" => &["self_attn.q_norm.weight"],
-        "attn_k_norm" => &["self_attn.k_norm.weight"],
-        "attn_qkv" => &["linear_attn.in_proj_qkv.weight"],
-        "attn_gate" => &["linear_attn.in_proj_z.weight"],
-        "ssm_conv1d" => &["linear_attn.conv1d.weight"],
-        "ssm_dt.bias" => &["linear_attn.dt_bias"],
-        "ssm_a" => &["linear_attn.A_log"],
-        "ssm_alpha" => &["linear_attn.in_proj_a.weight"],
-        "ssm_beta" => &["linear_attn.in_proj_b.weight"],
-        "ssm_norm" => &["linear_attn.norm.weight"],
-        "ssm_out" => &["linear_attn.out_proj.weight"],
-        "ffn_gate" => &["mlp.gate_proj.weight"],
-        "ffn_up" => &["mlp.up_proj.weight"],
-        "ffn_down" => &["mlp.down_proj.weight"],
-        "ffn_gate_inp" => &[
+/// The names that each tensor may have in a checkpoint, after its block's prefix. The experts' are found apart.
+const NAMES: [(&str, &[&str]); 37] = [
+    ("token_embd", &["model.embed_tokens.weight"]),
+    ("output_norm", &["model.norm.weight"]),
+    ("output", &["lm_head.weight"]),
+    ("attn_norm", &["input_layernorm.weight"]),
+    ("attn_q", &["self_attn.q_proj.weight"]),
+    ("attn_k", &["self_attn.k_proj.weight"]),
+    ("attn_v", &["self_attn.v_proj.weight"]),
+    ("attn_output", &["self_attn.o_proj.weight"]),
+    ("attn_q_norm", &["self_attn.q_norm.weight"]),
+    ("attn_k_norm", &["self_attn.k_norm.weight"]),
+    ("attn_qkv", &["linear_attn.in_proj_qkv.weight"]),
+    ("attn_gate", &["linear_attn.in_proj_z.weight"]),
+    ("ssm_conv1d", &["linear_attn.conv1d.weight"]),
+    ("ssm_dt.bias", &["linear_attn.dt_bias"]),
+    ("ssm_a", &["linear_attn.A_log"]),
+    ("ssm_alpha", &["linear_attn.in_proj_a.weight"]),
+    ("ssm_beta", &["linear_attn.in_proj_b.weight"]),
+    ("ssm_norm", &["linear_attn.norm.weight"]),
+    ("ssm_out", &["linear_attn.out_proj.weight"]),
+    ("ffn_norm", &["post_attention_layernorm.weight"]),
+    ("post_attention_norm", &["post_attention_layernorm.weight"]),
+    ("ffn_gate", &["mlp.gate_proj.weight"]),
+    ("ffn_up", &["mlp.up_proj.weight"]),
+    ("ffn_down", &["mlp.down_proj.weight"]),
+    (
+        "ffn_gate_inp",
+        &[
             "mlp.gate.weight",
             "block_sparse_moe.gate.weight",
             "block_sparse_moe.router.layer.weight",
             "block_sparse_moe.router.weight",
         ],
-        "ffn_gate_inp_shexp" => &["mlp.shared_expert_gate.weight"],
-        "ffn_gate_shexp" => &["mlp.shared_expert.gate_proj.weight"],
-        "ffn_up_shexp" => &["mlp.shared_expert.up_proj.weight"],
-        "ffn_down_shexp" => &["mlp.shared_expert.down_proj.weight"],
-        "nextn.eh_proj" => &["fc.weight"],
-        "nextn.enorm" => &["pre_fc_norm_embedding.weight"],
-        "nextn.hnorm" => &["pre_fc_norm_hidden.weight"],
-        "nextn.shared_head_norm" => &["norm.weight"],
-        other => unreachable!("`{other}` is in a shape, but has no name in a checkpoint"),
-    }
+    ),
+    ("ffn_gate_exps", &[]),
+    ("ffn_up_exps", &[]),
+    ("ffn_down_exps", &[]),
+    ("ffn_gate_inp_shexp", &["mlp.shared_expert_gate.weight"]),
+    ("ffn_gate_shexp", &["mlp.shared_expert.gate_proj.weight"]),
+    ("ffn_up_shexp", &["mlp.shared_expert.up_proj.weight"]),
+    ("ffn_down_shexp", &["mlp.shared_expert.down_proj.weight"]),
+    ("nextn.eh_proj", &["fc.weight"]),
+    ("nextn.enorm", &["pre_fc_norm_embedding.weight"]),
+    ("nextn.hnorm", &["pre_fc_norm_hidden.weight"]),
+    ("nextn.shared_head_norm", &["norm.weight"]),
+    ("rope_freqs", &[]),
+];
+
+fn position(part: &Part) -> usize {
+    let found = NAMES.iter().position(|(name, _)| *name == stem(&part.name));
+    found.unwrap_or_else(|| unreachable!("`{}` has no name in a checkpoint", part.name))
+}
+
+/// Where a tensor comes in the file: by blocks and then as in [`NAMES`], with what no checkpoint holds at the end.
+pub(super) fn place(part: &Part) -> impl Ord + use<> {
+    (part.role == Role::RopeDivisors, part.block, position(part))
 }
 
 /// A permutation of rows or columns.
@@ -150,7 +169,7 @@ enum Order {
     RopePairs { head_width: usize },
     /// From `start` on come DeltaNet's value heads, `span` indices each. A checkpoint groups them by key head; a GGUF
     /// cycles through the key heads.
-    ValueHeads { hybrid: Hybrid, start: usize, span: usize },
+    ValueHeads { heads: DeltaNet, start: usize, span: usize },
 }
 
 impl Order {
@@ -162,7 +181,7 @@ impl Order {
                 index - within + within / 2 + within % 2 * (head_width / 2)
             }
             Self::ValueHeads { start, .. } if index < start => index,
-            Self::ValueHeads { hybrid: Hybrid { key_heads, value_heads, .. }, start, span } => {
+            Self::ValueHeads { heads: DeltaNet { key_heads, value_heads, .. }, start, span } => {
                 let (head, within) = ((index - start) / span, (index - start) % span);
                 start + (head % key_heads * (value_heads / key_heads) + head / key_heads) * span + within
             }
@@ -171,17 +190,17 @@ impl Order {
 }
 
 /// The orders of a tensor's rows and of its columns.
-fn orders(shape: &Shape, part: &Part) -> (Option<Order>, Option<Order>) {
-    let Some(hybrid) = shape.hybrid() else {
-        return ((part.role == Role::Score).then_some(Order::RopePairs { head_width: shape.head_width }), None);
+fn orders(config: &Config, part: &Part) -> (Option<Order>, Option<Order>) {
+    let Some(delta_net) = config.delta_net else {
+        return ((part.role == Role::Score).then_some(Order::RopePairs { head_width: config.head_width }), None);
     };
-    let (heads, width) = (|start, span| Some(Order::ValueHeads { hybrid, start, span }), hybrid.state_width);
-    match part.suffix.as_str() {
-        "attn_qkv.weight" | "ssm_conv1d.weight" => (heads(2 * hybrid.key_heads * width, width), None),
-        "attn_gate.weight" => (heads(0, width), None),
-        "ssm_alpha.weight" | "ssm_beta.weight" => (heads(0, 1), None),
+    let (heads, width) = (|start, span| Some(Order::ValueHeads { heads: delta_net, start, span }), delta_net.width);
+    match stem(&part.name) {
+        "attn_qkv" | "ssm_conv1d" => (heads(2 * delta_net.key_heads * width, width), None),
+        "attn_gate" => (heads(0, width), None),
+        "ssm_alpha" | "ssm_beta" => (heads(0, 1), None),
         "ssm_a" | "ssm_dt.bias" => (None, heads(0, 1)),
-        "ssm_out.weight" => (None, heads(0, width)),
+        "ssm_out" => (None, heads(0, width)),
         _ => (None, None),
     }
 }

@@ -1,11 +1,14 @@
 //! Which tensor has which type.
 
-use crate::shape::{Part, Role, Shape};
+use crate::part::{Part, Role};
+use serde::{Deserialize, Deserializer};
 use strata_gguf::WeightType::{self, *};
 
-#[derive(PartialEq)]
+#[derive(Default, Deserialize, PartialEq)]
+#[serde(rename_all = "kebab-case")]
 pub(super) enum Mix {
     /// F32, or one type for every matrix.
+    #[default]
     Uniform,
     /// As in Unsloth's UD-Q4_K_XL of Qwen3.6-35B-A3B.
     Q4kXl,
@@ -14,7 +17,11 @@ pub(super) enum Mix {
     /// Four-bit matrices with a wider down projection, as dense models usually come.
     DenseQ4k,
     /// One type for the experts' gate and up matrices, one for their down matrices, and Q8_0 for most others.
-    Experts { inward: WeightType, outward: WeightType },
+    Experts(#[serde(deserialize_with = "by_name")] WeightType, #[serde(deserialize_with = "by_name")] WeightType),
+}
+
+fn by_name<'a, D: Deserializer<'a>>(name: D) -> Result<WeightType, D::Error> {
+    String::deserialize(name)?.parse().map_err(serde::de::Error::custom)
 }
 
 impl Mix {
@@ -23,13 +30,14 @@ impl Mix {
             Self::Uniform => F32,
             Self::Q4kXl | Self::DenseQ4k => Q4_K,
             Self::Gsq => Q2_0,
-            Self::Experts { inward, .. } => *inward,
+            Self::Experts(inward, _) => *inward,
         }
     }
 
-    pub(super) fn weight_type(&self, shape: &Shape, part: &Part) -> WeightType {
+    /// `blocks` are those of the main pass.
+    pub(super) fn weight_type(&self, blocks: usize, part: &Part) -> WeightType {
         // The real file has Q6_K in blocks 34, 38 and 39 of 40.
-        let blocks_to_end = part.block.and_then(|block| shape.blocks.checked_sub(block));
+        let blocks_to_end = part.block.and_then(|block| blocks.checked_sub(block));
         match (self, part.role) {
             (_, Role::ExpertIds) => I32,
             (Self::Uniform, _) => F32,
@@ -42,8 +50,8 @@ impl Mix {
             (Self::Gsq, Role::Embedding | Role::StateGate) => BF16,
             (Self::DenseQ4k, Role::FfnOut | Role::SharedOut | Role::Head) => Q6_K,
             (Self::DenseQ4k, Role::FfnIn | Role::SharedIn | Role::Score | Role::MixerIn | Role::MixerOut) => Q4_K,
-            (Self::Experts { inward, .. }, Role::FfnIn) => *inward,
-            (Self::Experts { outward, .. }, Role::FfnOut) => *outward,
+            (Self::Experts(inward, _), Role::FfnIn) => *inward,
+            (Self::Experts(_, outward), Role::FfnOut) => *outward,
             (_, Role::Ngrams) => IQ4_NL,
             (_, Role::Index) => BF16,
             (_, role) if role.is_matrix() => Q8_0,

@@ -8,10 +8,10 @@ mod unplanted;
 mod vision;
 
 use crate::blueprint::{Blueprint, Fill, fitting_type, set_file_type};
-use crate::shape::{Part, Role, Shape};
+use crate::part::{Part, Role};
 use crate::{Error, Result};
 use mix::Mix;
-use presets::{PRESETS, Preset, Weights};
+use presets::{PRESETS, Preset};
 use strata_gguf::{Rng, TensorInfo, WeightType, quantize, random_blocks};
 use vision::{ENCODERS, Encoder};
 
@@ -30,16 +30,16 @@ enum Kind {
     Encoder(&'static Encoder),
 }
 
-/// The models that `synth:` accepts. It also accepts encoders of pictures, whose names end in `-mmproj`.
+/// The models that `synth:` accepts. It also accepts encoders of images, whose names end in `-mmproj`.
 pub fn presets() -> impl Iterator<Item = &'static str> {
-    PRESETS.iter().map(|preset| preset.name)
+    PRESETS.iter().map(|preset| &*preset.name)
 }
 
 impl Synth {
     pub(crate) fn new(name: &str, quant: Option<WeightType>) -> Result<Self> {
         let models = PRESETS.iter().map(|preset| {
             let is_default = preset.mix == Mix::Uniform && quant == Some(WeightType::F32);
-            Self { name: preset.name, kind: Kind::Model(preset), quant: quant.filter(|_| !is_default) }
+            Self { name: &preset.name, kind: Kind::Model(preset), quant: quant.filter(|_| !is_default) }
         });
         let all = models.chain(ENCODERS.iter().map(|it| Self { name: it.name, kind: Kind::Encoder(it), quant }));
         all.clone().find(|synth| synth.name.eq_ignore_ascii_case(name)).ok_or_else(|| {
@@ -61,34 +61,30 @@ impl Synth {
     }
 
     fn model(&self, preset: &'static Preset) -> Blueprint<'static> {
-        let Preset { name, title, shape, mix, weights } = preset;
-        let mut metadata = shape.metadata(title);
-        set_file_type(&mut metadata, self.quant.unwrap_or(mix.main_type()));
-        tokenizer::describe(shape, &mut metadata);
-        let tensors = shape.parts().into_iter().map(|mut part| {
-            if *mix == Mix::Gsq && part.role == Role::SharedGate {
-                part.shape.push(1);
-            }
+        let mut metadata = preset.metadata();
+        set_file_type(&mut metadata, self.quant.unwrap_or(preset.mix.main_type()));
+        tokenizer::describe(preset.vocabulary(), &preset.pre_tokenizer, &mut metadata);
+        let tensors = preset.parts().into_iter().map(|part| {
             let ty = self.weight_type(preset, &part);
-            let rng = stream(name, &part.name());
-            let fill = match (part.role, weights) {
-                (Role::ExpertIds, _) => expert_ids(shape, &part, rng),
-                (Role::RopeDivisors, _) => rope_divisors(&part),
-                (_, Weights::Planted) => planted::fill(&part, ty),
-                (_, Weights::Unplanted) => unplanted::fill(shape, &part, ty, rng),
+            let rng = stream(self.name, &part.name);
+            let fill = match part.role {
+                Role::ExpertIds => expert_ids(preset.size("expert_count"), &part, rng),
+                Role::RopeDivisors => rope_divisors(&part),
+                _ if preset.planted => planted::fill(&part, ty),
+                _ => unplanted::fill(preset, &part, ty, rng),
             };
-            (TensorInfo::new(part.name(), part.shape, ty), fill)
+            (TensorInfo::new(part.name, part.shape, ty), fill)
         });
         Blueprint { metadata, tensors: tensors.collect() }
     }
 
     fn weight_type(&self, preset: &Preset, part: &Part) -> WeightType {
-        let Preset { shape, mix, .. } = preset;
-        let chosen = match mix {
+        let chosen = match preset.mix {
             Mix::Uniform => part.role.is_matrix(),
             _ => matches!(part.role, Role::FfnIn | Role::FfnOut),
         };
-        fitting_type(self.quant.filter(|_| chosen).unwrap_or_else(|| mix.weight_type(shape, part)), part.shape[0])
+        let usual = preset.mix.weight_type(preset.size("block_count") - preset.size("nextn_predict_layers"), part);
+        fitting_type(self.quant.filter(|_| chosen).unwrap_or(usual), part.shape[0])
     }
 }
 
@@ -130,8 +126,7 @@ fn from_blocks(
 }
 
 /// Different experts for each token, all equally likely.
-fn expert_ids(shape: &Shape, part: &Part, rng: Rng) -> Fill<'static> {
-    let count = shape.experts.map_or(0, |experts| experts.count);
+fn expert_ids(count: usize, part: &Part, rng: Rng) -> Fill<'static> {
     from_values(part.shape[0], WeightType::I32, move |token, ids| {
         let (mut rng, mut left) = (rng.fork(token as u64), Vec::from_iter(0..count));
         ids.fill_with(|| left.swap_remove(rng.below(left.len())) as f32);

@@ -13,7 +13,7 @@
 
 use super::{from_blocks, from_values, stream, unit_gain};
 use crate::blueprint::Fill;
-use crate::shape::{Part, Role};
+use crate::part::{Part, Role};
 use strata_gguf::{Rng, WeightType, quantize};
 
 const CONSTANT_GAIN: f32 = 0.5;
@@ -38,7 +38,7 @@ fn drafted_width(width: usize) -> usize {
 
 pub(super) fn fill(part: &Part, ty: WeightType) -> Fill<'static> {
     let constant = |value| from_values(part.shape[0], ty, move |_, values| values.fill(value));
-    let random = |std| from_blocks(part, ty, numbers(&part.name()), move |_| std);
+    let random = |std| from_blocks(part, ty, numbers(&part.name), move |_| std);
     match part.role {
         Role::Embedding => embedding(part.shape[0], ty),
         Role::Head => head(part, ty),

@@ -1,75 +1,188 @@
-//! The presets. The small shapes differ in every number that they can, so that no constant passes for a key.
+//! The presets, read from the files in `presets/`. docs/adding-a-model.md gives their format.
+//!
+//! A preset holds keys, and says how strong its seeded tensors are. Which tensors it has, and their shapes, follow from
+//! its architecture. The small ones differ in every number that they can, so that no constant passes for a key.
 
 use super::mix::Mix;
-use crate::shape::{Shape, deepseek4, gemma4, glm5_next, lfm2moe, llama, qwen4exp, qwen35};
-use strata_gguf::WeightType::*;
+use crate::part::{Part, Role, matches, stem};
+use serde::Deserialize;
+use std::collections::HashMap;
+use std::sync::LazyLock;
+use strata_gguf::{Metadata, Value};
+use strata_models::{Choices, block_of};
+use toml::Table;
 
-pub(super) struct Preset {
-    pub(super) name: &'static str,
-    pub(super) title: &'static str,
-    pub(super) shape: Shape,
-    pub(super) mix: Mix,
-    pub(super) weights: Weights,
-}
-
-pub(super) enum Weights {
-    /// For speed and memory.
-    Planted,
-    /// For oracles.
-    Unplanted,
-}
-
-const fn small(name: &'static str, title: &'static str, shape: Shape) -> Preset {
-    Preset { name, title, shape, mix: Mix::Uniform, weights: Weights::Unplanted }
-}
-
-/// Its head is never tied, since a tied head cannot tell a token's successor from its predecessor.
-const fn stand_in(name: &'static str, title: &'static str, shape: Shape, mix: Mix) -> Preset {
-    Preset { name, title, shape: Shape { tied: false, ..shape }, mix, weights: Weights::Planted }
-}
-
-/// For experts whose width is no multiple of 256.
-const Q4_K_Q5_1: Mix = Mix::Experts { inward: Q4_K, outward: Q5_1 };
-
-pub(super) static PRESETS: [Preset; 19] = [
-    small("qwen35moe-small", "Seeded qwen35moe", qwen35::SMALL),
-    small("qwen35-small", "Seeded qwen35", qwen35::SMALL_DENSE),
-    small("granitemoe-small", "Seeded granitemoe", llama::SMALL_GRANITE),
-    small("llama-small", "Seeded llama", llama::SMALL),
-    small("qwen4exp-small", "Seeded qwen4exp", qwen4exp::SMALL),
-    small("lfm2moe-small", "Seeded lfm2moe", lfm2moe::SMALL),
-    small("gemma4-small", "Seeded gemma4", gemma4::SMALL),
-    small("deepseek4-small", "Seeded deepseek4", deepseek4::SMALL),
-    small("glm5-next-small", "Seeded glm5-next", glm5_next::SMALL),
-    Preset {
-        name: "qwen35moe-4block",
-        title: "Seeded qwen35moe, 4 blocks of the real width",
-        shape: qwen35::CUT,
-        mix: Mix::Q4kXl,
-        weights: Weights::Unplanted,
-    },
-    stand_in("qwen3.6-35b", "Qwen3.6-35B-A3B stand-in", qwen35::REAL, Mix::Q4kXl),
-    stand_in("qwen3.6-35b-cut", "Qwen3.6-35B-A3B stand-in, 4 blocks", qwen35::CUT, Mix::Q4kXl),
-    stand_in(
-        "qwen3.6-35b-gsq",
-        "Qwen3.6-35B-A3B 2-bit stand-in",
-        Shape { draft_block: false, ..qwen35::REAL },
-        Mix::Gsq,
-    ),
-    stand_in("qwen3.5-4b", "Qwen3.5-4B stand-in", qwen35::REAL_DENSE, Mix::DenseQ4k),
-    stand_in("qwen3.8-flash-cut", "Qwen3.8-Flash-Next stand-in, 12 blocks", qwen4exp::CUT, Q4_K_Q5_1),
-    stand_in("lfm2-8b", "LFM2-8B-A1B stand-in", lfm2moe::REAL, Mix::DenseQ4k),
-    stand_in("gemma4-26b", "Gemma 4 26B-A4B stand-in", gemma4::REAL, Q4_K_Q5_1),
-    stand_in(
-        "deepseek4-flash-cut",
-        "DeepSeek-V4-Flash 2-bit stand-in, 4 blocks",
-        deepseek4::CUT,
-        Mix::Experts { inward: IQ2_XXS, outward: Q2_K },
-    ),
-    stand_in(
-        "glm5.3-flash-cut",
-        "GLM-5.3-Flash stand-in, 4 blocks",
-        glm5_next::CUT,
-        Mix::Experts { inward: Q4_K, outward: Q5_K },
-    ),
+const FILES: [&str; 7] = [
+    include_str!("../../presets/qwen35.toml"),
+    include_str!("../../presets/llama.toml"),
+    include_str!("../../presets/qwen4exp.toml"),
+    include_str!("../../presets/lfm2moe.toml"),
+    include_str!("../../presets/gemma4.toml"),
+    include_str!("../../presets/deepseek4.toml"),
+    include_str!("../../presets/glm5-next.toml"),
 ];
+
+pub(super) static PRESETS: LazyLock<Vec<Preset>> = LazyLock::new(|| FILES.into_iter().flat_map(read).collect());
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Preset {
+    pub(super) name: String,
+    title: String,
+    architecture: String,
+    /// Without the architecture's prefix.
+    keys: Table,
+    pub(super) pre_tokenizer: String,
+    /// Whether it is for speed and memory, and not for oracles. Its head is then never tied, since a tied head cannot
+    /// tell a token's successor from its predecessor.
+    #[serde(default)]
+    pub(super) planted: bool,
+    #[serde(default)]
+    pub(super) mix: Mix,
+    /// The tensors that it has, of those that its architecture can do without.
+    #[serde(default)]
+    has: Vec<String>,
+    /// The rows of the tables that no key counts.
+    rows: HashMap<String, usize>,
+    /// A block's tensors are written in the order of the first pattern that each matches, and the others after them.
+    #[serde(default)]
+    order: Vec<String>,
+    /// Those of the file's `common` table come first. Later rules overrule earlier ones.
+    #[serde(default)]
+    tensors: Vec<Rule>,
+    #[serde(skip)]
+    common: Vec<Rule>,
+}
+
+/// What sets some tensors apart.
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Rule {
+    names: Vec<String>,
+    /// By default, all.
+    blocks: Option<Vec<usize>>,
+    has: Option<bool>,
+    role: Option<Role>,
+    /// A branch that follows a choice whose last pick counts as much as the others is given 0.3: the cells that an
+    /// indexer selects, or experts without a softmax. Two correct engines now and then pick differently, and that must
+    /// move the logits by less than an oracle's margin.
+    gain: Option<f32>,
+    /// How many axes the shape is written with, where a published file has another number than is usual.
+    axes: Option<usize>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Key {
+    Flag(bool),
+    Whole(u32),
+    Number(f32),
+    Text(String),
+    Flags(Vec<bool>),
+    Wholes(Vec<i32>),
+    Numbers(Vec<f32>),
+    Wide { u64: Vec<u64> },
+}
+
+/// A preset starts from the earlier one that it is `like`, or else from the file's `common` table.
+fn read(file: &str) -> Vec<Preset> {
+    let mut tables: HashMap<String, Table> = HashMap::new();
+    let (mut presets, mut common) = (Vec::new(), Vec::new());
+    for (name, own) in file.parse::<Table>().expect("presets are TOML") {
+        let mut own: Table = own.try_into().expect("a preset is a table");
+        if name == "common" {
+            common = own.remove("tensors").map_or(Vec::new(), |rules| rules.try_into().expect("rules are sound"));
+            tables.insert(name, own);
+            continue;
+        }
+        let like = own.remove("like");
+        let mut table = tables[like.as_ref().and_then(toml::Value::as_str).unwrap_or("common")].clone();
+        for (field, value) in own {
+            match (table.get_mut(&field), value) {
+                (Some(toml::Value::Table(old)), toml::Value::Table(new)) => old.extend(new),
+                (_, value) => drop(table.insert(field, value)),
+            }
+        }
+        table.insert("name".into(), name.clone().into());
+        presets.push(Preset { common: common.clone(), ..table.clone().try_into().expect("a preset is sound") });
+        tables.insert(name, table);
+    }
+    presets
+}
+
+impl Preset {
+    fn key(&self, key: &str) -> Option<Value> {
+        Some(match self.keys.get(key)?.clone().try_into().expect("a key is of a known kind") {
+            Key::Flag(value) => value.into(),
+            Key::Whole(value) => value.into(),
+            Key::Number(value) => value.into(),
+            Key::Text(value) => value.into(),
+            Key::Flags(values) => values.into(),
+            Key::Wholes(values) => values.into(),
+            Key::Numbers(values) => values.into(),
+            Key::Wide { u64: values } => values.into(),
+        })
+    }
+
+    /// 0 for a key that it lacks.
+    pub(super) fn size(&self, key: &str) -> usize {
+        self.key(key).and_then(|value| value.as_int()).unwrap_or(0) as usize
+    }
+
+    pub(super) fn number(&self, key: &str) -> Option<f32> {
+        self.key(key)?.as_f32()
+    }
+
+    pub(super) fn vocabulary(&self) -> usize {
+        self.rows["token_embd"]
+    }
+
+    /// Whether the embedding serves as the head.
+    pub(super) fn is_tied(&self) -> bool {
+        !self.has("output.weight")
+    }
+
+    /// The keys that describe the architecture.
+    pub(super) fn metadata(&self) -> Metadata {
+        let mut metadata = Metadata::new();
+        metadata.set("general.architecture", &*self.architecture).set("general.name", &*self.title);
+        for key in self.keys.keys() {
+            metadata.set(format!("{}.{key}", self.architecture), self.key(key).expect("it has the key"));
+        }
+        metadata
+    }
+
+    fn rules<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Rule> {
+        let is_among = |blocks: &Vec<usize>| block_of(name).is_some_and(|block| blocks.contains(&block));
+        self.common.iter().chain(&self.tensors).filter(move |rule| {
+            rule.names.iter().any(|pattern| matches(pattern, name)) && rule.blocks.as_ref().is_none_or(is_among)
+        })
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.rules(name).filter_map(|rule| rule.has).last().unwrap_or(self.has.iter().any(|has| has == stem(name)))
+    }
+
+    /// Every tensor, in the file's order.
+    pub(super) fn parts(&self) -> Vec<Part> {
+        let choices = Choices { has: &|name| self.has(name), rows: &|name| self.rows.get(stem(name)).copied() };
+        let tensors = strata_models::outline(&self.metadata(), choices).expect("a preset has its architecture's keys");
+        let has_experts = self.size("expert_count") > 0;
+        let mut parts: Vec<_> = tensors.into_iter().map(|tensor| self.ruled(Part::new(tensor, has_experts))).collect();
+        parts.sort_by_cached_key(|part| {
+            (part.block, self.order.iter().take_while(|pattern| !matches(pattern, &part.name)).count())
+        });
+        parts
+    }
+
+    fn ruled(&self, mut part: Part) -> Part {
+        for rule in self.rules(&part.name.clone()) {
+            (part.role, part.gain) = (rule.role.unwrap_or(part.role), rule.gain.unwrap_or(part.gain));
+            if let Some(axes) = rule.axes {
+                let outer = part.shape.drain(axes - 1..).product();
+                part.shape.push(outer);
+            }
+        }
+        part
+    }
+}

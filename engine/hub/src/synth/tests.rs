@@ -106,5 +106,5 @@ fn the_last_piece_of_every_4block_tensor_is_pinned() {
     for tensor in &blueprint("qwen35moe-4block", None).tensors {
         hash.update(&bytes(tensor, pieces(&tensor.0).last().unwrap()));
     }
-    assert_eq!(crate::hf::hex(hash.finish()), "d49b843477f1cda6a59511e34ca509a41b345277970c1cf54dbdb68aba546723");
+    assert_eq!(hex::encode(hash.finish()), "d49b843477f1cda6a59511e34ca509a41b345277970c1cf54dbdb68aba546723");
 }

@@ -1,6 +1,5 @@
 //! A byte-level BPE vocabulary of any size: 256 bytes, then ever longer words of small letters, then markers.
 
-use crate::shape::{Family, Shape};
 use crate::token_type::{CONTROL, NORMAL, USER_DEFINED};
 use strata_gguf::Metadata;
 
@@ -25,13 +24,13 @@ pub(super) fn is_plain_text(token: usize, vocabulary: usize) -> bool {
     token < PRINTABLE_ASCII || (256..vocabulary - MARKERS.len()).contains(&token)
 }
 
-pub(super) fn describe(shape: &Shape, metadata: &mut Metadata) {
+pub(super) fn describe(vocabulary: usize, pre: &str, metadata: &mut Metadata) {
     // GPT-2's alphabet: printable bytes stand for themselves, and the other 68 take the code points from 256 up.
     let alphabet = ('!'..='~').chain('¡'..='¬').chain('®'..='ÿ').chain(('\u{100}'..).take(68));
     let mut tokens: Vec<String> = alphabet.map(String::from).collect();
     let mut merges = Vec::new();
     let mut stems: std::collections::VecDeque<_> = ['Ġ'].into_iter().chain('a'..='z').map(String::from).collect();
-    let words_end = shape.vocabulary - MARKERS.len();
+    let words_end = vocabulary - MARKERS.len();
     while let Some(stem) = stems.pop_front() {
         for letter in ('a'..='z').take(words_end - tokens.len()) {
             merges.push(format!("{stem} {letter}"));
@@ -41,21 +40,14 @@ pub(super) fn describe(shape: &Shape, metadata: &mut Metadata) {
     }
     let types: Vec<_> = std::iter::repeat_n(NORMAL, words_end).chain(MARKERS.map(|(_, ty)| ty)).collect();
     tokens.extend(MARKERS.map(|(text, _)| text.into()));
-    let pre = match shape.family {
-        Family::Llama => "smollm",
-        Family::Granite(_) => "refact",
-        Family::Qwen35(_) | Family::Qwen4Exp(_) => "qwen35",
-        Family::Lfm2Moe(_) => "lfm2",
-        Family::Gemma4(_) | Family::DeepSeek4(_) | Family::Glm5Next(_) => "gpt-2",
-    };
     metadata
         .set("tokenizer.ggml.model", "gpt2")
         .set("tokenizer.ggml.pre", pre)
         .set("tokenizer.ggml.tokens", tokens)
         .set("tokenizer.ggml.token_type", types)
         .set("tokenizer.ggml.merges", merges)
-        .set("tokenizer.ggml.bos_token_id", shape.vocabulary as u32 - 3)
-        .set("tokenizer.ggml.eos_token_id", shape.vocabulary as u32 - 1)
+        .set("tokenizer.ggml.bos_token_id", vocabulary as u32 - 3)
+        .set("tokenizer.ggml.eos_token_id", vocabulary as u32 - 1)
         .set("tokenizer.ggml.add_bos_token", false)
         .set("tokenizer.chat_template", TEMPLATE);
 }

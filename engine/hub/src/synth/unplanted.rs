@@ -1,8 +1,9 @@
 //! Weights for oracles: no answer is built in, and every branch is strong enough that a fault in it shows.
 
+use super::presets::Preset;
 use super::{from_blocks, from_values, tokenizer, unit_gain};
 use crate::blueprint::Fill;
-use crate::shape::{Family, Part, Role, Scales, Shape};
+use crate::part::{Part, Role};
 use strata_gguf::{Rng, WeightType};
 
 /// The deviation of attention scores. Flat attention would average the context away, and hide RoPE and KV formats.
@@ -17,34 +18,32 @@ const OUTLIER_GAIN: f32 = 2.5;
 /// Matrices above this many values are random blocks, which are some fifty times faster to make than K-quants.
 const MAX_QUANTIZED: usize = 1 << 26;
 
-pub(super) fn fill(shape: &'static Shape, part: &Part, ty: WeightType, rng: Rng) -> Fill<'static> {
-    let plain = Scales { embedding: 1.0, attention: 1.0 / (shape.head_width as f32).sqrt(), residual: 1.0, logit: 1.0 };
-    let scales = match shape.family {
-        Family::Granite(scales) => scales,
-        Family::Gemma4(_) => Scales { embedding: (shape.width as f32).sqrt(), ..plain },
-        _ => plain,
-    };
-    let (unit, embedding_std) = (unit_gain(part), 1.0 / scales.embedding);
-    let score_gain = (SCORE_STD * plain.attention / scales.attention).sqrt();
+pub(super) fn fill(preset: &Preset, part: &Part, ty: WeightType, rng: Rng) -> Fill<'static> {
+    let (vocabulary, tied, unit) = (preset.vocabulary(), preset.is_tied(), unit_gain(part));
+    // The weights undo the multipliers that some architectures have.
+    let [embedding, residual, logit] =
+        ["embedding_scale", "residual_scale", "logit_scale"].map(|key| preset.number(key).unwrap_or(1.0));
+    let (embedding_std, usual) = (1.0 / embedding, 1.0 / (preset.size("attention.key_length") as f32).sqrt());
+    let score_gain = (SCORE_STD * usual / preset.number("attention.scale").unwrap_or(usual)).sqrt();
     let std = match part.role {
         Role::Norm | Role::BranchNorm => return norm(part, rng, part.gain),
         Role::ScoreNorm => return norm(part, rng, part.gain * score_gain),
-        Role::OutputNorm => return output_norm(part, rng, part.gain * LOGIT_STD * scales.logit * unit / embedding_std),
+        Role::OutputNorm => return output_norm(part, rng, part.gain * LOGIT_STD * logit * unit / embedding_std),
         Role::Decay => return decays(part, rng),
         Role::Around { mean, std } => return around(part, rng, mean, std),
         Role::DecayBias => 0.5,
         Role::Ngrams => 1.0,
         Role::Embedding | Role::Head => embedding_std,
-        Role::Score if shape.hybrid().is_none() => score_gain * unit,
+        Role::Score => score_gain * unit,
         Role::Router => ROUTER_STD * unit,
         // Where the embedding dominates, a tied head is symmetric in its two tokens, and greedy decoding alternates.
-        Role::FfnOut if shape.tied => 4.0 * unit / scales.residual,
-        Role::MixerOut | Role::FfnOut | Role::SharedOut => unit / scales.residual,
+        Role::FfnOut if tied => 4.0 * unit / residual,
+        Role::MixerOut | Role::FfnOut | Role::SharedOut => unit / residual,
         _ => unit,
     } * part.gain;
-    let is_head = part.role == if shape.tied { Role::Embedding } else { Role::Head };
+    let is_head = part.role == if tied { Role::Embedding } else { Role::Head };
     let sizes = rng.fork(u64::MAX);
-    let row_std = move |row| if is_head { std * token_size(row, shape.vocabulary, &sizes) } else { std };
+    let row_std = move |row| if is_head { std * token_size(row, vocabulary, &sizes) } else { std };
 
     // Q2_0's quantizer leaves out a code and negative scales, which real files use.
     if !ty.can_quantize() || ty == WeightType::Q2_0 || part.shape.iter().product::<usize>() > MAX_QUANTIZED {

@@ -2,8 +2,8 @@
 
 use super::{from_values, stream};
 use crate::blueprint::{Blueprint, fitting_type, set_file_type};
-use crate::shape::{qwen4exp, qwen35};
 use strata_gguf::{Metadata, TensorInfo, WeightType};
+use strata_models::{Choices, Described};
 
 const PATCH: usize = 16;
 
@@ -20,14 +20,14 @@ pub(super) struct Encoder {
 }
 
 /// As in the real one, heads are 72 wide and the feed-forward network is no multiple of 32.
-const fn small(name: &'static str, model_width: usize) -> Encoder {
-    Encoder { name, ty: WeightType::F32, blocks: 2, width: 288, heads: 4, ffn_width: 336, side: 6, model_width }
+const fn small(name: &'static str) -> Encoder {
+    Encoder { name, ty: WeightType::F32, blocks: 2, width: 288, heads: 4, ffn_width: 336, side: 6, model_width: 256 }
 }
 
 pub(super) static ENCODERS: [Encoder; 4] = [
-    small("qwen35moe-small-mmproj", qwen35::SMALL.width),
-    small("qwen35-small-mmproj", qwen35::SMALL_DENSE.width),
-    small("qwen4exp-small-mmproj", qwen4exp::SMALL.width),
+    small("qwen35moe-small-mmproj"),
+    small("qwen35-small-mmproj"),
+    small("qwen4exp-small-mmproj"),
     Encoder {
         name: "qwen3.6-35b-mmproj",
         ty: WeightType::F16,
@@ -36,54 +36,33 @@ pub(super) static ENCODERS: [Encoder; 4] = [
         heads: 16,
         ffn_width: 4304,
         side: 48,
-        model_width: qwen35::REAL.width,
+        model_width: 2048,
     },
 ];
 
 impl Encoder {
     /// `ty` is that of the matrices.
     pub(super) fn blueprint(&self, ty: WeightType) -> Blueprint<'static> {
-        let Self { width, ffn_width, .. } = *self;
-        let mut tensors = Vec::new();
-        let mut add = |name: String, shape: &[usize], ty, mean: f32, std: f32| {
+        let metadata = self.metadata(ty);
+        let choices = Choices { has: &|_| false, rows: &|_| Some(self.side * self.side) };
+        let tensors = strata_models::outline(&metadata, choices).expect("an encoder has its architecture's keys");
+        let tensors = tensors.into_iter().map(|Described { name, shape }| {
+            let (ty, mean, std) = match (&*name, &shape[..]) {
+                ("v.patch_embd.bias", _) => (WeightType::F32, 0.0, 0.3),
+                ("v.position_embd.weight", _) => (WeightType::F32, 0.0, 0.7),
+                (name, [_]) => (WeightType::F32, f32::from(name.ends_with(".weight")), 0.2),
+                // The gain keeps attention from being flat, which would hide its positions.
+                (_, &[columns, _]) => (ty, 0.0, 1.3 / (columns as f32).sqrt()),
+                _ => (ty, 0.0, 0.04),
+            };
             let (rng, ty) = (stream(self.name, &name), fitting_type(ty, shape[0]));
             let fill = from_values(shape[0], ty, move |row, values| {
                 let mut rng = rng.fork(row as u64);
                 values.fill_with(|| mean + std * rng.normal());
             });
-            tensors.push((TensorInfo::new(name, shape, ty), fill));
-        };
-        for name in ["v.patch_embd.weight", "v.patch_embd.weight.1"] {
-            add(name.into(), &[PATCH, PATCH, 3, width], ty, 0.0, 0.04);
-        }
-        add("v.patch_embd.bias".into(), &[width], WeightType::F32, 0.0, 0.3);
-        add("v.position_embd.weight".into(), &[width, self.side * self.side], WeightType::F32, 0.0, 0.7);
-        // A norm has no columns.
-        let block = [
-            ("ln1", None, width),
-            ("attn_qkv", Some(width), 3 * width),
-            ("attn_out", Some(width), width),
-            ("ln2", None, width),
-            ("ffn_up", Some(width), ffn_width),
-            ("ffn_down", Some(ffn_width), width),
-        ];
-        let blocks =
-            (0..self.blocks).flat_map(|i| block.map(|(name, from, to)| (format!("v.blk.{i}.{name}"), from, to)));
-        let merger = [
-            ("v.post_ln", None, width),
-            ("mm.0", Some(4 * width), 4 * width),
-            ("mm.2", Some(4 * width), self.model_width),
-        ];
-        for (name, columns, rows) in blocks.chain(merger.map(|(name, from, to)| (name.into(), from, to))) {
-            let weight = format!("{name}.weight");
-            match columns {
-                // The gain keeps attention from being flat, which would hide its positions.
-                Some(columns) => add(weight, &[columns, rows], ty, 0.0, 1.3 / (columns as f32).sqrt()),
-                None => add(weight, &[rows], WeightType::F32, 1.0, 0.2),
-            }
-            add(format!("{name}.bias"), &[rows], WeightType::F32, 0.0, 0.2);
-        }
-        Blueprint { metadata: self.metadata(ty), tensors }
+            (TensorInfo::new(name, shape, ty), fill)
+        });
+        Blueprint { tensors: tensors.collect(), metadata }
     }
 
     fn metadata(&self, ty: WeightType) -> Metadata {

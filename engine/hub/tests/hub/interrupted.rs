@@ -86,6 +86,19 @@ fn a_download_without_room_says_so_and_resumes() {
 }
 
 #[test]
+fn headers_take_no_room() {
+    let (dir, folder) = (tempdir().unwrap(), tempdir().unwrap());
+    let file = fs::read(hub(folder.path()).resolve("synth:llama-small:q8_0").unwrap()).unwrap();
+    let server = Server::start([("m.gguf".into(), file)].into());
+    for model in [MODEL, "synth:qwen3.6-35b"] {
+        let output = start(dir.path(), &server.hub(dir.path()), &format!("headers {model}"), "0").wait_with_output();
+        let said = String::from_utf8(output.unwrap().stdout).unwrap();
+        assert!(said.contains("1 passed") && !said.contains("bad input"), "{said}");
+    }
+    assert!(!server.state().fetched.is_empty());
+}
+
+#[test]
 fn a_download_that_is_killed_resumes() {
     let (dir, (server, content)) = (tempdir().unwrap(), serve());
     let hub = server.hub(dir.path());

@@ -20,7 +20,7 @@ fn hub(dir: &Path) -> Hub {
 }
 
 fn hash(algorithm: &'static digest::Algorithm, bytes: &[u8]) -> String {
-    digest::digest(algorithm, bytes).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(digest::digest(algorithm, bytes))
 }
 
 fn sha256(bytes: &[u8]) -> String {

@@ -4,22 +4,22 @@
 //! cannot keep goes to disk, the least recently used first. Files are written and read a record at a time, and the
 //! scheduler decodes in between.
 
-mod arrival;
 mod catalogue;
+mod checkpoints;
 mod disk;
 mod file;
 mod fork;
 mod history;
-mod stops;
+mod restore;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::arrival::{Arrival, Start};
+pub(crate) use self::checkpoints::checkpoint_positions;
 pub(crate) use self::disk::Disk;
 use self::disk::Leaving;
 pub(crate) use self::history::History;
 use self::history::{Checkpoint, thin};
-pub(crate) use self::stops::stops;
+pub(crate) use self::restore::{Restore, Start};
 use crate::{Result, Token};
 use std::sync::Arc;
 use strata_ops::Backend;

@@ -32,8 +32,8 @@ fn a_file_whose_state_the_backend_refuses_is_dropped() {
         disk.send(Leaving::Ram(Parked { history, checkpoints, pages: vec![0; page_bytes] }));
         let mut conversations = Conversations::new(1, 0, page_bytes, true, Some(disk));
         conversations.write_all(&mut *backend);
-        let arrival = conversations.begin(Some(vec![1; 70]));
-        let start = conversations.complete(&mut *backend, arrival).unwrap();
+        let restore = conversations.begin(Some(vec![1; 70]));
+        let start = conversations.complete(&mut *backend, restore).unwrap();
         (start.position, std::fs::read_dir(folder.path()).unwrap().count(), backend.save_state(0).unwrap() == state)
     };
     let sound = after(64);

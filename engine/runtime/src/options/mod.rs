@@ -2,12 +2,12 @@
 
 mod values;
 
-pub use self::values::{Auto, Count, Device, ExpertCache, Mtp, Percent, PleIo};
+pub use self::values::{Auto, Count, DecodeStep, Device, ExpertCache, Mtp, Percent, PleIo};
 use crate::error::refuse;
-use crate::models::vision::MOST_TOKENS;
 use crate::{KvFormat, Result};
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
+use strata_models::vision::MOST_TOKENS;
 use strata_ops::kv::PAGE_CELLS;
 use strata_ops::{MAX_DECODE_ROWS, MAX_WINDOW};
 
@@ -25,10 +25,10 @@ pub struct Options {
     #[arg(short, long, alias = "native", required = false, required_unless_present = "pack", default_value = "")]
     #[arg(hide_default_value = true, help_heading = "Model")]
     pub model: String,
-    /// The model's encoder of pictures: a GGUF file, `hf:owner/repo[:quant]` or `synth:preset`
+    /// The model's encoder of images: a GGUF file, `hf:owner/repo[:quant]` or `synth:preset`
     #[arg(long, value_name = "MMPROJ", help_heading = "Model")]
     pub mmproj: Option<String>,
-    /// Scale pictures down to at most this many tokens; by default 4096
+    /// Scale images down to at most this many tokens; by default 4096
     #[arg(long, value_name = "N", help_heading = "Model")]
     pub image_max_tokens: Option<usize>,
     /// Where the model runs
@@ -49,7 +49,7 @@ pub struct Options {
     /// Keep this many cells of KV in VRAM, and the rest in RAM
     #[arg(long, value_name = "N", help_heading = "KV cache")]
     pub kv_resident: Option<Count>,
-    /// A cap on all that the process takes on the card, CUDA's own context included
+    /// A cap on all that the process takes on the card, the driver's own context included
     #[arg(long, value_name = "N", help_heading = "Memory")]
     pub vram_budget_mib: Option<usize>,
     /// VRAM to leave free for other programs; by default 512, or 0 with a budget
@@ -58,6 +58,9 @@ pub struct Options {
     /// The share of the GPU's misses that the CPU computes
     #[arg(long, value_name = "auto|P%", default_value_t, help_heading = "Memory")]
     pub cpu_share: Auto<Percent>,
+    /// How a decode step meets experts that VRAM lacks; by default whole, but cut under Windows or with experts on disk
+    #[arg(long, value_name = "auto|whole|cut", default_value_t, help_heading = "Memory")]
+    pub decode_step: Auto<DecodeStep>,
     /// Experts in VRAM: slots in all, or a share
     #[arg(long, value_name = "auto|N|P%", default_value_t, help_heading = "Memory")]
     pub expert_cache: Auto<ExpertCache>,
@@ -77,28 +80,28 @@ pub struct Options {
     #[arg(long, value_name = "auto|N", default_value_t, help_heading = "Model")]
     pub prefill: Auto<Count>,
     /// Drafts a step from the model's MTP block (0 to 7), or a side file that holds the block
-    #[arg(long, value_name = "auto|N|FILE", default_value_t, help_heading = "Drafts")]
+    #[arg(long, value_name = "auto|N|FILE", default_value_t, help_heading = "Speculative decoding")]
     pub mtp: Auto<Mtp>,
     /// Tokens verified a step, the known one included (1 to 8); with no MTP block, drafts come from the prompt
-    #[arg(long, value_name = "N", help_heading = "Drafts")]
+    #[arg(long, value_name = "N", help_heading = "Speculative decoding")]
     pub spec: Option<usize>,
     /// Stop drafting at a token that the MTP block gives less than this probability
-    #[arg(long, value_name = "P", help_heading = "Drafts")]
+    #[arg(long, value_name = "P", help_heading = "Speculative decoding")]
     pub spec_min_p: Option<f32>,
     /// Draft nothing, and do not load the MTP block
-    #[arg(long, help_heading = "Drafts")]
+    #[arg(long, help_heading = "Speculative decoding")]
     pub no_draft: bool,
     /// Requests answered at once; by default 1
     #[arg(long, value_name = "N", help_heading = "Model")]
     pub parallel: Option<usize>,
     /// RAM for checkpoints and parked conversations; by default up to 4096 of what the experts leave
-    #[arg(long, value_name = "N", help_heading = "Conversations")]
+    #[arg(long, value_name = "N", help_heading = "Prefix cache")]
     pub park_mib: Option<usize>,
     /// Also park conversations in this folder, where they outlive the process
-    #[arg(long, value_name = "DIR", help_heading = "Conversations")]
+    #[arg(long, value_name = "DIR", help_heading = "Prefix cache")]
     pub park_dir: Option<PathBuf>,
     /// The most that the folder of parked conversations may hold; by default 16384
-    #[arg(long, value_name = "N", help_heading = "Conversations")]
+    #[arg(long, value_name = "N", help_heading = "Prefix cache")]
     pub park_disk_mib: Option<usize>,
     /// How a model's n-gram table is read; by default direct, which keeps none of it in the process
     #[arg(long, value_name = "direct|mmap|ram", help_heading = "Memory")]
@@ -157,7 +160,7 @@ impl Options {
             refuse!("--park-disk-mib needs --park-dir, the folder that it limits");
         }
         if self.image_max_tokens.is_some() && self.mmproj.is_none() {
-            refuse!("--image-max-tokens needs --mmproj, the encoder of pictures");
+            refuse!("--image-max-tokens needs --mmproj, the encoder of images");
         }
         self.check_conflicts()
     }

@@ -5,9 +5,11 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::fmt::{self, Display, Formatter};
 use std::path::PathBuf;
 use std::str::FromStr;
+use strum::VariantArray;
 
 /// Where the model runs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, VariantArray)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Device {
     /// An NVIDIA GPU if there is one, else the CPU.
@@ -58,7 +60,8 @@ pub enum Mtp {
 }
 
 /// How a model's n-gram table is read.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, VariantArray)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum PleIo {
     /// Each row from the file, when it is needed.
@@ -68,6 +71,17 @@ pub enum PleIo {
     Mmap,
     /// All of it into RAM, at load.
     Ram,
+}
+
+/// How a decode step on a GPU meets the experts that VRAM lacks. Both forms give the same logits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, VariantArray)]
+#[strum(serialize_all = "lowercase")]
+#[non_exhaustive]
+pub enum DecodeStep {
+    /// The step is one submission, in which the GPU waits briefly for the host at each miss.
+    Whole,
+    /// The step is cut at each router, and the GPU never waits for the host.
+    Cut,
 }
 
 impl<T> Auto<T> {
@@ -92,16 +106,17 @@ impl From<usize> for Auto<Count> {
     }
 }
 
+/// The value of this name, in either case.
+fn named<T: VariantArray + Display + Copy>(text: &str) -> Option<T> {
+    T::VARIANTS.iter().copied().find(|value| text.trim().eq_ignore_ascii_case(&value.to_string()))
+}
+
 impl FromStr for Device {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match text.trim().to_lowercase().as_str() {
-            "auto" => Ok(Self::Auto),
-            "cpu" => Ok(Self::Cpu),
-            "cuda" | "gpu" => Ok(Self::Cuda),
-            _ => Err(format!("unknown device `{text}`; the devices are auto, cpu and cuda")),
-        }
+        let found = named(text).or(text.trim().eq_ignore_ascii_case("gpu").then_some(Self::Cuda));
+        found.ok_or_else(|| format!("unknown device `{text}`; the devices are auto, cpu and cuda"))
     }
 }
 
@@ -171,22 +186,16 @@ impl FromStr for PleIo {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let found = [Self::Direct, Self::Mmap, Self::Ram]
-            .into_iter()
-            .find(|mode| text.trim().eq_ignore_ascii_case(&mode.to_string()));
-        found.ok_or_else(|| format!("`{text}` is no way to read an n-gram table; the ways are direct, mmap and ram"))
+        named(text)
+            .ok_or_else(|| format!("`{text}` is no way to read an n-gram table; the ways are direct, mmap and ram"))
     }
 }
 
-impl Display for PleIo {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        f.pad(["direct", "mmap", "ram"][*self as usize])
-    }
-}
+impl FromStr for DecodeStep {
+    type Err = String;
 
-impl Display for Device {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        f.pad(["auto", "cpu", "cuda"][*self as usize])
+    fn from_str(text: &str) -> Result<Self, String> {
+        named(text).ok_or_else(|| format!("`{text}` is no form of decode step; give whole, cut"))
     }
 }
 

@@ -1,8 +1,8 @@
 //! What the options ask of drafts.
 
 use crate::error::refuse;
-use crate::models::Model;
 use crate::{Options, Result};
+use strata_models::Model;
 use strata_ops::{MAX_DECODE_ROWS, MAX_WINDOW};
 
 /// How many tokens are drafted. They come from the MTP block if it is loaded, and from the prompt if not.

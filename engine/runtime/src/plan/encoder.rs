@@ -1,14 +1,14 @@
-//! The plan of the pictures' encoder. It has a backend of its own, which takes a whole picture as one chunk.
+//! The plan of the images' encoder. It has a backend of its own, which takes a whole image as one chunk.
 
 use crate::KvFormat;
-use crate::models::vision::{MERGE, Vision};
-use strata_cuda::Gpu;
+use strata_gpu::Gpu;
+use strata_models::vision::{MERGE, Vision};
 use strata_ops::kv::{PAGE_CELLS, PageLayout};
 use strata_ops::{Limits, Program};
 
 pub(crate) struct EncoderLayout {
     pub(crate) limits: Limits,
-    /// With a GPU, the room for the largest picture's activations.
+    /// With a GPU, the room for the largest image's activations.
     pub(crate) arena_bytes: usize,
     pub(super) vram_bytes: usize,
     pub(super) ram_bytes: usize,
@@ -20,12 +20,12 @@ impl EncoderLayout {
         let rows = (MERGE * MERGE * tokens).next_multiple_of(PAGE_CELLS);
         let (kv, kv_pages) = (KvFormat::F16, rows / PAGE_CELLS);
         let limits = Limits { sequences: 1, context: rows, kv, kv_pages, chunk: rows, span: rows, decode_rows: 0 };
-        // A batch has about one picture's rows, and cuts through two more. Each other sequence may wait within one.
+        // A batch has about one image's rows, and cuts through two more. Each other sequence may wait within one.
         let embeddings = (2 + sequences) * tokens.max(PAGE_CELLS) * vision.model_width();
         let held = size_of::<f32>() * (embeddings + vision.table.rows() * vision.table.columns());
         let (vram_bytes, ram, arena_bytes) = match gpu {
             Some(gpu) => {
-                let [own, bare] = [program, &Program::default()].map(|of| strata_cuda::footprint(of, &limits, gpu));
+                let [own, bare] = [program, &Program::default()].map(|of| strata_gpu::footprint(of, &limits, gpu));
                 // It has no cache, but even an empty page takes a few bytes.
                 let arena = own.workspace + kv_pages * PageLayout::new(program, kv).bytes;
                 // The context and the driver's RAM are counted with the model.

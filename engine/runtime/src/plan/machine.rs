@@ -1,10 +1,11 @@
 //! What the machine has.
 
 use super::mib;
-use crate::Device;
+use crate::devices::{self, Found};
+use crate::{Device, Result};
 use std::fmt::{self, Display, Formatter};
 use strata_cpu::Isa;
-use strata_cuda::Gpu;
+use strata_gpu::Gpu;
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
 /// Stands for the available RAM on a system that does not tell.
@@ -21,16 +22,23 @@ pub struct Machine {
     /// The `RAM_GB` variable.
     pub(crate) ram_gb: Option<String>,
     /// The GPU, or why there is none.
-    pub(crate) gpu: Result<Gpu, String>,
+    pub(crate) gpu: std::result::Result<Gpu, String>,
 }
 
 impl Machine {
     /// Looks at this machine. It takes nothing on the GPU.
     pub fn probe() -> Self {
-        Self::probe_for(Device::Auto)
+        Self::with(&devices::find(Device::Auto))
     }
 
-    pub(crate) fn probe_for(device: Device) -> Self {
+    /// Compiles a kernel for its GPU, runs it, and checks the results. It gives `None` if there is no GPU.
+    pub fn test_gpu(&self) -> Option<Result<()>> {
+        let device = self.gpu.as_ref().ok().and_then(|_| devices::find_uncached().ok())?;
+        Some(strata_gpu::self_test(&device).map_err(Into::into))
+    }
+
+    /// This machine, with this GPU.
+    pub(crate) fn with(gpu: &Found) -> Self {
         let wanted = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
         let system = System::new_with_specifics(wanted.with_cpu(CpuRefreshKind::nothing())).ok();
         let cpu = system.as_ref().and_then(|system| system.cpus().first());
@@ -42,10 +50,7 @@ impl Machine {
             available: system.as_ref().map_or(ASSUMED_RAM, |system| system.available_memory() as usize),
             cgroup_room: strata_system::cgroup_room(),
             ram_gb: std::env::var_os("RAM_GB").map(|value| value.to_string_lossy().into()),
-            gpu: match device {
-                Device::Cpu => Err("--device is cpu".into()),
-                _ => strata_cuda::probe().map_err(|why| why.to_string()),
-            },
+            gpu: gpu.as_ref().map(|device| device.gpu().clone()).map_err(String::clone),
         }
     }
 }
@@ -61,8 +66,8 @@ impl Display for Machine {
         match &self.gpu {
             Ok(gpu) => {
                 let [free, total] = [gpu.free_bytes, gpu.total_bytes].map(mib);
-                writeln!(f, "\nGPU       {}, sm_{}, {free:.0} of {total:.0} MiB free", gpu.name, gpu.arch)?;
-                writeln!(f, "NVRTC     {}", gpu.nvrtc)
+                writeln!(f, "\nGPU       {}, {free:.0} of {total:.0} MiB free", gpu.name)?;
+                writeln!(f, "kernels   {}", gpu.toolchain)
             }
             Err(why) => writeln!(f, "\nGPU       none is used, so models run on the CPU: {why}"),
         }

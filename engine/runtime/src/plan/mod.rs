@@ -14,7 +14,7 @@ pub(crate) use self::drafts::Drafting;
 pub use self::machine::Machine;
 pub(crate) use self::planner::{Layout, Target};
 use crate::files::Files;
-use crate::{Device, KvFormat, Options, Result};
+use crate::{Device, KvFormat, Options, Result, devices};
 use serde::Serialize;
 
 pub(crate) const MIB: usize = 1 << 20;
@@ -49,7 +49,7 @@ pub struct Plan {
     pub max_drafts: usize,
     /// Whether the MTP block is loaded.
     pub mtp: bool,
-    /// The most tokens that a picture takes, if the model takes pictures.
+    /// The most tokens that an image takes, if the model takes images.
     pub image_max_tokens: Option<usize>,
     /// VRAM in all, with a GPU.
     pub vram_mib: f64,
@@ -96,7 +96,7 @@ impl Plan {
     /// VRAM budget, it needs no GPU.
     pub fn new(options: &Options) -> Result<Self> {
         options.check()?;
-        Ok(Layout::new(&Files::outline(options)?, options, &Machine::probe_for(options.device))?.plan)
+        Ok(Layout::new(&Files::outline(options)?, options, &Machine::with(&devices::find(options.device)))?.plan)
     }
 }
 

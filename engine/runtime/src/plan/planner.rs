@@ -3,9 +3,9 @@
 use super::encoder::EncoderLayout;
 use super::{Drafting, Machine, MemoryPart, Plan, mib};
 use crate::error::refuse;
-use crate::models::Model;
 use crate::{Count, Device, Error, KvFormat, Options, Result};
-use strata_cuda::Gpu;
+use strata_gpu::Gpu;
+use strata_models::Model;
 use strata_ops::experts::ExpertTable;
 use strata_ops::kv::{PAGE_CELLS, PageLayout};
 use strata_ops::{Limits, MAX_DECODE_ROWS, MAX_WINDOW, Op};
@@ -27,7 +27,7 @@ pub(crate) struct Layout {
     pub(crate) encoder: Option<EncoderLayout>,
     pub(crate) drafting: Drafting,
     pub(crate) park_bytes: usize,
-    /// Whether some experts come over the bus or from disk.
+    /// Whether some experts come over PCIe or from disk.
     pub(crate) streams: bool,
     /// The least distance between two checkpoints.
     pub(crate) checkpoint_spacing: usize,
@@ -36,7 +36,7 @@ pub(crate) struct Layout {
 /// The backend, and what only it is told.
 pub(crate) enum Target {
     Cpu,
-    Cuda { arena_bytes: usize, most_slots: usize, kv_vram_pages: usize },
+    Gpu { arena_bytes: usize, most_slots: usize, kv_vram_pages: usize },
 }
 
 /// The inputs of a plan, and what has been said about it so far.
@@ -48,7 +48,7 @@ pub(super) struct Planner<'a> {
     pub(super) sequences: usize,
     pub(super) threads: usize,
     drafting: Drafting,
-    /// What the encoder of pictures takes.
+    /// What the encoder of images takes.
     pub(super) encoder: MemoryPart,
     pub(super) notes: Vec<String>,
     pub(super) warnings: Vec<String>,
@@ -82,7 +82,7 @@ impl Layout {
             sequences,
             threads: options.threads.unwrap_or(machine.cores),
             drafting: Drafting::new(model, options, sequences)?,
-            encoder: MemoryPart::new("picture encoder, with its workspace", 0, 0),
+            encoder: MemoryPart::new("image encoder, with its workspace", 0, 0),
             notes: Vec::new(),
             warnings: model
                 .unread_keys
@@ -188,6 +188,7 @@ impl Planner<'_> {
             ("--cap", options.slots_per_layer().is_some()),
             ("--resident-budget-gib", options.resident_budget_gib.is_some()),
             ("--cpu-share", options.cpu_share.given().is_some()),
+            ("--decode-step", options.decode_step.given().is_some()),
             ("--expert-profile", options.expert_profile.is_some()),
         ];
         for (name, _) in given.into_iter().filter(|&(_, given)| given && self.experts.total() == 0) {
@@ -257,9 +258,9 @@ fn weight_bytes_per_token(model: &Model) -> usize {
     let always = stage.ops().flat_map(Op::matrices).chain(stage.head.iter().map(|head| &head.matrix));
     let routed = stage.ops().filter_map(|op| match op {
         Op::Experts(op) => {
-            Some(op.router.used * [&op.gate, &op.up, &op.down].map(|s| s.matrix(0).data().len()).iter().sum::<usize>())
+            Some(op.router.used * [&op.gate, &op.up, &op.down].map(|s| s.matrix(0).bytes()).iter().sum::<usize>())
         }
         _ => None,
     });
-    always.map(|matrix| matrix.data().len()).chain(routed).sum()
+    always.map(|matrix| matrix.bytes()).chain(routed).sum()
 }

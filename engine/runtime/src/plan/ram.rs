@@ -65,7 +65,7 @@ impl Planner<'_> {
             )));
         }
         if let (Some(ngrams), 0) = (&self.model.ngrams, table) {
-            let (size, mode) = (mib(ngrams.table.data().len()), self.options.ple_io.unwrap_or_default());
+            let (size, mode) = (mib(ngrams.table.bytes()), self.options.ple_io.unwrap_or_default());
             self.notes.push(format!("the n-gram table of {size:.0} MiB stays in the file, with --ple-io {mode}"));
         }
         Ok(Budget { bytes: bytes.saturating_sub(self.program_bytes() + table), ceiling: ceiling - table })
@@ -74,7 +74,7 @@ impl Planner<'_> {
     /// The n-gram table, if it was asked for in RAM.
     fn table_bytes(&self) -> usize {
         let loaded = self.model.ngrams.as_ref().filter(|_| self.options.ple_io == Some(PleIo::Ram));
-        loaded.map_or(0, |ngrams| ngrams.table.data().len())
+        loaded.map_or(0, |ngrams| ngrams.table.bytes())
     }
 
     /// Code, stacks, the header, the tokenizer, rows of logits, and a state on its way to a checkpoint.
@@ -163,6 +163,7 @@ impl Planner<'_> {
                 .map(|cache| format!("--expert-cache {cache}")),
             options.cpu_share.given().filter(|share| share.0 < 100.0).map(|share| format!("--cpu-share {share}")),
             options.kv_resident.filter(|cells| cells.0 > 0).map(|cells| format!("--kv-resident {cells}")),
+            options.decode_step.given().map(|form| format!("--decode-step {form}")),
         ];
         if let Some(option) = asked.into_iter().flatten().next() {
             let why = self.machine.gpu.as_ref().err().map_or("--device is cpu", String::as_str);

@@ -1,11 +1,11 @@
 //! Plans of full-size models, for machines that are described and not probed.
 
 use super::{Layout, MIB, Machine, Plan};
-use crate::models::{Model, WithMtp};
 use crate::{Device, KvFormat, Options, Result};
 use serde_json::{Value, json};
 use std::sync::LazyLock;
-use strata_cuda::Gpu;
+use strata_gpu::Gpu;
+use strata_models::{Model, WithMtp};
 
 const GIB: usize = 1024 * MIB;
 
@@ -111,7 +111,7 @@ fn a_million_tokens_of_sparse_attention_keep_only_their_index_in_vram() {
 #[test]
 fn an_ngram_table_in_ram_comes_out_of_the_budget() {
     let model = model("synth:qwen3.8-flash-cut", WithMtp::Own);
-    let bytes = model.ngrams.as_ref().unwrap().table.data().len();
+    let bytes = model.ngrams.as_ref().unwrap().table.bytes();
     let with = |machine: &Machine, mode: &str| {
         plan_of(&model, machine, json!({ "ple_io": mode, "ram_gb": 8, "max_context": "4K" }))
     };

@@ -7,7 +7,7 @@ use super::planner::{Placement, Planner, Target, USEFUL_CONTEXT, largest_context
 use super::ram::Budget;
 use super::{MIB, MemoryPart, mib};
 use crate::{Error, ExpertCache, KvFormat, Percent, Result};
-use strata_cuda::{Footprint, Gpu};
+use strata_gpu::{Footprint, Gpu};
 use strata_ops::Limits;
 use strata_ops::kv::{PAGE_CELLS, PageLayout};
 
@@ -15,7 +15,7 @@ const DEFAULT_RESERVE_MIB: usize = 512;
 const CHUNKS: [usize; 7] = [4096, 2048, 1024, 512, 256, 128, 64];
 const MAX_SPAN: usize = 32768;
 
-/// A derived context leaves room for the largest chunk and, where experts cross the bus, for this span. Otherwise all
+/// A derived context leaves room for the largest chunk and, where experts cross PCIe, for this span. Otherwise all
 /// prompts would be slow for the sake of tokens that few use.
 const BRISK_SPAN: usize = 16384;
 
@@ -57,7 +57,7 @@ impl Card<'_> {
         // Every step scores the whole of an index, so that stays in VRAM.
         let kv_ram = (limits.kv_pages - kv_vram_pages) * (page.bytes - page.index_bytes);
         Sizes {
-            footprint: strata_cuda::footprint(&self.planner.model.program, &limits, self.gpu),
+            footprint: strata_gpu::footprint(&self.planner.model.program, &limits, self.gpu),
             encoder: self.planner.encoder.clone(),
             kv_vram_pages,
             kv_vram: limits.kv_pages * page.bytes - kv_ram,
@@ -97,7 +97,7 @@ impl Card<'_> {
         self.sizes(self.planner.limits(context, kv, self.planner.given_chunk().unwrap_or(chunk)))
     }
 
-    /// The largest chunk that fits, with the longest span if experts must cross the bus.
+    /// The largest chunk that fits, with the longest span if experts must cross PCIe.
     fn best(&self, context: usize) -> Option<Sizes> {
         let chunks = CHUNKS.into_iter().map(|chunk| self.with_chunk(context, self.planner.options.kv, chunk));
         let mut best = chunks.into_iter().find(|sizes| self.fits(sizes))?;
@@ -174,7 +174,7 @@ impl Planner<'_> {
         let slots = self.experts.bytes_of(vram_slots);
         let Footprint { context, weights, state, scratch, graphs, host, .. } = sizes.footprint;
         let memory = vec![
-            MemoryPart::new("CUDA context, host buffers", context, host),
+            MemoryPart::new("driver's context, host buffers", context, host),
             MemoryPart::new(self.weights_name(), weights, 0),
             MemoryPart::new(self.state_name(), state, 0),
             MemoryPart::new("scratch", scratch, 0),
@@ -183,7 +183,7 @@ impl Planner<'_> {
             MemoryPart::new("KV cache", sizes.kv_vram, sizes.kv_ram),
             MemoryPart::new("prompt workspace, beyond what it borrows", arena_bytes - sizes.kv_vram - slots, 0),
         ];
-        let target = Target::Cuda { arena_bytes, most_slots, kv_vram_pages: sizes.kv_vram_pages };
+        let target = Target::Gpu { arena_bytes, most_slots, kv_vram_pages: sizes.kv_vram_pages };
         Ok(Placement { limits: sizes.limits, target, memory, vram_slots, all_in_vram })
     }
 

@@ -3,14 +3,14 @@
 use super::scores::shared;
 use super::task::guarded;
 use super::{Active, Job, Scheduler, Task};
-use crate::conversations::{Arrival, Start, stops};
+use crate::conversations::{Restore, Start, checkpoint_positions};
 use crate::{Result, Token};
 use std::time::{Duration, Instant};
 
 impl Scheduler {
     /// Whether a conversation is on its way to or from disk. No other request is admitted meanwhile.
     pub(super) fn waits_for_disk(&self) -> bool {
-        self.arriving.is_some() || self.conversations.is_writing()
+        self.restoring.is_some() || self.conversations.is_writing()
     }
 
     pub(super) fn admit(&mut self) {
@@ -34,8 +34,8 @@ impl Scheduler {
                 Ok(())
             };
             guarded("parking a conversation", write).unwrap_or_else(|error| tracing::warn!("{error}"));
-            if let Some((task, arrival)) = self.arriving.take() {
-                self.proceed(task, arrival);
+            if let Some((task, restore)) = self.restoring.take() {
+                self.proceed(task, restore);
             }
             if started.elapsed() >= time {
                 break;
@@ -50,23 +50,23 @@ impl Scheduler {
             return self.close(task);
         }
         if let (Some(alternatives), true) = (task.request.prompt_logprobs, task.request.cache_prompt) {
-            task.scores = self.scores.known(&task.pictures.marked(&task.request.tokens), alternatives);
+            task.scores = self.scores.known(&task.images.marked(&task.request.tokens), alternatives);
         }
-        let arrival = self.conversations.begin(reusable(&task));
-        self.proceed(task, arrival);
+        let restore = self.conversations.begin(reusable(&task));
+        self.proceed(task, restore);
     }
 
-    fn proceed(&mut self, mut task: Task, mut arrival: Arrival) {
+    fn proceed(&mut self, mut task: Task, mut restore: Restore) {
         let ready = guarded("the engine", || {
-            let start = self.conversations.proceed(&mut *self.backend, &mut arrival)?;
+            let start = self.conversations.proceed(&mut *self.backend, &mut restore)?;
             start.map(|start| self.fork(&task, start)).transpose()
         });
         match ready {
-            Ok(None) => self.arriving = Some((task, arrival)),
+            Ok(None) => self.restoring = Some((task, restore)),
             Ok(Some(start)) => self.start(task, start),
             Err(error) => {
-                self.free(arrival.slot(), None);
-                self.conversations.abandon(arrival);
+                self.free(restore.slot(), None);
+                self.conversations.abandon(restore);
                 self.shared.stats().queued -= 1;
                 task.outcome = Some(Err(error));
                 self.close(task);
@@ -79,7 +79,7 @@ impl Scheduler {
         let Some(prompt) = reusable(task) else { return Ok(start) };
         let donors = self.active.iter().filter(|active| active.task.request.cache_prompt && !active.task.is_over());
         let offers = donors.map(|Active { task, slot, prompt: read, .. }| {
-            (shared(&task.pictures.marked(&task.request.tokens[..*read]), &prompt[..prompt.len() - 1]), *slot)
+            (shared(&task.images.marked(&task.request.tokens[..*read]), &prompt[..prompt.len() - 1]), *slot)
         });
         let Some((shared, donor)) = offers.max() else { return Ok(start) };
         self.conversations.fork(&mut *self.backend, start, donor, shared)
@@ -89,7 +89,8 @@ impl Scheduler {
         let (request, mut checkpoints) = (&task.request, Vec::new());
         if request.cache_prompt && self.conversations.takes_checkpoints() {
             let (length, span) = (request.tokens.len(), self.layout.limits.span);
-            checkpoints = stops(&start, length, &request.boundaries, span, self.layout.checkpoint_spacing);
+            checkpoints =
+                checkpoint_positions(&start, length, &request.boundaries, span, self.layout.checkpoint_spacing);
         }
         task.summary.cached_tokens = start.position;
         let mut stats = self.shared.stats();
@@ -99,12 +100,12 @@ impl Scheduler {
         drop(stats);
         task.report(start.position);
         let Start { slot, position: held, prompt, .. } = start;
-        self.active.push(Active { task, slot, held, prompt, stops: checkpoints.into() });
+        self.active.push(Active { task, slot, held, prompt, checkpoints: checkpoints.into() });
     }
 }
 
 /// The start of a prompt, up to the first token whose logits are needed.
-fn reusable(Task { request, pictures, scores, .. }: &Task) -> Option<Vec<Token>> {
+fn reusable(Task { request, images, scores, .. }: &Task) -> Option<Vec<Token>> {
     let length = if request.prompt_logprobs.is_some() { scores.len() + 1 } else { request.tokens.len() };
-    request.cache_prompt.then(|| pictures.marked(&request.tokens[..length]))
+    request.cache_prompt.then(|| images.marked(&request.tokens[..length]))
 }

@@ -15,7 +15,7 @@ impl Active {
     /// Rows that start `ahead` of what the slot holds. All but the first may be taken back.
     fn piece(&self, ahead: usize, rows: usize) -> Piece<'_> {
         let segment = Segment { slot: self.slot, position: self.held + ahead, rows, tentative: rows - 1 };
-        Piece { segment, tokens: &self.task.request.tokens, pictures: &self.task.pictures }
+        Piece { segment, tokens: &self.task.request.tokens, images: &self.task.images }
     }
 }
 

@@ -1,12 +1,12 @@
-//! Running a batch, with the rows that the runtime makes for it: n-grams, rotary positions and pictures.
+//! Running a batch, with the rows that the runtime makes for it: n-grams, rotary positions and images.
 
 use super::Scheduler;
 use super::task::guarded;
-use crate::models::vision::{AXES, GROUP_SIZES};
+use crate::images::Images;
 use crate::ngram_table::Rows;
-use crate::pictures::Pictures;
 use crate::{Result, Token};
 use std::ops::Range;
+use strata_models::vision::{AXES, GROUP_SIZES};
 use strata_ops::{Batch, BatchKind, Buffer, Feed, Inspection, Segment, StageId};
 
 /// A segment, and the sequence that it continues.
@@ -14,7 +14,7 @@ pub(super) struct Piece<'a> {
     pub(super) segment: Segment,
     /// The sequence's tokens. For the main pass they reach the segment at least.
     pub(super) tokens: &'a [Token],
-    pub(super) pictures: &'a Pictures,
+    pub(super) images: &'a Images,
 }
 
 struct Inputs<'a> {
@@ -24,12 +24,12 @@ struct Inputs<'a> {
 }
 
 impl Inputs<'_> {
-    /// The pictures of a row's sequence, and the row's cell in it.
-    fn locate(&self, mut row: usize) -> (&Pictures, usize) {
-        for Piece { segment, pictures, .. } in self.pieces {
+    /// The images of a row's sequence, and the row's cell in it.
+    fn locate(&self, mut row: usize) -> (&Images, usize) {
+        for Piece { segment, images, .. } in self.pieces {
             match row.checked_sub(segment.rows) {
                 Some(later) => row = later,
-                None => return (pictures, segment.position + row),
+                None => return (images, segment.position + row),
             }
         }
         unreachable!("the row is the batch's")
@@ -41,17 +41,17 @@ impl Feed for Inputs<'_> {
         if Some(buffer) != self.positions {
             return self.ngrams.as_ref().expect("only n-grams are fed besides").fill(buffer, rows, stride, out);
         }
-        for ((pictures, cell), out) in rows.map(|row| self.locate(row)).zip(out.chunks_mut(stride)) {
+        for ((images, cell), out) in rows.map(|row| self.locate(row)).zip(out.chunks_mut(stride)) {
             for (bits, axes) in out.as_chunks_mut::<AXES>().0.iter_mut().take(GROUP_SIZES).enumerate() {
-                *axes = pictures.rotary(cell >> bits << bits).map(|position| position as f32);
+                *axes = images.rotary(cell >> bits << bits).map(|position| position as f32);
             }
         }
         Ok(())
     }
 
     fn embedding(&self, row: usize) -> Option<&[f32]> {
-        let (pictures, cell) = self.locate(row);
-        pictures.embedding(cell)
+        let (images, cell) = self.locate(row);
+        images.embedding(cell)
     }
 }
 
@@ -81,12 +81,12 @@ impl Scheduler {
         tokens: &[Token],
         work: impl FnOnce(Inspection) -> strata_ops::Result<T>,
     ) -> Result<T> {
-        let arrival = self.conversations.begin(None);
-        let slot = arrival.slot();
+        let restore = self.conversations.begin(None);
+        let slot = restore.slot();
         let result = guarded("the engine", || {
-            self.conversations.complete(&mut *self.backend, arrival)?;
+            self.conversations.complete(&mut *self.backend, restore)?;
             let segment = Segment { slot, position: 0, rows: tokens.len(), tentative: 0 };
-            let pieces = [Piece { segment, tokens, pictures: &Pictures::default() }];
+            let pieces = [Piece { segment, tokens, images: &Images::default() }];
             let ngrams = self.ngram_table.as_ref().map(|table| table.feed([[&[], tokens]]));
             let feed = &Inputs { pieces: &pieces, positions: self.model.positions, ngrams };
             let (program, limits, stage) = (&self.model.program, &self.layout.limits, self.model.passes.main);

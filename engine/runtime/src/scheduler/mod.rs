@@ -9,17 +9,14 @@ mod feed;
 mod prompt;
 mod scores;
 mod task;
-#[cfg(test)]
-mod tests;
 
 use self::scores::ScoreCache;
 pub(crate) use self::task::Task;
 use self::task::guarded;
-use crate::conversations::{Arrival, Conversations, Disk, History};
+use crate::conversations::{Conversations, Disk, History, Restore};
 use crate::drafts::Pacer;
-use crate::models::Model;
+use crate::images::Encoder;
 use crate::ngram_table::NgramTable;
-use crate::pictures::Encoder;
 use crate::plan::Layout;
 use crate::{Error, ExpertStats, OpTime, Result, Stats, Token};
 use std::collections::VecDeque;
@@ -27,6 +24,7 @@ use std::ops::Range;
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
+use strata_models::Model;
 use strata_ops::kv::PAGE_CELLS;
 use strata_ops::{Backend, Choice};
 use strata_system::MappedFile;
@@ -73,7 +71,7 @@ struct Active {
     /// Where the last prompt among them ends. Until a batch is read, that is the earlier turn's.
     prompt: usize,
     /// The checkpoints still to save.
-    stops: VecDeque<usize>,
+    checkpoints: VecDeque<usize>,
 }
 
 impl Active {
@@ -81,8 +79,8 @@ impl Active {
         self.held < self.task.summary.prompt_tokens
     }
 
-    fn is_at_a_stop(&self) -> bool {
-        self.stops.front() == Some(&self.held)
+    fn is_at_a_checkpoint(&self) -> bool {
+        self.checkpoints.front() == Some(&self.held)
     }
 }
 
@@ -99,7 +97,7 @@ pub(crate) struct Scheduler {
     pacers: Vec<Pacer>,
     queue: VecDeque<Job>,
     /// The request whose slot is being emptied to disk, or filled from there.
-    arriving: Option<(Task, Arrival)>,
+    restoring: Option<(Task, Restore)>,
     active: Vec<Active>,
     /// What the disk gets of the next turn.
     disk_time: Duration,
@@ -136,7 +134,7 @@ impl Scheduler {
             layout,
             end_tokens,
             queue: VecDeque::new(),
-            arriving: None,
+            restoring: None,
             active: Vec::new(),
             disk_time: Duration::ZERO,
             shared,
@@ -178,8 +176,9 @@ impl Scheduler {
 
     /// The choices of some rows of the last batch, if they can be trusted.
     fn head(&mut self, rows: Range<usize>) -> Result<Vec<Choice>> {
-        let choices = self.backend.head(rows)?;
-        self.shared.check_files().map(|()| choices)
+        // The batch has read all that it takes from the files, and a GPU is still at work, so this costs it no time.
+        self.shared.check_files()?;
+        Ok(self.backend.head(rows)?)
     }
 
     fn turn(&mut self) {
@@ -215,7 +214,7 @@ impl Scheduler {
         let ended: Vec<_> = self.active.extract_if(.., |active| over(&active.task)).collect();
         for Active { task, slot, held, prompt, .. } in ended {
             let keep = task.request.cache_prompt && !matches!(task.outcome, Some(Err(_)));
-            let history = keep.then(|| History { tokens: task.pictures.marked(&task.request.tokens[..held]), prompt });
+            let history = keep.then(|| History { tokens: task.images.marked(&task.request.tokens[..held]), prompt });
             self.free(slot, history);
             closed.push(task);
         }

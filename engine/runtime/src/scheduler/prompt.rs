@@ -4,7 +4,7 @@ use super::feed::Piece;
 use super::task::{Ends, check_finite, guarded};
 use super::{Active, Scheduler};
 use crate::drafts::Pacer;
-use crate::pictures::Pictures;
+use crate::images::Images;
 use crate::{Finish, Result, Token};
 use std::ops::{ControlFlow, Range};
 use strata_ops::kv::PAGE_CELLS;
@@ -19,8 +19,9 @@ impl Scheduler {
     /// Reads one batch for the request that has waited longest for one. A checkpoint takes RAM, so it waits until the
     /// disk is done.
     pub(super) fn read_a_prompt(&mut self) {
-        let must_wait =
-            |active: &Active| self.waits_for_disk() && (active.is_at_a_stop() || self.conversations.is_overfull());
+        let must_wait = |active: &Active| {
+            self.waits_for_disk() && (active.is_at_a_checkpoint() || self.conversations.is_overfull())
+        };
         let is_due = |active: &&Active| active.is_reading() && !active.task.is_over() && !must_wait(active);
         let slot = self.active.iter().find(is_due).map(|active| active.slot);
         self.work_on(|active| Some(active.slot) == slot, |this, batch| this.read(&mut batch[0]));
@@ -28,8 +29,8 @@ impl Scheduler {
 
     fn read(&mut self, active: &mut Active) -> Result<()> {
         self.pacers.iter_mut().for_each(Pacer::interrupted);
-        if active.is_at_a_stop() {
-            active.stops.pop_front();
+        if active.is_at_a_checkpoint() {
+            active.checkpoints.pop_front();
             self.conversations.checkpoint(&mut *self.backend, active.slot, active.held)?;
             if self.conversations.is_overfull() {
                 return Ok(());
@@ -40,14 +41,14 @@ impl Scheduler {
         let rows = if self.active.iter().all(Active::is_reading) { limits.span } else { limits.chunk };
         // A row that is scored costs a pass through the head, and a request can be cancelled only between batches.
         let rows = if task.request.prompt_logprobs.is_some() { limits.chunk } else { rows };
-        let rows = self.encoder.as_ref().map_or(rows, |encoder| rows.min(task.pictures.reach(active.held, encoder)));
+        let rows = self.encoder.as_ref().map_or(rows, |encoder| rows.min(task.images.reach(active.held, encoder)));
         let length = task.summary.prompt_tokens;
-        let range = active.held..batch_end(active.held, active.stops.front().copied().unwrap_or(length), rows);
+        let range = active.held..batch_end(active.held, active.checkpoints.front().copied().unwrap_or(length), rows);
         if let Some(encoder) = &mut self.encoder {
-            task.pictures.prepare(&range, encoder)?;
+            task.images.prepare(&range, encoder)?;
         }
-        self.run_rows(BatchKind::Prompt, active.slot, &task.request.tokens, &task.pictures, range.clone())?;
-        task.pictures.release(range.end);
+        self.run_rows(BatchKind::Prompt, active.slot, &task.request.tokens, &task.images, range.clone())?;
+        task.images.release(range.end);
         (active.held, active.prompt) = (range.end, range.end);
         self.shared.stats().prompt_tokens += range.len() as u64;
         if let Some(alternatives) = task.request.prompt_logprobs {
@@ -81,11 +82,11 @@ impl Scheduler {
         kind: BatchKind,
         slot: usize,
         tokens: &[Token],
-        pictures: &Pictures,
+        images: &Images,
         range: Range<usize>,
     ) -> Result<()> {
         let segment = Segment { slot, position: range.start, rows: range.len(), tentative: 0 };
-        self.run_pass(self.model.passes.main, kind, &[Piece { segment, tokens, pictures }], &tokens[range])
+        self.run_pass(self.model.passes.main, kind, &[Piece { segment, tokens, images }], &tokens[range])
     }
 
     /// See [`Engine::logits`](crate::Engine::logits).
@@ -96,11 +97,11 @@ impl Scheduler {
         first: usize,
         mut each: impl FnMut(usize, Vec<f32>) -> ControlFlow<()>,
     ) -> Result<()> {
-        let arrival = self.conversations.begin(None);
-        let slot = arrival.slot();
+        let restore = self.conversations.begin(None);
+        let slot = restore.slot();
         let (span, head_rows) = (self.layout.limits.span, self.layout.limits.decode_rows);
         let scored = guarded("the engine", || {
-            self.conversations.complete(&mut *self.backend, arrival)?;
+            self.conversations.complete(&mut *self.backend, restore)?;
             let mut start = 0;
             while start < tokens.len() {
                 let (kind, end) = if start < prompt {
@@ -108,7 +109,7 @@ impl Scheduler {
                 } else {
                     (BatchKind::Decode, start + 1)
                 };
-                self.run_rows(kind, slot, tokens, &Pictures::default(), start..end)?;
+                self.run_rows(kind, slot, tokens, &Images::default(), start..end)?;
                 for from in (first.max(start)..end).step_by(head_rows) {
                     let choices = self.head(from - start..end.min(from + head_rows) - start)?;
                     for (position, choice) in (from..).zip(choices) {

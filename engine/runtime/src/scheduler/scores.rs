@@ -3,8 +3,7 @@
 //! A reused token has no logits, so the scores of recent prompts are kept, and a prompt reuses no more than those cover.
 
 use super::Scheduler;
-use super::task::{Task, check_finite};
-use crate::sampling::log_probabilities;
+use super::task::{Task, check_finite, scored};
 use crate::{Generated, Result, Token};
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -50,13 +49,6 @@ impl ScoreCache {
     }
 }
 
-/// A token with its log-probability in a row of logits, and the likeliest `alternatives`.
-pub(super) fn scored(id: Token, logits: &[f32], alternatives: usize) -> Generated {
-    let (top, offset) = log_probabilities(logits, alternatives);
-    let logprob = Some((f64::from(logits[id as usize]) - offset) as f32);
-    Generated { id, logprob, top, digest: None, seconds: 0.0 }
-}
-
 impl Scheduler {
     /// Scores the tokens that follow the rows of the last batch, which were the prompt's positions `batch`.
     pub(super) fn score(&mut self, task: &mut Task, batch: &Range<usize>, alternatives: usize) -> Result<()> {
@@ -70,7 +62,7 @@ impl Scheduler {
             }
         }
         if batch.end == tokens.len() && task.request.cache_prompt {
-            self.scores.keep(task.pictures.marked(tokens), alternatives, scores);
+            self.scores.keep(task.images.marked(tokens), alternatives, scores);
         }
         Ok(())
     }

@@ -1,9 +1,9 @@
 //! One request on its way through the engine.
 
-use super::scores::scored;
 use crate::drafts::Lookup;
-use crate::pictures::Pictures;
+use crate::images::Images;
 use crate::sampling::Sampler;
+use crate::sampling::log_probabilities;
 use crate::{Error, Event, Finish, Generated, Request, Result, Summary, Token, hash};
 use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -17,7 +17,7 @@ pub(crate) type Sink = Box<dyn FnMut(Event) -> ControlFlow<()> + Send>;
 pub(crate) struct Task {
     /// Its tokens grow with the answer.
     pub(super) request: Request,
-    pub(super) pictures: Pictures,
+    pub(super) images: Images,
     pub(super) summary: Summary,
     pub(super) lookup: Lookup,
     /// Those of the prompt's tokens that are known so far, from the second on.
@@ -50,7 +50,7 @@ pub(super) fn guarded<T>(what: &str, run: impl FnOnce() -> Result<T>) -> Result<
 }
 
 impl Task {
-    pub(crate) fn new(request: Request, pictures: Pictures, sink: Sink, cancelled: Arc<AtomicBool>) -> Self {
+    pub(crate) fn new(request: Request, images: Images, sink: Sink, cancelled: Arc<AtomicBool>) -> Self {
         let summary = Summary {
             finish: Finish::Cancelled,
             prompt_tokens: request.tokens.len(),
@@ -65,7 +65,7 @@ impl Task {
         let (sampler, submitted) = (Sampler::new(request.sampling.clone(), request.tokens.len()), Instant::now());
         Self {
             request,
-            pictures,
+            images,
             summary,
             lookup: Lookup::default(),
             scores: Vec::new(),
@@ -168,4 +168,11 @@ impl Task {
 pub(super) struct Ends<'a> {
     pub(super) tokens: &'a [Token],
     pub(super) context: usize,
+}
+
+/// A token with its log-probability in a row of logits, and the likeliest `alternatives`.
+pub(super) fn scored(id: Token, logits: &[f32], alternatives: usize) -> Generated {
+    let (top, offset) = log_probabilities(logits, alternatives);
+    let logprob = Some((f64::from(logits[id as usize]) - offset) as f32);
+    Generated { id, logprob, top, digest: None, seconds: 0.0 }
 }

@@ -1,6 +1,6 @@
-//! Every feature on every family. The outcome is the table in `docs/models.md`.
+//! Every feature on every family. The outcome is the table in `docs/reference/architectures.md`.
 
-use crate::pictures::{mmproj, png};
+use crate::images::{mmproj, png};
 use crate::support::*;
 use serde_json::{Value, json};
 use std::collections::HashSet;
@@ -24,7 +24,7 @@ const FEATURES: [(&str, Check); 11] = [
     ("MTP drafts", mtp_drafts),
     ("MTP side file", mtp_side_file),
     ("`--ple-io`", ngram_table),
-    ("Pictures", pictures),
+    ("Images", images),
 ];
 
 /// A prompt of this length crosses every seeded model's window, selection and largest pooled group.
@@ -193,11 +193,11 @@ fn ngram_table(family: &Family) -> bool {
     true
 }
 
-fn pictures(family: &Family) -> bool {
-    // The small models that take pictures are all as wide.
+fn images(family: &Family) -> bool {
+    // The small models that take images are all as wide.
     let mmproj = mmproj("qwen35");
     if let Err(refusal) = family.plan(json!({ "mmproj": mmproj })) {
-        assert_says(&refusal.to_string(), &["--mmproj", "takes no pictures", "qwen35moe, qwen35, qwen4exp"]);
+        assert_says(&refusal.to_string(), &["--mmproj", "takes no images", "qwen35moe, qwen35, qwen4exp"]);
         return false;
     }
     let answers = [64, 512].map(|chunk| {
@@ -228,9 +228,12 @@ fn the_manual_shows_which_family_passes_which_feature() {
         });
         table += &format!("| `{name}` | {} |\n", cells.join(" | "));
     }
-    let mut paragraphs = include_str!("../../../../docs/models.md").split("\n\n");
+    let mut paragraphs = include_str!("../../../../docs/reference/architectures.md").split("\n\n");
     let shown = paragraphs.any(|paragraph| paragraph.trim() == table.trim());
-    assert!(shown && !table.contains("FAILS"), "docs/models.md must have this table, with no failure:\n\n{table}");
+    assert!(
+        shown && !table.contains("FAILS"),
+        "docs/reference/architectures.md must have this table, with no failure:\n\n{table}"
+    );
 }
 
 #[test]

@@ -12,8 +12,8 @@ use super::transcript::{Transcript, role};
 use crate::answer::{Answer, Block, Change, Kind, Outcome, Step};
 use crate::error::{ApiError, Dialect, Result};
 use crate::field::Field;
-use crate::http::{Events, Writer};
 use crate::job::Job;
+use crate::protocol::{Events, Writer};
 use crate::service::Service;
 
 pub fn read(body: &Field, service: &Service) -> Result<(Job, Box<dyn Writer>)> {

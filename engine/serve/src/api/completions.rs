@@ -13,8 +13,8 @@ use super::shapes::{Logprobs, added, finite};
 use crate::answer::{Answer, Kind, Outcome, Step};
 use crate::error::{ApiError, Dialect, Result};
 use crate::field::Field;
-use crate::http::{Events, Writer};
 use crate::job::Job;
+use crate::protocol::{Events, Writer};
 use crate::service::Service;
 
 /// Bounds the tokens that a reply echoes, each with its alternatives. They cost far less time than generated ones.

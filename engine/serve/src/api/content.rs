@@ -79,9 +79,9 @@ fn bytes(field: &Field) -> std::result::Result<Vec<u8>, String> {
 fn picture<'a>(part: &Field<'a>, bytes: std::result::Result<Vec<u8>, String>, service: &Service) -> Part<'a> {
     let reason = match bytes.map(|bytes| Picture::new(0, bytes)) {
         _ if service.engine.plan().image_max_tokens.is_none() => {
-            "a picture, which the model cannot see, as it was loaded without --mmproj".into()
+            "an image, which the model cannot see, as it was loaded without --mmproj".into()
         }
-        Err(problem) => format!("a picture that {problem}"),
+        Err(problem) => format!("an image that {problem}"),
         Ok(picture) => match service.engine.count_tokens(&[], std::slice::from_ref(&picture)) {
             Ok(_) => return Part::Picture(picture),
             Err(error) => error.to_string(),

@@ -6,8 +6,8 @@ use super::shapes::{merged, now, timings};
 use crate::answer::{Answer, Ending, Outcome, new_id};
 use crate::error::Result;
 use crate::field::Field;
-use crate::http::Events;
 use crate::job::Job;
+use crate::protocol::Events;
 use crate::service::Service;
 
 pub struct Envelope {

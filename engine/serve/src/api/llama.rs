@@ -10,8 +10,8 @@ use super::{prompts, sampling};
 use crate::answer::{Answer, Ending, Kind, Outcome, Step};
 use crate::error::{ApiError, Dialect, Result};
 use crate::field::Field;
-use crate::http::{Events, Reader, Writer};
 use crate::job::Job;
+use crate::protocol::{Events, Reader, Writer};
 use crate::service::Service;
 
 /// Bounds the text of tokens in a reply, which can be a hundred times its request.
@@ -83,7 +83,7 @@ pub fn tokenizer_info(service: &Service) -> Value {
 pub fn apply_template(read: Reader, body: &Field, service: &Service) -> Result<String> {
     let prompt = read(body, service)?.0.prompts(service)?.remove(0);
     if !prompt.pictures.is_empty() {
-        return Err(body.get("messages").error("hold a picture, which a prompt's text cannot; use a chat route"));
+        return Err(body.get("messages").error("hold an image, which a prompt's text cannot; use a chat route"));
     }
     Ok(json!({ "prompt": service.tokenizer().decode(&prompt.tokens) }).to_string())
 }

@@ -34,7 +34,7 @@ struct Draft {
 }
 
 impl Draft {
-    /// Texts that follow each other are lines. Nothing is put between a text and a picture.
+    /// Texts that follow each other are lines. Nothing is put between a text and an image.
     fn say(&mut self, text: &str) {
         let shown = if self.message.role == Role::System { &content::unbilled(text) } else { text };
         if !shown.is_empty() || self.message.role != Role::System {
@@ -113,7 +113,7 @@ impl<'s> Transcript<'s> {
                     draft.message.pictures.push(picture);
                 }
                 Part::Picture(_) => {
-                    let reason = "a picture, which only a user's message or a tool's result may have";
+                    let reason = "an image, which only a user's message or a tool's result may have";
                     draft.say(&self.note(&part.get("type"), reason));
                 }
                 Part::Nested(heading, content) => {

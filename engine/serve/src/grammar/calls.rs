@@ -7,8 +7,10 @@
 use serde_json::{Map, Value, json};
 use strata_text::{Tool, ToolFormat};
 
-use super::lark::{Rules, literal, regex};
+use super::keywords;
+use super::lark::Rules;
 use super::schema::{self, ANNOTATIONS, DEFINITIONS, Hold, prepared};
+use super::terminals::{literal, regex};
 
 /// Each property's rule refers to the next, and llguidance follows them by recursion.
 const MAX_PROPERTIES: usize = 128;
@@ -157,7 +159,7 @@ impl Writer<'_> {
             return None;
         }
         let listed = |key: &Value| key.as_str().is_some_and(|key| schema["properties"].get(key).is_some());
-        if !schema::list(schema, "required").iter().all(listed) {
+        if !keywords::list(schema, "required").iter().all(listed) {
             return None;
         }
         if self.format == ToolFormat::Gemma {
@@ -261,7 +263,7 @@ impl Writer<'_> {
     /// As [`alternatives`], with a reference replaced by its target.
     fn alternatives(&self, schema: &Value) -> Vec<Value> {
         let resolved =
-            |schema: &Value| only(schema, &["$ref"]).and(schema::target(schema, self.root)).unwrap_or(schema).clone();
+            |schema: &Value| only(schema, &["$ref"]).and(keywords::target(schema, self.root)).unwrap_or(schema).clone();
         if self.rules.has_failed() {
             vec![Value::Null]
         } else {

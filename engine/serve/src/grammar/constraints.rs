@@ -4,30 +4,21 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use llguidance::Matcher;
-use serde_json::Value;
 use strata_runtime::Constraint;
 use strata_text::{Encode, Reasoning, ReasoningFormat, ReplyParser, Syntax, TextStream, Tokenizer, Tool};
 
 use super::calls::{arguments, calls};
+use super::format::Format;
 use super::guide::{Answer, Budget, Calls, Guide, Rule};
-use super::lark::{Rules, literal};
-use super::schema::{Hold, Work, prepared};
+use super::lark::Rules;
+use super::schema::{Hold, prepared};
+use super::terminals::literal;
+use super::work::Work;
 use super::{Grammars, Refusal, unenforceable};
 use crate::error::{ApiError, Result};
-use crate::service::Service;
 
 /// How many tools are tried alone, when together they cannot be enforced.
 const MAX_TRIALS: usize = 256;
-
-/// What the answer must be.
-#[derive(Clone, Debug)]
-pub enum Format {
-    Schema(Value),
-    Choice(Vec<String>),
-    Regex(String),
-    /// GBNF or Lark.
-    Grammar(String),
-}
 
 #[derive(Default)]
 pub struct Constraints<'a> {
@@ -53,11 +44,7 @@ impl Constraints<'_> {
         self.format.is_some() || self.must_call
     }
 
-    pub fn compile(&self, service: &Service, syntax: Syntax, refusal: &Refusal) -> Result<Compiled> {
-        self.compile_with(service.tokenizer(), || service.grammars(), syntax, refusal)
-    }
-
-    pub(super) fn compile_with<'a>(
+    pub fn compile<'a>(
         &self,
         tokenizer: &Arc<Tokenizer>,
         grammars: impl FnOnce() -> Result<&'a Grammars>,

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::iter::Peekable;
 use std::str::Chars;
 
-use super::lark::literal;
+use super::terminals::literal;
 
 enum Part {
     Name(String),

@@ -2,7 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::schema::{Hold, Work, prepared};
+use super::schema::{Hold, prepared};
+use super::terminals::regex;
+use super::work::Work;
 use super::{Format, gbnf};
 
 const MAX_GRAMMAR_BYTES: usize = 256 << 10;
@@ -106,13 +108,4 @@ impl Rules {
     pub fn finish(self, start: &str) -> Result<String, String> {
         self.fault.map_or_else(|| Ok(format!("start: {start}\n{}", self.lines.join("\n"))), Err)
     }
-}
-
-/// Lark's strings are JSON's.
-pub(super) fn literal(text: &str) -> String {
-    if text.is_empty() { String::new() } else { Value::from(text).to_string() }
-}
-
-pub(super) fn regex(pattern: &str) -> String {
-    format!("/(?:{})/", llguidance::regex_to_lark(pattern, ""))
 }

@@ -2,13 +2,17 @@
 
 mod calls;
 mod constraints;
+mod format;
 mod gbnf;
 mod guide;
+mod keywords;
 mod lark;
 mod overlap;
 mod schema;
+mod terminals;
 #[cfg(test)]
 mod tests;
+mod work;
 
 use std::sync::{Arc, OnceLock};
 
@@ -17,7 +21,8 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 use strata_text::{Syntax, Token, Tokenizer};
 
-pub use self::constraints::{Constraints, Format};
+pub use self::constraints::Constraints;
+pub use self::format::Format;
 use self::lark::Rules;
 use crate::error::{ApiError, Result};
 

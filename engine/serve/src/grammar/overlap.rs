@@ -1,8 +1,10 @@
 //! A grammar can only treat `oneOf` as `anyOf`. That is right where no value fits two of its branches.
 
 use serde_json::Value;
+use strata_text::json_type;
 
-use super::schema::{Work, list, target};
+use super::keywords::{list, target};
+use super::work::Work;
 
 const MAX_DEPTH: usize = 16;
 
@@ -97,18 +99,10 @@ fn allows(schema: &Value, name: &str) -> bool {
 }
 
 fn excludes(schema: &Value, value: &Value) -> bool {
-    let name = match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(_) => "number",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
-    };
     let same = |other: &Value| other == value || (other.is_number() && other.as_f64() == value.as_f64());
     let only = serde_json::json!({ "minimum": value.as_f64(), "maximum": value.as_f64() });
     let unlisted = !choices(schema).is_empty() && !choices(schema).iter().any(same);
-    !allows(schema, name) || unlisted || below(schema, &only) || below(&only, schema)
+    !allows(schema, json_type(value)) || unlisted || below(schema, &only) || below(&only, schema)
 }
 
 /// Whether all numbers that fit `a` are less than all that fit `b`.

@@ -5,14 +5,14 @@ use std::ptr;
 
 use serde_json::{Map, Value};
 
+use super::keywords::{list, target};
 use super::overlap;
+use super::work::{MAX_WORK, Work};
 
 /// Bounds are narrowed to this, as llguidance cannot write out those of 64-bit numbers.
 const MAX_BOUND: f64 = 9e18;
 /// llguidance visits every remainder of a `multipleOf`. This bounds its digits, read as a whole number.
 const MAX_DIVISOR: u64 = 10_000;
-/// The parts of one request's schemas, with the copies that `allOf` and its like make of them.
-const MAX_WORK: u64 = 1_000_000;
 const MAX_DEPTH: usize = 200;
 
 /// Keywords that say nothing about which values fit.
@@ -105,33 +105,7 @@ fn divisor(step: &Value) -> Option<u64> {
     Some(digits as u64).filter(|digits| (1..=MAX_DIVISOR).contains(digits))
 }
 
-pub(super) fn target<'a>(schema: &Value, root: &'a Value) -> Option<&'a Value> {
-    root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?)
-}
-
-pub(super) fn list<'a>(schema: &'a Value, key: &str) -> &'a [Value] {
-    schema[key].as_array().map_or(&[], Vec::as_slice)
-}
-
-/// What is left for the schemas of one grammar.
-#[derive(Debug)]
-pub(super) struct Work {
-    left: u64,
-}
-
-impl Default for Work {
-    fn default() -> Self {
-        Self { left: MAX_WORK }
-    }
-}
-
 impl Work {
-    pub fn spend(&mut self, amount: u64) -> Result<(), String> {
-        let complex = "it is too large, or its `allOf`, `anyOf`, `oneOf` and `$ref` combine in too many ways";
-        self.left = self.left.checked_sub(amount).ok_or(complex)?;
-        Ok(())
-    }
-
     /// Pays for a schema, or says why it is refused. With `exclusive`, no value may fit two branches of a `oneOf`.
     pub fn admit(&mut self, root: &Value, exclusive: bool) -> Result<(), String> {
         let mut walk = Walk {

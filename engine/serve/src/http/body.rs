@@ -17,9 +17,6 @@ const MAX_VALUES: usize = 1 << 20;
 const READ_TIME: Duration = Duration::from_secs(60);
 const DISCARD_TIME: Duration = Duration::from_secs(2);
 
-/// With its inline files, a chat may be this many times the limit. An agent cannot take back a PDF that it has read.
-pub const WITH_FILES: usize = 8;
-
 fn too_large(limit: usize) -> ApiError {
     let message = format!("the body is larger than {limit} bytes; send less, or raise --max-body-mib");
     ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)

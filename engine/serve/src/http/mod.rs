@@ -17,22 +17,18 @@ use axum::routing::{MethodRouter, get, post};
 use serde_json::{Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 
-pub use self::body::WITH_FILES;
 use self::connections::{Activity, Work};
-pub use self::reply::{Events, Writer};
 use crate::api::{anthropic, chat, completions, llama, models, responses};
 use crate::error::{ApiError, Dialect, Result};
 use crate::field::Field;
-use crate::job::Job;
-use crate::service::Service;
+use crate::protocol::Reader;
+use crate::running::Running;
+use crate::service::{Service, WITH_FILES};
 
 type Shared = Arc<Service>;
 
 /// A request's place among those that are admitted.
 type Permit = (OwnedSemaphorePermit, Option<Work>);
-
-/// Reads a protocol's request.
-pub type Reader = fn(&Field, &Service) -> Result<(Job, Box<dyn Writer>)>;
 
 pub fn router(service: &Shared) -> Router {
     // People give clients a base URL with or without `/v1`.
@@ -80,7 +76,7 @@ fn generate(read: Reader) -> MethodRouter<Shared> {
         let dialect = Dialect::of_path(request.uri().path());
         let started = prepare(&service, request, move |body, service| {
             let (job, writer) = read(body, service)?;
-            Ok((job.stream, job.submit(service)?, writer))
+            Ok((job.stream, Running::start(job, service)?, writer))
         });
         match started.await {
             Ok(((stream, running, writer), permit)) => {

@@ -18,7 +18,7 @@ pub const CONTEXT: usize = 8192;
 /// Only a hang takes this long.
 const PATIENCE: Duration = Duration::from_secs(300);
 
-/// The model, and its encoder of pictures.
+/// The model, and its encoder of images.
 pub static FILES: LazyLock<[PathBuf; 2]> = LazyLock::new(|| {
     let hub = strata_hub::Hub::from_vars(|name| (name == "STRATA_CACHE").then(|| env!("CARGO_TARGET_TMPDIR").into()));
     ["synth:qwen35moe-small:q8_0", "synth:qwen35moe-small-mmproj"].map(|name| hub.resolve(name).unwrap())

@@ -5,9 +5,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 use minijinja::Value;
 use serde_json::json;
 
-use super::adapt::{self, Systems};
 use super::renderer::Renderer;
-use super::{Effort, Message, Role, Tool, ToolCall, jinja};
+use super::turns::{self, Systems};
+use super::{Effort, Message, Role, jinja};
+use crate::{Tool, ToolCall};
 
 const SHORT_ID: &str = "probe1234";
 
@@ -46,7 +47,7 @@ impl Abilities {
         let mut probe = Probe { renderer, variables: Vec::new(), waived: Arc::default() };
 
         let keeps = |&systems: &Systems| {
-            let messages = adapt::with_systems([&first, &a, &late, &b].map(Message::clone).into(), systems);
+            let messages = turns::with_systems([&first, &a, &late, &b].map(Message::clone).into(), systems);
             let in_place =
                 |text: String| text.contains("probe_first") && in_order(&text, &["probe_a", "probe_late", "probe_b"]);
             probe.render(&messages).is_some_and(in_place)
@@ -61,7 +62,7 @@ impl Abilities {
         // Agents send lists of types, on which Hermes's templates recurse without end.
         let properties = json!({ "key": { "type": ["string", "null"] } });
         let tool = Tool::new("probe", "probe_tool", json!({ "type": "object", "properties": properties }));
-        probe.variables.push(("tools", jinja::value(&json!([adapt::declaration(&tool)]), &str::to_owned)));
+        probe.variables.push(("tools", jinja::value(&json!([turns::declaration(&tool)]), &str::to_owned)));
         let tools = knows_calls && probe.shows(&[&a], &["probe_tool"]);
         probe.variables.retain(|_| tools);
         let calls = tools && probe.shows(&[&a, &call, &result], &["probe_call"]);

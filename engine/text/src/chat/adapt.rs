@@ -2,11 +2,13 @@
 
 use std::collections::{HashMap, HashSet};
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::abilities::Abilities;
 use super::renderer::Quote;
-use super::{Chat, Message, Role, Tool, ToolCall};
+use super::turns::{Systems, answered, arguments, declaration, with_systems};
+use super::{Chat, Message, Role};
+use crate::Tool;
 use crate::tokenizer::PICTURE;
 use crate::{ReasoningFormat, Syntax, TextError, ToolFormat};
 
@@ -64,12 +66,12 @@ pub(super) fn adapted(
     Ok(with_systems(messages, if in_tool_use && !can.system_in_tool_use { Systems::None } else { can.systems }))
 }
 
-/// A message's text, with a mark for each picture.
+/// A message's text, with a mark for each image.
 fn quoted_content(message: &Message, quote: Quote) -> Result<String, TextError> {
     let (text, places) = (&message.content, message.pictures.iter().map(|picture| picture.at));
     let ranges = [0].into_iter().chain(places.clone()).zip(places.chain([text.len()]));
     let pieces: Option<Vec<_>> = ranges.map(|(start, end)| text.get(start..end).map(quote)).collect();
-    let misplaced = || TextError::Chat("a message's pictures must lie between its characters, in order".into());
+    let misplaced = || TextError::Chat("a message's images must lie between its characters, in order".into());
     Ok(pieces.ok_or_else(misplaced)?.join(PICTURE))
 }
 
@@ -141,33 +143,6 @@ fn one_call_at_a_time(messages: &[Message]) -> Vec<Message> {
     parted
 }
 
-/// How many of the system messages keep their role. The rest are spoken by the user, where they stand: moving them
-/// to the front would change the start of the prompt, and all of it would have to be read again.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Systems {
-    All,
-    First,
-    None,
-}
-
-pub(super) fn with_systems(messages: Vec<Message>, systems: Systems) -> Vec<Message> {
-    let mut adapted: Vec<Message> = Vec::new();
-    for message in messages {
-        let leading = adapted.iter().all(|earlier| earlier.role == Role::System);
-        let role = match (message.role, systems) {
-            (Role::System, Systems::First) if !leading => Role::User,
-            (Role::System, Systems::None) => Role::User,
-            (role, _) => role,
-        };
-        let joins = role == Role::System || (role == Role::User && !matches!(systems, Systems::All));
-        match adapted.last_mut() {
-            Some(last) if joins && last.role == role => last.content.extend(["\n\n", &message.content]),
-            _ => adapted.push(Message { role, ..message }),
-        }
-    }
-    adapted
-}
-
 /// Describes the tools in the system message, and asks for calls in [`ToolFormat::Tagged`].
 fn describe_tools(messages: &mut Vec<Message>, tools: impl Iterator<Item = String>) {
     let text = format!(
@@ -195,39 +170,10 @@ fn inline_calls(message: &mut Message, format: ToolFormat, with_ids: bool, quote
     message.content.extend([gap, &format.write(&calls, quote)]);
 }
 
-/// For each message, the call that it is the result of: the one with its id, or else the one in its place.
-pub(super) fn answered(messages: &[Message]) -> Vec<Option<&ToolCall>> {
-    let mut answered = Vec::new();
-    for turn in messages.chunk_by(|_, next| next.role == Role::Tool) {
-        let calls = &turn[0].tool_calls;
-        let by_id: HashMap<_, _> = calls.iter().rev().filter_map(|call| Some((call.id.as_ref()?, call))).collect();
-        answered.push(None);
-        for (place, result) in turn[1..].iter().enumerate() {
-            let named = result.tool_call_id.as_ref().and_then(|id| by_id.get(id).copied());
-            answered.push(named.or(calls.get(place)).or(calls.last()));
-        }
-    }
-    answered
-}
-
 /// Gemma 4's template goes on in the turn that made the calls, though it has closed that turn if there was text in it.
 pub(super) fn reopen_turn(prompt: &mut String, format: ToolFormat, last: Option<&Message>) {
     if format == ToolFormat::Gemma && last.is_some_and(|last| last.role == Role::Tool) && prompt.ends_with("<turn|>\n")
     {
         prompt.push_str("<|turn>model\n");
     }
-}
-
-/// Templates iterate over the arguments, so those of a call that was cut short are wrapped in an object.
-pub(super) fn arguments(call: &ToolCall) -> Value {
-    match serde_json::from_str(&call.arguments) {
-        Ok(object @ Value::Object(_)) => object,
-        _ if call.arguments.trim().is_empty() => json!({}),
-        _ => json!({ "arguments": call.arguments }),
-    }
-}
-
-pub(super) fn declaration(tool: &Tool) -> Value {
-    let function = json!({ "name": tool.name, "description": tool.description, "parameters": tool.parameters });
-    json!({ "type": "function", "function": function })
 }

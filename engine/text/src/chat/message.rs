@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde_json::{Map, Value};
 
 use super::Effort;
+use crate::{Tool, ToolCall};
 
 /// Who wrote a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,7 +52,7 @@ pub struct Message {
     pub role: Role,
     /// Its text.
     pub content: String,
-    /// Its pictures, in order, each at an offset in the text's bytes.
+    /// Its images, in order, each at an offset in the text's bytes.
     pub pictures: Vec<Picture>,
     /// What the assistant thought before it answered.
     pub reasoning: Option<String>,
@@ -96,7 +97,7 @@ impl Message {
     }
 }
 
-/// A picture, and its place among the bytes of a text or the tokens of a prompt.
+/// An image, and its place among the bytes of a text or the tokens of a prompt.
 #[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Picture {
@@ -107,7 +108,7 @@ pub struct Picture {
 }
 
 impl Picture {
-    /// A picture at a place.
+    /// An image at a place.
     pub fn new(at: usize, file: impl Into<Arc<[u8]>>) -> Self {
         Self { at, file: file.into() }
     }
@@ -115,52 +116,7 @@ impl Picture {
 
 impl std::fmt::Debug for Picture {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "a picture of {} bytes at {}", self.file.len(), self.at)
-    }
-}
-
-/// A function that the model may call.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Tool {
-    /// Its name.
-    pub name: String,
-    /// What it does, for the model to read.
-    pub description: String,
-    /// The JSON schema of its arguments.
-    pub parameters: Value,
-    /// Arguments that do not fit the schema make no call.
-    pub strict: bool,
-    /// It is described where a message [loads it](Message::loaded_tools), so that the prompt's start stays the same.
-    pub deferred: bool,
-    /// A Lark grammar for its only argument, a string. The server enforces it in forms that write strings unescaped.
-    pub grammar: Option<String>,
-}
-
-impl Tool {
-    /// A function whose arguments follow the JSON schema `parameters`.
-    pub fn new(name: impl Into<String>, description: impl Into<String>, parameters: Value) -> Self {
-        let (name, description) = (name.into(), description.into());
-        Self { name, description, parameters, strict: false, deferred: false, grammar: None }
-    }
-}
-
-/// A call of a [`Tool`].
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct ToolCall {
-    /// Pairs the call with its result. A parsed call has none yet.
-    pub id: Option<String>,
-    /// The tool's name.
-    pub name: String,
-    /// A JSON object as text. It is incomplete if the generation was cut short.
-    pub arguments: String,
-}
-
-impl ToolCall {
-    /// A call whose `arguments` are a JSON object as text.
-    pub fn new(id: Option<String>, name: impl Into<String>, arguments: impl Into<String>) -> Self {
-        Self { id, name: name.into(), arguments: arguments.into() }
+        write!(f, "an image of {} bytes at {}", self.file.len(), self.at)
     }
 }
 

@@ -7,14 +7,16 @@ mod file;
 mod jinja;
 mod message;
 mod renderer;
+mod turns;
 
 use minijinja::Value;
 use strata_gguf::Metadata;
 
 use self::abilities::Abilities;
 pub use self::effort::Effort;
-pub use self::message::{Chat, Message, Picture, Role, Tool, ToolCall};
+pub use self::message::{Chat, Message, Picture, Role};
 use self::renderer::{Quote, Renderer};
+use crate::Tool;
 use crate::tokenizer::PICTURE;
 use crate::{Reasoning, ReasoningFormat, Syntax, TextError, Token, Tokenizer, ToolFormat};
 
@@ -42,7 +44,7 @@ pub struct Prompt {
     pub tokens: Vec<Token>,
     /// The offset after each message's end token, ascending. A later turn is likely to share the tokens up to one.
     pub boundaries: Vec<usize>,
-    /// The messages' pictures, each at an offset in the tokens. The engine adds the tokens that they take.
+    /// The messages' images, each at an offset in the tokens. The engine adds the tokens that they take.
     pub pictures: Vec<Picture>,
     /// How to read the reply.
     pub syntax: Syntax,
@@ -112,7 +114,7 @@ impl ChatTemplate {
         let (tokens, places) = tokenizer.encode_quoted(&text);
         let pictures: Vec<_> = chat.messages.iter().flat_map(|message| &message.pictures).collect();
         if pictures.len() != places.len() {
-            return Err(TextError::Template(format!("it shows {} of {} pictures", places.len(), pictures.len())));
+            return Err(TextError::Template(format!("it shows {} of {} images", places.len(), pictures.len())));
         }
         let pictures = places.into_iter().zip(pictures).map(|(at, picture)| Picture { at, ..picture.clone() });
         let ends_message = |token| tokenizer.is_end(token) || tokenizer.token_bytes(token) == DEEPSEEK_USER;

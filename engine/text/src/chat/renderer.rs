@@ -5,7 +5,8 @@ use std::sync::Arc;
 use minijinja::{Environment, Value};
 use serde_json::json;
 
-use super::{Message, ToolCall, adapt, jinja};
+use super::{Message, jinja, turns};
+use crate::ToolCall;
 use crate::{TextError, Tokenizer};
 
 /// Marks the chat's own text, so that no control token is read in it.
@@ -41,7 +42,7 @@ impl Renderer {
         waives: Arc<jinja::Waives>,
     ) -> Result<String, TextError> {
         let environment = self.environment.as_ref().map_err(TextError::clone)?;
-        let answered = messages.iter().zip(adapt::answered(messages));
+        let answered = messages.iter().zip(turns::answered(messages));
         let defaults = [
             ("add_generation_prompt", true.into()),
             ("datetime", jinja::today("%b %d %Y").into()),
@@ -63,7 +64,7 @@ impl Renderer {
             .extend(answered.map(|call| &call.name).or(message.name.as_ref()).map(|name| ("name", quote(name).into())));
         if !message.tool_calls.is_empty() {
             let calls = message.tool_calls.iter().map(|call| {
-                let function = json!({ "name": call.name, "arguments": adapt::arguments(call) });
+                let function = json!({ "name": call.name, "arguments": turns::arguments(call) });
                 json!({ "id": call.id.as_deref().unwrap_or_default(), "type": "function", "function": function })
             });
             fields.push(("tool_calls", jinja::value(&calls.collect(), quote)));

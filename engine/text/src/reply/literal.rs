@@ -5,7 +5,8 @@
 
 use serde_json::Value;
 
-use super::call::{Draft, Reading};
+use super::draft::{Draft, Reading};
+use super::form::Literals;
 use super::scan::{Found, Miss, Scan};
 use super::schema::Types;
 use super::value::{self, Written};
@@ -16,19 +17,6 @@ const MAX_DEPTH: usize = 100;
 
 pub(super) const JSON: Literals =
     Literals { brackets: ["{", "}"], raw_quotes: &[], ends_string: |_, _| Ok(()), is_json: true };
-
-/// What sets a form's literals apart.
-#[derive(Debug)]
-pub(super) struct Literals {
-    /// They stand around the arguments.
-    pub brackets: [&'static str; 2],
-    /// Quotes between which nothing is escaped. They start with `<`.
-    pub raw_quotes: &'static [&'static str],
-    /// Succeeds if an argument's string ends at this quote, given what follows it.
-    pub ends_string: fn(&str, Scan) -> Found<()>,
-    /// Values have the type that they are written with, and JSON's escapes.
-    pub is_json: bool,
-}
 
 impl Literals {
     pub fn arguments(&self, scan: &mut Scan, draft: &mut Draft) -> Found<()> {

@@ -2,6 +2,8 @@
 //! into pieces.
 
 mod call;
+mod draft;
+mod form;
 mod forms;
 mod literal;
 mod output;
@@ -43,7 +45,7 @@ impl Syntax {
     /// The markers that the parser must see, even where they are control tokens.
     pub fn markers(self) -> Vec<&'static str> {
         let form = self.tools.form();
-        [&self.thoughts.tags(), &[forms::CALL, forms::CALL_END, form.open][..], form.close.as_slice(), form.tokens]
+        [&self.thoughts.tags(), &[form::CALL, form::CALL_END, form.open][..], form.close.as_slice(), form.tokens]
             .concat()
     }
 }

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
-use super::call::{Draft, Ending, Reading};
-use super::forms::{CALL, Form, json};
+use super::call::Ending;
+use super::draft::{Draft, Reading};
+use super::form::{CALL, Form};
+use super::forms::json;
 use super::output::Output;
 use super::quoting::{Place, Quoting, goes_on};
 use super::scan::{Found, Miss, Scan};

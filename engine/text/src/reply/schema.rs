@@ -5,6 +5,8 @@ use std::ptr;
 
 use serde_json::Value;
 
+use crate::json_type;
+
 /// The JSON types that a schema allows. There are none if it does not say.
 #[derive(Debug, Default)]
 pub(super) struct Types(BTreeSet<String>);
@@ -18,7 +20,7 @@ impl Types {
         let mut level = vec![&parameters["properties"][key]];
         for _ in 0..=MAX_DEPTH {
             for schema in std::mem::take(&mut level).into_iter().filter(|&schema| seen.insert(ptr::from_ref(schema))) {
-                let implied = list(schema, "enum").chain(schema.get("const")).map(type_name);
+                let implied = list(schema, "enum").chain(schema.get("const")).map(json_type);
                 types.extend(
                     declared(schema).map(|name| name.replace("integer", "number")).chain(implied.map(str::to_owned)),
                 );
@@ -34,7 +36,7 @@ impl Types {
     }
 
     pub fn allow_value(&self, value: &Value) -> bool {
-        self.allow(type_name(value))
+        self.allow(json_type(value))
     }
 
     pub fn only_string(&self) -> bool {
@@ -87,7 +89,7 @@ impl Check<'_> {
             _ => true,
         };
         own && (schema.get("type").is_none()
-            || declared(schema).any(|name| name == type_name(value) || (name == "integer" && whole)))
+            || declared(schema).any(|name| name == json_type(value) || (name == "integer" && whole)))
             && schema.get("const").is_none_or(same)
             && (schema.get("enum").is_none() || list(schema, "enum").any(same))
             && list(schema, "allOf").chain(target(schema, root)).all(|part| fits(value, part))
@@ -107,17 +109,6 @@ fn declared(schema: &Value) -> impl Iterator<Item = &str> {
 
 fn target<'a>(schema: &Value, root: &'a Value) -> Option<&'a Value> {
     root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?)
-}
-
-fn type_name(value: &Value) -> &'static str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(_) => "number",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
-    }
 }
 
 /// Following every way would read 400 million parts, and never end.

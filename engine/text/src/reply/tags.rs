@@ -6,8 +6,8 @@
 
 use std::collections::HashSet;
 
-use super::call::{Draft, Reading};
-use super::forms::{CALL, Form};
+use super::draft::{Draft, Reading};
+use super::form::{CALL, Form, Tags};
 use super::literal::respelled;
 use super::scan::{Found, Miss, Scan};
 use super::value::{self, Written};
@@ -16,21 +16,6 @@ use super::value::{self, Written};
 const MAX_NESTED: usize = 256;
 /// How many of them may be open at once, in a value that may be a mere mention.
 const MAX_OPEN: usize = 16;
-
-/// The tags of a form. All start with `<`.
-#[derive(Debug)]
-pub(super) struct Tags {
-    /// Starts an argument.
-    pub open: &'static str,
-    /// Reads on from there to the value, and returns the key.
-    pub key: for<'a> fn(&mut Scan<'a>) -> Found<(&'a str, Written)>,
-    /// Ends the value.
-    pub close: &'static str,
-    /// Each of these ends the arguments. The first is the proper one.
-    pub ends: &'static [&'static str],
-    /// A line break on either side of a value belongs to the tags.
-    pub own_lines: bool,
-}
 
 #[derive(Clone, Copy)]
 struct Argument<'a> {

@@ -17,7 +17,7 @@ use crate::Token;
 /// passes unchanged through whatever a template does to a string.
 const QUOTE: char = '\u{fdd0}';
 
-/// In quoted text, stands for a picture. No text is quoted to this.
+/// In quoted text, stands for an image. No text is quoted to this.
 pub(crate) const PICTURE: &str = "\u{fdd0}\u{fffc}";
 
 /// A model's tokenizer: BPE or SentencePiece.

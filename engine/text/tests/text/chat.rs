@@ -253,7 +253,7 @@ proptest! {
 }
 
 #[test]
-fn pictures_keep_their_places_and_no_text_passes_for_one() {
+fn images_keep_their_places_and_no_text_passes_for_one() {
     let (tokenizer, text) = (tokenizer(), "a\u{fdd0}\u{fffc}b");
     let showing = |at| {
         let mut message = Message::user(text);

@@ -8,13 +8,14 @@ use crate::error::{BadInput, Stop, refuse};
 use crate::executor::inspect::{Inspect, Sequence};
 use crate::executor::worker_client::Worker;
 use crate::executor::{Executor, Request};
+use crate::experiment::{Kind, Oracle, Prompt};
+use crate::format::{cell, fraction};
 use crate::host::files;
-use crate::manifest::Table;
 use crate::model::Model;
-use crate::oracle::{Kind, Oracle, truth};
+use crate::oracle::truth;
 use crate::report::document::{self, Block};
-use crate::report::format::{cell, fraction};
-use crate::workload::{Library, Prompt};
+use crate::table::Table;
+use crate::workload::Library;
 use anyhow::Result;
 use serde_json::Value;
 use std::collections::BTreeMap;
@@ -152,8 +153,8 @@ pub fn locate(args: &Args) -> Result<bool> {
     let prompts = (0..prompts).map(|index| oracle.prompt(&mut library, &model, index)).collect::<Result<_>>()?;
 
     // The results of one setting are far larger than a temporary folder in RAM may be.
-    std::fs::create_dir_all(crate::stock::cache())?;
-    let scratch = tempfile::Builder::new().prefix("locate-").tempdir_in(crate::stock::cache())?;
+    std::fs::create_dir_all(files::cache())?;
+    let scratch = tempfile::Builder::new().prefix("locate-").tempdir_in(files::cache())?;
     let located = match args.against.is_empty() {
         true => against_truth(&ours, &oracle, prompts, scratch.path()),
         false => between([&ours, &theirs], &oracle, prompts, scratch.path()),

@@ -6,8 +6,8 @@
 //! same, to the letter.
 
 use crate::assess::{Assessment, Change, Ruling, Verdict};
+use crate::format::{number, percent};
 use crate::report::document::{self, Block};
-use crate::report::format::{number, percent};
 use crate::report::{self, Report, sections};
 
 /// Takes from a fresh assessment what version 1 lacked, and gives it the stored wording wherever that agrees.

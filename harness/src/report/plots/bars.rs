@@ -2,11 +2,11 @@
 
 use super::canvas::{self, FONT, GRID, LETTER, TITLES, text};
 use crate::assess::ArmResult;
-use crate::manifest::shown;
+use crate::format::{estimate, number, plain};
 use crate::metric::{Better, Fold, Metric};
 use crate::report::Report;
-use crate::report::format::{estimate, number, plain};
 use crate::stats::Estimate;
+use crate::table::shown;
 use anyhow::Result;
 use plotters::prelude::*;
 use plotters::style::text_anchor::HPos;

@@ -1,6 +1,6 @@
 //! What every chart has: its colours, its type, and a white sheet with two lines of title.
 
-use crate::report::format::plain;
+use crate::format::plain;
 use anyhow::Result;
 use plotters::coord::Shift;
 use plotters::prelude::*;

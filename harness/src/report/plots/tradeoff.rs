@@ -5,11 +5,11 @@
 
 use super::canvas::{self, FONT, GREY, GRID, LETTER, Sheet, TITLES, colour, text};
 use crate::experiment::Arm;
-use crate::manifest::{Table, shown};
+use crate::format::plain;
 use crate::metric::Metric;
 use crate::report::Report;
-use crate::report::format::plain;
 use crate::stats::{Estimate, tidy};
+use crate::table::{Table, shown};
 use anyhow::Result;
 use plotters::prelude::*;
 use plotters::style::text_anchor::HPos;

@@ -5,42 +5,23 @@
 //! number of decays that a head has: one, or one for each key.
 
 use super::{Pass, Piece};
+use crate::delta_state::{HISTORY, head_len, log_row};
 use crate::math::{self, Rms, dot, exp, gated, lines, lines_mut, rms_norm, scale};
 use crate::memory::{Parts, Region};
 use crate::prefetch::prefetch;
 use crate::sequences::Sequences;
 use crate::simd::{Floats, Line, Simd, WIDTH, with_simd};
-use strata_ops::{
-    DELTA_HEAD, DELTA_TAPS, Decay, DeltaRule, Gate, MAX_WINDOW, Program, Result, Segment, StateSpec, exact,
-};
+use strata_ops::{DELTA_HEAD, DELTA_TAPS, Decay, DeltaRule, Gate, Program, Result, Segment, StateSpec, exact};
 
 const STRIPS: usize = DELTA_HEAD / WIDTH;
 
 /// Rows that pass over one strip before the next strip takes them.
 const BLOCK: usize = 32;
 
-/// The positions that a convolution remembers: its taps before a window, and the window.
-const HISTORY: usize = DELTA_TAPS - 1 + MAX_WINDOW;
-
-/// A logged row is its key, its `δ`, and lines that start with its decays.
-const fn log_row(decays: usize) -> usize {
-    2 * DELTA_HEAD + decays.next_multiple_of(WIDTH)
-}
-
-/// A value head's strips, and then its log.
-fn head_len(spec: &StateSpec) -> usize {
-    DELTA_HEAD * DELTA_HEAD + (MAX_WINDOW - 1) * log_row(if spec.decays_by_key { DELTA_HEAD } else { 1 })
-}
-
 type Head = [f32; DELTA_HEAD];
 
 /// Sixteen values for each key.
 type Strip = [Line; DELTA_HEAD];
-
-/// The values in one sequence's state: the value heads, and then the history of each head of channels.
-pub fn state_len(spec: &StateSpec) -> usize {
-    spec.value_heads * head_len(spec) + spec.channels() * HISTORY
-}
 
 pub struct Delta {
     /// The convolution's results: all rows of one head of channels, then of the next.

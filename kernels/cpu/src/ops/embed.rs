@@ -29,7 +29,7 @@ impl Embedder {
         for ((tokens, first_row), out) in runs.zip(pass.write(out).chunks_mut(RESIDENT_ROWS * width)) {
             self.rows_read += tokens.len();
             if self.rows_read > RESIDENT_ROWS {
-                table.drop_pages(0..table.data().len());
+                table.drop_pages(0..table.bytes());
                 self.rows_read = tokens.len();
             }
             pass.cores.for_rows(out, width, |row, out| {

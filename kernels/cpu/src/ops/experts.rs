@@ -130,7 +130,7 @@ impl Mixture {
         }
         let taken: Vec<_> = (0..takers.len()).filter(|&expert| !takers[expert].is_empty()).collect();
         let results = &mut results[..pass.rows.len() * places(op) * op.down.rows.len()];
-        store.visit(index, &taken, pass.kind, |ready| {
+        store.acquire(index, &taken, pass.kind, |ready| {
             let network = |at: usize| ExpertJob { weights: ready[at].1, rows: &takers[ready[at].0] }.network(layer);
             ffn.run(
                 pass.cores,

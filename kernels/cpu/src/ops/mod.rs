@@ -4,7 +4,6 @@ pub mod attend;
 mod convolve;
 pub mod delta;
 mod embed;
-mod encoder;
 mod experts;
 mod head;
 mod project;
@@ -203,16 +202,16 @@ impl Kernels {
                 streams::recall(pass, op);
                 ("recall", 0)
             }
-            Op::Standardize(op) => {
-                encoder::standardize(pass, op);
-                ("standardize", 0)
+            Op::LayerNorm { input, norm, out } => {
+                rows::layer_norm(pass, *input, norm, *out);
+                ("layer norm", 0)
             }
             Op::AttendAll(op) => {
                 attend::all::run(pass, op);
                 ("attend all", 0)
             }
             Op::AddBias { buffer, bias, activation } => {
-                encoder::add_bias(pass, *buffer, bias, *activation);
+                rows::add_bias(pass, *buffer, bias, *activation);
                 ("add bias", 0)
             }
             // Rows lie one after another, and a product takes them by the matrix's width.

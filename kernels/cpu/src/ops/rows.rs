@@ -1,10 +1,11 @@
 //! The operations that take each row as it stands. Those that read weights or state give their size.
 
 use super::Pass;
-use crate::math::{self, Rms, line_or, lines, lines_mut, rms_factor, rms_norm};
+use crate::math::{self, Rms, add_scaled, line_or, lines, lines_mut, moments, rms_factor, rms_norm};
 use crate::sequences::Sequences;
 use crate::simd::{Floats, Simd, with_simd};
-use strata_ops::{Activation, Buffer, MAX_WINDOW, Norm, Normalize, Result, Ring};
+use strata_gguf::Tensor;
+use strata_ops::{Activation, Buffer, LayerNorm, MAX_WINDOW, Norm, Normalize, Result, Ring};
 
 pub fn feed(pass: &Pass, out: Buffer) -> Result<usize> {
     let feed = pass.feed.expect("the batch was admitted");
@@ -82,4 +83,33 @@ pub fn previous(pass: &Pass, ring: Ring, batch: Option<Buffer>, out: Buffer, seq
         }
     }
     pass.pieces.len() * width * size_of::<f32>()
+}
+
+pub fn layer_norm(pass: &Pass, input: Buffer, norm: &LayerNorm, out: Buffer) {
+    let [weight, bias] = [&norm.weight, &norm.bias].map(|tensor| lines(pass.weights.vector(tensor)));
+    let (isa, width, stream) = (pass.cores.isa, pass.buffers.width(out), &*pass.read(input));
+    pass.cores.for_rows(&mut pass.write(out), width, |row, out| {
+        let input = &stream[row * width..][..width];
+        with_simd!(isa, |s| {
+            let (mean, factor) = moments(s, input, norm.eps);
+            for (at, (line, out)) in lines(input).iter().zip(lines_mut(out)).enumerate() {
+                let standard = (s.load(line) - s.splat(mean)) * s.splat(factor);
+                standard.mul_add(s.load(&weight[at]), s.load(&bias[at])).store(out);
+            }
+        });
+    });
+}
+
+pub fn add_bias(pass: &Pass, buffer: Buffer, bias: &Tensor, activation: Option<Activation>) {
+    let (isa, bias) = (pass.cores.isa, pass.weights.vector(bias));
+    pass.cores.for_rows(&mut pass.write(buffer), bias.len(), |_, values| {
+        with_simd!(isa, |s| {
+            add_scaled(s, values, 1.0, bias);
+            if let Some(activation) = activation {
+                for line in lines_mut(values) {
+                    math::activate(s, activation, s.load(line), s.splat(1.0)).store(line);
+                }
+            }
+        });
+    });
 }

@@ -22,7 +22,7 @@ pub fn expert([gate, up, down]: [WeightType; 3], width: usize, hidden: usize) ->
     let mut slot = Vec::new();
     let offsets = stacks.each_ref().map(|Stack { tensor, .. }| {
         let start = slot.len();
-        slot.resize(start + tensor.data().len(), 0);
+        slot.resize(start + tensor.bytes(), 0);
         tile::pack(tensor.ty, tensor.columns(), tensor.data(), &mut slot[start..]);
         slot.resize(slot.len().next_multiple_of(256), 0);
         start

@@ -1,9 +1,11 @@
 //! Owned handles over the CUDA driver. No other module calls it.
 
 use cudarc::driver::sys::{self, CUresult};
+use std::collections::BTreeMap;
 use std::ffi::CStr;
+use std::fmt;
 use std::ptr::null_mut;
-use std::sync::OnceLock;
+use std::sync::{Mutex, PoisonError};
 use strata_ops::{Error, Result};
 
 /// Calls the driver, and turns a failure into an error that names the call.
@@ -13,11 +15,11 @@ macro_rules! call {
     };
 }
 
-/// Declares an owned handle, which any thread may use and drop.
+/// Declares an owned handle in a context, which any thread may use and drop.
 macro_rules! handle {
     ($(#[$doc:meta])* $name:ident($raw:ty), $destroy:ident) => {
         $(#[$doc])*
-        pub struct $name($raw);
+        pub struct $name($raw, Context);
 
         // SAFETY: the driver's handles belong to the context and not to a thread, and its calls lock them.
         unsafe impl Send for $name {}
@@ -27,7 +29,7 @@ macro_rules! handle {
         impl Drop for $name {
             fn drop(&mut self) {
                 // SAFETY: the handle is live and is not used again. A failure leaves nothing to be done.
-                bind().and_then(|()| unsafe { call!($destroy(self.0)) }).ok();
+                self.1.bind().and_then(|()| unsafe { call!($destroy(self.0)) }).ok();
             }
         }
     };
@@ -37,39 +39,55 @@ macro_rules! handle {
 mod memory;
 mod stream;
 
-pub use memory::{Address, DeviceMemory, PinnedMemory, Pinning, Plain};
-pub use stream::{Event, Function, Graph, Shape, Stream};
+pub use memory::{DeviceMemory, HostMemory, Registration};
+pub use stream::{Function, Stream};
 
 fn check(function: &str, result: CUresult) -> Result<()> {
     match result {
         CUresult::CUDA_SUCCESS => Ok(()),
-        CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::OutOfMemory(format!(
-            "the GPU's driver refused {function}; close other programs that use the GPU, or lower --vram-budget-mib"
-        ))),
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::OutOfMemory(format!("the GPU's driver refused {function}"))),
         _ => Err(Error::Device(format!("the GPU's driver answered {function} with {result:?}"))),
     }
 }
 
-/// What the driver says of the first visible device.
+/// A version of CUDA: its major and its minor number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version(pub i32, pub i32);
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.0, self.1)
+    }
+}
+
+/// What the driver says of a device.
 pub struct Properties {
     pub name: String,
     pub uuid: [u8; 16],
     pub total_bytes: usize,
     pub arch: u32,
-    pub sm_count: usize,
+    pub multiprocessors: usize,
+    /// The latest CUDA that the driver supports.
+    pub driver: Version,
 }
 
-/// Describes the first visible device without making a context, or gives `None` if there is no driver.
-pub fn properties() -> Option<Result<Properties>> {
+/// Describes a visible device without making a context, or gives `None` if there is no driver.
+pub fn properties(index: usize) -> Option<Result<Properties>> {
     // SAFETY: this only tries to load the driver's library. Without the check, the first call would panic.
     unsafe { sys::is_culib_present() }.then(|| {
         use sys::CUdevice_attribute::*;
-        let (mut device, mut name, mut total_bytes) = (0, [0; 256], 0);
+        let (mut device, mut name, mut total_bytes, mut version) = (0, [0; 256], 0, 0);
         let mut uuid = sys::CUuuid { bytes: [0; 16] };
         // SAFETY: each pointer is to a live local of the right size, and the driver ends the name with a zero.
         unsafe {
+            call!(cuDriverGetVersion(&mut version))?;
+            let driver = Version(version / 1000, version % 1000 / 10);
+            // An older one lacks calls that are made here.
+            if driver.0 < 12 {
+                return Err(Error::Device(format!("it is for CUDA {driver}; install version 525 or later")));
+            }
             call!(cuInit(0))?;
-            call!(cuDeviceGet(&mut device, 0))?;
+            call!(cuDeviceGet(&mut device, index as i32))?;
             call!(cuDeviceGetName(name.as_mut_ptr(), name.len() as i32, device))?;
             call!(cuDeviceGetUuid_v2(&mut uuid, device))?;
             call!(cuDeviceTotalMem_v2(&mut total_bytes, device))?;
@@ -83,37 +101,47 @@ pub fn properties() -> Option<Result<Properties>> {
                 total_bytes,
                 arch: 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
                     + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-                sm_count: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+                multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+                driver,
             })
         }
     })
 }
 
-/// Makes the process's one context current on this thread. [`properties`] must have succeeded.
-pub fn bind() -> Result<()> {
-    static CONTEXT: OnceLock<std::result::Result<usize, String>> = OnceLock::new();
-    let create = || {
+/// The process's one context on a device. It is never released.
+#[derive(Clone, Copy)]
+pub struct Context(usize);
+
+impl Context {
+    /// That of a device for which [`properties`] has succeeded. It is then current on this thread.
+    pub fn of(index: usize) -> Result<Self> {
+        static CONTEXTS: Mutex<BTreeMap<usize, Context>> = Mutex::new(BTreeMap::new());
+        let mut contexts = CONTEXTS.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(&context) = contexts.get(&index) {
+            return context.bind().map(|()| context);
+        }
         let (mut device, mut context) = (0, null_mut());
         // SAFETY: the driver is initialised, and the pointers are to live locals.
         unsafe {
-            call!(cuDeviceGet(&mut device, 0))?;
+            call!(cuDeviceGet(&mut device, index as i32))?;
             call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
             call!(cuCtxSetCurrent(context))?;
             // The default stack takes 1 KiB for every thread that the card can hold. The driver grows it on demand.
             call!(cuCtxSetLimit(sys::CUlimit::CU_LIMIT_STACK_SIZE, 0)).ok();
         }
-        Ok(context as usize)
-    };
-    let context = CONTEXT.get_or_init(|| create().map_err(|error: Error| error.to_string()));
-    let context = context.clone().map_err(Error::Device)?;
-    // SAFETY: the context is never released.
-    unsafe { call!(cuCtxSetCurrent(context as sys::CUcontext)) }
-}
+        Ok(*contexts.entry(index).or_insert(Self(context as usize)))
+    }
 
-/// The VRAM that no process holds.
-pub fn free_bytes() -> Result<usize> {
-    bind()?;
-    let (mut free, mut total) = (0, 0);
-    // SAFETY: the pointers are to live locals.
-    unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| free)
+    /// Makes it current on this thread.
+    fn bind(self) -> Result<()> {
+        // SAFETY: the context is never released.
+        unsafe { call!(cuCtxSetCurrent(self.0 as sys::CUcontext)) }
+    }
+
+    /// The VRAM that no process holds.
+    pub fn free_bytes(self) -> Result<usize> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the pointers are to live locals.
+        self.bind().and_then(|()| unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }).map(|()| free)
+    }
 }

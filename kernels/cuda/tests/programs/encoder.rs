@@ -1,4 +1,4 @@
-//! One block of a picture's encoder and its merger, at the real width.
+//! One block of an image's encoder and its merger, at the real width.
 
 use super::{embed, finish, matrix, vector};
 use strata_gguf::WeightType::F16;
@@ -13,11 +13,15 @@ pub fn encoder() -> (Program, Limits) {
     let norm = LayerNorm { weight: vector("weight", WIDTH), bias: vector("bias", WIDTH), eps: 1e-6 };
     let positions = Some(Positions { stream: places, columns: vec![0; 36] });
     let rope = Rope { pairing: Pairing::Halves, offset: 0, frequencies: vec![1.0; 36], positions };
-    let attend = AttendAll { qkv, bias: vector("qkv", 3 * WIDTH), heads: 16, rope, scale: 0.1, out: normed };
+    let attend = AttendAll { qkv, bias: Some(vector("qkv", 3 * WIDTH)), heads: 16, rope, scale: 0.1, out: normed };
     let ops = vec![
         embed(&program, stream),
-        Op::Standardize(Box::new(Standardize { stream, shift: vector("shift", WIDTH), norm, out: normed })),
+        Op::AddBias { buffer: stream, bias: vector("shift", WIDTH), activation: None },
+        Op::LayerNorm { input: stream, norm, out: normed },
+        Op::Feed { out: places },
+        Op::Project { input: normed, parts: vec![(matrix("fused", WIDTH, 3 * WIDTH, F16), qkv)] },
         Op::AttendAll(Box::new(attend)),
+        Op::Project { input: normed, parts: vec![(matrix("inward", WIDTH, 4304, F16), hidden)] },
         Op::AddBias { buffer: hidden, bias: vector("up", 4304), activation: Some(Activation::Gelu) },
         Op::ProjectAdd { input: hidden, matrix: matrix("down", 4304, WIDTH, F16), scale: 1.0, stream },
         Op::ProjectRuns { input: normed, matrix: matrix("merger", 4 * WIDTH, 64, F16), out },

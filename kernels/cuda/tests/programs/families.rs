@@ -92,6 +92,8 @@ pub fn variants() -> (Program, Limits) {
     let gated = Convolved::Gated { gate: u, out };
     let ops = vec![
         embed(&program, streams),
+        embed(&program, result),
+        Op::Embed { table: tensor("mixes", &[24, TOKENS as usize], F32), scale: 1.0, out: mixes },
         Op::ReadStreams(Box::new(ReadStreams { input: streams, blend, out: x })),
         Op::NormAdd { input: result, norm: norm(WIDTH), stream: x, scale: 0.5 },
         Op::Norm(Normalize { input: x, norm: norm(WIDTH), out: u, parts: 1, column: 0, width: WIDTH }),

@@ -2,7 +2,7 @@
 
 pub mod encoder;
 pub mod families;
-pub mod sights;
+pub mod masks;
 
 use std::sync::Mutex;
 use strata_gguf::{Gguf, Metadata, Tensor, TensorInfo, WeightType, Writer, random_blocks};
@@ -48,6 +48,7 @@ fn norm(len: usize) -> Norm {
 
 fn finish(mut program: Program, ops: Vec<Op>, head: Option<Head>, kv: KvFormat) -> (Program, Limits) {
     program.add_stage(Stage { layers: vec![ops], head, prompts: true });
+    program.validate().unwrap();
     (program, Limits { sequences: 1, context: 1 << 18, kv, kv_pages: 1 << 12, chunk: 4096, span: 4096, decode_rows: 8 })
 }
 
@@ -69,7 +70,7 @@ fn attend(program: &mut Program, out: Buffer) -> Vec<Op> {
         v,
         out: Some(out),
         cache,
-        sight: Sight::All,
+        mask: AttentionMask::All,
         heads: 16,
         gated: true,
         q_norm,

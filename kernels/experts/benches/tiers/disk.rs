@@ -37,7 +37,7 @@ fn misses(table: &ExpertTable, count: usize, kind: BatchKind) -> Result<f64> {
     let (mut rng, start) = (Rng::new(2), Instant::now());
     for layer in (0..LAYERS).cycle().take(table.total() / count) {
         let experts: Vec<usize> = (0..count).map(|n| if kind == Decode { rng.below(PER_LAYER) } else { n }).collect();
-        store.visit(layer, &experts, kind, |_| {})?;
+        store.acquire(layer, &experts, kind, |_| {})?;
     }
     Ok(store.counters().disk_bytes as f64 / start.elapsed().as_secs_f64())
 }

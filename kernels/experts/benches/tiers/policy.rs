@@ -71,7 +71,7 @@ fn print_rate(trace: &Trace, table: &ExpertTable, vram_slots: usize, cpu_takes_a
         }
         let mut start = Instant::now();
         for (layer, used) in layers.iter().enumerate() {
-            store.settle(layer, used, &mut split)?;
+            store.resolve_misses(layer, used, &mut split)?;
         }
         if cpu_takes_all {
             start = Instant::now();

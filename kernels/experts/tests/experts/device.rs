@@ -11,23 +11,22 @@ pub struct Device<'a> {
     pub store: Store,
     pub table: HashMap<ExpertId, usize>,
     vram: Vec<u8>,
-    /// Where pinned memory starts.
-    pinned_from: usize,
+    /// The part of host memory that is not pinned.
+    unpinned: std::ops::Range<usize>,
     promotions: Vec<Promotion>,
-    bus_bytes: usize,
+    pcie_bytes: usize,
 }
 
 impl<'a> Device<'a> {
-    pub fn new(model: &'a Model, options: &StoreOptions, pinned: bool) -> Self {
+    /// `pinned` is the share of the RAM slots' pieces that it can reach.
+    pub fn new(model: &'a Model, options: &StoreOptions, pinned: f64) -> Self {
         let mut store = Store::open(&model.table, options).unwrap();
-        let mut pinned_from = 0;
-        if !pinned {
-            store.set_unpinned();
-            pinned_from = store.ring_memory().0.addr() - store.host_memory().0.addr();
-        }
+        let (pieces, ring) = (store.slot_pieces(), store.ring_memory().start);
+        let unpinned = pieces.get((pinned * pieces.len() as f64) as usize).map_or(ring, |piece| piece.start)..ring;
+        store.set_pinned(unpinned.start);
         let vram = vec![0; model.table.bytes_of(options.vram_slots)];
         let mut device =
-            Self { model, store, table: HashMap::new(), vram, pinned_from, promotions: Vec::new(), bus_bytes: 0 };
+            Self { model, store, table: HashMap::new(), vram, unpinned, promotions: Vec::new(), pcie_bytes: 0 };
         for (slot, id) in device.store.vram_contents().collect::<Vec<_>>() {
             let range = device.slot(slot, id);
             device.store.read_expert(id, &mut device.vram[range]).unwrap();
@@ -50,15 +49,15 @@ impl<'a> Device<'a> {
     }
 
     /// Host memory as a kernel sees it.
-    fn over_bus(&mut self, offset: usize, id: ExpertId) -> &mut [u8] {
-        assert!(offset >= self.pinned_from, "a kernel was sent to unpinned memory");
-        self.bus_bytes += self.model.bytes(id);
+    fn over_pcie(&mut self, offset: usize, id: ExpertId) -> &mut [u8] {
+        assert!(!self.unpinned.contains(&offset), "a kernel was sent to unpinned memory");
+        self.pcie_bytes += self.model.bytes(id);
         self.host(offset, id)
     }
 
     fn copy_out(&mut self, id: ExpertId, slot: usize, offset: usize) {
         let bytes = self.vram[self.slot(slot, id)].to_vec();
-        self.over_bus(offset, id).copy_from_slice(&bytes);
+        self.over_pcie(offset, id).copy_from_slice(&bytes);
     }
 
     fn fill(&mut self, id: ExpertId, slot: usize, bytes: &[u8]) {
@@ -75,11 +74,11 @@ impl<'a> Device<'a> {
     pub fn decode(&mut self, layer: usize, used: &[usize], split: &mut Split) -> Result<Vec<Miss>> {
         let (model, id) = (self.model, |index| ExpertId { layer, index });
         let mut missing: HashSet<usize> = used.iter().copied().filter(|&i| !self.table.contains_key(&id(i))).collect();
-        let misses = self.store.settle(layer, used, split)?;
+        let misses = self.store.resolve_misses(layer, used, split)?;
         for miss in &misses {
             assert!(missing.remove(&miss.index), "{miss:?} is no miss");
             let Action::Admit { slot, evicted, swap } = miss.action else { continue };
-            let bytes = self.over_bus(miss.host_offset, id(miss.index)).to_vec();
+            let bytes = self.over_pcie(miss.host_offset, id(miss.index)).to_vec();
             if swap {
                 self.copy_out(evicted.unwrap(), slot, miss.host_offset);
             }
@@ -91,7 +90,7 @@ impl<'a> Device<'a> {
         for id in used.iter().copied().collect::<HashSet<_>>().into_iter().map(id) {
             match misses.iter().find(|miss| miss.index == id.index).map(|miss| (miss.action, miss.host_offset)) {
                 Some((Action::Cpu, offset)) => model.check(id, self.host(offset, id)),
-                Some((Action::InPlace, offset)) => model.check(id, self.over_bus(offset, id)),
+                Some((Action::InPlace, offset)) => model.check(id, self.over_pcie(offset, id)),
                 _ => model.check(id, &self.vram[self.slot(self.table[&id], id)]),
             }
         }
@@ -119,7 +118,7 @@ impl<'a> Device<'a> {
             match promotion {
                 Promotion::Load { expert, host_offset, slot, .. } => {
                     let bytes = self.host(host_offset, expert).to_vec();
-                    self.bus_bytes += bytes.len();
+                    self.pcie_bytes += bytes.len();
                     self.fill(expert, slot, &bytes);
                 }
                 Promotion::Save { expert, slot, host_offset } => self.copy_out(expert, slot, host_offset),
@@ -160,7 +159,7 @@ impl<'a> Device<'a> {
             let staged = self.store.next_wave(wave)?;
             assert!((1..=wave).contains(&staged.len()));
             for staged in staged {
-                model.check(staged.expert, self.over_bus(staged.host_offset, staged.expert));
+                model.check(staged.expert, self.over_pcie(staged.host_offset, staged.expert));
                 seen.push(staged.expert);
                 self.store.release(1);
             }
@@ -178,12 +177,12 @@ impl<'a> Device<'a> {
                 model.check(id, &self.vram[self.slot(slot, id)]);
             }
             if let Some(offset) = self.store.host_offset(id) {
-                assert!(offset >= self.pinned_from);
+                assert!(!self.unpinned.contains(&offset));
                 model.check(id, self.host(offset, id));
             }
         }
         if self.promotions.is_empty() {
-            assert_eq!(self.store.counters().bus_bytes, self.bus_bytes as u64);
+            assert_eq!(self.store.counters().pcie_bytes, self.pcie_bytes as u64);
         }
     }
 }

@@ -22,7 +22,7 @@ fn every_type_comes_whole_from_ram_and_from_disk() {
     for cap in [1, 3] {
         let mut store = model.in_ram(cap * WeightType::ALL.len());
         for layer in 0..WeightType::ALL.len() {
-            model.visit(&mut store, layer, &[0, 1, 2], Decode);
+            model.acquire(&mut store, layer, &[0, 1, 2], Decode);
         }
         assert_eq!(store.counters().disk_bytes == 0, cap == 3);
     }
@@ -32,7 +32,7 @@ fn every_type_comes_whole_from_ram_and_from_disk() {
 fn an_expert_of_many_pieces_comes_after_those_at_hand_and_is_counted() {
     let model = Model::with(&[Q8_0], 4, [1024, 601], 1);
     let mut store = model.in_ram(3);
-    let waves = model.visit(&mut store, 0, &[3, 1, 0], Decode);
+    let waves = model.acquire(&mut store, 0, &[3, 1, 0], Decode);
     assert_eq!(waves[0][..2], [0, 1]);
     let counters = store.counters();
     assert_eq!((counters.lookups, counters.hits, counters.replacements, counters.ram_slots), (3, 2, 1, 3));
@@ -47,12 +47,12 @@ fn a_short_read_is_an_error_and_spoils_no_slot() {
     let mut store = model.in_ram(4);
     let all: Vec<usize> = (0..8).collect();
     for kind in [Decode, Prompt].repeat(4) {
-        let visit = || store.visit(1, &all, kind, |wave| assert!(wave.iter().all(|&(index, _)| index != 7)));
+        let visit = || store.acquire(1, &all, kind, |wave| assert!(wave.iter().all(|&(index, _)| index != 7)));
         let error = model.while_truncated(visit).unwrap_err().to_string();
         assert!(error.contains("expert 7 of layer 1") && error.contains("cut short"), "{error}");
         assert!(error.contains(model.last_shard().to_str().unwrap()), "{error}");
     }
-    assert!(model.visit(&mut store, 1, &all, Decode).len() >= 2);
+    assert!(model.acquire(&mut store, 1, &all, Decode).len() >= 2);
     let options = StoreOptions { ram_slots: 16, threads: 3, ..Default::default() };
     assert!(model.while_truncated(|| Store::open(&model.table, &options)).is_err());
 }
@@ -62,7 +62,7 @@ fn wrong_requests_are_refused() {
     let model = Model::new(&[Q8_0, Q4_0], 4);
     let mut store = model.in_ram(1);
     let mut refusal =
-        |layer, index| store.visit(layer, &[index], Decode, |_| panic!("a wave")).unwrap_err().to_string();
+        |layer, index| store.acquire(layer, &[index], Decode, |_| panic!("a wave")).unwrap_err().to_string();
     assert!(refusal(0, 4).contains("no expert 4 in layer 0"));
     assert!(refusal(2, 0).contains("no expert 0 in layer 2"));
     assert!(refusal(1, 0).contains("one for each layer"));
@@ -88,12 +88,12 @@ fn one_pool_serves_all_layers_and_a_prompt_does_not_flush_it() {
     let favourites: Vec<usize> = (14..32).collect();
     let step_misses = |store: &mut Store| {
         let before = store.counters().hits;
-        model.visit(store, 2, &favourites, Decode);
+        model.acquire(store, 2, &favourites, Decode);
         favourites.len() as u64 - (store.counters().hits - before)
     };
     assert_eq!((0..40).map(|_| step_misses(&mut store)).sum::<u64>(), 18);
     for layer in (0..4).cycle().take(12) {
-        model.visit(&mut store, layer, &(0..32).collect::<Vec<_>>(), Prompt);
+        model.acquire(&mut store, layer, &(0..32).collect::<Vec<_>>(), Prompt);
         store.note_prompt(layer, &[32; 32]).unwrap();
     }
     assert_eq!(step_misses(&mut store), 0);

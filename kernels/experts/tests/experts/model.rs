@@ -77,13 +77,13 @@ impl Model {
     }
 
     /// Visits experts, and checks that each comes once with its own bytes. Returns the waves.
-    pub fn visit(&self, store: &mut Store, layer: usize, experts: &[usize], kind: BatchKind) -> Vec<Vec<usize>> {
+    pub fn acquire(&self, store: &mut Store, layer: usize, experts: &[usize], kind: BatchKind) -> Vec<Vec<usize>> {
         let mut waves: Vec<Vec<usize>> = Vec::new();
         let record = |wave: &[(usize, &[u8])]| {
             wave.iter().for_each(|&(index, bytes)| self.check(ExpertId { layer, index }, bytes));
             waves.push(wave.iter().map(|&(index, _)| index).collect());
         };
-        store.visit(layer, experts, kind, record).unwrap();
+        store.acquire(layer, experts, kind, record).unwrap();
         let (mut seen, mut asked) = (waves.concat(), experts.to_vec());
         seen.sort_unstable();
         asked.sort_unstable();

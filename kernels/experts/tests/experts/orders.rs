@@ -7,7 +7,7 @@ use strata_gguf::WeightType::{Q4_0, Q8_0};
 use strata_ops::experts::ExpertId;
 
 fn device(model: &Model, vram_slots: usize, ram_slots: usize) -> Device<'_> {
-    Device::new(model, &StoreOptions { vram_slots, ram_slots, ring_slots: 4, ..Default::default() }, true)
+    Device::new(model, &StoreOptions { vram_slots, ram_slots, ring_slots: 4, ..Default::default() }, 1.0)
 }
 
 fn resident(device: &Device, layer: usize) -> Vec<usize> {
@@ -24,7 +24,7 @@ fn at_load_vram_is_spread_evenly_and_ram_holds_the_rest_first() {
         assert_eq!(device.store.vram_slot(id).is_some(), id.index < 3);
         assert_eq!(device.store.host_offset(id).is_some(), id.index >= 2);
     }
-    let whole = Device::new(&model, &StoreOptions { vram_slots: 24, ..Default::default() }, true);
+    let whole = Device::new(&model, &StoreOptions { vram_slots: 24, ..Default::default() }, 1.0);
     assert_eq!((whole.table.len(), whole.store.host_memory().1), (24, 0));
 }
 

@@ -18,7 +18,7 @@ fn open(model: &Model, path: &Path) -> Result<Store> {
 /// Opens a store, teaches it two favourites and saves. Says whether it started with them in VRAM.
 fn run(model: &Model, path: &Path) -> bool {
     let mut store = open(model, path).unwrap();
-    let misses = store.settle(1, &[5, 6], &mut Split::fixed(0.0)).unwrap();
+    let misses = store.resolve_misses(1, &[5, 6], &mut Split::fixed(0.0)).unwrap();
     store.save_profile().unwrap();
     misses.is_empty()
 }
@@ -82,7 +82,7 @@ fn one_profile_serves_a_model_with_and_without_its_last_layer() {
     assert_eq!(last_layer(), before);
 }
 
-/// Writes a file from the table in `docs/experts.md`, which users' files follow.
+/// Writes a file from the table in `docs/reference/expert-profile.md`, which users' files follow.
 #[test]
 fn version_1_has_the_documented_bytes() {
     let fnv = |bytes: &[u8]| {

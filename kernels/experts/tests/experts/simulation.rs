@@ -51,7 +51,7 @@ fn between(least: usize, most: usize, part: f64) -> usize {
 }
 
 /// Plays events on a device whose VRAM never has fewer than `least_vram` slots. Returns the bytes read from disk.
-fn play(model: &Model, slots: [usize; 3], pinned: bool, share: f64, events: &[Event]) -> u64 {
+fn play(model: &Model, slots: [usize; 3], pinned: f64, share: f64, events: &[Event]) -> u64 {
     let [least_vram, vram_slots, ram_slots] = slots;
     let options = StoreOptions { ram_slots, vram_slots, ring_slots: MOST_USED, ..Default::default() };
     let (mut device, mut split) = (Device::new(model, &options, pinned), Split::fixed(share));
@@ -83,7 +83,7 @@ proptest! {
 
     #[test]
     fn a_device_that_obeys_always_has_the_right_bytes(
-        model in 0..4usize, vram in part(), ram in part(), pinned: bool, share in part(), events in vec(event(), 0..80),
+        model in 0..4usize, vram in part(), ram in part(), pinned in part(), share in part(), events in vec(event(), 0..80),
     ) {
         let model = &MODELS.with(|models| models[model].clone());
         let [vram, ram] = [vram, ram].map(|part| between(0, model.table.total(), part));
@@ -98,18 +98,18 @@ proptest! {
         let (total, layers) = (model.table.total(), model.table.layers.len());
         let least = between(0, total, least);
         let slots = [least, between(least, total, vram), total - least + 2 * layers];
-        prop_assert_eq!(play(model, slots, true, share, &events), 0);
+        prop_assert_eq!(play(model, slots, 1.0, share, &events), 0);
     }
 
     #[test]
-    fn a_visit_shows_each_expert_once_at_any_cap(
-        model in 0..4usize, ram in part(), visits in vec((0..60usize, vec(0..PER_LAYER, 0..12), any::<bool>()), 0..20),
+    fn acquiring_shows_each_expert_once_at_any_cap(
+        model in 0..4usize, ram in part(), calls in vec((0..60usize, vec(0..PER_LAYER, 0..12), any::<bool>()), 0..20),
     ) {
         let model = &MODELS.with(|models| models[model].clone());
         let layers = model.table.layers.len();
         let mut store = model.in_ram(between(layers, model.table.total(), ram));
-        for (layer, experts, decode) in visits {
-            model.visit(&mut store, layer % layers, &experts, if decode { Decode } else { Prompt });
+        for (layer, experts, decode) in calls {
+            model.acquire(&mut store, layer % layers, &experts, if decode { Decode } else { Prompt });
         }
     }
 }

@@ -57,7 +57,7 @@ pub struct Attend {
     /// The cache, which also gives the number of KV heads and the width of a head. It has a cell for each position.
     pub cache: Cache,
     /// Which cells a row sees.
-    pub sight: Sight,
+    pub mask: AttentionMask,
     /// Query heads.
     pub heads: usize,
     /// Whether `q` holds gates.
@@ -78,7 +78,7 @@ pub struct Attend {
 
 /// The cells that a row attends to. None lies after the row.
 #[derive(Clone, Copy, Debug)]
-pub enum Sight {
+pub enum AttentionMask {
     /// All that the cache [keeps](crate::Cells).
     All,
     /// The selected blocks of `size` positions, a divisor of 64, and then the positions after the last whole block. The

@@ -1,22 +1,7 @@
-//! The operations of a picture's encoder. They take only prompt batches that fit one chunk.
+//! The attention of an encoder. It takes only prompt batches that fit one chunk.
 
-use crate::{Buffer, LayerNorm, Rope};
+use crate::{Buffer, Rope};
 use strata_gguf::Tensor;
-
-/// `stream += shift`, and then `out = norm(stream)`. Both are a multiple of 32 wide, and at most [`Self::WIDEST`].
-#[derive(Clone, Debug)]
-#[allow(missing_docs, reason = "the formula names the fields")]
-pub struct Standardize {
-    pub stream: Buffer,
-    pub shift: Tensor,
-    pub norm: LayerNorm,
-    pub out: Buffer,
-}
-
-impl Standardize {
-    /// The most values in a row.
-    pub const WIDEST: usize = 4096;
-}
 
 /// Attention in which every row sees all rows of the batch, and nothing is kept.
 ///
@@ -30,7 +15,8 @@ impl Standardize {
 #[allow(missing_docs, reason = "the formula names the fields")]
 pub struct AttendAll {
     pub qkv: Buffer,
-    pub bias: Tensor,
+    /// Without it, zeros.
+    pub bias: Option<Tensor>,
     pub heads: usize,
     /// It pairs the halves of whole heads, and has [`positions`](Rope::positions).
     pub rope: Rope,

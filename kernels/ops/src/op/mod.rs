@@ -7,6 +7,7 @@
 mod attention;
 mod encoder;
 mod experts;
+mod operands;
 mod recurrent;
 mod streams;
 mod weights;
@@ -14,6 +15,7 @@ mod weights;
 pub use attention::*;
 pub use encoder::*;
 pub use experts::*;
+pub use operands::*;
 pub use recurrent::*;
 pub use streams::*;
 pub use weights::*;
@@ -68,12 +70,12 @@ pub enum Op {
     /// The stream `out` gets the row of the position before: from the stream `batch` if that is given and the row is in
     /// this batch, else from the ring. Position 0 gets zeros. A `Keep` to the same ring follows in the same layer.
     Previous { ring: Ring, batch: Option<Buffer>, out: Buffer },
-    /// Shifts a stream, and gives its layer norm.
-    Standardize(Box<Standardize>),
+    /// `out = norm(input)`, where `input` is a stream: a multiple of 32 wide, and at most [`LayerNorm::WIDEST`].
+    LayerNorm { input: Buffer, norm: LayerNorm, out: Buffer },
     /// Attention among all rows of a batch.
     AttendAll(Box<AttendAll>),
     /// `buffer = activation(buffer + bias, 1)`, or the bare sum, in any buffer that is a multiple of 16 wide. A longer
-    /// bias spans a run of that many rows. The batch is a prompt of whole runs that fits one chunk.
+    /// bias spans a run of that many rows, and then the batch is a prompt of whole runs that fits one chunk.
     AddBias { buffer: Buffer, bias: Tensor, activation: Option<Activation> },
     /// `out = matrix · input`, where a run of rows, as many as make the matrix's width, counts as one row of each
     /// buffer. `out` is any buffer that is a multiple of 16 wide. The batch is a prompt of whole runs that fits one
@@ -133,41 +135,16 @@ impl Op {
             Self::Recall(_) => "recall",
             Self::Keep { .. } => "keep",
             Self::Previous { .. } => "previous",
-            Self::Standardize(_) => "standardize",
+            Self::LayerNorm { .. } => "layer norm",
             Self::AttendAll(_) => "attend all",
             Self::AddBias { .. } => "add bias",
             Self::ProjectRuns { .. } => "project runs",
         }
     }
 
-    /// The buffers that hold its results.
-    pub fn outputs(&self) -> Vec<Buffer> {
-        match self {
-            Self::Embed { out, .. }
-            | Self::Feed { out }
-            | Self::Norm(Normalize { out, .. })
-            | Self::NormAdd { stream: out, .. }
-            | Self::ProjectAdd { stream: out, .. }
-            | Self::ProjectGroups { out, .. }
-            | Self::Activate { out, .. }
-            | Self::Previous { out, .. }
-            | Self::AddBias { buffer: out, .. }
-            | Self::ProjectRuns { out, .. } => vec![*out],
-            Self::Project { parts, .. } => parts.iter().map(|&(_, out)| out).collect(),
-            Self::Attend(op) => op.out.into_iter().collect(),
-            Self::Pool(_) | Self::Keep { .. } => Vec::new(),
-            Self::Select(op) => vec![op.out],
-            Self::DeltaRule(op) => vec![op.out],
-            Self::Convolve(op) => match op.result {
-                Convolved::Gated { out, .. } | Convolved::Added { stream: out } => vec![out],
-            },
-            Self::Experts(op) => vec![op.stream],
-            Self::ReadStreams(op) => vec![op.out],
-            Self::WriteStreams(op) => vec![op.streams],
-            Self::Recall(op) => vec![op.out, op.streams],
-            Self::Standardize(op) => vec![op.stream, op.out],
-            Self::AttendAll(op) => vec![op.out],
-        }
+    /// Its routed experts, if it is a layer of them.
+    pub fn experts(&self) -> Option<&Experts> {
+        if let Self::Experts(op) = self { Some(op) } else { None }
     }
 
     /// The matrices that this operation always reads: all but routed experts and embeddings.
@@ -205,8 +182,8 @@ impl Op {
                 Blend::Weighted { bias, .. } => vec![bias],
                 Blend::Mean | Blend::Gated { .. } => Vec::new(),
             },
-            Self::Standardize(op) => vec![&op.shift, &op.norm.weight, &op.norm.bias],
-            Self::AttendAll(op) => vec![&op.bias],
+            Self::LayerNorm { norm, .. } => vec![&norm.weight, &norm.bias],
+            Self::AttendAll(op) => op.bias.iter().collect(),
             Self::AddBias { bias, .. } => vec![bias],
             Self::WriteStreams(op) => op.bias.iter().collect(),
             _ => Vec::new(),

@@ -3,9 +3,6 @@
 use crate::{Buffer, Norm, Ring, State};
 use strata_gguf::Tensor;
 
-/// The width of a delta rule's key and value heads.
-pub const DELTA_HEAD: usize = 128;
-
 /// The taps of a delta rule's convolution.
 pub const DELTA_TAPS: usize = 4;
 

@@ -26,6 +26,11 @@ impl Matrix {
         &self.tensor.data()[self.rows.start * row_bytes..self.rows.end * row_bytes]
     }
 
+    /// The size of these rows in the file.
+    pub fn bytes(&self) -> usize {
+        self.rows.len() * self.tensor.ty.row_bytes(self.tensor.columns())
+    }
+
     /// Equal for two matrices that are the same weights, which a backend loads once.
     pub fn key(&self) -> (String, Range<usize>) {
         (self.tensor.name.clone(), self.rows.clone())
@@ -70,4 +75,9 @@ pub struct LayerNorm {
     pub weight: Tensor,
     pub bias: Tensor,
     pub eps: f32,
+}
+
+impl LayerNorm {
+    /// The most values in a row of an [`Op::LayerNorm`](crate::Op::LayerNorm).
+    pub const WIDEST: usize = 4096;
 }

@@ -37,7 +37,7 @@ impl Turn {
     }
 }
 
-/// The shape of a [`Sight`]. `kept` is the width of its selection.
+/// The shape of a [`AttentionMask`]. `kept` is the width of its selection.
 #[derive(Clone, Copy)]
 pub enum Sees {
     All,
@@ -115,10 +115,12 @@ impl Shape {
     /// The operation, after any that pools for it. Its scores have a deviation of about 2, so that a few keys stand out.
     pub fn op(&self, sketch: &mut Sketch, selection: Option<Buffer>) -> Attend {
         let (Self { heads, gated, values, .. }, CacheSpec { width, holds, .. }) = (*self, self.cache);
-        let sight = match self.sees {
-            Sees::All => Sight::All,
-            Sees::Blocks { size, .. } => Sight::Blocks { selection: selection.expect("blocks are selected"), size },
-            Sees::Pooled { pool, .. } => Sight::WithPooled { cache: pool.push(sketch), selection },
+        let mask = match self.sees {
+            Sees::All => AttentionMask::All,
+            Sees::Blocks { size, .. } => {
+                AttentionMask::Blocks { selection: selection.expect("blocks are selected"), size }
+            }
+            Sees::Pooled { pool, .. } => AttentionMask::WithPooled { cache: pool.push(sketch), selection },
         };
         let [mut q_norm, k_norm] = [(); 2].map(|()| self.normed.then(|| sketch.weights.norm(width)));
         if holds == Holds::Keys {
@@ -141,7 +143,7 @@ impl Shape {
         let sinks = self.sinks.then(|| sketch.weights.values(&[heads], sink));
         let (out, cache) = (Some(sketch.program.local(heads * width)), sketch.program.add_cache(self.cache));
         let (rope, scale) = (self.turn.rope(), 2.0 / (width as f32).sqrt());
-        Attend { q, k, v, out, cache, sight, heads, gated, q_norm, k_norm, v_norm, rope, scale, sinks }
+        Attend { q, k, v, out, cache, mask, heads, gated, q_norm, k_norm, v_norm, rope, scale, sinks }
     }
 
     /// Adds the operation, and gives its result.

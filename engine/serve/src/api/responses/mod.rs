@@ -8,8 +8,8 @@ use super::fields::{self, MAX_LOGPROBS};
 use super::transcript::Transcript;
 use crate::error::Result;
 use crate::field::Field;
-use crate::http::Writer;
 use crate::job::Job;
+use crate::protocol::Writer;
 use crate::service::Service;
 
 const NOT_STORED: &str = "is not supported, as nothing is stored; send the whole conversation in `input`";

@@ -7,8 +7,8 @@ use crate::api::shapes::{Logprobs, merged, now};
 use crate::api::tools::{ToolKind, ToolNames, custom_input};
 use crate::error::ApiError;
 use crate::field::Field;
-use crate::http::{Events, Writer};
 use crate::job::Job;
+use crate::protocol::{Events, Writer};
 use crate::service::Service;
 
 /// The fields of a request that its response repeats.

@@ -63,8 +63,7 @@ struct Model {
 impl Model {
     fn new(grammars: &Vocabulary, constraints: &Constraints, syntax: Syntax) -> Result<Self> {
         let tokenizer = Arc::clone(&grammars.tokenizer);
-        let (guide, parser) =
-            constraints.compile_with(&tokenizer, || Ok(&grammars.indexed), syntax, &Refusal::default())?;
+        let (guide, parser) = constraints.compile(&tokenizer, || Ok(&grammars.indexed), syntax, &Refusal::default())?;
         let stream = ReplyStream::new(&tokenizer, parser, &[]);
         Ok(Self { tokenizer, guide: guide.unwrap(), stream, reply: Reply::default(), text: String::new() })
     }

@@ -8,9 +8,8 @@
 //! </｜DSML｜tool_calls>
 //! ```
 
-use super::{Arguments, Form};
+use crate::reply::form::{Arguments, Form, Tags};
 use crate::reply::scan::{Found, Scan};
-use crate::reply::tags::Tags;
 use crate::reply::value::Written;
 
 pub(super) const TOKEN: &str = "｜DSML｜";

@@ -1,7 +1,7 @@
 //! Gemma 4's form: `<|tool_call>call:NAME{KEY:<|"|>TEXT<|"|>,KEY:[1,{KEY:true}]}<tool_call|>`.
 
-use super::{Arguments, Form};
-use crate::reply::literal::{JSON, Literals};
+use crate::reply::form::{Arguments, Form, Literals};
+use crate::reply::literal::JSON;
 use crate::reply::scan::{Found, Scan};
 
 const QUOTE: &str = "<|\"|>";

@@ -1,9 +1,8 @@
 //! GLM's form: `<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>`. Before GLM-4.7, line
 //! breaks stand between the tags.
 
-use super::{Arguments, CALL, CALL_END, Form};
+use crate::reply::form::{Arguments, CALL, CALL_END, Form, Tags};
 use crate::reply::scan::{Found, Miss, Scan};
-use crate::reply::tags::Tags;
 use crate::reply::value::Written;
 
 pub(super) const KEY: &str = "<arg_key>";

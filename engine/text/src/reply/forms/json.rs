@@ -1,6 +1,6 @@
 //! A call written as a JSON object, which every form may hold: `{"name": NAME, "arguments": {...}}`.
 
-use crate::reply::call::Draft;
+use crate::reply::draft::Draft;
 use crate::reply::literal::JSON;
 use crate::reply::scan::{Found, Miss, Scan};
 

@@ -1,7 +1,7 @@
 //! The form of Mistral Small 3.2, Devstral and Ministral 3: `[TOOL_CALLS]NAME[ARGS]{"KEY": VALUE}`. The first has
 //! `[CALL_ID]ID` before `[ARGS]`.
 
-use super::{Arguments, Form};
+use crate::reply::form::{Arguments, Form};
 use crate::reply::literal::JSON;
 use crate::reply::scan::{Found, Scan};
 

@@ -10,13 +10,7 @@ mod xml;
 
 use serde_json::{Value, json};
 
-use super::literal::Literals;
-use super::scan::{Found, Scan};
-use super::tags::Tags;
-
-/// A JSON call between these is read whatever the form.
-pub(super) const CALL: &str = "<tool_call>";
-pub(super) const CALL_END: &str = "</tool_call>";
+use super::form::{CALL, CALL_END, Form};
 
 /// How a model writes tool calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,29 +34,6 @@ pub enum ToolFormat {
     Glm,
     /// Mistral Small 3.2 and later: `[TOOL_CALLS]NAME[ARGS]{...}`.
     Mistral,
-}
-
-/// What the parser knows of a form.
-#[derive(Debug)]
-pub(super) struct Form {
-    /// One call or more stand between `open` and `close`, if the form has such a marker.
-    pub open: &'static str,
-    pub close: Option<&'static str>,
-    /// The start of a call, if that is plain enough to be found where the model left out `open`.
-    pub unmarked: Option<&'static str>,
-    /// Reads from the start of a call to its arguments, and returns the tool's name.
-    pub name: for<'a> fn(&mut Scan<'a>) -> Found<&'a str>,
-    pub arguments: Arguments,
-    /// Follows the arguments.
-    pub call_end: Option<&'static str>,
-    /// The other parts that a vocabulary may have as control tokens.
-    pub tokens: &'static [&'static str],
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Arguments {
-    Tags(&'static Tags),
-    Literals(&'static Literals),
 }
 
 impl ToolFormat {

@@ -2,8 +2,7 @@
 
 use serde_json::Value;
 
-use super::{Arguments, Form};
-use crate::reply::literal::Literals;
+use crate::reply::form::{Arguments, Form, Literals};
 use crate::reply::scan::{Found, Scan};
 
 const CLOSE: &str = "<|tool_call_end|>";

@@ -1,9 +1,8 @@
 //! Qwen's form: `<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>`, with each tag
 //! and each value on a line of its own.
 
-use super::{Arguments, CALL, CALL_END, Form};
+use crate::reply::form::{Arguments, CALL, CALL_END, Form, Tags};
 use crate::reply::scan::{Found, Scan};
-use crate::reply::tags::Tags;
 use crate::reply::value::Written;
 
 pub(super) const FUNCTION: &str = "<function=";

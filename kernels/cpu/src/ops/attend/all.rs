@@ -1,8 +1,8 @@
 //! Attention in which every row sees all rows. It has the tasks and the inner loops of [a prompt's](super::prompt).
 
-use super::cells::STRIP;
 use super::prompt::{QUERIES, Softmax, VECTORS, add_values, blocked, score, stride};
 use super::rope::Turn;
+use crate::cells::STRIP;
 use crate::memory::Parts;
 use crate::ops::Pass;
 use crate::simd::{Floats, Line, Simd, WIDTH, with_simd};
@@ -44,7 +44,11 @@ impl Head<'_> {
 }
 
 pub fn run(pass: &Pass, op: &AttendAll) {
-    let (all, rows, bias) = (pass.buffers.width(op.out), pass.rows.len(), pass.weights.vector(&op.bias));
+    let (all, rows, bias) = (
+        pass.buffers.width(op.out),
+        pass.rows.len(),
+        op.bias.as_ref().map_or(&[][..], |bias| pass.weights.vector(bias)),
+    );
     let (width, mut qkv, positions) = (all / op.heads, pass.write(op.qkv), pass.positions(&op.rope));
     let positions = positions.rows();
     pass.cores.for_rows(&mut qkv, 3 * all, |row, qkv| {

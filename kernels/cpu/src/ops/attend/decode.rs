@@ -3,9 +3,9 @@
 //! The cells are split at fixed slots. A task takes one split of one KV head for all its queries, with a head's
 //! values in the lanes, and a second run merges each query's partial results in order.
 
-use super::cells::STRIP;
-use super::sight::Reach;
+use super::mask::Reach;
 use super::{MAX_WIDTH, Problem, Scratch, Totals, tiles, within_tile};
+use crate::cells::STRIP;
 use crate::math::{add_scaled, lines, lines_mut, scale, softmax_weight};
 use crate::memory::Parts;
 use crate::pool::lock;

@@ -1,32 +1,28 @@
 //! Attention: the store to the cache, and flash attention straight from its pages.
 
 pub mod all;
-pub mod cache;
-mod cells;
 mod decode;
+mod mask;
 pub mod pool;
 mod prompt;
 mod rope;
 pub mod select;
-mod sight;
 
 use super::{Pass, Piece};
 use crate::Cores;
 use crate::buffers::chunk_rows;
+use crate::cache::{WINDOW_STEP, Writer};
+use crate::cells::MAX_WIDTH;
 use crate::math::{gated, lines, lines_mut, scale};
 use crate::memory::{Parts, Region};
 use crate::sequences::Sequences;
 use crate::simd::{Floats, Simd, with_simd};
-use cache::{WINDOW_STEP, Writer};
+use mask::{Reach, View};
 use rope::{Turn, copy_normed};
-use sight::{Reach, View};
 use std::ops::Range;
 use std::sync::Mutex;
 use strata_ops::kv::PAGE_CELLS;
-use strata_ops::{Attend, BatchKind, CacheSpec, Limits, MAX_WINDOW, Op, Program, Result, Rope, Sight, exact};
-
-/// The widest head.
-const MAX_WIDTH: usize = 512;
+use strata_ops::{Attend, AttentionMask, BatchKind, CacheSpec, Limits, MAX_WINDOW, Op, Program, Result, Rope, exact};
 
 pub struct Attention {
     /// One for each row.
@@ -134,10 +130,10 @@ impl Attention {
     /// Gives the bytes of cache that it read.
     fn attend(&mut self, pass: &Pass, op: &Attend, piece: &Piece, reach: Reach, sequences: &Sequences) -> usize {
         let Some(out) = op.out else { return 0 };
-        let (picked, selection) = match op.sight {
-            Sight::All => (op.cache, None),
-            Sight::Blocks { selection, .. } => (op.cache, Some(selection)),
-            Sight::WithPooled { cache, selection } => (cache, selection),
+        let (picked, selection) = match op.mask {
+            AttentionMask::All => (op.cache, None),
+            AttentionMask::Blocks { selection, .. } => (op.cache, Some(selection)),
+            AttentionMask::WithPooled { cache, selection } => (cache, selection),
         };
         let [own, picked] = [op.cache, picked].map(|cache| sequences.reader(piece.segment.slot, cache));
         let (CacheSpec { heads, width, .. }, rows) = (own.placement.spec, piece.segment.rows);
@@ -169,7 +165,7 @@ impl Attention {
         cells * heads * own.placement.planes().map(|plane| plane.head_bytes()).sum::<usize>() / PAGE_CELLS
     }
 
-    fn prepare_queries(&mut self, pass: &Pass, op: &Attend, piece: &Piece, keys: cells::Plane) {
+    fn prepare_queries(&mut self, pass: &Pass, op: &Attend, piece: &Piece, keys: crate::cells::Plane) {
         let (isa, width, turns) = (pass.cores.isa, keys.width, &self.turns);
         let stride = if op.gated { 2 * width } else { width };
         let (q, norm) = (&*pass.read_piece(op.q, piece), pass.weights.optional_norm(&op.q_norm));

@@ -10,7 +10,7 @@ use strata_ops::{CacheSpec, Pool, Segment};
 
 /// A layer norm with its weights at hand.
 #[derive(Clone, Copy)]
-struct Standardize<'a> {
+struct ValueNorm<'a> {
     weight: &'a [f32],
     bias: &'a [f32],
     eps: f32,
@@ -31,7 +31,7 @@ pub fn run(pass: &Pass, op: &Pool, sequences: &mut Sequences) -> usize {
     let (spec @ CacheSpec { width, .. }, row_width) = (pass.program[op.cache], pass.buffers.width(op.values));
     let (isa, group, halves, weights) = (pass.cores.isa, spec.group(), row_width / width, pass.weights);
     let (norm, bias) = (weights.optional_norm(&op.norm), op.scores.as_ref().map(|scores| weights.vector(&scores.bias)));
-    let value_norm = op.value_norm.as_ref().map(|norm| Standardize {
+    let value_norm = op.value_norm.as_ref().map(|norm| ValueNorm {
         weight: weights.vector(&norm.weight),
         bias: weights.vector(&norm.bias),
         eps: norm.eps,
@@ -86,7 +86,7 @@ impl Member<'_> {
 
 /// Adds the members' weighted mean to `out`, which holds zeros.
 #[inline(always)]
-fn pool<S: Simd>(s: S, members: &[Member], norm: Option<Standardize>, out: &mut [f32]) {
+fn pool<S: Simd>(s: S, members: &[Member], norm: Option<ValueNorm>, out: &mut [f32]) {
     let out = lines_mut(out);
     let (mut largest, mut totals) = ([s.splat(f32::MIN); MAX_WIDTH / WIDTH], [s.splat(0.0); MAX_WIDTH / WIDTH]);
     for member in members {
@@ -102,7 +102,7 @@ fn pool<S: Simd>(s: S, members: &[Member], norm: Option<Standardize>, out: &mut 
         for (line, sum) in out.iter_mut().enumerate() {
             let at = member.first + line;
             let mut value = s.load(&lines(member.values)[at]);
-            if let Some(Standardize { weight, bias, .. }) = norm {
+            if let Some(ValueNorm { weight, bias, .. }) = norm {
                 let standard = (value - s.splat(mean)) * s.splat(factor);
                 value = standard.mul_add(s.load(&lines(weight)[at]), s.load(&lines(bias)[at]));
             }

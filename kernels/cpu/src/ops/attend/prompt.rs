@@ -3,8 +3,8 @@
 //! A task takes up to 64 queries of one KV head through the tiles that they share. Each query has a lane of its own,
 //! so the softmax needs no sums across lanes, and no query's result depends on its neighbours.
 
-use super::cells::STRIP;
 use super::{MAX_WIDTH, Problem, Scratch, Totals, tiles, within_tile};
+use crate::cells::STRIP;
 use crate::math::{lines_mut, softmax_weight};
 use crate::pool::lock;
 use crate::simd::{Floats, Line, Simd, WIDTH, with_simd};

@@ -3,11 +3,11 @@
 //! Each cell of the index has a lane of its own, so a score is summed across no lanes and depends on no other row. One
 //! run of the pool scores the cells for some rows, and a second keeps the best of each row.
 
-use super::cache::Reader;
-use super::cells::STRIP;
 use super::prompt::dots;
 use super::rope::Turn;
 use crate::buffers::chunk_rows;
+use crate::cache::Reader;
+use crate::cells::STRIP;
 use crate::math::lines_mut;
 use crate::memory::{Parts, Region};
 use crate::ops::{Pass, Piece};

@@ -1,0 +1,51 @@
+//! Qwen's gated DeltaNet.
+
+use crate::Result;
+use crate::block::Block;
+use crate::builder::{Builder, Io};
+use crate::source::Source;
+use strata_ops::{DELTA_HEAD, DELTA_TAPS, Decay, DeltaRule, Gate, Op, StateSpec};
+
+/// Whether a block has a DeltaNet in place of attention. An MTP block never has.
+pub(crate) fn is_in(block: Block) -> Result<bool> {
+    if super::mtp::is_in(block) {
+        return Ok(false);
+    }
+    let interval = block.source.optional_size("full_attention_interval")?.unwrap_or(4);
+    Ok(block.optional_flag("attention.recurrent_layers")?.unwrap_or(!(block.index + 1).is_multiple_of(interval)))
+}
+
+pub(crate) fn sublayer(b: &mut Builder, block: Block, io: Io, gate: Gate) -> Result<()> {
+    let (source, spec) = (block.source, state(block.source)?);
+    let (head, taps) = (source.expect("ssm.state_size", DELTA_HEAD)?, source.expect("ssm.conv_kernel", DELTA_TAPS)?);
+    let (heads, inner) = (spec.value_heads, source.expect("ssm.inner_size", spec.value_heads * head)?);
+    let channels = 2 * spec.key_heads * head + inner;
+    let [qkv, z] = block.matrices("attn_qkv_gate", b.width, [("attn_qkv", channels), ("attn_gate", inner)])?;
+    let [beta, alpha] = block.matrices("ssm_beta_alpha", b.width, [("ssm_beta", heads), ("ssm_alpha", heads)])?;
+    let [qkv, z, beta, alpha] = b.project(io.input, [qkv, z, beta, alpha]);
+    let out = b.local(inner);
+    let op = DeltaRule {
+        qkv: vec![qkv],
+        z,
+        alpha,
+        beta,
+        out,
+        state: b.program.add_state(spec),
+        conv: vec![block.tensor("ssm_conv1d", &[taps, channels])?],
+        a: block.vector("ssm_a", heads)?,
+        dt_bias: block.vector("ssm_dt.bias", heads)?,
+        decay: Decay::Softplus,
+        eps: b.eps,
+        norm: b.norm(block, "ssm_norm", head)?,
+        gate,
+    };
+    b.push(Op::DeltaRule(Box::new(op)));
+    b.output(block, "ssm_out", out, io.sink)
+}
+
+fn state(source: &Source) -> Result<StateSpec> {
+    let (key_heads, value_heads) = (source.size("ssm.group_count")?, source.size("ssm.time_step_rank")?);
+    let rule = format_args!("a divisor of the {value_heads} value heads");
+    source.require("ssm.group_count", key_heads, value_heads.is_multiple_of(key_heads), rule)?;
+    Ok(StateSpec { key_heads, value_heads, decays_by_key: false })
+}

@@ -1,0 +1,162 @@
+//! Feed-forward sublayers, dense and routed.
+
+use crate::block::Block;
+use crate::builder::{Builder, Io, Sink};
+use crate::source::FACTORS;
+use crate::{Error, Result};
+use strata_gguf::{Metadata, WeightType};
+use strata_ops::experts::ExpertTable;
+use strata_ops::{Activation, Buffer, Experts, Op, Program, Router, Scoring, SharedExpert};
+
+const MAX_EXPERTS: usize = 1024;
+const MAX_USED: usize = 16;
+const DENSE_WIDTH: &str = "feed_forward_length";
+
+/// The sublayer of llama's and Qwen's relatives: dense, or routed by a softmax if the model has experts.
+///
+/// With `shared_gate` it always has a shared expert, which a sigmoid weighs.
+pub(crate) fn usual(b: &mut Builder, block: Block, io: Io, shared_gate: bool) -> Result<()> {
+    if block.source.optional_size("expert_count")?.is_none() {
+        return dense(b, block, io, Activation::Silu);
+    }
+    let router = router(b, block, io.input, Scoring::Softmax { sharpness: 1.0 })?;
+    let hidden = match block.optional_size("expert_shared_feed_forward_length")? {
+        None if shared_gate => Some(block.size(DENSE_WIDTH)?),
+        hidden => hidden,
+    };
+    let weight = shared_gate.then(|| block.matrix("ffn_gate_inp_shexp", b.width, 1)).transpose()?;
+    let shared = hidden.map(|hidden| shared(b, block, hidden)).transpose()?;
+    routed(b, block, io, router, Activation::Silu, shared.map(|shared| SharedExpert { weight, ..shared }))
+}
+
+/// The routed sublayer of DeepSeek's relatives, with clamped activations and a shared expert that has no gate.
+pub(crate) fn clamped(b: &mut Builder, block: Block, io: Io, router: Router) -> Result<()> {
+    let source = block.source;
+    let normed = source.get("expert_weights_norm", Metadata::bool)?;
+    source.require("expert_weights_norm", normed, normed, "true: only weights that sum to 1 are implemented")?;
+    let [activation, of_shared] = clamps(block)?;
+    let (same, rule) = (activation == of_shared, "the routed experts' limit: one limit for both is implemented");
+    source.require("swiglu_clamp_shexp", format_args!("different in block {}", block.index), same, rule)?;
+    let (hidden, count) = (expert_width(block)?, source.optional_size("expert_shared_count")?);
+    let shared = count.map(|count| shared(b, block, count * hidden)).transpose()?;
+    routed(b, block, io, router, activation, shared)
+}
+
+/// The activation of a block's routed experts, and that of its shared expert or its dense network.
+pub(crate) fn clamps(block: Block) -> Result<[Activation; 2]> {
+    let routed = block.optional_number("swiglu_clamp_exp")?;
+    let limits = [routed, block.optional_number("swiglu_clamp_shexp")?.or(routed)];
+    Ok(limits.map(|limit| match limit {
+        Some(limit) if limit > 0.0 => Activation::ClampedSilu { limit },
+        _ => Activation::Silu,
+    }))
+}
+
+/// Whether this is one of the first blocks, which have no experts.
+pub(crate) fn is_leading_dense(block: Block) -> Result<bool> {
+    Ok(block.index < block.source.optional_size("leading_dense_block_count")?.unwrap_or(0))
+}
+
+pub(crate) fn dense(b: &mut Builder, block: Block, io: Io, activation: Activation) -> Result<()> {
+    let hidden = block.size(DENSE_WIDTH)?;
+    let [gate, up] = b.linear(block, io.input, [("ffn_gate", hidden), ("ffn_up", hidden)])?;
+    let out = b.local(hidden);
+    b.push(Op::Activate { activation, scale: 1.0, gate, up: Some(up), out });
+    b.output(block, "ffn_down", out, io.sink)
+}
+
+/// A router with the architecture's scoring, which the file must agree with.
+pub(crate) fn router(b: &mut Builder, block: Block, input: Buffer, scoring: Scoring) -> Result<Router> {
+    let (source, key) = (block.source, "expert_count");
+    let experts = source.within(key, 1..=MAX_EXPERTS)?;
+    let first = *b.experts.get_or_insert(experts);
+    source.require(key, experts, experts == first, format_args!("{first}, as in the model"))?;
+    let (used, most) = (block.size("expert_used_count")?, experts.min(MAX_USED));
+    source.require("expert_used_count", used, used <= most, format_args!("at most {most}"))?;
+    let groups = source.optional_size("expert_group_count")?.unwrap_or(1);
+    source.require("expert_group_count", groups, groups == 1, "1: routing by groups is not implemented")?;
+
+    let (code, name) = match scoring {
+        Scoring::Softmax { .. } => (1, "softmax"),
+        Scoring::Sigmoid => (2, "sigmoid"),
+        Scoring::RootSoftplus => (4, "root-of-softplus"),
+    };
+    let gating = source.optional_size("expert_gating_func")?.unwrap_or(code);
+    let rule = format_args!("{code}: only {name} routing is implemented for this architecture");
+    source.require("expert_gating_func", gating, gating == code, rule)?;
+    let scale = source.optional_number("expert_weights_scale", FACTORS)?.unwrap_or(1.0);
+    let sound = scale == 1.0 || !matches!(scoring, Scoring::Softmax { .. });
+    source.require("expert_weights_scale", scale, sound, "1: this architecture has no other scale")?;
+    let matrix = block.matrix("ffn_gate_inp", b.width, experts)?;
+    Ok(Router { input, matrix, scoring, used, bias: None, chosen: None, scale, gains: None })
+}
+
+/// As [`router`], with the bias that balances the experts' load.
+pub(crate) fn biased_router(b: &mut Builder, block: Block, input: Buffer, scoring: Scoring) -> Result<Router> {
+    let router = router(b, block, input, scoring)?;
+    Ok(Router { bias: Some(block.vector("exp_probs_b.bias", router.matrix.rows.len())?), ..router })
+}
+
+/// As [`router`], with each token's experts from a table.
+pub(crate) fn hashed_router(b: &mut Builder, block: Block, input: Buffer, scoring: Scoring) -> Result<Router> {
+    let router = router(b, block, input, scoring)?;
+    let table = block.source.ids(&block.weight("ffn_gate_tid2eid"), &[router.used, b.embedding.rows()])?;
+    let out = b.stream("chosen", router.used);
+    b.push(Op::Embed { table, scale: 1.0, out });
+    Ok(Router { chosen: Some(out), ..router })
+}
+
+/// Refuses a table of a [`hashed_router`] that gives some token an expert twice, or one that does not exist.
+pub(crate) fn check_chosen_experts(program: &Program) -> Result<()> {
+    let experts = ExpertTable::new(program).per_layer;
+    let tables = program.ops().filter_map(|op| if let Op::Embed { table, .. } = op { Some(table) } else { None });
+    for table in tables.filter(|table| table.ty == WeightType::I32) {
+        for (token, ids) in table.to_f32().chunks(table.columns()).enumerate() {
+            let sound = |(place, id)| (0.0..experts as f32).contains(id) && !ids[..place].contains(id);
+            if !ids.iter().enumerate().all(sound) {
+                let (path, name) = (table.location().0.display(), &table.name);
+                let ids: Vec<_> = ids.iter().map(|&id| id as i64).collect();
+                return Err(Error::File(format!(
+                    "{path}: tensor `{name}` gives token {token} the experts {ids:?}, but they must differ and be below \
+                     {experts}"
+                )));
+            }
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn routed(
+    b: &mut Builder,
+    block: Block,
+    io: Io,
+    router: Router,
+    activation: Activation,
+    shared: Option<SharedExpert>,
+) -> Result<()> {
+    let (experts, hidden) = (router.matrix.rows.len(), expert_width(block)?);
+    let parts = [("ffn_gate_exps", hidden), ("ffn_up_exps", hidden)];
+    let [gate, up] = block.cut("ffn_gate_up_exps", &[b.width, experts], parts)?;
+    let down = block.stack("ffn_down_exps", [hidden, b.width, experts])?;
+    let (stream, overwrite, scale) = match io.sink {
+        Sink::Add(stream, scale) => (stream, false, scale),
+        Sink::Set(stream) => (stream, true, 1.0),
+        Sink::Nowhere => return Ok(()),
+    };
+    let op = Experts { input: io.input, stream, overwrite, scale, router, activation, gate, up, down, shared };
+    b.push(Op::Experts(Box::new(op)));
+    Ok(())
+}
+
+fn expert_width(block: Block) -> Result<usize> {
+    block.optional_size("expert_feed_forward_length")?.map_or_else(|| block.size(DENSE_WIDTH), Ok)
+}
+
+fn shared(b: &Builder, block: Block, hidden: usize) -> Result<SharedExpert> {
+    Ok(SharedExpert {
+        gate: block.matrix("ffn_gate_shexp", b.width, hidden)?,
+        up: block.matrix("ffn_up_shexp", b.width, hidden)?,
+        down: block.matrix("ffn_down_shexp", hidden, b.width)?,
+        weight: None,
+    })
+}

@@ -1,0 +1,93 @@
+//! What oracles see.
+
+use serde::{Deserialize, Serialize};
+use strata_oracles::agreement::{Agreement, Distance};
+use strata_oracles::recording::FixedAgreement;
+use strata_oracles::truth::Findings;
+use strata_text::Token;
+
+/// What an oracle saw in one setup.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Finding {
+    /// Against a recording of version 1, which has fixed bounds.
+    Reference {
+        file: String,
+        bound: f64,
+        margin: f64,
+        prompt: FixedAgreement,
+        decode: FixedAgreement,
+    },
+    Continuations {
+        ours: Vec<Continuation>,
+        recorded: Option<Vec<Continuation>>,
+    },
+    /// For each prompt, a hash of each step's logits.
+    Digests(Vec<Vec<u32>>),
+    Quality(Quality),
+    /// Against the truth, which is computed or recorded.
+    Truth(Judged),
+    /// Why there was nothing to compare.
+    Missing(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Continuation {
+    pub tokens: Vec<Token>,
+    pub text: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Judged {
+    /// By the naive operations. Of the operations, only the decisive one is kept.
+    Computed(Findings),
+    /// By llama.cpp on the weights expanded to F32.
+    Recorded {
+        file: String,
+        prompt: Agreement,
+        decode: Agreement,
+        /// How far our own truth is from that one, if there was time to compute it.
+        program: Option<Distance>,
+    },
+}
+
+/// What one arm made of one text.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "Stored")]
+pub struct Quality {
+    pub stretches: Vec<Stretch>,
+}
+
+/// Means over positions that follow each other. The arm that others answer to has no `kl` or `top1`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stretch {
+    pub positions: usize,
+    /// The negative log-probability of the text's next token.
+    pub surprise: f64,
+    pub kl: Option<f64>,
+    pub top1: Option<f64>,
+    /// Each position's KL, to three digits, for its tail.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub each_kl: Vec<f64>,
+}
+
+/// Version 1 of a report has only totals, which are one stretch.
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Stored {
+    Stretches { stretches: Vec<Stretch> },
+    Totals { positions: usize, perplexity: f64, kl: Option<f64>, top1: Option<f64> },
+}
+
+impl From<Stored> for Quality {
+    fn from(stored: Stored) -> Self {
+        let stretches = match stored {
+            Stored::Stretches { stretches } => stretches,
+            Stored::Totals { positions, perplexity, kl, top1 } => {
+                vec![Stretch { positions, surprise: perplexity.ln(), kl, top1, each_kl: Vec::new() }]
+            }
+        };
+        Self { stretches }
+    }
+}

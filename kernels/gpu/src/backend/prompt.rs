@@ -1,0 +1,84 @@
+//! Runs a prompt batch.
+
+use super::{GpuBackend, Setup};
+use crate::address::Bump;
+use crate::kernel::args;
+use crate::layout::Frame;
+use crate::lower::{Chunk, Step};
+use crate::tiers::Staging;
+use strata_ops::{Batch, BatchKind, Result, Segment, StageId, Tap};
+
+impl GpuBackend {
+    /// Takes the batch through one layer at a time, so that a layer's missing experts cross PCIe once.
+    pub(super) fn prompt(
+        &mut self,
+        setup: &Setup,
+        stage: StageId,
+        batch: &Batch,
+        words: args::Segment,
+        mut tap: Option<Tap>,
+    ) -> Result<Frame> {
+        let Setup { program, limits, layout, tiered, .. } = setup;
+        let (stage, whole) = (&program[stage], batch.segments[0]);
+        let workspace = Frame::prompt_bytes(program, limits, whole.rows);
+        let mut staging = tiered.then(|| Staging::new(&layout.experts, stage, limits, whole.rows));
+        let room = self.arena.room(workspace + staging.as_ref().map_or(0, Staging::bytes))?;
+        self.tiers.fit(room, &*self.executor.queue)?;
+        let mut borrowed = Bump::at(self.arena.base() + room);
+        let frame = Frame::take(&mut borrowed, program, limits, BatchKind::Prompt, whole.rows);
+        match &mut staging {
+            Some(staging) => {
+                staging.address = borrowed.take(0);
+                self.tiers.begin_prompt(staging, layout)?;
+            }
+            None => self.tiers.publish(&*self.executor.queue)?,
+        }
+
+        let (mut earlier_ops, cells_in_ram) = (0, self.arena.cells_in_ram(whole.slot));
+        for layer in &stage.layers {
+            let mut tapped = 0;
+            for chunk in chunks(whole, limits.chunk) {
+                let first = chunk.position - whole.position;
+                let (held, replay) = if first == 0 { (words.held, words.replay) } else { (0, 0) };
+                for step in
+                    setup.target().chunk(&frame, layer, Chunk { segment: chunk, first, held, replay, cells_in_ram })
+                {
+                    match (step, &staging) {
+                        (Step::Launch(launch), _) => {
+                            self.executor.launch(&launch, BatchKind::Prompt, chunk.position + chunk.rows)?;
+                        }
+                        (Step::Fill { rows, to }, _) => {
+                            self.executor.finish()?;
+                            self.fill(&rows, batch, first..first + chunk.rows, to)?;
+                        }
+                        (Step::Routed { layer }, Some(staging)) => {
+                            self.tiers.await_experts(staging, layout, layer, &mut self.host, &mut self.executor)?;
+                        }
+                        (Step::Routed { .. } | Step::Cut { .. }, _) => {}
+                        (Step::Done(done), _) => {
+                            if let Some(tap) = &mut tap {
+                                self.tap_prompt(&layer[tapped..done], earlier_ops + tapped, &frame, chunk.rows, tap)?;
+                                tapped = done;
+                            }
+                        }
+                    }
+                }
+            }
+            earlier_ops += layer.len();
+            if let Some(staging) = staging.as_mut().filter(|_| layer.iter().any(|op| op.experts().is_some())) {
+                self.tiers.end_layer(staging, layout, &mut self.executor)?;
+            }
+        }
+        Ok(frame)
+    }
+}
+
+/// Cuts a prompt batch at multiples of 64, into pieces of at most `size` rows.
+fn chunks(whole: Segment, size: usize) -> impl Iterator<Item = Segment> {
+    let end = whole.position + whole.rows;
+    let chunk_at = move |position: usize| {
+        let stop = if end - position <= size { end } else { (position + size) / 64 * 64 };
+        (position < end).then_some(Segment { position, rows: stop - position, ..whole })
+    };
+    std::iter::successors(chunk_at(whole.position), move |chunk| chunk_at(chunk.position + chunk.rows))
+}

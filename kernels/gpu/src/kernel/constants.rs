@@ -1,0 +1,90 @@
+//! What a kernel is specialised by. The head of each source lists its constants.
+
+use strata_gguf::WeightType;
+use strata_ops::Activation;
+use strata_ops::kv::Encoding;
+
+/// The type of a buffer's values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum Element {
+    F32,
+    F16,
+}
+
+impl Element {
+    /// The size of a value.
+    pub fn bytes(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+}
+
+/// One value that is known when a kernel is built.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum Constant {
+    Int(usize),
+    Flag(bool),
+    /// The bits of a number that all layers share. One that varies is an argument, or each layer would be built apart.
+    Float(u32),
+    Element(Element),
+    Weights(WeightType),
+    Encoding(Encoding),
+    /// One of the choices that the source names.
+    Name(&'static str),
+    /// The constants of each product of a launch.
+    Parts(Vec<Vec<Constant>>),
+}
+
+macro_rules! conversions {
+    ($($ty:ty => $convert:expr),*) => {$(
+        impl From<$ty> for Constant {
+            fn from(value: $ty) -> Self {
+                $convert(value)
+            }
+        }
+    )*};
+}
+
+conversions! {
+    usize => Self::Int,
+    bool => Self::Flag,
+    f32 => |value: f32| Self::Float(value.to_bits()),
+    Element => Self::Element,
+    WeightType => Self::Weights,
+    Encoding => Self::Encoding,
+    &'static str => Self::Name,
+    Vec<Vec<Constant>> => Self::Parts
+}
+
+/// Constants by name.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Constants(Vec<(&'static str, Constant)>);
+
+impl Constants {
+    pub(crate) fn new() -> Self {
+        Self::default()
+    }
+
+    pub(crate) fn with(mut self, name: &'static str, value: impl Into<Constant>) -> Self {
+        self.0.push((name, value.into()));
+        self
+    }
+
+    pub(crate) fn with_some(self, name: &'static str, value: Option<impl Into<Constant>>) -> Self {
+        value.into_iter().fold(self, |constants, value| constants.with(name, value))
+    }
+
+    pub(crate) fn with_activation(self, activation: Activation) -> Self {
+        match activation {
+            Activation::Silu => self,
+            Activation::ClampedSilu { limit } => self.with("LIMIT", limit),
+            Activation::Gelu => self.with("GELU", true),
+        }
+    }
+
+    /// Each with its name.
+    pub fn iter(&self) -> impl Iterator<Item = (&'static str, &Constant)> {
+        self.0.iter().map(|(name, value)| (*name, value))
+    }
+}

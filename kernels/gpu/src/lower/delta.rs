@@ -1,0 +1,78 @@
+//! The gated delta rule.
+
+use super::{Chunk, Lowering, Rows};
+use crate::kernel::args::{self, Delta, DeltaDecode, DeltaFinish, DeltaPrepare, DeltaScan, DeltaWalk};
+use crate::kernel::{Args, Constants, Element, Launch, Traffic};
+use crate::layout::MATRIX_BYTES;
+use crate::layout::scratch::DeltaChunks;
+use strata_ops::{DELTA_HEAD, Decay, DeltaRule, Gate};
+
+impl Lowering<'_> {
+    pub(super) fn delta_rule(&mut self, op: &DeltaRule) {
+        self.wrote(self.view(op.out), true);
+        let Chunk { segment, held, replay, .. } = match self.rows {
+            Rows::Decode(shape) => return self.push(self.delta_decode(op, self.rows_args(), shape.segments)),
+            Rows::Chunk(chunk) => chunk,
+        };
+        if held + replay > 0 {
+            self.push(self.catch_up(op, segment.slot, held, replay));
+        }
+        let (spec, constants) = (&self.target.program[op.state], self.delta_constants(op, Element::F16));
+        let DeltaChunks { keys, values } = DeltaChunks::take(&mut self.scratch(), spec, segment.rows);
+        let chunks = (segment.position % DeltaChunks::ROWS + segment.rows).div_ceil(DeltaChunks::ROWS);
+        let segment = args::Segment::new(&segment, 0);
+        let prepare = DeltaPrepare { segment, delta: self.delta(op), keys, values };
+        self.push(Launch::new(prepare, constants.clone(), [spec.key_heads, chunks, 1], 256));
+        // Either has two threads for each value.
+        let (scan, threads): (Args, _) = match (spec.decays_by_key, self.delta(op)) {
+            (true, delta) => (DeltaWalk { segment, delta, keys, values, chunks }.into(), 128),
+            (false, delta) => (DeltaScan { segment, delta, keys, values, chunks }.into(), 64),
+        };
+        let scan = Launch::new(scan, constants.clone(), [2 * DELTA_HEAD / threads, spec.value_heads, 1], threads);
+        self.push(scan.moving(Traffic::Fixed(2 * spec.value_heads * MATRIX_BYTES)));
+        self.push(Launch::new(DeltaFinish { segment, delta: self.delta(op) }, constants, [segment.rows, 1, 1], 256));
+    }
+
+    /// Gives a sequence's state the rows that it has yet to take: a segment of no rows, anywhere but at the start.
+    pub(super) fn catch_up(&self, op: &DeltaRule, slot: usize, held: usize, replay: usize) -> Launch {
+        self.delta_decode(op, args::Segment { slot, position: 1, held, replay, ..Default::default() }.into(), 1)
+    }
+
+    fn delta_decode(&self, op: &DeltaRule, rows: args::Rows, segments: usize) -> Launch {
+        let (args, heads) = (DeltaDecode { rows, delta: self.delta(op) }, self.target.program[op.state].value_heads);
+        let launch = Launch::new(args, self.delta_constants(op, Element::F32), [heads, segments, 1], 4 * DELTA_HEAD);
+        launch.named("delta_rule").moving(Traffic::Fixed(2 * segments * heads * MATRIX_BYTES))
+    }
+
+    fn delta(&self, op: &DeltaRule) -> Delta {
+        let sequences = &self.target.layout.sequences;
+        Delta {
+            states: sequences.states[op.state.index()],
+            held: sequences.held[op.state.index()],
+            slot_bytes: self.slot_bytes(),
+            qkv: op.qkv.iter().map(|&buffer| self.address(buffer)).collect(),
+            z: self.address(op.z),
+            alpha: self.address(op.alpha),
+            beta: self.address(op.beta),
+            out: self.view(op.out).output(),
+            conv: op.conv.iter().map(|taps| self.vector(taps)).collect(),
+            a: self.vector(&op.a),
+            dt_bias: self.vector(&op.dt_bias),
+            norm: self.norm_weight(&op.norm),
+            eps: op.eps,
+            norm_eps: op.norm.eps,
+        }
+    }
+
+    fn delta_constants(&self, op: &DeltaRule, local: Element) -> Constants {
+        let spec = &self.target.program[op.state];
+        Constants::new()
+            .with("KEY_HEADS", spec.key_heads)
+            .with("VALUE_HEADS", spec.value_heads)
+            .with("Local", local)
+            .with("INPUTS", op.qkv.len())
+            .with("BY_KEY", spec.decays_by_key)
+            .with("GATE", if op.gate == Gate::Silu { "silu" } else { "sigmoid" })
+            .with_some("FLOOR", if let Decay::Bounded { floor } = op.decay { Some(floor) } else { None })
+    }
+}

@@ -1,0 +1,98 @@
+//! Products with weights: whole, in slices and in groups.
+
+use super::matmul::Matmul;
+use super::shapes::{Groups, Write};
+use super::{Lowering, Rows};
+use crate::kernel::args::{AddSlices, SlicePart};
+use crate::kernel::{Constants, Launch};
+use crate::layout::scratch::{FEW_OUTPUTS, SLICE, group_spans, slice_sums};
+use crate::layout::{View, is_sliced};
+use strata_ops::{Activation, Buffer, Matrix, tile};
+
+impl Lowering<'_> {
+    pub(super) fn project(&mut self, name: &'static str, input: View, parts: &[(&Matrix, View)], write: Write) {
+        self.quantize(input);
+        self.products(name, input, parts, Groups::whole(input), write);
+    }
+
+    /// The views have the widths of one group. In a decode batch, the input has its int8 form.
+    pub(super) fn products(
+        &mut self,
+        name: &'static str,
+        input: View,
+        parts: &[(&Matrix, View)],
+        groups: Groups,
+        write: Write,
+    ) {
+        match self.rows {
+            Rows::Decode(_) => self.matvec(name, input, parts, groups, write),
+            Rows::Chunk(_) => {
+                let product = |&(matrix, out)| Matmul { input, matrix, up: None, groups, out, write };
+                self.matmuls(name, parts.iter().map(product).collect());
+            }
+        }
+    }
+
+    /// `Op::Project`.
+    pub(super) fn project_parts(&mut self, input: Buffer, parts: &[(Matrix, Buffer)]) {
+        if is_sliced(parts) {
+            return self.project_slices(input, parts, None);
+        }
+        let parts: Vec<_> = parts.iter().map(|(matrix, out)| (matrix, self.view(*out))).collect();
+        self.project("project", self.view(input), &parts, Write::PLAIN);
+    }
+
+    /// The same in slices. One part may go on through an activation, with a scale, into a buffer.
+    pub(super) fn project_slices(
+        &mut self,
+        input: Buffer,
+        parts: &[(Matrix, Buffer)],
+        activated: Option<(usize, Activation, f32, Buffer)>,
+    ) {
+        const THREADS: usize = FEW_OUTPUTS / 4;
+        let (input, sums) = (self.view(input), slice_sums(&mut self.scratch(), parts, self.count()));
+        self.quantize(input);
+        let slices = Groups { count: input.width / SLICE, pitch: input.width, step: SLICE };
+        let sliced: Vec<_> = parts.iter().map(|(matrix, _)| matrix).zip(sums.iter().copied()).collect();
+        self.products("project_slices", View { width: SLICE, ..input }, &sliced, slices, Write::PLAIN);
+
+        let outs: Vec<_> = parts.iter().map(|&(_, out)| self.view(out)).collect();
+        outs.iter().for_each(|&out| self.wrote(out, false));
+        let each: Vec<_> = outs.iter().map(|out| vec![out.element.into(), out.width.into()]).collect();
+        let mut constants = Constants::new().with("SLICES", slices.count).with("THREADS", THREADS).with("PARTS", each);
+        let activated = activated.map(|(part, activation, scale, out)| {
+            let own = std::mem::take(&mut constants).with_activation(activation).with("SCALE", scale);
+            constants = own.with("ACTIVATED", part).with("Local", self.local());
+            self.wrote(self.view(out), true);
+            self.view(out).output()
+        });
+        let parts =
+            sums.iter().zip(&outs).map(|(sums, out)| SlicePart { sums: sums.address, out: out.address }).collect();
+        self.push(Launch::new(AddSlices { parts, activated }, constants, [self.count(), outs.len(), 1], THREADS));
+    }
+
+    pub(super) fn project_groups(&mut self, input: View, matrix: &Matrix, count: usize, out: View) {
+        let (columns, outputs, rows) = (matrix.tensor.columns(), out.width / count, self.count() * count);
+        let mut group = View { width: columns, ..input };
+        if let Some(spans) = group_spans(&mut self.scratch(), matrix, self.frame.kind, rows) {
+            group.spans = spans;
+            self.copy(rows, group, group);
+        } else {
+            self.quantize(input);
+        }
+        let step = if matrix.rows.len() == outputs { 0 } else { outputs / tile::ROWS * columns };
+        let (groups, part) = (Groups { count, pitch: columns, step }, (matrix, View { width: outputs, ..out }));
+        self.products("project_groups", group, &[part], groups, Write::PLAIN);
+    }
+
+    /// Rows lie one after another, so a run of them is one row of a wider buffer.
+    pub(super) fn project_runs(&mut self, input: View, matrix: &Matrix, out: View) {
+        let (run, whole) = (matrix.tensor.columns() / input.width, self.rows);
+        if let Rows::Chunk(chunk) = &mut self.rows {
+            chunk.segment.rows = chunk.segment.rows.div_ceil(run);
+        }
+        let joined = |view: View| View { width: run * view.width, ..view };
+        self.project("project_runs", joined(input), &[(matrix, joined(out))], Write::PLAIN);
+        self.rows = whole;
+    }
+}

@@ -1,0 +1,103 @@
+//! The operations that take each row by itself.
+
+use super::{HostRows, Lowering, Rows, Step};
+use crate::Address;
+use crate::kernel::args::{self, Activate, AddBias, Upload};
+use crate::kernel::{Args, Constants, Element, Launch};
+use crate::layout::{BATCH_BYTES, View};
+use strata_gguf::Tensor;
+use strata_ops::{Activation, Buffer, LayerNorm};
+
+fn upload(constants: Constants, from: Address, to: Address, count: usize) -> Launch {
+    Launch::new(Upload { from, to, count }, constants, [count.div_ceil(4 * 256), 1, 1], 256)
+}
+
+/// Copies words of four bytes. It reads them before it awaits earlier kernels.
+pub fn copy_words(from: Address, to: Address, count: usize) -> Launch {
+    upload(Constants::new().with("Out", Element::F32), from, to, count)
+}
+
+impl Lowering<'_> {
+    /// Launches a kernel in which blocks along x take a row each, and a thread four of its columns.
+    pub(super) fn launch_by_fours(&mut self, args: impl Into<Args>, constants: Constants, rows: usize, width: usize) {
+        const THREADS: usize = 128;
+        let constants = constants.with("WIDTH", width).with("THREADS", THREADS);
+        self.push(Launch::new(args, constants, [rows, width.div_ceil(4 * THREADS), 1], THREADS));
+    }
+
+    pub(super) fn upload_batch(&mut self) {
+        let layout = self.target.layout;
+        self.push(Launch { barrier: true, ..copy_words(layout.host.batch, layout.batch, BATCH_BYTES / 4) });
+    }
+
+    /// Fills a buffer with rows from the host, repeated if it is wider.
+    pub(super) fn fill(&mut self, rows: HostRows, out: View) {
+        let (from, width, count) = (self.embeddings, rows.width(), self.count() * rows.stride());
+        // A decode step needs all such rows before it starts, whereas a prompt takes them one after another.
+        if let Rows::Decode(_) = self.rows {
+            self.embeddings = from + 4 * count;
+        }
+        self.steps.push(Step::Fill { rows, to: from });
+        let mut constants = Constants::new().with("Out", out.element);
+        if out.width > width {
+            constants = constants.with("WIDTH", width).with("COPIES", out.width / width);
+        }
+        self.push(upload(constants, from, out.address, count));
+        self.wrote(out, false);
+    }
+
+    pub(super) fn layer_norm(&mut self, stream: Buffer, shift: Option<&Tensor>, norm: &LayerNorm, out: Buffer) {
+        let out = self.view(out);
+        let threads = (out.width / 4).next_multiple_of(32);
+        let constants = Constants::new().with("WIDTH", out.width).with("THREADS", threads);
+        let constants = constants.with("SHIFTED", shift.is_some()).with("Local", self.local());
+        let args = args::LayerNorm {
+            stream: self.address(stream),
+            out: out.output(),
+            shift: shift.map(|shift| self.vector(shift)),
+            weight: self.vector(&norm.weight),
+            bias: self.vector(&norm.bias),
+            eps: norm.eps,
+        };
+        self.push(Launch::new(args, constants, [self.count(), 1, 1], threads));
+        self.wrote(out, true);
+    }
+
+    pub(super) fn add_bias(&mut self, values: View, bias: &Tensor, activation: Option<Activation>) {
+        let constants = Constants::new().with_activation(activation.unwrap_or(Activation::Silu));
+        let constants = constants.with("ACTIVATED", activation.is_some()).with("Value", values.element);
+        let runs = self.count().div_ceil(bias.columns() / values.width);
+        self.launch_by_fours(
+            AddBias { values: values.address, bias: self.vector(bias) },
+            constants,
+            runs,
+            bias.columns(),
+        );
+        self.wrote(values, false);
+    }
+
+    pub(super) fn activate(&mut self, activation: Activation, scale: f32, gate: View, up: Option<View>, out: View) {
+        let constants = Constants::new().with_activation(activation).with("SCALE", scale).with("GATED", up.is_some());
+        self.launch_activate(constants, self.count(), [gate, up.unwrap_or(gate)], out);
+        self.wrote(out, true);
+    }
+
+    fn launch_activate(&mut self, constants: Constants, rows: usize, [gate, up]: [View; 2], out: View) {
+        let args = Activate { gate: gate.address, up: up.address, out: out.output() };
+        let constants = constants.with("WIDTH", out.width).with("Local", self.local());
+        self.push(Launch::new(args, constants, [out.width.div_ceil(4 * 256), rows, 1], 256));
+    }
+
+    /// Copies rows, and gives them their int8 form.
+    pub(super) fn copy(&mut self, rows: usize, from: View, to: View) {
+        self.launch_activate(Constants::new(), rows, [from; 2], to);
+    }
+
+    /// In a decode batch, gives a buffer its int8 form, unless the kernel that wrote it has.
+    pub(super) fn quantize(&mut self, view: View) {
+        if matches!(self.rows, Rows::Decode(_)) && !self.quantized.contains(&view.address) {
+            self.copy(self.count(), view, view);
+            self.wrote(view, true);
+        }
+    }
+}

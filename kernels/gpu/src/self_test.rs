@@ -1,0 +1,30 @@
+//! Whether a device works at all.
+
+use crate::executor::Executor;
+use crate::kernel::args::{Activate, Output};
+use crate::kernel::{Constants, Element, Launch};
+use crate::memory::{Pinned, vram};
+use crate::{Address, Device};
+use std::sync::Arc;
+use strata_ops::{BatchKind, Error, Result, exact};
+
+/// Builds a kernel, runs it from pinned RAM to VRAM, and compares its results with the CPU's.
+pub fn self_test(device: &Arc<dyn Device>) -> Result<()> {
+    const WIDTH: usize = 256;
+    let (mut input, out) = (Pinned::new(&**device, 4 * WIDTH)?, vram(&**device, 4 * WIDTH)?);
+    let (gate, values) = (input.address(), std::array::from_fn::<_, WIDTH, _>(|index| index as f32 / 16.0 - 8.0));
+    input.slice(gate, WIDTH).copy_from_slice(&values);
+    let constants = Constants::new().with("SCALE", 1.0).with("GATED", false).with("WIDTH", WIDTH);
+    let args = Activate { gate, up: gate, out: Output { values: out.address, spans: Address::NULL } };
+    let mut executor = Executor::new(device)?;
+    executor.launch(&Launch::new(args, constants.with("Local", Element::F32), [1; 3], 256), BatchKind::Decode, 0)?;
+    let mut results = [[0; 4]; WIDTH];
+    executor.queue.download(results.as_flattened_mut(), out.address)?;
+    for (value, result) in values.into_iter().zip(results.map(f32::from_le_bytes)) {
+        let expected = exact::swiglu(value, 1.0);
+        if result != expected {
+            return Err(Error::Device(format!("a test kernel gave {result} for silu({value}), which is {expected}")));
+        }
+    }
+    Ok(())
+}
