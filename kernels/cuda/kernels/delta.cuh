@@ -28,10 +28,23 @@ struct State {
     Logged log[VALUE_HEADS][MAX_WINDOW - 1]; // of tentative rows
 };
 
-struct Delta {
+// One layer's states, of all sequences.
+struct Memory {
     u8* states;
     u8* held; // the log of firm rows
     u64 slot_bytes;
+
+    DEVICE State& state(int slot) const { return *reinterpret_cast<State*>(states + slot * slot_bytes); }
+
+    // Of a segment's row `i`, when `firm` of its rows are.
+    DEVICE Logged& logged(int slot, int head, int i, int firm) const {
+        Logged* of_firm = reinterpret_cast<Logged*>(held + slot * slot_bytes) + head * MAX_WINDOW;
+        return i < firm ? of_firm[i] : state(slot).log[head][i - firm];
+    }
+};
+
+struct Delta {
+    Memory memory;
     const Local* qkv[INPUTS];
     const Local* z;
     const Local* alpha;
@@ -43,14 +56,6 @@ struct Delta {
     const float* norm;
     float eps;
     float norm_eps;
-
-    DEVICE State& state(int slot) const { return *reinterpret_cast<State*>(states + slot * slot_bytes); }
-
-    // Of a segment's row `i`, when `firm` of its rows are.
-    DEVICE Logged& logged(int slot, int head, int i, int firm) const {
-        Logged* of_firm = reinterpret_cast<Logged*>(held + slot * slot_bytes) + head * MAX_WINDOW;
-        return i < firm ? of_firm[i] : state(slot).log[head][i - firm];
-    }
 
     // The place of a channel in whichever input holds it. Each channel has `size` items there.
     template <class T> static DEVICE const T* place_of(const T* const (&inputs)[INPUTS], int channel, int size) {

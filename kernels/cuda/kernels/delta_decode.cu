@@ -1,6 +1,9 @@
 // Decode: the convolution, the delta rule and the gated norm, for one value head of one segment. A quad of threads
-// keeps one value's row of the state in registers. The state is loaded, the last segment's rows are replayed on it,
-// and it is stored again, while earlier kernels still run. This segment's own rows are only logged.
+// keeps one value's row of the state in registers. A segment's own rows are only logged, and the next segment brings
+// the state up to date from that log.
+//
+// Storing a state takes a third of this kernel's time. So where SMs are idle, a second layer of blocks along z does it
+// for the next delta rule of the step, whose own kernel then finds its state current.
 //
 // As delta.cuh.
 #include "delta.cuh"
@@ -10,6 +13,8 @@ constexpr int THREADS = 4 * HEAD;
 struct Args {
     Rows rows;
     Delta delta;
+    int is_current;
+    Memory next;
 };
 
 // Thread t of a quad has keys 16i + 4t to 16i + 4t + 3.
@@ -60,10 +65,12 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
     __shared__ Packed<float, HEAD> inputs[MAX_WINDOW][3], results[MAX_WINDOW]; // inputs: q, k and v
     __shared__ Packed<float, DECAYS> decays[MAX_WINDOW];
     __shared__ float strengths[MAX_WINDOW];
+    __shared__ Logged earlier[MAX_WINDOW];
     release_next_kernel();
     const Delta& op = args.delta;
     const Segment segment = args.rows.batch ? args.rows.batch->segments[blockIdx.y] : args.rows.chunk;
-    State& state = op.state(segment.slot);
+    const Memory memory = blockIdx.z ? args.next : op.memory;
+    State& state = memory.state(segment.slot);
     const int head = blockIdx.x, value = threadIdx.x / 4;
 
     StateRow row = {};
@@ -71,6 +78,20 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
         UNROLL for (int i = 0; i < HEAD / 16; i++)
             load_values(row.s[i], state.matrix[head][value] + StateRow::key_at(i));
     }
+    const bool updates = blockIdx.z || !args.is_current;
+    const int replayed = updates ? segment.held + segment.replay : 0;
+    NO_UNROLL for (int i = 0; i < replayed && threadIdx.x < sizeof(Logged) / 16; i++) {
+        const uint4* from = reinterpret_cast<const uint4*>(&memory.logged(segment.slot, head, i, segment.held));
+        copy_async(reinterpret_cast<uint4*>(earlier + i) + threadIdx.x, from + threadIdx.x);
+    }
+    commit_copies();
+    const auto update = [&] {
+        NO_UNROLL for (int i = 0; i < replayed; i++)
+            row.update(earlier[i].decay, earlier[i].key, earlier[i].delta[value]);
+        row.store(state.matrix[head][value]);
+    };
+    if (blockIdx.z) return wait_copies<0>(), __syncthreads(), update();
+
     // Three quarters of the threads take a channel each.
     const int part = threadIdx.x / HEAD, column = threadIdx.x % HEAD;
     const int channel = (part * KEY_HEADS + (part == 2 ? head : head % KEY_HEADS)) * HEAD + column;
@@ -86,11 +107,6 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
     const float a = op.a[head], dt_bias = op.dt_bias[decay_index];
     const auto decay_of = [&](int i) { return expf(op.log_decay(segment.first_row + i, decay_index, a, dt_bias)); };
     load_values(weight, op.norm + 4 * lane_id());
-    NO_UNROLL for (int i = 0; i < segment.held + segment.replay; i++) {
-        const Logged& logged = op.logged(segment.slot, head, i, segment.held);
-        row.update(logged.decay, logged.key, logged.delta[value]);
-    }
-    row.store(state.matrix[head][value]);
     await_earlier_kernels();
 
     float gate[4];
@@ -115,6 +131,7 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
         const int i = 4 * turn + 3 - part;
         if (i < segment.rows) decays[i].items[column % DECAYS] = decay_of(i);
     }
+    wait_copies<0>();
     __syncthreads();
     if (warp_id() < 2 * segment.rows) {
         float *vector = inputs[warp_id() / 2][warp_id() % 2].items + 4 * lane_id(), x[4];
@@ -125,6 +142,7 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
         store_values(vector, x);
     }
     __syncthreads();
+    if (updates) update();
 
     NO_UNROLL for (int i = 0; i < segment.rows; i++) {
         const float* key = inputs[i][1].items;
@@ -135,7 +153,7 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
         const float result = row.dot(inputs[i][0].items);
         if (in_quad() == 0) results[i].items[value] = result;
         if (in_quad() == 0) {
-            Logged& logged = op.logged(segment.slot, head, i, segment.firm);
+            Logged& logged = memory.logged(segment.slot, head, i, segment.firm);
             logged.key[value] = key[value];
             logged.delta[value] = delta;
             if (BY_KEY || value == 0) logged.decay[value % DECAYS] = decay[value % DECAYS];

@@ -22,7 +22,7 @@ KERNEL(THREADS, 1) delta_finish(const Args args) {
         op.finish(row, head, x, gate, weight);
     }
     if (row < args.segment.rows - (TAPS - 1)) return;
-    float* history = op.state(args.segment.slot).history[(args.segment.position + row) % HISTORY];
+    float* history = op.memory.state(args.segment.slot).history[(args.segment.position + row) % HISTORY];
     for (int at = 4 * threadIdx.x; at < CHANNELS; at += 4 * THREADS) {
         load_values(x, op.input(u64(row), at));
         store_values(history + at, x);

@@ -95,7 +95,7 @@ KERNEL(THREADS, 3) delta_prepare(const Args args) {
             const int row = first_row - (TAPS - 1) + i, position = segment.position + row;
             if (row >= 0 && row < segment.rows) load_values(x[i], op.input(u64(row), channel));
             if (row < 0 && row > -TAPS && position >= 0)
-                load_values(x[i], op.state(segment.slot).history[position % HISTORY] + channel);
+                load_values(x[i], op.memory.state(segment.slot).history[position % HISTORY] + channel);
         }
         UNROLL for (int c = 0; c < 2; c++)
             load_values(taps[c], op.taps(channel + c));

@@ -54,7 +54,7 @@ KERNEL(THREADS, 1) delta_scan(const Args args) {
 
     const int value = first_value + 16 * warp_id() + quad_id();
     const auto state_at = [&](int n, int r) {
-        return args.delta.state(segment.slot).matrix[head][value + 8 * r] + 8 * n + 2 * in_quad();
+        return args.delta.memory.state(segment.slot).matrix[head][value + 8 * r] + 8 * n + 2 * in_quad();
     };
     float state[HEAD / 8][4];
     UNROLL for (int i = 0; i < HEAD / 2; i++)

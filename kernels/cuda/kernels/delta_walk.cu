@@ -40,7 +40,7 @@ KERNEL(THREADS, 1) delta_walk(const Args args) {
         commit_copies();
     };
     copy_chunk(0);
-    auto& matrix = args.delta.state(segment.slot).matrix[head];
+    auto& matrix = args.delta.memory.state(segment.slot).matrix[head];
     float state[4][RUNS][4] = {};
     UNROLL for (int n = 0; n < 4; n++) {
         if (segment.position > 0) load_keys(state[n], matrix[value + n]);

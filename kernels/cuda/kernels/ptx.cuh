@@ -183,7 +183,7 @@ DEVICE void release_next_kernel() {
 
 // Waits until all earlier kernels have ended. Before it a kernel writes no global memory, and reads only what no
 // earlier kernel of the same graph writes. At least one block of every kernel must call it.
-// The batch and the jobs of `expert_down.cu` may be read early: their writers are known to have ended.
+// The batch may be used early, and so may what kernels before an `expert_up` wrote or no other kernel touches.
 DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -144,11 +144,11 @@ impl Net {
     }
 }
 
-/// A delta-rule layer and an attention layer, each with experts, and then a dense layer that reads the row before.
+/// Two delta-rule layers around an attention layer, each with experts, and then a dense layer that reads the row before.
 pub fn hybrid(options: Options) -> Model {
     let mut net = Net::new(options, 1);
     let stream = net.stream;
-    for shared in [Shared::Weighed, Shared::Absent] {
+    for shared in [Shared::Weighed, Shared::Absent, Shared::Weighed] {
         net.enter(stream);
         let out = match shared {
             Shared::Weighed => delta_rule::SMALL.push(&mut net.sketch),

@@ -31,8 +31,10 @@ structs! {
     Ranks { all: Address, stride: usize, first_row: usize }
     #[derive(Copy)]
     Router { bias: Address, chosen: Address, gains: Address }
+    #[derive(Copy, Default)]
+    DeltaMemory { states: Address, held: Address, slot_bytes: u64 }
     Delta {
-        states: Address, held: Address, slot_bytes: u64, qkv: Vec<Address>, z: Address, alpha: Address, beta: Address,
+        memory: DeltaMemory, qkv: Vec<Address>, z: Address, alpha: Address, beta: Address,
         out: Output, conv: Vec<Address>, a: Address, dt_bias: Address, norm: Address, eps: f32, norm_eps: f32,
     }
     /// A `ticket` of 0 says that the CPU's results need not be waited for.
@@ -151,7 +153,7 @@ kernels! {
         rows: Rows, ring: Address, slot_bytes: u64, input: Address, times: Address, taps: Address, first_row: usize,
         gate: Option<Address>, out: Option<Output>, stream: Option<Address>,
     }
-    DeltaDecode { rows: Rows, delta: Delta }
+    DeltaDecode { rows: Rows, delta: Delta, is_current: bool, next: DeltaMemory }
     DeltaFinish { segment: Segment, delta: Delta }
     DeltaPrepare { segment: Segment, delta: Delta, keys: Address, values: Address }
     DeltaScan { segment: Segment, delta: Delta, keys: Address, values: Address, chunks: usize }

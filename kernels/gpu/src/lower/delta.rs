@@ -1,11 +1,31 @@
 //! The gated delta rule.
 
-use super::{Chunk, Lowering, Rows};
-use crate::kernel::args::{self, Delta, DeltaDecode, DeltaFinish, DeltaPrepare, DeltaScan, DeltaWalk};
+use super::{Chunk, Lowering, Rows, Step};
+use crate::kernel::args::{self, Delta, DeltaDecode, DeltaFinish, DeltaMemory, DeltaPrepare, DeltaScan, DeltaWalk};
 use crate::kernel::{Args, Constants, Element, Launch, Traffic};
 use crate::layout::MATRIX_BYTES;
 use crate::layout::scratch::DeltaChunks;
 use strata_ops::{DELTA_HEAD, Decay, DeltaRule, Gate};
+
+/// Has each delta rule of a decode step bring the next one's state up to date, where `cores` are idle meanwhile.
+pub fn update_ahead(steps: &mut [Step], cores: usize) {
+    let (mut before, mut has_ended): (Option<&mut Launch>, _) = (None, false);
+    for launch in
+        steps.iter_mut().filter_map(|step| if let Step::Launch(launch) = step { Some(&mut **launch) } else { None })
+    {
+        // A state is read before earlier kernels are awaited, but no kernel starts before those of an `ExpertUp` end.
+        has_ended |= matches!(launch.args, Args::ExpertUp(_));
+        let Args::DeltaDecode(own) = &mut launch.args else { continue };
+        let can_help =
+            |helper: &&mut Launch| helper.kernel == launch.kernel && 2 * helper.grid[0] * helper.grid[1] <= cores;
+        if let Some(Launch { args: Args::DeltaDecode(helper), grid, .. }) =
+            before.filter(|_| has_ended).filter(can_help)
+        {
+            (helper.next, grid[2], own.is_current) = (own.delta.memory, 2, true);
+        }
+        (before, has_ended) = (Some(launch), false);
+    }
+}
 
 impl Lowering<'_> {
     pub(super) fn delta_rule(&mut self, op: &DeltaRule) {
@@ -39,7 +59,10 @@ impl Lowering<'_> {
     }
 
     fn delta_decode(&self, op: &DeltaRule, rows: args::Rows, segments: usize) -> Launch {
-        let (args, heads) = (DeltaDecode { rows, delta: self.delta(op) }, self.target.program[op.state].value_heads);
+        let (args, heads) = (
+            DeltaDecode { rows, delta: self.delta(op), is_current: false, next: DeltaMemory::default() },
+            self.target.program[op.state].value_heads,
+        );
         let launch = Launch::new(args, self.delta_constants(op, Element::F32), [heads, segments, 1], 4 * DELTA_HEAD);
         launch.named("delta_rule").moving(Traffic::Fixed(2 * segments * heads * MATRIX_BYTES))
     }
@@ -47,9 +70,11 @@ impl Lowering<'_> {
     fn delta(&self, op: &DeltaRule) -> Delta {
         let sequences = &self.target.layout.sequences;
         Delta {
-            states: sequences.states[op.state.index()],
-            held: sequences.held[op.state.index()],
-            slot_bytes: self.slot_bytes(),
+            memory: DeltaMemory {
+                states: sequences.states[op.state.index()],
+                held: sequences.held[op.state.index()],
+                slot_bytes: self.slot_bytes(),
+            },
             qkv: op.qkv.iter().map(|&buffer| self.address(buffer)).collect(),
             z: self.address(op.z),
             alpha: self.address(op.alpha),

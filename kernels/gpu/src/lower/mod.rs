@@ -152,7 +152,9 @@ impl<'a> Target<'a> {
     pub fn decode(self, stage: &Stage, shape: DecodeShape) -> Vec<Step> {
         let mut lowering = self.lowering(&self.layout.decode, Rows::Decode(shape));
         lowering.upload_batch();
-        lowering.runs(fuse(stage.ops(), stage.head.as_ref()))
+        let mut steps = lowering.runs(fuse(stage.ops(), stage.head.as_ref()));
+        delta::update_ahead(&mut steps, self.gpu.cores);
+        steps
     }
 
     /// One layer over a chunk.

@@ -3,7 +3,7 @@
 use super::call::{Call, dot, rms};
 use strata_gpu::Address;
 use strata_gpu::kernel::Element;
-use strata_gpu::kernel::args::{Delta, DeltaDecode, DeltaScan, Segment};
+use strata_gpu::kernel::args::{Delta, DeltaDecode, DeltaMemory, DeltaScan, Segment};
 use strata_ops::{DELTA_HEAD as HEAD, DELTA_TAPS as TAPS, MAX_WINDOW, exact};
 
 const HISTORY: usize = MAX_WINDOW + TAPS - 1;
@@ -37,22 +37,64 @@ fn convolve(call: &Call, op: &Delta, segment: Segment, history: Address, channel
     results.collect()
 }
 
+/// Where one sequence's state lies.
+struct Places {
+    matrices: Address,
+    held: Address,
+    heads: usize,
+    channels: usize,
+}
+
+impl Places {
+    fn new(call: &Call, memory: DeltaMemory, segment: Segment) -> Self {
+        let (slot, heads) = (segment.slot * memory.slot_bytes as usize, call.int("VALUE_HEADS"));
+        Self {
+            matrices: memory.states + slot,
+            held: memory.held + slot,
+            heads,
+            channels: (2 * call.int("KEY_HEADS") + heads) * HEAD,
+        }
+    }
+
+    fn matrix(&self, head: usize) -> Address {
+        self.matrices + 4 * head * HEAD * HEAD
+    }
+
+    fn history(&self) -> Address {
+        self.matrix(self.heads)
+    }
+
+    fn log(&self, head: usize, row: usize, firm: usize) -> Address {
+        match row.checked_sub(firm) {
+            None => self.held + (head * MAX_WINDOW + row) * size_of::<Logged>(),
+            Some(row) => {
+                self.history() + 4 * HISTORY * self.channels + (head * (MAX_WINDOW - 1) + row) * size_of::<Logged>()
+            }
+        }
+    }
+}
+
+/// Brings a state up to the start of a segment.
+fn catch_up(call: &Call, memory: DeltaMemory, segment: Segment) {
+    let places = Places::new(call, memory, segment);
+    for head in 0..places.heads {
+        let matrix = places.matrix(head);
+        let mut state =
+            if segment.position == 0 { vec![0.0; HEAD * HEAD] } else { call.memory.read(matrix, HEAD * HEAD) };
+        (0..segment.held + segment.replay)
+            .for_each(|row| update(&mut state, &call.memory.get(places.log(head, row, segment.held))));
+        call.memory.write(matrix, &state);
+    }
+}
+
 /// A decode batch `logs` its rows, and leaves the state as it was before them.
 fn run(call: &Call, op: &Delta, segment: Segment, logs: bool) {
-    let (memory, local, key_heads, heads): (_, Element, _, _) =
-        (call.memory, call.get("Local"), call.int("KEY_HEADS"), call.int("VALUE_HEADS"));
-    let (channels, slot) = ((2 * key_heads + heads) * HEAD, segment.slot * op.slot_bytes as usize);
-    let history = op.states + slot + 4 * heads * HEAD * HEAD;
-    let inputs = convolve(call, op, segment, history, channels);
+    let (memory, local, key_heads): (_, Element, _) = (call.memory, call.get("Local"), call.int("KEY_HEADS"));
+    let places @ Places { heads, .. } = Places::new(call, op.memory, segment);
+    let inputs = convolve(call, op, segment, places.history(), places.channels);
     for head in 0..heads {
-        let log = |row: usize, firm: usize| match row.checked_sub(firm) {
-            None => op.held + slot + (head * MAX_WINDOW + row) * size_of::<Logged>(),
-            Some(row) => history + 4 * HISTORY * channels + (head * (MAX_WINDOW - 1) + row) * size_of::<Logged>(),
-        };
-        let matrix = op.states + slot + 4 * head * HEAD * HEAD;
-        let mut state = if segment.position == 0 { vec![0.0; HEAD * HEAD] } else { memory.read(matrix, HEAD * HEAD) };
-        (0..segment.held + segment.replay).for_each(|row| update(&mut state, &memory.get(log(row, segment.held))));
-        memory.write(matrix, &state);
+        let matrix = places.matrix(head);
+        let mut state = memory.read(matrix, HEAD * HEAD);
         for (index, inputs) in inputs.iter().enumerate() {
             let row = segment.first_row + index;
             let [query, key] = [0, key_heads].map(|first| {
@@ -73,7 +115,7 @@ fn run(call: &Call, op: &Delta, segment: Segment, logs: bool) {
             }
             update(&mut state, &logged);
             if logs {
-                memory.write(log(index, segment.firm), &logged);
+                memory.write(places.log(head, index, segment.firm), &logged);
             }
             let result: Vec<_> = state.chunks(HEAD).map(|known| dot(known, &query) / (HEAD as f32).sqrt()).collect();
             let gate =
@@ -97,12 +139,21 @@ fn run(call: &Call, op: &Delta, segment: Segment, logs: bool) {
     }
 }
 
-pub fn decode(call: &Call, DeltaDecode { rows, delta }: &DeltaDecode) {
-    for index in 0..call.launch.grid[1] {
-        run(call, delta, if rows.batch == Address::NULL { rows.chunk } else { call.segment(rows.batch, index) }, true);
+pub fn decode(call: &Call, DeltaDecode { rows, delta, is_current, next }: &DeltaDecode) {
+    let [_, segments, layers] = call.launch.grid;
+    for index in 0..segments {
+        let segment = if rows.batch == Address::NULL { rows.chunk } else { call.segment(rows.batch, index) };
+        if !is_current {
+            catch_up(call, delta.memory, segment);
+        }
+        if layers > 1 {
+            catch_up(call, *next, segment);
+        }
+        run(call, delta, segment, true);
     }
 }
 
 pub fn scan(call: &Call, args: &DeltaScan) {
+    catch_up(call, args.delta.memory, args.segment);
     run(call, &args.delta, args.segment, false);
 }
