@@ -14,7 +14,7 @@ pub struct Tool {
     pub parameters: Value,
     /// Arguments that do not fit the schema make no call.
     pub strict: bool,
-    /// It is described where a message [loads it](Message::loaded_tools), so that the prompt's start stays the same.
+    /// It is described where a message [loads it](crate::Message::loaded_tools), so the prompt's start stays the same.
     pub deferred: bool,
     /// A Lark grammar for its only argument, a string. The server enforces it in forms that write strings unescaped.
     pub grammar: Option<String>,
