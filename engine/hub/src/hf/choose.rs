@@ -3,6 +3,9 @@
 /// What is taken when no label is given.
 const USUAL_LABELS: [&str; 3] = ["q4_k_m", "q4_k_xl", "q8_0"];
 
+/// How the names of draft models and of calibration data start.
+const SIDE_FILES: [&str; 5] = ["mtp-", "dflash-", "dspark-", "eagle3-", "imatrix"];
+
 /// The parts of `<prefix>-00002-of-00005.gguf`: the prefix, 2 and 5.
 fn split_shard(path: &str) -> Option<(&str, u16, u16)> {
     let (rest, count) = path.strip_suffix(".gguf")?.rsplit_once("-of-")?;
@@ -14,7 +17,7 @@ fn split_shard(path: &str) -> Option<(&str, u16, u16)> {
 pub(crate) fn model_files<'a>(paths: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
     let is_model = |path: &&str| {
         let name = path.rsplit('/').next().unwrap_or(path).to_lowercase();
-        let is_side_file = name.contains("mmproj") || name.starts_with("mtp-") || name.starts_with("imatrix");
+        let is_side_file = name.contains("mmproj") || SIDE_FILES.iter().any(|start| name.starts_with(start));
         name.ends_with(".gguf") && !is_side_file && split_shard(path).is_none_or(|(_, number, _)| number == 1)
     };
     paths.filter(is_model).collect()
@@ -106,5 +109,14 @@ mod tests {
         assert!(mmproj(encoders(), "q8_0").is_err());
         assert_eq!(crate::mmproj("hf:a/b@c:bf16"), "hf:a/b@c:mmproj:bf16");
         assert_eq!(shards(files[0]), files[..2]);
+    }
+
+    #[test]
+    fn a_draft_is_never_taken_for_the_model() {
+        for draft in ["mtp-M-Q8_0.gguf", "dflash-M-Q8_0.gguf", "drafts/DSpark-M-Q8_0.gguf", "eagle3-M-Q8_0.gguf"] {
+            for model in ["M-Q8_0.gguf", "M-MXFP4.gguf"] {
+                assert_eq!(by_label(&model_files([draft, model].into_iter()), None), Some(model), "{draft}");
+            }
+        }
     }
 }

@@ -4,6 +4,7 @@ use super::Address;
 use crate::names::{is_hash, is_name_char};
 use crate::{Error, Hub, Result};
 use serde_json::Value;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -103,14 +104,18 @@ impl<'a> Client<'a> {
         format!("{}/{}/resolve/{commit}/{}", self.endpoint, address.id, path.join("/"))
     }
 
-    /// Asks for the bytes from `start` on. The server may send them all instead.
-    pub(super) fn get(&self, url: &str, start: u64, timeout: Option<Duration>) -> Result<Response<Body>> {
+    /// Asks for some bytes of a file. The server may send them all instead.
+    pub(super) fn range(&self, url: &str, bytes: Range<u64>) -> Result<Response<Body>> {
+        self.get(url, Some(bytes), None)
+    }
+
+    fn get(&self, url: &str, bytes: Option<Range<u64>>, timeout: Option<Duration>) -> Result<Response<Body>> {
         let mut request = self.agent.get(url).config().timeout_global(timeout).build();
         if let Some(token) = self.token {
             request = request.header("authorization", format!("Bearer {token}"));
         }
-        if start > 0 {
-            request = request.header("range", format!("bytes={start}-"));
+        if let Some(bytes) = bytes.filter(|bytes| !bytes.is_empty()) {
+            request = request.header("range", format!("bytes={}-{}", bytes.start, bytes.end - 1));
         }
         let response =
             request.call().map_err(|cause| failure(url, format!("{cause}; check the network and HF_ENDPOINT")))?;
@@ -123,7 +128,7 @@ impl<'a> Client<'a> {
 
     /// A reply, and the query of its next page.
     fn json(&self, url: &str) -> Result<(Value, Option<String>)> {
-        let mut response = self.get(url, 0, Some(LISTING_TIMEOUT))?;
+        let mut response = self.get(url, None, Some(LISTING_TIMEOUT))?;
         let links = response.headers().get("link").and_then(|links| links.to_str().ok()).unwrap_or("");
         let next = links.split(',').find(|link| link.contains("rel=\"next\""));
         let next = next.and_then(|link| Some(link.split_once('?')?.1.split_once('>')?.0.to_owned()));

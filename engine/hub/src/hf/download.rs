@@ -13,6 +13,8 @@ use std::time::Duration;
 const ATTEMPTS: u32 = 3;
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const BUFFER_BYTES: usize = 1 << 20;
+/// The most that one request asks for. Hugging Face refuses to send its largest files whole.
+const RANGE_BYTES: u64 = 256 << 20;
 
 /// Downloads `url` to `path`. The caller holds the blob's lock.
 pub(super) fn fetch(client: &Client, url: &str, name: &str, blob: &Blob, path: &Path) -> Result<()> {
@@ -23,7 +25,7 @@ pub(super) fn fetch(client: &Client, url: &str, name: &str, blob: &Blob, path: &
     loop {
         let (mut failures, mut furthest) = (0, partial.len);
         while partial.len < blob.size {
-            let Err(error) = partial.extend(client, url, &bar) else { break };
+            let Err(error) = partial.extend(client, url, &bar) else { continue };
             failures = if partial.len > furthest { 0 } else { failures + 1 };
             furthest = furthest.max(partial.len);
             if failures == ATTEMPTS || !matches!(error, Error::Download { .. }) {
@@ -52,7 +54,7 @@ pub(super) fn fetch(client: &Client, url: &str, name: &str, blob: &Blob, path: &
 /// The first `len` bytes of a file, which no checksum covers.
 pub(super) fn fetch_start(client: &Client, url: &str, blob: &Blob, len: u64) -> Result<Vec<u8>> {
     let mut start = vec![0; len.min(blob.size) as usize];
-    let mut body = client.get(url, 0, None)?.into_body().into_reader();
+    let mut body = client.range(url, 0..start.len() as u64)?.into_body().into_reader();
     body.read_exact(&mut start).map_err(|cause| failure(url, cause))?;
     Ok(start)
 }
@@ -93,20 +95,23 @@ impl<'a> Partial<'a> {
         self.file.set_len(0).and_then(|()| self.file.rewind()).map_err(Error::io("write", &self.path))
     }
 
-    /// Makes one request for the rest, and keeps whatever it brings.
+    /// Makes one request for what follows, and keeps whatever it brings.
     fn extend(&mut self, client: &Client, url: &str, bar: &ProgressBar) -> Result<()> {
-        let response = client.get(url, self.len, None)?;
+        let mut end = self.blob.size.min(self.len + RANGE_BYTES);
+        let response = client.range(url, self.len..end)?;
         let range = response.headers().get("content-range").map(|range| range.as_bytes());
         if response.status() == 200 {
+            end = self.blob.size;
             self.clear()?;
         } else if !range.is_some_and(|range| range.starts_with(format!("bytes {}-", self.len).as_bytes())) {
             return Err(failure(url, "the server sent another range than was asked for"));
         }
-        bar.set_position(self.len);
-        bar.reset_eta();
-        let (mut body, mut buffer) =
-            (response.into_body().into_reader().take(self.blob.size - self.len), vec![0; BUFFER_BYTES]);
-        while self.len < self.blob.size {
+        if bar.position() != self.len {
+            bar.set_position(self.len);
+            bar.reset_eta();
+        }
+        let (mut body, mut buffer) = (response.into_body().into_reader().take(end - self.len), vec![0; BUFFER_BYTES]);
+        while self.len < end {
             let count = match body.read(&mut buffer) {
                 Ok(0) => Err("the connection closed".into()),
                 other => other.map_err(|cause| cause.to_string()),

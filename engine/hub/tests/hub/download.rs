@@ -61,6 +61,14 @@ fn a_broken_download_resumes() {
 }
 
 #[test]
+fn a_large_file_comes_in_ranges() {
+    let (dir, bytes) = (tempdir().unwrap(), content("m.gguf").repeat(54_000));
+    let server = Server::start([("m.gguf".into(), bytes.clone())].into());
+    assert!(fs::read(server.hub(dir.path()).resolve(MODEL).unwrap()).unwrap() == bytes);
+    assert_eq!(starts(&server), [0, 256 << 20]);
+}
+
+#[test]
 fn a_server_may_ignore_the_range() {
     let (dir, server) = (tempdir().unwrap(), serve(&["m.gguf"]));
     server.state().faults = [Fault::CutAfter(1000), Fault::IgnoreRange].into();

@@ -5,6 +5,7 @@ use serde_json::json;
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 use strata_hub::Hub;
@@ -88,8 +89,12 @@ impl State {
         } else if let Some(name) = path.strip_prefix(&format!("/owner/repo/resolve/{COMMIT}/")) {
             response(302, &format!("location: /content/{name}\r\n"), b"")
         } else if let Some(name) = path.strip_prefix("/content/") {
-            let start = header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
-            self.send(&name.replace("%20", " "), start)
+            // Like Hugging Face with its largest files, it wants a range with both ends.
+            let ends = header("range: bytes=").and_then(|range| range.split_once('-'));
+            match ends.map(|(first, last)| (first.parse(), last.parse::<usize>())) {
+                Some((Ok(first), Ok(last))) => self.send(&name.replace("%20", " "), first..last + 1),
+                _ => response(400, "", b""),
+            }
         } else {
             response(404, "", b"")
         }
@@ -108,12 +113,12 @@ impl State {
         response(200, link, json!(entries.collect::<Vec<_>>()).to_string().as_bytes())
     }
 
-    fn send(&mut self, name: &str, start: usize) -> Vec<u8> {
+    fn send(&mut self, name: &str, Range { start, end }: Range<usize>) -> Vec<u8> {
         self.fetched.push((name.into(), start));
         let bytes = &self.files[name];
-        let range = format!("content-range: bytes {start}-{}/{}\r\n", bytes.len() - 1, bytes.len());
-        let mut reply = if start == 0 { response(200, "", bytes) } else { response(206, &range, &bytes[start..]) };
-        let head = reply.len() - (bytes.len() - start);
+        let range = format!("content-range: bytes {start}-{}/{}\r\n", end - 1, bytes.len());
+        let mut reply = response(206, &range, &bytes[start..end]);
+        let head = reply.len() - (end - start);
         match self.faults.pop_front() {
             Some(Fault::CutAfter(sent)) => reply.truncate(head + sent),
             #[cfg(unix)]
