@@ -1,5 +1,6 @@
 //! Opening a model.
 
+use crate::tensor::Storage;
 use crate::{Error, Metadata, Result, Tensor, TensorInfo, header, split};
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -147,8 +148,10 @@ struct Shard {
 impl Shard {
     fn decode(path: &Path, start: &[u8], len: usize, file: Option<Arc<MappedFile>>) -> Result<Self> {
         let header = header::decode(start, len).map_err(|problem| Error::invalid(path, problem))?;
-        let tensors =
-            header.tensors.into_iter().map(|(info, offset)| Tensor { file: file.clone(), offset, ..info.into() });
+        let tensors = header.tensors.into_iter().map(|(info, offset)| Tensor {
+            storage: file.clone().map_or(Storage::Nowhere, |file| Storage::File(file, offset)),
+            ..info.into()
+        });
         Ok(Self { tensors: tensors.collect(), metadata: Metadata::read_from(path, header.entries), file })
     }
 }

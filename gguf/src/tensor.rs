@@ -8,7 +8,7 @@ pub(crate) const MAX_DIMENSIONS: usize = 4;
 
 /// A tensor's description, with access to its bytes. Cloning it is cheap, and keeps the file mapped.
 ///
-/// One that comes from a header alone has no bytes, and what needs its file panics.
+/// One that comes from a header alone has no bytes, and a computed one has no file. What needs either panics.
 #[derive(Clone, Debug)]
 pub struct Tensor {
     /// The name in the file.
@@ -17,18 +17,32 @@ pub struct Tensor {
     pub shape: Vec<usize>,
     /// How its values are stored.
     pub ty: WeightType,
-    pub(crate) file: Option<Arc<MappedFile>>,
-    pub(crate) offset: usize,
+    pub(crate) storage: Storage,
+}
+
+/// Where a tensor's bytes are.
+#[derive(Clone, Debug)]
+pub(crate) enum Storage {
+    Nowhere,
+    /// At this offset.
+    File(Arc<MappedFile>, usize),
+    Memory(Arc<[u8]>),
 }
 
 /// A tensor with no bytes.
 impl From<TensorInfo> for Tensor {
     fn from(TensorInfo { name, shape, ty }: TensorInfo) -> Self {
-        Self { name, shape, ty, file: None, offset: 0 }
+        Self { name, shape, ty, storage: Storage::Nowhere }
     }
 }
 
 impl Tensor {
+    /// A vector that is computed, not read.
+    pub fn vector(name: impl Into<String>, values: &[f32]) -> Self {
+        let storage = Storage::Memory(values.iter().flat_map(|value| value.to_le_bytes()).collect());
+        Self { name: name.into(), shape: vec![values.len()], ty: WeightType::F32, storage }
+    }
+
     /// Values in a row.
     pub fn columns(&self) -> usize {
         self.shape[0]
@@ -46,29 +60,41 @@ impl Tensor {
 
     /// The stored bytes. Nothing is read until they are touched, so [check](MappedFile::check) the file afterwards.
     pub fn data(&self) -> &[u8] {
-        &self.file()[self.offset..][..self.bytes()]
+        match &self.storage {
+            Storage::Nowhere => panic!("tensor `{}` is only a header", self.name),
+            Storage::File(file, offset) => &file[*offset..][..self.bytes()],
+            Storage::Memory(bytes) => bytes,
+        }
     }
 
     /// The path of its file, and the offset of its bytes there.
     pub fn location(&self) -> (&std::path::Path, u64) {
-        (self.file().path(), self.offset as u64)
+        let (file, offset) = self.place();
+        (file.path(), offset as u64)
     }
 
     /// The file that holds the bytes. Read through this, as its path may name another file by now.
     pub fn file(&self) -> &Arc<MappedFile> {
-        self.file.as_ref().expect("the tensor has more than a header")
+        self.place().0
+    }
+
+    fn place(&self) -> (&Arc<MappedFile>, usize) {
+        let Storage::File(file, offset) = &self.storage else { panic!("tensor `{}` is in no file", self.name) };
+        (file, *offset)
     }
 
     /// Takes the pages under some of its bytes out of the process's resident set, once they have been copied.
     pub fn drop_pages(&self, bytes: std::ops::Range<usize>) {
-        // SAFETY: the file's mapping is read-only.
-        unsafe { strata_system::drop_pages(&self.data()[bytes]) }
+        if let Storage::File(..) = self.storage {
+            // SAFETY: the file's mapping is read-only.
+            unsafe { strata_system::drop_pages(&self.data()[bytes]) }
+        }
     }
 
     /// Every value, dequantized. A tensor with no bytes gives zeros.
     pub fn to_f32(&self) -> Vec<f32> {
         let mut values = vec![0.0; self.rows() * self.columns()];
-        if self.file.is_some() {
+        if !matches!(self.storage, Storage::Nowhere) {
             crate::dequantize(self.ty, self.data(), &mut values);
         }
         values

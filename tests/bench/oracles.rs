@@ -162,6 +162,15 @@ fn invariance_holds_over_placements_and_not_over_formats() {
 }
 
 #[test]
+fn a_stretched_arm_is_judged_by_the_truth_and_not_by_a_plain_one() {
+    let short = "prompts = 1\nprompt_tokens = 40\nnew_tokens = 3";
+    let oracles = format!("[[oracle]]\nkind = 'invariance'\n{short}\n[[oracle]]\nkind = 'truth'\n{short}");
+    let bench = Bench::with(&format!("repeats = 1{TINY}[[arm]]\nname = 'plain'\n[[arm]]\nrope_scale = 4\n{oracles}"));
+    bench.exits(0, "run m.toml");
+    assert_eq!(column(&bench.rows("out/m/results.csv"), "oracle"), ["pass", "pass"]);
+}
+
+#[test]
 fn quality_tells_eight_bits_from_four() {
     let oracle = "[[oracle]]\nkind = 'quality'\nprompts = 1\nprompt_tokens = 64\nmax_kl = 0.001";
     let bench = Bench::with(&format!("repeats = 1{TINY}[sweep]\nkv = ['q4_0', 'q8_0', 'f16']\n{oracle}"));

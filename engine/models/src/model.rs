@@ -38,19 +38,26 @@ pub struct Model {
 
 impl Model {
     /// Builds the architecture that `file` names. Headers alone will do.
-    pub fn build(file: &Gguf, mtp: WithMtp<&Gguf>) -> Result<Self> {
-        let source = Source::new(file)?;
+    ///
+    /// With `rope_scale`, YaRN by that factor takes the place of the file's own scaling.
+    pub fn build(file: &Gguf, mtp: WithMtp<&Gguf>, rope_scale: Option<f32>) -> Result<Self> {
+        let source = Source::new(file)?.with_rope_scale(rope_scale);
         let side;
         let mtp = match mtp {
             WithMtp::No => WithMtp::No,
             WithMtp::Own => WithMtp::Own,
             WithMtp::From(file) => {
-                side = Source::side(file)?;
+                side = Source::side(file)?.with_rope_scale(rope_scale);
                 WithMtp::From(&side)
             }
         };
         let (builder, passes) = architectures::build(&source, mtp)?;
         source.finish()?;
+        let context = source.within("context_length", 1..=MAX_CONTEXT)?;
+        let context = match rope_scale {
+            Some(scale) => ((rope::trained_context(&source)? as f64 * f64::from(scale)) as usize).min(MAX_CONTEXT),
+            None => context,
+        };
         if let (WithMtp::From(side), Some(_)) = (mtp, passes.draft) {
             side.finish()?;
         }
@@ -63,7 +70,7 @@ impl Model {
             ngrams: builder.ngrams,
             vision: None,
             positions: None,
-            context: source.within("context_length", 1..=MAX_CONTEXT)?,
+            context,
             unread_keys: source.unread_keys(),
             rope_divisors: file.tensor(rope::DIVISORS).cloned(),
         })

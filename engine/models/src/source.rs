@@ -57,6 +57,8 @@ pub(crate) struct Source<'a> {
     metadata: &'a Metadata,
     tensors: Tensors<'a>,
     pub(crate) architecture: &'a str,
+    /// The factor of YaRN that the user asks for, whatever the keys say.
+    pub(crate) rope_scale: Option<f32>,
     /// Goes before the names of the tensors that are handed out, as backends tell weights apart by name.
     label: &'static str,
     taken: RefCell<HashSet<String>>,
@@ -73,6 +75,10 @@ impl<'a> Source<'a> {
         Ok(Self { label: "mtp.", ..Self::new(file)? })
     }
 
+    pub(crate) fn with_rope_scale(self, rope_scale: Option<f32>) -> Self {
+        Self { rope_scale, ..self }
+    }
+
     pub(crate) fn outline(metadata: &'a Metadata, choices: Choices<'a>) -> Result<Self> {
         Self::of(metadata, Tensors::Outline(choices, RefCell::default()))
     }
@@ -84,7 +90,15 @@ impl<'a> Source<'a> {
         if !(1..=64).contains(&architecture.len()) || architecture.contains(char::is_control) {
             return Err(metadata.error(key, format!("is {}, which is no name", Value::from(architecture))).into());
         }
-        Ok(Self { metadata, tensors, architecture, label: "", taken: RefCell::default(), read: RefCell::default() })
+        Ok(Self {
+            metadata,
+            tensors,
+            architecture,
+            rope_scale: None,
+            label: "",
+            taken: RefCell::default(),
+            read: RefCell::default(),
+        })
     }
 
     /// The tensors that an outline was asked for.
@@ -206,6 +220,11 @@ impl<'a> Source<'a> {
             Tensors::File(file) => file.tensor(name).is_some(),
             Tensors::Outline(choices, _) => (choices.has)(name),
         }
+    }
+
+    /// The usual name of a tensor, or the `other` one if the file has that.
+    pub(crate) fn either(&self, usual: String, other: String) -> String {
+        if self.file().is_some_and(|file| file.tensor(&other).is_some()) { other } else { usual }
     }
 
     pub(crate) fn has_block(&self, index: usize) -> bool {

@@ -99,7 +99,8 @@ impl Engine {
         let disk = options.park_dir.as_deref().map(|folder| {
             // Parked files are named by this, so it must come out the same in every release.
             let (outline, contents) = files.identity()?;
-            let identity = format!("{outline} {} {} {}", plan.device, plan.kv, plan.mtp);
+            let stretched = options.rope_scale.map(|scale| format!(" {scale}")).unwrap_or_default();
+            let identity = format!("{outline} {} {} {}{stretched}", plan.device, plan.kv, plan.mtp);
             let limit = options.park_disk_mib.unwrap_or(DEFAULT_PARK_DISK_MIB) * MIB;
             Disk::open(
                 &strata_system::expand_home(folder),
@@ -218,6 +219,8 @@ impl Engine {
         };
         self.check_tokens(&request.tokens)?;
         request.sampling.check(self.vocabulary)?;
+        let bans = self.tokenizer.suppressed_tokens().iter().map(|&token| (token, f32::NEG_INFINITY));
+        request.sampling.logit_bias.extend(bans);
         let cancelled = Arc::new(AtomicBool::new(false));
         let task = Task::new(request, images, Box::new(sink), cancelled.clone());
         self.shared.stats().queued += 1;

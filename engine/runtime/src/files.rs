@@ -52,7 +52,7 @@ impl Files {
     pub(crate) fn model(&self, options: &Options) -> Result<Model> {
         let off = options.no_draft || options.mtp_drafts() == Some(0) || options.spec == Some(1);
         let mtp = if off { WithMtp::No } else { self.side.as_ref().map_or(WithMtp::Own, WithMtp::From) };
-        let mut model = Model::build(&self.model, mtp)?;
+        let mut model = Model::build(&self.model, mtp, options.rope_scale)?;
         if let Some(mmproj) = &self.mmproj {
             model.add_vision(&self.model, mmproj, options.image_max_tokens)?;
         }

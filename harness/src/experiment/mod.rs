@@ -149,6 +149,11 @@ impl Arm {
         ["expert_profile", "park_dir"].iter().any(|key| self.engine.contains_key(*key))
     }
 
+    /// Whether its options give the model other positions than its file does, so that no recording fits.
+    pub fn is_stretched(&self) -> bool {
+        self.engine.contains_key("rope_scale")
+    }
+
     /// The name of its KV format.
     pub fn kv(&self) -> &str {
         self.engine.get("kv").and_then(serde_json::Value::as_str).unwrap_or("f16")

@@ -67,7 +67,7 @@ impl<'a> Counterparts<'a> {
 
     /// For each arm of `among`, one with another setup that must give the same logits, for choice with its workload.
     pub fn equal_by_contract(&self, among: &[usize]) -> HashMap<usize, usize> {
-        let (arms, keys) = (&self.grid.arms, ["model", "kv", "device"].map(str::to_owned));
+        let (arms, keys) = (&self.grid.arms, ["model", "kv", "device", "rope_scale"].map(str::to_owned));
         let contract = |index: usize| self.grid.values(index, &keys);
         let with_workload = |index: usize| format!("{} {:?}", contract(index), arms[index].workload);
         let groups = grouped(among, contract).into_values().chain(grouped(among, with_workload).into_values());

@@ -55,7 +55,7 @@ pub fn record(experiment: &Experiment, server: &Path, force: bool) -> Result<()>
     let mut asked: Vec<(&Arm, &Oracle)> = Vec::new();
     for (arm, check) in checks.iter().filter_map(|check| Some((experiment.arm(&check.arm)?, check))) {
         let is_new = !asked.iter().any(|(other, _)| (&other.model, other.kv()) == (&arm.model, arm.kv()));
-        if is_new && ["f16", "f32", "q8_0"].contains(&arm.kv()) {
+        if is_new && !arm.is_stretched() && ["f16", "f32", "q8_0"].contains(&arm.kv()) {
             asked.push((arm, &experiment.oracles[check.oracle]));
         }
     }

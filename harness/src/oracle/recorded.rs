@@ -11,6 +11,9 @@ use strata_oracles::recording::{Question, Reference, fixed_bound};
 
 impl Observer<'_> {
     pub(super) fn recorded(&mut self, oracle: &Oracle) -> Result<Finding, Stop> {
+        if self.arm.is_stretched() {
+            return Ok(Finding::Missing("none can be recorded with `rope_scale`".into()));
+        }
         let (references, on_cpu) = (self.references, self.on_cpu);
         let Some((file, reference)) = references.find(self.model, self.arm.kv()).map_err(Stop::failed)? else {
             return Ok(Finding::Missing(format!("none is recorded for this file with {} KV", self.arm.kv())));

@@ -46,7 +46,7 @@ const KV: [[&str; 3]; 5] = [
 ];
 
 /// What to use in place of the others. A name that ends in `*` stands for all that start so.
-const OTHERS: [(&str, &str); 27] = [
+const OTHERS: [(&str, &str); 28] = [
     (
         "-ngl --gpu-layers --n-gpu-layers",
         "every layer runs on the GPU, with the experts that fit; limit VRAM with --vram-budget-mib",
@@ -82,6 +82,7 @@ const OTHERS: [(&str, &str); 27] = [
         "-md --model-draft -ngld -hfd --draft* --spec-*",
         "drafts come from the model's MTP block or the prompt; see --mtp and --spec",
     ),
+    ("--rope-* --yarn-*", "use --rope-scale alone, which means YaRN over the context that the model was trained for"),
     ("--chat-template", "use --chat-template-file"),
     ("--reasoning-format --skip-chat-parsing", "reasoning and calls always come apart from the answer; leave it out"),
     ("--no-reasoning-preserve", "use --chat-template-kwargs '{\"preserve_reasoning\": false}'"),
@@ -101,7 +102,7 @@ const OTHERS: [(&str, &str); 27] = [
 ];
 
 /// Options that nothing takes the place of, and that are no slips for one of ours.
-const LACKING: &str = "--rope-* --yarn-* --lora* --control-vector* --embedding* --rerank* --pooling --context-shift \
+const LACKING: &str = "--lora* --control-vector* --embedding* --rerank* --pooling --context-shift \
                        --numa --prio* --poll* --cpu-mask* --cpu-range* --cpu-strict* --timeout --threads-http --slots \
                        --props --path --models-* --override-kv --mmproj-* --no-mmproj* --image-min-tokens";
 

@@ -14,6 +14,8 @@ use strata_ops::{Activation, Buffer, Head, Op, Pairing, Rope, Router, Scoring};
 pub(super) fn build(b: &mut Builder, source: &Source) -> Result<Passes> {
     source.without("attention.shared_kv_layers", "blocks that share a cache")?;
     source.without("embedding_length_per_layer_input", "embeddings for each block")?;
+    // Ollama's files hold the encoders of sound and images.
+    source.skip(|name| ["a.", "v.", "mm.", "model.vision_tower."].iter().any(|start| name.starts_with(start)));
     let stream = Residual::embed(b, Scheme::PLAIN, (b.width as f32).sqrt()).stream;
     let result = b.result();
     for block in source.blocks(source.size("block_count")?) {
@@ -95,8 +97,8 @@ fn router(b: &mut Builder, block: Block, stream: Buffer) -> Result<Router> {
     let input = b.normalized(stream, b.norm_with(Some(block.vector("ffn_gate_inp.scale", b.width)?)), 1);
     let router =
         feed_forward::router(b, block, input, Scoring::Softmax { sharpness: (b.width as f32).sqrt().recip() })?;
-    let name = "ffn_down_exps.scale";
-    let gains =
-        block.source.has(&block.name(name)).then(|| block.vector(name, router.matrix.rows.len())).transpose()?;
+    let source = block.source;
+    let name = source.either(block.name("ffn_down_exps.scale"), block.name("ffn_gate_inp.per_expert_scale"));
+    let gains = source.has(&name).then(|| source.tensor(&name, &[router.matrix.rows.len()])).transpose()?;
     Ok(Router { gains, ..router })
 }

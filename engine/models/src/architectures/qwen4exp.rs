@@ -8,7 +8,7 @@ use crate::parts::attention::Attention;
 use crate::parts::mtp::{self, Mtp};
 use crate::parts::residual::{Residual, Scheme};
 use crate::parts::sparse::{Indexer, Pooling, Queries};
-use crate::parts::{delta_net, feed_forward, ngrams};
+use crate::parts::{delta_net, feed_forward, ngrams, rope};
 use crate::passes::{Passes, WithMtp};
 use crate::source::Source;
 use strata_ops::{AttentionMask, Gate, Rope};
@@ -61,7 +61,7 @@ fn select(b: &mut Builder, block: Block, io: Io, rope: Rope) -> Result<Attention
         Pooling { values, value_norm: None, scores: None, norm, rope: rope.clone() }.push(b, block, indexer.cache);
     if io.sink != Sink::Nowhere {
         let [q] = b.linear(block, io.input, [("indexer.q_proj", indexer.query_width())])?;
-        let q_norm = Some(b.norm(block, "indexer.q_norm", width)?);
+        let q_norm = Some(rope::with_gain(block.source, &rope, b.norm(block, "indexer.q_norm", width)?)?);
         indexer.select(b, cache, Queries { q, q_norm, rope, weights: None });
     }
     Ok(indexer.blocks(b))

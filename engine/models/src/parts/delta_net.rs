@@ -4,6 +4,7 @@ use crate::Result;
 use crate::block::Block;
 use crate::builder::{Builder, Io};
 use crate::source::Source;
+use strata_gguf::Metadata;
 use strata_ops::{DELTA_HEAD, DELTA_TAPS, Decay, DeltaRule, Gate, Op, StateSpec};
 
 /// Whether a block has a DeltaNet in place of attention. An MTP block never has.
@@ -33,7 +34,7 @@ pub(crate) fn sublayer(b: &mut Builder, block: Block, io: Io, gate: Gate) -> Res
         state: b.program.add_state(spec),
         conv: vec![block.tensor("ssm_conv1d", &[taps, channels])?],
         a: block.vector("ssm_a", heads)?,
-        dt_bias: block.vector("ssm_dt.bias", heads)?,
+        dt_bias: source.tensor(&source.either(block.name("ssm_dt.bias"), block.name("ssm_dt")), &[heads])?,
         decay: Decay::Softplus,
         eps: b.eps,
         norm: b.norm(block, "ssm_norm", head)?,
@@ -47,5 +48,7 @@ fn state(source: &Source) -> Result<StateSpec> {
     let (key_heads, value_heads) = (source.size("ssm.group_count")?, source.size("ssm.time_step_rank")?);
     let rule = format_args!("a divisor of the {value_heads} value heads");
     source.require("ssm.group_count", key_heads, value_heads.is_multiple_of(key_heads), rule)?;
+    let tiled = source.get("ssm.v_head_reordered", Metadata::optional_bool)?.unwrap_or(true);
+    source.require("ssm.v_head_reordered", tiled, tiled, "true: only llama.cpp's order of heads is implemented")?;
     Ok(StateSpec { key_heads, value_heads, decays_by_key: false })
 }

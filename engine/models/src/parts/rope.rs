@@ -5,9 +5,10 @@ use crate::{Error, Result};
 use std::f64::consts::TAU;
 use std::ops::RangeInclusive;
 use strata_gguf::{Metadata, Tensor};
-use strata_ops::{Pairing, Rope};
+use strata_ops::{Norm, Pairing, Rope};
 
 const SCALING: &str = "rope.scaling.type";
+const ANY_SCALING: [&str; 3] = ["none", "linear", "yarn"];
 pub(crate) const SECTIONS: &str = "rope.dimension_sections";
 pub(crate) const DIVISORS: &str = "rope_freqs.weight";
 pub(crate) const BASES: RangeInclusive<f32> = 2.0..=1e12;
@@ -66,22 +67,42 @@ pub(crate) fn check_divisors(divisors: &Tensor) -> Result<()> {
 
 /// The model's usual positions: linearly scaled, and divided by `rope_freqs` if it has them.
 pub(crate) fn read(source: &Source, pairing: Pairing, head: usize) -> Result<Rope> {
+    linear_stretch(source)?;
+    read_any(source, pairing, head)
+}
+
+/// As [`read`], or scaled by YaRN. The queries then need [`with_gain`].
+pub(crate) fn read_any(source: &Source, pairing: Pairing, head: usize) -> Result<Rope> {
     let pairs = pairs(source, "rope.dimension_count", head)?;
     sections(source)?;
-    let stretch = linear_stretch(source)?;
+    let base = base(source, "rope.freq_base")?;
+    let scaled = match scaling(source, &ANY_SCALING)? {
+        ("yarn", _) => with_yarn(source, base, pairs)?,
+        (_, stretch) => plain(base, pairs).iter().map(|plain| plain / stretch).collect(),
+    };
     let divisors = if source.has(DIVISORS) { source.tensor(DIVISORS, &[pairs])?.to_f32() } else { vec![1.0; pairs] };
-    let plain = plain(base(source, "rope.freq_base")?, pairs);
-    let frequencies = plain.iter().zip(divisors).map(|(plain, divisor)| plain / stretch / f64::from(divisor)).collect();
+    let frequencies = scaled.iter().zip(divisors).map(|(scaled, divisor)| scaled / f64::from(divisor)).collect();
     Ok(Rope { pairing, offset: 0, frequencies, positions: None })
+}
+
+/// A norm of queries that also applies YaRN's gain, if the model has one.
+///
+/// YaRN lengthens the values that turn, in queries and keys alike. Scores are the same if queries take both factors.
+pub(crate) fn with_gain(source: &Source, rope: &Rope, norm: Norm) -> Result<Norm> {
+    let (("yarn", stretch @ 1.0..), Some(weight)) = (scaling(source, &ANY_SCALING)?, &norm.weight) else {
+        return Ok(norm);
+    };
+    let (gain, mut values) = ((1.0 + 0.1 * stretch.ln()).powi(2) as f32, weight.to_f32());
+    values.iter_mut().skip(rope.offset).take(2 * rope.frequencies.len()).for_each(|value| *value *= gain);
+    Ok(Norm { weight: Some(Tensor::vector(&weight.name, &values)), ..norm })
 }
 
 /// The frequencies of a model that may be scaled by YaRN (Peng et al., 2023), and that leaves out its gain.
 ///
 /// Pairs that turn often within the original context keep their frequency, and slow ones are stretched in full.
 pub(crate) fn with_yarn(source: &Source, base: f64, pairs: usize) -> Result<Vec<f64>> {
-    let (kind, stretch) = scaling(source, &["none", "linear", "yarn"])?;
-    let original = source.optional_size("rope.scaling.original_context_length")?;
-    let original = original.map_or_else(|| source.size("context_length"), Ok)? as f64;
+    let (kind, stretch) = scaling(source, &ANY_SCALING)?;
+    let original = trained_context(source)? as f64;
     let pair_with = |key, turns| -> Result<f64> {
         let turns = f64::from(source.optional_number(key, FACTORS)?.unwrap_or(turns));
         Ok(pairs as f64 * (original / (turns * TAU)).ln() / base.ln())
@@ -96,6 +117,11 @@ pub(crate) fn with_yarn(source: &Source, base: f64, pairs: usize) -> Result<Vec<
     Ok(plain(base, pairs).into_iter().enumerate().map(scaled).collect())
 }
 
+/// The context that the model has with no scaling.
+pub(crate) fn trained_context(source: &Source) -> Result<usize> {
+    source.optional_size("rope.scaling.original_context_length")?.map_or_else(|| source.size("context_length"), Ok)
+}
+
 /// Which of the `known` kinds of scaling the file has, and its factor.
 fn scaling<'a>(source: &Source<'a>, known: &[&str]) -> Result<(&'a str, f64)> {
     let kind = source.get(SCALING, Metadata::optional_string)?.unwrap_or("linear");
@@ -106,5 +132,12 @@ fn scaling<'a>(source: &Source<'a>, known: &[&str]) -> Result<(&'a str, f64)> {
     let factor = source
         .optional_number("rope.scaling.factor", FACTORS)?
         .or(source.optional_number("rope.scale_linear", FACTORS)?);
-    Ok((kind, factor.filter(|_| kind != "none").unwrap_or(1.0).into()))
+    match source.rope_scale {
+        None => Ok((kind, factor.filter(|_| kind != "none").unwrap_or(1.0).into())),
+        Some(scale) if known.contains(&"yarn") => Ok(("yarn", scale.into())),
+        Some(_) => Err(Error::Refused(format!(
+            "--rope-scale cannot be used: the {} architecture has no YaRN here; the Qwen families and deepseek4 do",
+            source.architecture
+        ))),
+    }
 }

@@ -13,6 +13,7 @@ use strata_ops::{MAX_DECODE_ROWS, MAX_WINDOW};
 
 const MAX_THREADS: usize = 1024;
 const MAX_PREFILL: usize = 32768;
+const MAX_ROPE_SCALE: f32 = 64.0;
 
 /// What to load, and how. The same type reads a command line (through clap) and a table (through serde, with
 /// underscores in its keys). An option is honoured, or refused by name.
@@ -40,6 +41,9 @@ pub struct Options {
     /// Tokens in one conversation; by default the model's own limit, or the most that fits
     #[arg(long, value_name = "auto|N", default_value_t, help_heading = "Model")]
     pub max_context: Auto<Count>,
+    /// Stretch the context that the model was trained for by this factor, with YaRN
+    #[arg(long, value_name = "N", help_heading = "Model")]
+    pub rope_scale: Option<f32>,
     /// The format of the KV cache
     #[arg(long, value_name = "f16|q8_0|int8|k8v4|q4_0|f32", default_value_t, help_heading = "KV cache")]
     pub kv: KvFormat,
@@ -155,6 +159,9 @@ impl Options {
         }
         if let Some(p) = self.spec_min_p.filter(|p| !(0.0..=1.0).contains(p)) {
             refuse!("--spec-min-p is {p}, but must be from 0 to 1");
+        }
+        if let Some(scale) = self.rope_scale.filter(|scale| !(1.0..=MAX_ROPE_SCALE).contains(scale)) {
+            refuse!("--rope-scale is {scale}, but must be from 1 to {MAX_ROPE_SCALE}");
         }
         if self.park_disk_mib.is_some() && self.park_dir.is_none() {
             refuse!("--park-disk-mib needs --park-dir, the folder that it limits");

@@ -10,7 +10,7 @@ use strata_models::{Model, WithMtp};
 const GIB: usize = 1024 * MIB;
 
 fn model(preset: &str, mtp: WithMtp<&strata_gguf::Gguf>) -> Model {
-    Model::build(&strata_hub::headers(preset).unwrap(), mtp).unwrap()
+    Model::build(&strata_hub::headers(preset).unwrap(), mtp, None).unwrap()
 }
 
 static LARGE: LazyLock<Model> = LazyLock::new(|| model("synth:qwen3.6-35b", WithMtp::Own));

@@ -138,7 +138,7 @@ fn shards_run_with_an_empty_first_one_and_a_layer_across_two() {
 
 #[test]
 fn keys_that_cannot_be_honoured_are_named() {
-    let cases: [(&str, Value, &str); 23] = [
+    let cases: [(&str, Value, &str); 24] = [
         (
             "general.architecture",
             "mamba".into(),
@@ -152,9 +152,10 @@ fn keys_that_cannot_be_honoured_are_named() {
         ("qwen35moe.attention.key_length", 96u32.into(), "96 wide"),
         ("qwen35moe.attention.layer_norm_rms_epsilon", f32::NAN.into(), "epsilon"),
         ("qwen35moe.attention.recurrent_layers", vec![true].into(), "recurrent_layers"),
-        ("qwen35moe.rope.scaling.type", "yarn".into(), "is \"yarn\""),
+        ("qwen35moe.rope.scaling.type", "longrope".into(), "is \"longrope\""),
         ("qwen35moe.rope.dimension_count", 66u32.into(), "at most 64"),
         ("qwen35moe.expert_used_count", 17u32.into(), "at most 16"),
+        ("qwen35moe.ssm.v_head_reordered", false.into(), "order of heads"),
         ("qwen35moe.ssm.state_size", 64u32.into(), "must be 128"),
         ("qwen35moe.nextn_predict_layers", 5u32.into(), "less than the 5 blocks"),
         ("qwen35moe.nextn_predict_layers", 2u32.into(), "block 3 is no MTP block"),
@@ -193,7 +194,8 @@ fn no_key_of_any_family_takes_an_impossible_value() {
             wrong.map(|value| (key.to_owned(), value))
         });
         let scaling = format!("{family}.rope.scaling.type");
-        let unknown = Value::from(if family == "deepseek4" { "longrope" } else { "yarn" });
+        let unknown =
+            Value::from(if family == "deepseek4" || family.starts_with("qwen") { "longrope" } else { "yarn" });
         for (key, value) in cases.chain([(scaling, unknown)]) {
             let what = format!("{key} = {value}");
             let header = headers_with(&model, |metadata, _| _ = metadata.set(&key, value));

@@ -9,6 +9,7 @@ mod family_files;
 mod files;
 mod images;
 mod invariance;
+mod published;
 mod requests;
 mod reuse;
 mod support;

@@ -63,6 +63,7 @@ fn bad_options_are_refused_by_name() {
         (json!({ "cap": 2, "resident_budget_gib": 1 }), "--cap 2"),
         (json!({ "ple_io": "mmap" }), "--ple-io"),
         (json!({ "park_mib": 1 << 30 }), "lower --park-mib (at most"),
+        (json!({ "rope_scale": 0.25 }), "--rope-scale is 0.25"),
         (json!({ "pack": "x" }), "--pack"),
         (json!({ "park_disk_mib": 5 }), "--park-dir"),
         (json!({ "device": "cpu", "expert_cache": "30%" }), "--expert-cache 30% needs a GPU"),

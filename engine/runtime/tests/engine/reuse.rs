@@ -103,6 +103,8 @@ fn conversations_outlive_the_process_and_a_damaged_file_is_dropped() {
     }
     assert_eq!(ask(&start("int8"), &tokens, &[]).0, 0);
     assert_eq!(files().len(), 2);
+    let stretched = open(MOE, json!({ "park_dir": folder.path(), "kv": "q8_0", "rope_scale": 2 }));
+    assert_eq!(ask(&stretched, &tokens, &[]).0, 0);
 }
 
 #[test]

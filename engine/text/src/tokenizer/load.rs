@@ -1,5 +1,6 @@
 //! Reads and checks the `tokenizer.ggml.*` keys.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 
 use strata_gguf::{Metadata, Result, Value};
@@ -64,7 +65,7 @@ impl Tokenizer {
         let find = |spelling: &str| spellings.find(spelling.as_bytes());
         let (mut bos, mut eos) = (id("bos")?, id("eos")?);
 
-        let (algorithm, usual_bos) = match metadata.string("tokenizer.ggml.model")? {
+        let (algorithm, usual_bos) = match model(metadata)? {
             model @ ("gpt2" | "gemma4") => {
                 let name = match model {
                     "gpt2" => metadata.optional_string("tokenizer.ggml.pre")?.unwrap_or("default"),
@@ -137,8 +138,20 @@ impl Tokenizer {
         let add_bos = metadata.optional_bool("tokenizer.ggml.add_bos_token")?.unwrap_or(usual_bos);
         // Some Gemma 4 files say that it needs none, and the model fails without it.
         let add_bos = add_bos || alphabet == Some(Alphabet::Characters);
-        Ok(Self { algorithm, spellings, pieces, kinds, special_lengths, bos, eos, ends, add_bos })
+        // As in llama.cpp, an id that names no token bans none.
+        let suppressed = metadata.optional_ints("tokenizer.ggml.suppress_tokens")?.unwrap_or_default();
+        let known = suppressed.into_iter().filter(|token| (0..count as i64).contains(token));
+        let suppressed = known.map(|token| token as Token).collect::<BTreeSet<_>>().into_iter().collect();
+        Ok(Self { algorithm, spellings, pieces, kinds, special_lengths, bos, eos, ends, suppressed, add_bos })
     }
+}
+
+/// The kind of tokenizer. Ollama's files of Gemma 4 name it `llama`, which it is not.
+fn model(metadata: &Metadata) -> Result<&str> {
+    Ok(match (metadata.string("tokenizer.ggml.model")?, metadata.optional_string("general.architecture")?) {
+        ("llama", Some("gemma4")) => "gemma4",
+        (model, _) => model,
+    })
 }
 
 impl Kind {

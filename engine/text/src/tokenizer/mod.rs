@@ -31,6 +31,7 @@ pub struct Tokenizer {
     bos: Option<Token>,
     eos: Option<Token>,
     ends: Vec<Token>,
+    suppressed: Vec<Token>,
     add_bos: bool,
 }
 
@@ -114,6 +115,11 @@ impl Tokenizer {
     /// Every token that ends a generation, in ascending order.
     pub fn end_tokens(&self) -> &[Token] {
         &self.ends
+    }
+
+    /// The tokens that the model must never write, in ascending order.
+    pub fn suppressed_tokens(&self) -> &[Token] {
+        &self.suppressed
     }
 
     /// Whether `token` ends a generation.

@@ -64,6 +64,10 @@ fn gemma_merges_characters_across_spaces_but_not_across_lines() {
     assert_eq!(tokenizer.decode(&tokens), "<bos>a b\n\n\nab\né");
     assert_eq!(spelled(&tokenizer, tokenizer.end_tokens()), "<turn|>¦<|tool_response>");
     assert!(!tokenizer.is_control(5));
+
+    // Ollama's files name it wrongly.
+    metadata.set("tokenizer.ggml.model", "llama").set("general.architecture", "gemma4");
+    assert_eq!(Tokenizer::from_gguf(&metadata).unwrap().encode("a b\n\n\nab\né"), tokens);
 }
 
 #[test]
