@@ -136,7 +136,6 @@ impl Block<'_> {
 
     /// Lets its tensors whose names start like this go unused.
     pub(crate) fn skip(&self, start: &str) {
-        let start = self.name(start);
-        self.source.skip(|name| name.starts_with(&start));
+        self.source.skip_starting(&[&self.name(start)]);
     }
 }

@@ -311,6 +311,11 @@ impl<'a> Source<'a> {
         self.taken.borrow_mut().extend(self.stored_names().filter(|name| spare(name)).map(String::from));
     }
 
+    /// Lets the tensors whose names start like one of these go unused.
+    pub(crate) fn skip_starting(&self, starts: &[&str]) {
+        self.skip(|name| starts.iter().any(|start| name.starts_with(start)));
+    }
+
     /// The keys that are set, and that would matter to some architecture, but that this one has not read.
     pub(crate) fn unread_keys(&self) -> Vec<String> {
         let unread = TELLING_KEYS.into_iter().filter(|&key| !self.read.borrow().contains(key));

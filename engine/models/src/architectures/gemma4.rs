@@ -15,7 +15,7 @@ pub(super) fn build(b: &mut Builder, source: &Source) -> Result<Passes> {
     source.without("attention.shared_kv_layers", "blocks that share a cache")?;
     source.without("embedding_length_per_layer_input", "embeddings for each block")?;
     // Ollama's files hold the encoders of sound and images.
-    source.skip(|name| ["a.", "v.", "mm.", "model.vision_tower."].iter().any(|start| name.starts_with(start)));
+    source.skip_starting(&["a.", "v.", "mm.", "model.vision_tower."]);
     let stream = Residual::embed(b, Scheme::PLAIN, (b.width as f32).sqrt()).stream;
     let result = b.result();
     for block in source.blocks(source.size("block_count")?) {

@@ -13,7 +13,7 @@ use strata_ops::{Gate, Pairing};
 
 pub(super) fn build(b: &mut Builder, source: &Source, mtp: WithMtp<&Source>) -> Result<Passes> {
     // Ollama's files hold the encoder of images, and an MTP block in the checkpoint's own form.
-    source.skip(|name| ["v.", "mm.", "mtp."].iter().any(|start| name.starts_with(start)));
+    source.skip_starting(&["v.", "mm.", "mtp."]);
     let (blocks, scheme) = (mtp::trunk_blocks(source)?, Scheme::Plain { ffn_norm: "post_attention_norm", scale: 1.0 });
     let residual = Residual::embed(b, scheme, 1.0);
     for block in source.blocks(blocks) {
@@ -37,7 +37,8 @@ fn body(b: &mut Builder, block: Block, residual: Residual) -> Result<()> {
 
 pub(super) fn gated_attention(b: &Builder, block: Block) -> Result<Attention> {
     let (source, head) = (block.source, head_width(b, block, "")?);
-    let plain = Attention::new(block, head, rope::read_any(source, Pairing::Halves, head)?)?.with_norms(b, block)?;
+    let positions = rope::read(source, Pairing::Halves, head, &rope::ANY_SCALING)?;
+    let plain = Attention::new(block, head, positions)?.with_norms(b, block)?;
     let q_norm = plain.q_norm.map(|norm| rope::with_gain(source, &plain.rope, norm)).transpose()?;
     Ok(Attention { gated: true, q_norm, ..plain })
 }

@@ -82,7 +82,7 @@ impl Attention {
     /// As [`new`](Self::new), with the usual keys for the width and the positions.
     pub(crate) fn read(b: &Builder, block: Block, pairing: Pairing) -> Result<Self> {
         let head = head_width(b, block, "")?;
-        Self::new(block, head, rope::read(block.source, pairing, head)?)
+        Self::new(block, head, rope::read(block.source, pairing, head, &rope::LINEAR_SCALING)?)
     }
 
     /// With a norm on each head of the queries and the keys.

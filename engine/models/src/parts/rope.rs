@@ -8,7 +8,8 @@ use strata_gguf::{Metadata, Tensor};
 use strata_ops::{Norm, Pairing, Rope};
 
 const SCALING: &str = "rope.scaling.type";
-const ANY_SCALING: [&str; 3] = ["none", "linear", "yarn"];
+pub(crate) const LINEAR_SCALING: [&str; 2] = ["none", "linear"];
+pub(crate) const ANY_SCALING: [&str; 3] = ["none", "linear", "yarn"];
 pub(crate) const SECTIONS: &str = "rope.dimension_sections";
 pub(crate) const DIVISORS: &str = "rope_freqs.weight";
 pub(crate) const BASES: RangeInclusive<f32> = 2.0..=1e12;
@@ -51,7 +52,7 @@ pub(crate) fn sections(source: &Source) -> Result<Option<[usize; 3]>> {
 
 /// The factor of an architecture that has no scaling but the linear one.
 pub(crate) fn linear_stretch(source: &Source) -> Result<f64> {
-    Ok(scaling(source, &["none", "linear"])?.1)
+    Ok(scaling(source, &LINEAR_SCALING)?.1)
 }
 
 /// Refuses a tensor of [`DIVISORS`] that would give an angle with no value.
@@ -65,18 +66,14 @@ pub(crate) fn check_divisors(divisors: &Tensor) -> Result<()> {
     }
 }
 
-/// The model's usual positions: linearly scaled, and divided by `rope_freqs` if it has them.
-pub(crate) fn read(source: &Source, pairing: Pairing, head: usize) -> Result<Rope> {
-    linear_stretch(source)?;
-    read_any(source, pairing, head)
-}
-
-/// As [`read`], or scaled by YaRN. The queries then need [`with_gain`].
-pub(crate) fn read_any(source: &Source, pairing: Pairing, head: usize) -> Result<Rope> {
+/// The model's usual positions: scaled in one of the `known` ways, and divided by `rope_freqs` if it has them.
+///
+/// If YaRN is among those, the queries need [`with_gain`].
+pub(crate) fn read(source: &Source, pairing: Pairing, head: usize, known: &[&str]) -> Result<Rope> {
     let pairs = pairs(source, "rope.dimension_count", head)?;
     sections(source)?;
     let base = base(source, "rope.freq_base")?;
-    let scaled = match scaling(source, &ANY_SCALING)? {
+    let scaled = match scaling(source, known)? {
         ("yarn", _) => with_yarn(source, base, pairs)?,
         (_, stretch) => plain(base, pairs).iter().map(|plain| plain / stretch).collect(),
     };
