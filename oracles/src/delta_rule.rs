@@ -2,7 +2,6 @@
 
 use crate::Rows;
 use crate::math::{add_scaled, dot, rms, sigmoid, silu, softplus, values};
-use crate::rounding::Rounding;
 use crate::sequence::{Memory, Sequence, View};
 use rayon::prelude::*;
 use strata_ops::{DELTA_HEAD, DELTA_TAPS, Decay, DeltaRule, Gate, StateSpec};
@@ -19,7 +18,7 @@ impl Sequence {
         let step = |position: usize| {
             let qkv: Vec<f64> = op.qkv.iter().flat_map(|&buffer| view.row(buffer, position)).copied().collect();
             let gates = [op.z, op.alpha, op.beta].map(|buffer| view.row(buffer, position));
-            let out = memory.step(op, &conv, qkv, gates, view.rounding);
+            let out = memory.step(op, &conv, qkv, gates);
             if position + 1 + view.segment.tentative >= view.positions().end {
                 copies.insert(position + 1, memory.clone());
             }
@@ -37,14 +36,7 @@ impl Memory {
     }
 
     /// Takes in one row, and gives its result.
-    fn step(
-        &mut self,
-        op: &DeltaRule,
-        conv: &[f64],
-        qkv: Vec<f64>,
-        [z, alpha, beta]: [&[f64]; 3],
-        rounding: Rounding,
-    ) -> Vec<f64> {
+    fn step(&mut self, op: &DeltaRule, conv: &[f64], qkv: Vec<f64>, [z, alpha, beta]: [&[f64]; 3]) -> Vec<f64> {
         self.taps.remove(0);
         self.taps.push(qkv);
         let [a, dt_bias] = [&op.a, &op.dt_bias].map(values);
@@ -57,13 +49,9 @@ impl Memory {
         };
         let StateSpec { key_heads, decays_by_key, .. } = self.spec;
         let gate = if op.gate == Gate::Silu { silu } else { sigmoid };
-        let recall = |state: &[f64], key: &[f64]| match rounding.has_half_values() {
-            true => recall(&rounding.values(state.to_vec()), key),
-            false => recall(state, key),
-        };
         let step = |(n, state): (usize, &mut Vec<f64>)| -> Vec<f64> {
-            let [q, k] = [0, key_heads].map(|first| rounding.values(unit(head(first + n % key_heads))));
-            let v = rounding.values(head(2 * key_heads + n).to_vec());
+            let [q, k] = [0, key_heads].map(|first| unit(head(first + n % key_heads)));
+            let v = head(2 * key_heads + n);
             let decay = |index: usize| {
                 let x = alpha[index] + dt_bias[index];
                 match op.decay {
@@ -77,10 +65,10 @@ impl Memory {
                 row.iter_mut().for_each(|value| *value *= decay);
             }
             let delta = v.iter().zip(recall(state, &k)).map(|(v, old)| sigmoid(beta[n]) * (v - old));
-            let delta = rounding.values(delta.collect());
+            let delta: Vec<f64> = delta.collect();
             state.chunks_mut(DELTA_HEAD).zip(&k).for_each(|(row, &k)| add_scaled(row, k, &delta));
             let read: Vec<f64> = recall(state, &q).iter().map(|value| value / (DELTA_HEAD as f64).sqrt()).collect();
-            let normed = rms(&rounding.values(read), &op.norm);
+            let normed = rms(&read, &op.norm);
             normed.iter().zip(&z[n * DELTA_HEAD..]).map(|(value, &z)| value * gate(z)).collect()
         };
         self.heads.par_iter_mut().enumerate().with_min_len(4).map(step).collect::<Rows>().concat()

@@ -47,8 +47,8 @@ pub fn weigh(router: &Router, logits: &[f64], kept: &Kept) -> Vec<(usize, f64)> 
 pub fn mix(op: &Experts, rounding: Rounding, inputs: &Rows, routes: &[Vec<(usize, f64)>]) -> Rows {
     let feed_forward = |[gate, up, down]: [&Matrix; 3], inputs: &Rows| -> Rows {
         let [gate, up] = [gate, up].map(|matrix| product(matrix, inputs, rounding.of_known_inputs()));
-        let hidden = gate.iter().zip(up).map(|(gate, up)| rounding.values(activate(op.activation, gate, &up)));
-        product(down, &hidden.collect(), rounding).into_iter().map(|result| rounding.values(result)).collect()
+        let hidden = gate.iter().zip(up).map(|(gate, up)| activate(op.activation, gate, &up));
+        product(down, &hidden.collect(), rounding)
     };
     let mut takers = vec![Vec::new(); op.count()];
     for (row, route) in routes.iter().enumerate() {

@@ -4,7 +4,7 @@ use crate::experts::Kept;
 use crate::math::{activate, add_scaled, maybe_rms, rms, row, scaled, silu, times, values};
 use crate::pages::{Codec, Page};
 use crate::product::product;
-use crate::rounding::{Rounding, halve};
+use crate::rounding::Rounding;
 use crate::sequence::{Row, Sequence, View};
 use crate::{Rows, encoder, experts, sparse, streams};
 use rayon::prelude::*;
@@ -17,8 +17,7 @@ use strata_ops::*;
 pub struct Interpreter<'a> {
     program: &'a Program,
     codec: Codec,
-    /// For prompts, and for decode batches and the head.
-    roundings: [Rounding; 2],
+    rounding: Rounding,
     buffers: Vec<Rows>,
     scores: HashMap<Buffer, Rows>,
     sequences: HashMap<usize, Sequence>,
@@ -36,24 +35,12 @@ impl<'a> Interpreter<'a> {
     }
 
     pub(crate) fn like(program: &'a Program, kv: KvFormat, backend: &dyn Backend, doubt: bool) -> Self {
-        let rounding = |kind| Rounding { backend: backend.roundings(kind), doubt };
-        Self::new(program, kv, [BatchKind::Prompt, BatchKind::Decode].map(rounding))
+        Self::new(program, kv, Rounding { backend: backend.roundings(), doubt })
     }
 
-    fn new(program: &'a Program, kv: KvFormat, roundings: [Rounding; 2]) -> Self {
+    fn new(program: &'a Program, kv: KvFormat, rounding: Rounding) -> Self {
         let (buffers, scores, sequences) = Default::default();
-        Self {
-            program,
-            codec: Codec::new(program, kv).in_doubt(roundings[0].doubt),
-            roundings,
-            buffers,
-            scores,
-            sequences,
-        }
-    }
-
-    pub(crate) fn rounding(&self, kind: BatchKind) -> Rounding {
-        self.roundings[usize::from(kind == BatchKind::Decode)]
+        Self { program, codec: Codec::new(program, kv).in_doubt(rounding.doubt), rounding, buffers, scores, sequences }
     }
 
     /// Runs a stage's layers.
@@ -81,7 +68,7 @@ impl<'a> Interpreter<'a> {
     /// The logits of some rows of the last batch.
     pub fn logits(&self, head: &Head, rows: Range<usize>) -> Rows {
         let normed = self.read(head.input)[rows].iter().map(|x| maybe_rms(x, &head.norm)).collect();
-        let mut logits = product(&head.matrix, &normed, self.rounding(BatchKind::Decode));
+        let mut logits = product(&head.matrix, &normed, self.rounding);
         for logit in logits.iter_mut().flatten() {
             *logit *= f64::from(head.scale);
             if let Some(cap) = head.cap.map(f64::from) {
@@ -104,18 +91,9 @@ impl<'a> Interpreter<'a> {
         self.sequences.entry(slot).or_default().dictated = Some(pages);
     }
 
-    pub(crate) fn step(&mut self, op: &Op, batch: &Batch) {
-        self.compute(op, batch);
-        if self.rounding(batch.kind).has_half_values() {
-            for out in op.writes().into_iter().filter(|&out| self.program[out].lifetime == Lifetime::Local) {
-                self.buffers[out.index()].iter_mut().for_each(|row| halve(row));
-            }
-        }
-    }
-
     /// The logits of a router, for each row.
-    pub(crate) fn router_logits(&self, router: &Router, kind: BatchKind) -> Rows {
-        product(&router.matrix, self.read(router.input), self.rounding(kind).of_known_inputs())
+    pub(crate) fn router_logits(&self, router: &Router) -> Rows {
+        product(&router.matrix, self.read(router.input), self.rounding.of_known_inputs())
     }
 
     /// The experts of each row.
@@ -125,11 +103,11 @@ impl<'a> Interpreter<'a> {
     }
 
     /// What the stream of an [`Experts`] would hold in each of these rows, if the row took these experts.
-    pub(crate) fn mix(&self, op: &Experts, kind: BatchKind, logits: &Rows, routes: &[(usize, Kept)]) -> Rows {
+    pub(crate) fn mix(&self, op: &Experts, logits: &Rows, routes: &[(usize, Kept)]) -> Rows {
         let inputs = routes.iter().map(|&(row, _)| self.read(op.input)[row].clone()).collect();
         let weighed: Vec<_> =
             routes.iter().map(|(row, kept)| experts::weigh(&op.router, &logits[*row], kept)).collect();
-        let mut results = experts::mix(op, self.rounding(kind), &inputs, &weighed);
+        let mut results = experts::mix(op, self.rounding, &inputs, &weighed);
         for (result, &(row, _)) in results.iter_mut().zip(routes) {
             *result = scaled(op.scale, result);
             if !op.overwrite {
@@ -140,14 +118,14 @@ impl<'a> Interpreter<'a> {
     }
 
     /// Runs an [`Experts`], with each row's experts given or else routed.
-    pub(crate) fn experts(&mut self, op: &Experts, kind: BatchKind, kept: Option<&[Kept]>) {
-        let logits = self.router_logits(&op.router, kind);
+    pub(crate) fn experts(&mut self, op: &Experts, kept: Option<&[Kept]>) {
+        let logits = self.router_logits(&op.router);
         let kept = kept.map_or_else(|| self.route(&op.router, &logits), <[Kept]>::to_vec);
-        self.set(op.stream, self.mix(op, kind, &logits, &kept.into_iter().enumerate().collect::<Vec<_>>()));
+        self.set(op.stream, self.mix(op, &logits, &kept.into_iter().enumerate().collect::<Vec<_>>()));
     }
 
-    fn compute(&mut self, op: &Op, batch: &Batch) {
-        let (program, rounding) = (self.program, self.rounding(batch.kind).of_known_inputs());
+    pub(crate) fn step(&mut self, op: &Op, batch: &Batch) {
+        let (program, rounding) = (self.program, self.rounding.of_known_inputs());
         match op {
             Op::Embed { table, scale, out } => {
                 let copies = program[*out].width / table.columns();
@@ -207,7 +185,7 @@ impl<'a> Interpreter<'a> {
                     }
                 }
             }
-            Op::Experts(op) => self.experts(op, batch.kind, None),
+            Op::Experts(op) => self.experts(op, None),
             Op::ReadStreams(op) => self.write(op.out, |buffers, _| streams::read(op, buffers)),
             Op::WriteStreams(op) => self.write(op.streams, |buffers, _| streams::write(op, buffers)),
             Op::Recall(op) => {
@@ -257,7 +235,7 @@ impl<'a> Interpreter<'a> {
 
     /// Takes each segment through its sequence, and joins the rows that they give.
     fn by_sequence(&mut self, batch: &Batch, step: impl Fn(&mut Sequence, &View) -> Rows) -> Rows {
-        let (mut results, mut first_row, rounding) = (Vec::new(), 0, self.rounding(batch.kind));
+        let (mut results, mut first_row, rounding) = (Vec::new(), 0, self.rounding);
         for &segment in batch.segments {
             let view = View {
                 program: self.program,

@@ -1,7 +1,7 @@
 //! Products with weights, which take nearly all of the interpreter's time.
 
 use crate::Rows;
-use crate::rounding::{Rounding, halve, halve_scales};
+use crate::rounding::Rounding;
 use rayon::prelude::*;
 use std::ops::Range;
 use strata_gguf::{Tensor, dequantize};
@@ -24,10 +24,12 @@ pub(crate) fn product(matrix: &Matrix, inputs: &Rows, rounding: Rounding) -> Row
         inputs
     };
     assert!(inputs.iter().all(|input| input.len() == tensor.columns()));
-    let blocks =
-        matrix.rows.clone().into_par_iter().step_by(BLOCK).map(|first| {
-            multiply(tensor, first..matrix.rows.end.min(first + BLOCK), inputs, rounding.has_half_values())
-        });
+    let blocks = matrix
+        .rows
+        .clone()
+        .into_par_iter()
+        .step_by(BLOCK)
+        .map(|first| multiply(tensor, first..matrix.rows.end.min(first + BLOCK), inputs));
     let blocks: Vec<Vec<[f64; BLOCK]>> = blocks.collect();
     if matrix.bytes() >= LARGE {
         let row_bytes = tensor.ty.row_bytes(tensor.columns());
@@ -43,33 +45,27 @@ pub(crate) fn product(matrix: &Matrix, inputs: &Rows, rounding: Rounding) -> Row
 }
 
 /// Wider registers change no bit, since each sum runs in order and nothing is fused.
-fn multiply(tensor: &Tensor, rows: Range<usize>, inputs: &Rows, half: bool) -> Vec<[f64; BLOCK]> {
+fn multiply(tensor: &Tensor, rows: Range<usize>, inputs: &Rows) -> Vec<[f64; BLOCK]> {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") {
         #[target_feature(enable = "avx2")]
-        fn wide(tensor: &Tensor, rows: Range<usize>, inputs: &Rows, half: bool) -> Vec<[f64; BLOCK]> {
-            multiply_block(tensor, rows, inputs, half)
+        fn wide(tensor: &Tensor, rows: Range<usize>, inputs: &Rows) -> Vec<[f64; BLOCK]> {
+            multiply_block(tensor, rows, inputs)
         }
         // SAFETY: the processor has AVX2.
-        return unsafe { wide(tensor, rows, inputs, half) };
+        return unsafe { wide(tensor, rows, inputs) };
     }
-    multiply_block(tensor, rows, inputs, half)
+    multiply_block(tensor, rows, inputs)
 }
 
 /// For each input, its products with up to [`BLOCK`] rows.
 #[inline(always)]
-fn multiply_block(tensor: &Tensor, rows: Range<usize>, inputs: &Rows, half: bool) -> Vec<[f64; BLOCK]> {
+fn multiply_block(tensor: &Tensor, rows: Range<usize>, inputs: &Rows) -> Vec<[f64; BLOCK]> {
     let (width, row_bytes) = (tensor.columns(), tensor.ty.row_bytes(tensor.columns()));
     let (mut row, mut columns) = (vec![0f32; width], vec![[0.0; BLOCK]; width]);
     for (lane, index) in rows.enumerate() {
         dequantize(tensor.ty, &tensor.data()[index * row_bytes..][..row_bytes], &mut row);
-        if half && !tensor.ty.is_float() {
-            halve_scales(&mut row);
-        }
         columns.iter_mut().zip(&row).for_each(|(column, &weight)| column[lane] = f64::from(weight));
-    }
-    if half {
-        halve(columns.as_flattened_mut());
     }
     let mut results = Vec::with_capacity(inputs.len());
     // Two inputs at a time share each load of the weights.

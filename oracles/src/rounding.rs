@@ -9,7 +9,7 @@ const SLACK: f64 = 3e-6;
 /// What the interpreter rounds, besides the cells of the KV cache. By default, nothing.
 ///
 /// A backend's roundings to int8 are defined to the bit, so the interpreter follows them, and bounds need no room for
-/// them. What it cannot know is where a backend rounds to f16, and which way a value falls that lies on the edge
+/// them. What it cannot know is where attention rounds to f16, and which way a value falls that lies on the edge
 /// between two codes. In `doubt` it rounds all that may be f16, and sends every such value the other way. The distance
 /// between its two results is then what a right kernel may cost, on these very inputs.
 #[derive(Clone, Copy, Debug, Default)]
@@ -19,24 +19,13 @@ pub(crate) struct Rounding {
 }
 
 impl Rounding {
-    pub fn has_half_values(self) -> bool {
-        self.doubt && self.backend.half_values
-    }
-
     pub fn has_half_attention(self) -> bool {
         self.doubt && self.backend.half_attention
     }
 
     /// For inputs that are the backend's own to the bit, and so fall as they did there.
     pub fn of_known_inputs(self) -> Self {
-        Self { doubt: self.has_half_values(), ..self }
-    }
-
-    pub fn values(self, mut values: Vec<f64>) -> Vec<f64> {
-        if self.has_half_values() {
-            halve(&mut values);
-        }
-        values
+        Self { doubt: false, ..self }
     }
 
     pub fn in_attention(self, mut values: Vec<f64>) -> Vec<f64> {
@@ -83,21 +72,6 @@ pub(crate) fn halve(values: &mut [f64]) {
         // The sum has the steps of an f16 of this size.
         let large = f64::from_bits(value.to_bits() & EXPONENT).max(SMALLEST_NORMAL) * (3u64 << 41) as f64;
         *value = (*value + large) - large;
-    }
-}
-
-/// A quantized weight is a scale times a code, plus an offset, and a backend may round those two to f16. That error is
-/// the same for a whole group, so it adds up in a sum. The group's range and its least weight stand in for them.
-#[inline(always)]
-pub(crate) fn halve_scales(weights: &mut [f32]) {
-    for group in weights.as_chunks_mut::<GROUP>().0 {
-        let least = group.iter().fold(f32::MAX, |least, &weight| if weight < least { weight } else { least });
-        let most = group.iter().fold(f32::MIN, |most, &weight| if weight > most { weight } else { most });
-        let exact = [least, (most - least).max(f32::MIN_POSITIVE)].map(f64::from);
-        let mut rounded = exact;
-        halve(&mut rounded);
-        let (offset, stretch) = (rounded[0] as f32, (rounded[1] / exact[1]) as f32);
-        group.iter_mut().for_each(|weight| *weight = offset + stretch * (*weight - least));
     }
 }
 

@@ -20,7 +20,8 @@ pub use files::{cache_folder, cache_folders, expand_home, read_at, read_exact_at
 pub use mapped::MappedFile;
 pub use os::{
     cached_share, cpu_seconds_except, create_unnamed, drop_pages, evict, expect_random_reads, link_unnamed,
-    open_direct, peak_resident_bytes, prefer_huge_pages, resident_bytes, survive_large_files, tie_to_parent,
+    open_direct, peak_resident_bytes, prefer_huge_pages, prefer_short_turns, resident_bytes, survive_large_files,
+    tie_to_parent,
 };
 pub use text::{TextLines, decode_text, read_text};
 

@@ -147,3 +147,20 @@ pub fn cpu_seconds_except(pid: u32) -> Option<f64> {
     let own = sum(std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?.rsplit_once(')')?.1, &[11, 12])?;
     (all > 0.0).then_some((all - own) / TICKS_PER_SECOND)
 }
+
+/// Tells the scheduler that this thread needs its core briefly and at once, and its timers on time. It gets no larger
+/// share. Kernels before 6.12 ignore the first part.
+pub fn prefer_short_turns() {
+    const TURN_NANOSECONDS: u64 = 500_000;
+    // SAFETY: the struct is plain data of the size that is given, and both calls concern this thread alone.
+    unsafe {
+        let (mut attributes, size) = (std::mem::zeroed::<libc::sched_attr>(), size_of::<libc::sched_attr>());
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0
+            && attributes.sched_policy == libc::SCHED_OTHER as u32
+        {
+            attributes.sched_runtime = TURN_NANOSECONDS;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
+        libc::prctl(libc::PR_SET_TIMERSLACK, 1000);
+    }
+}

@@ -60,3 +60,6 @@ pub fn peak_resident_bytes(_: u32) -> Option<u64> {
 pub fn cpu_seconds_except(_: u32) -> Option<f64> {
     None
 }
+
+/// Advice that this system does not take.
+pub fn prefer_short_turns() {}

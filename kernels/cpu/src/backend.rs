@@ -8,6 +8,7 @@ use crate::weights::Weights;
 use crate::{Cores, Pool};
 use std::ops::Range;
 use std::time::Instant;
+use strata_ops::sift::{Sieve, Sifted, TILE};
 use strata_ops::*;
 
 /// The most RAM that a backend takes, in bytes, besides KV pages and the experts' store.
@@ -136,6 +137,16 @@ impl Cpu {
     }
 }
 
+impl Cpu {
+    fn logits_of(&self, row: usize) -> Result<&[f32]> {
+        let Last { stage, headed, .. } = self.last.as_ref().ok_or_else(no_batch)?;
+        match &self.program[*stage].head {
+            Some(head) if headed.contains(&row) => Ok(self.kernels.logits(head, row - headed.start)),
+            _ => Err(Error::Refused(format!("row {row} has no logits: the head covered {headed:?}"))),
+        }
+    }
+}
+
 impl Backend for Cpu {
     fn run(&mut self, stage: StageId, batch: &Batch) -> Result<()> {
         self.run_batch(stage, batch, None)
@@ -146,7 +157,7 @@ impl Backend for Cpu {
         self.run_batch(stage, batch, Some(tap))
     }
 
-    fn roundings(&self, _: BatchKind) -> Roundings {
+    fn roundings(&self) -> Roundings {
         Roundings { int8_products: true, q8_0_queries: self.limits.kv == kv::KvFormat::Q8_0, ..Roundings::default() }
     }
 
@@ -169,11 +180,14 @@ impl Backend for Cpu {
     }
 
     fn logits(&mut self, row: usize) -> Result<Vec<f32>> {
-        let Last { stage, headed, .. } = self.last.as_ref().ok_or_else(no_batch)?;
-        match &self.program[*stage].head {
-            Some(head) if headed.contains(&row) => Ok(self.kernels.logits(head, row - headed.start).to_vec()),
-            _ => Err(Error::Refused(format!("row {row} has no logits: the head covered {headed:?}"))),
-        }
+        self.logits_of(row).map(<[f32]>::to_vec)
+    }
+
+    fn sift(&mut self, row: usize, sieve: &Sieve) -> Result<Sifted> {
+        let logits = self.logits_of(row)?;
+        let mut tiles = vec![None; logits.len().div_ceil(TILE)];
+        self.cores.for_rows(&mut tiles, 1, |index, out| out[0] = Some(sieve.tile(logits, index)));
+        Ok(sieve.merge(tiles.into_iter().flatten().collect()))
     }
 
     fn finish(&mut self) -> Result<()> {

@@ -12,12 +12,14 @@ pub enum Isa {
     Portable,
     /// AVX2, FMA and F16C.
     Avx2,
+    /// Those and AVX-VNNI, as Intel's desktop cores have from the 12th generation on.
+    AvxVnni,
     /// AVX-512 F, BW, DQ, VL and VNNI.
     Avx512,
 }
 
 impl Isa {
-    const ALL: [Self; 3] = [Self::Portable, Self::Avx2, Self::Avx512];
+    const ALL: [Self; 4] = [Self::Portable, Self::Avx2, Self::AvxVnni, Self::Avx512];
 
     /// The set that `STRATA_CPU_ISA` names, or else the best that this processor has.
     pub fn detect() -> Result<Self> {
@@ -52,6 +54,7 @@ impl Isa {
             match self {
                 Self::Portable => true,
                 Self::Avx2 => has!("avx2") && has!("fma") && has!("f16c"),
+                Self::AvxVnni => has!("avxvnni") && Self::Avx2.is_available(),
                 Self::Avx512 => {
                     let base = has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl");
                     base && has!("avx512vnni") && Self::Avx2.is_available()
@@ -91,6 +94,6 @@ mod tests {
         assert_eq!(choose(""), Ok(Isa::Avx2));
         assert_eq!(choose("Portable"), Ok(Isa::Portable));
         assert!(choose("avx512").unwrap_err().contains("`avx512`, which this processor lacks"));
-        assert!(choose("neon").unwrap_err().contains("portable, avx2, avx512"));
+        assert!(choose("neon").unwrap_err().contains("portable, avx2, avxvnni, avx512"));
     }
 }

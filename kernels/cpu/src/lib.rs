@@ -28,6 +28,7 @@ pub use backend::{Footprint, footprint, open};
 pub use isa::Isa;
 pub use options::Options;
 pub use pool::Pool;
+pub use product::{Row, multiply};
 pub use runner::{ExpertJob, ExpertRunner};
 
 /// What kernels run on.

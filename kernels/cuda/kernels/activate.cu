@@ -1,20 +1,20 @@
 // out = activation(SCALE · gate, up), where up is 1 unless GATED. If SCALE is not defined, out = gate, which only gives
-// it its int8 form. Blocks along y take a row each, and a thread four values.
+// it its int8 form. Blocks along x take a row each, and a thread four values.
 //
-// As activation.cuh; WIDTH; SCALE; GATED; Local (a type).
+// As activation.cuh; WIDTH; THREADS; SCALE; GATED.
 #include "activation.cuh"
 #include "quantized.cuh"
 
 struct Args {
-    const Local* gate;
-    const Local* up;
-    Output<Local> out;
+    const float* gate;
+    const float* up;
+    Activations out;
 };
 
-KERNEL(256, 1) activate(const Args args) {
+KERNEL(THREADS, 1) activate(const Args args) {
     release_next_kernel();
     await_earlier_kernels();
-    const int row = blockIdx.y, column = 4 * (blockIdx.x * 256 + threadIdx.x);
+    const int row = blockIdx.x, column = 4 * (blockIdx.y * THREADS + threadIdx.x);
     const u64 at = u64(row) * stride_of(WIDTH) + column;
     float x[4] = {};
     if (column < WIDTH) load_values(x, args.gate + at);

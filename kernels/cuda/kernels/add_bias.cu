@@ -1,10 +1,10 @@
 // Adds a bias in place. Blocks along x take as many values as the bias has, and a thread four of them.
 //
-// As activation.cuh; ACTIVATED; WIDTH (the bias's); THREADS; Value (a type).
+// As activation.cuh; ACTIVATED; WIDTH (the bias's); THREADS.
 #include "activation.cuh"
 
 struct Args {
-    Value* values;
+    float* values;
     const float* bias;
 };
 
@@ -13,7 +13,7 @@ KERNEL(THREADS, 1) add_bias(const Args args) {
     await_earlier_kernels();
     const int column = 4 * (blockIdx.y * THREADS + threadIdx.x);
     if (column >= WIDTH) return;
-    Value* values = args.values + u64(blockIdx.x) * WIDTH + column;
+    float* values = args.values + u64(blockIdx.x) * WIDTH + column;
     float x[4], bias[4];
     load_values(x, values);
     load_values(bias, args.bias + column);

@@ -1,22 +1,22 @@
 // Ends products whose columns were cut into slices, by adding the slices' sums in order. A block takes one row of one
 // product, and a thread four values.
 //
-// SLICES; THREADS; PARTS; EACH_PART(X) calls X(index, type, outputs).
-// ACTIVATED, if defined, is the part that then goes on as in activate.cu, with SCALE and Local.
+// SLICES; THREADS; PARTS; EACH_PART(X) calls X(index, outputs).
+// ACTIVATED, if defined, is the part that then goes on as in activate.cu, with SCALE.
 #include "activation.cuh"
 #include "quantized.cuh"
 
 struct Args {
     struct {
         const float* sums; // [row][slice][output]
-        void* out;
+        float* out;
     } parts[PARTS];
 #ifdef ACTIVATED
-    Output<Local> activated;
+    Activations activated;
 #endif
 };
 
-template <int INDEX, class Out, int OUTPUTS> DEVICE void add(const Args& args) {
+template <int INDEX, int OUTPUTS> DEVICE void add(const Args& args) {
     const int row = blockIdx.x, column = 4 * threadIdx.x;
     float x[4] = {};
     if (column < OUTPUTS) {
@@ -26,7 +26,7 @@ template <int INDEX, class Out, int OUTPUTS> DEVICE void add(const Args& args) {
             UNROLL for (int k = 0; k < 4; k++)
                 x[k] += sum[k];
         }
-        store_values(static_cast<Out*>(args.parts[INDEX].out) + u64(row) * stride_of(OUTPUTS) + column, x);
+        store_values(args.parts[INDEX].out + u64(row) * stride_of(OUTPUTS) + column, x);
     }
 #ifdef ACTIVATED
     if constexpr (INDEX == ACTIVATED) {
@@ -40,7 +40,7 @@ template <int INDEX, class Out, int OUTPUTS> DEVICE void add(const Args& args) {
 KERNEL(THREADS, 1) add_slices(const Args args) {
     release_next_kernel();
     await_earlier_kernels();
-#define ADD_PART(index, Out, outputs)                                                                                  \
-    if (blockIdx.y == index) add<index, Out, outputs>(args);
+#define ADD_PART(index, outputs)                                                                                  \
+    if (blockIdx.y == index) add<index, outputs>(args);
     EACH_PART(ADD_PART)
 }

@@ -12,7 +12,7 @@ constexpr int WIDTH = HEADS * HEAD;
 
 struct Args {
     const f16* qkv;
-    f16* out;
+    float* out;
     int rows;
     int first_query;
     float scale; // times log2(e)
@@ -105,7 +105,7 @@ KERNEL(THREADS, 2) attend_all(const Args args) {
     UNROLL for (int r = 0; r < 4; r++) {
         const float inverse = 1 / lanes_sum<4>(mass[r]);
         if (first_query + 8 * r >= args.rows) continue;
-        f16* out = args.out + u64(first_query + 8 * r) * WIDTH + blockIdx.y * HEAD + 2 * in_quad();
+        float* out = args.out + u64(first_query + 8 * r) * WIDTH + blockIdx.y * HEAD + 2 * in_quad();
         UNROLL for (int n = 0; n < CHUNKS; n++) {
             const float x[2] = {sums[r / 2][n][r % 2 * 2] * inverse, sums[r / 2][n][r % 2 * 2 + 1] * inverse};
             store_values(out + 8 * n, x);

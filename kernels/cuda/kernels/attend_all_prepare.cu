@@ -1,5 +1,5 @@
-// Adds the bias to a row's queries, keys and values, and turns the first two, in place. A block takes a row, and a
-// thread two neighbouring pairs at a time.
+// Adds the bias to a row's queries, keys and values, and turns the first two, and stores all as f16. A block takes a
+// row, and a thread two neighbouring pairs at a time.
 //
 // As heads.cuh; HEADS.
 #include "heads.cuh"
@@ -7,7 +7,8 @@
 constexpr int THREADS = 256, HEAD = 2 * PAIRS;
 
 struct Args {
-    f16* qkv;
+    const float* qkv;
+    f16* out;
     const float* bias; // may be null
     Turns turns;
 };
@@ -16,12 +17,12 @@ KERNEL(THREADS, 1) attend_all_prepare(const Args args) {
     __shared__ float2 angles[PAIRS];
     if (threadIdx.x < PAIRS) angles[threadIdx.x] = args.turns.angle(threadIdx.x, blockIdx.x, 0);
     __syncthreads();
-    f16* row = args.qkv + u64(blockIdx.x) * 3 * HEADS * HEAD;
+    const u64 row = u64(blockIdx.x) * 3 * HEADS * HEAD;
     for (int item = threadIdx.x; item < 3 * HEADS * PAIRS / 2; item += THREADS) {
         const int head = item / (PAIRS / 2), pair = 2 * (item % (PAIRS / 2)), at = head * HEAD + pair;
         float x[2][2], bias[2][2] = {};
         UNROLL for (int side = 0; side < 2; side++) {
-            load_values(x[side], row + at + side * PAIRS);
+            load_values(x[side], args.qkv + row + at + side * PAIRS);
             if (args.bias) load_values(bias[side], args.bias + at + side * PAIRS);
         }
         UNROLL for (int i = 0; i < 2; i++) {
@@ -31,6 +32,6 @@ KERNEL(THREADS, 1) attend_all_prepare(const Args args) {
             x[1][i] = fmaf(b, angle.x, a * angle.y);
         }
         UNROLL for (int side = 0; side < 2; side++)
-            store_values(row + at + side * PAIRS, x[side]);
+            store_values(args.out + row + at + side * PAIRS, x[side]);
     }
 }

@@ -1,7 +1,7 @@
 // The shape of one attention operation.
 //
 // HEADS; KV_HEADS; HEAD (its width); GATED; HAS_VALUES (false if the keys serve as values); KeyEncoding and
-// ValueEncoding; Storage (Pages or PageRing); Local (a type).
+// ValueEncoding; Storage (Pages or PageRing).
 #pragma once
 #include "kv.cuh"
 
@@ -27,21 +27,18 @@ DEVICE int query_index(const Segment& segment, int kv_head, int query) {
     return (segment.first_row + query / SHARING) * HEADS + kv_head * SHARING + query % SHARING;
 }
 
-// Decode splits the keys into pieces at fixed positions, so that a row's result does not depend on the batch. The first
-// 2 · 2^BITS pieces are a page each; after that, each doubling of the context adds 2^BITS.
-template <int BITS = 6> DEVICE int piece_of_page(int page) {
-    const int shift = floor_log2(most(page, 1 << BITS)) - BITS;
-    return (1 << BITS) * shift + (page >> shift);
-}
-
-template <int BITS = 6> DEVICE int first_page_of(int piece) {
-    const int shift = most(piece / (1 << BITS) - 1, 0);
-    return (piece - (1 << BITS) * shift) << shift;
+// Two fragments of a warp's 16 queries, for a slice of 32 columns. Thread t of a quad holds columns 8t to 8t + 7 of each
+// slice, in queries and keys alike.
+DEVICE void load_query_slice(half2 (&low)[4], half2 (&high)[4], const f16* first, const f16* second, int column) {
+    const uint4 a = *reinterpret_cast<const uint4*>(first + column + 8 * in_quad());
+    const uint4 b = *reinterpret_cast<const uint4*>(second + column + 8 * in_quad());
+    low[0] = a.x, low[1] = b.x, low[2] = a.y, low[3] = b.y;
+    high[0] = a.z, high[1] = b.z, high[2] = a.w, high[3] = b.w;
 }
 
 // One head's attention over one piece.
 struct alignas(16) Partial {
     float sums[HEAD];
-    float largest; // score, in powers of two
+    float largest; // score, as a whole power of two
     float mass;
 };

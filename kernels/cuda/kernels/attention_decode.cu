@@ -4,8 +4,8 @@
 // those through shared memory, and share out the columns to sum the values. So every stored element goes from the cache
 // to the registers of just one warp, and is unpacked once.
 //
-// As attention.cuh; TILES.
-#include "attention.cuh"
+// As flash.cuh, with steps of a page; TILES.
+#include "flash.cuh"
 
 constexpr int WARPS = HEAD / 64, THREADS = 32 * WARPS, QUERIES = 16 * TILES;
 constexpr int KEY_RUNS = PAGE_CELLS / 8 / WARPS; // runs of 8 keys for each warp
@@ -15,8 +15,7 @@ struct Args {
     const Batch* batch;
     Pages pages;
     const f16* queries;
-    Partial* partials; // `pieces` for each head of each row
-    int pieces;
+    Partials partials;
     float scale; // times log2(e)
 };
 
@@ -28,9 +27,10 @@ KERNEL(THREADS, TILES * Keys::PARTS == 1 ? 384 / THREADS : 256 / THREADS) attent
     const Segment segment = args.batch->segments[blockIdx.z];
     const int last = segment.position + segment.rows - 1, query_count = segment.rows * SHARING;
     // The largest pieces start first.
-    const int piece = piece_of_page(last / PAGE_CELLS) - int(blockIdx.y);
+    const int piece = piece_of(false, last) - int(blockIdx.y);
     if (piece < 0 || first_query >= query_count) return;
-    const int first_page = first_page_of(piece), end_page = least(first_page_of(piece + 1), last / PAGE_CELLS + 1);
+    const int first_page = first_entry_of(false, piece) / PAGE_CELLS;
+    const int end_page = least(first_entry_of(false, piece + 1), last + PAGE_CELLS) / PAGE_CELLS;
     const auto prefetch_page = [&](u8* page) {
         prefetch_range(key_head(args.pages, page, kv_head), Keys::HEAD_BYTES, threadIdx.x, THREADS);
         prefetch_range(value_head(args.pages, page, kv_head), Values::HEAD_BYTES, threadIdx.x, THREADS);
@@ -39,21 +39,17 @@ KERNEL(THREADS, TILES * Keys::PARTS == 1 ? 384 / THREADS : 256 / THREADS) attent
     prefetch_page(page);
     await_earlier_kernels();
 
-    // Thread t of a quad holds columns 8t to 8t + 7 of each slice of 32, in queries and keys alike.
+    const auto query_of = [&](int tile, int r) { return first_query + 16 * tile + 8 * r + quad_id(); };
     for (int item = warp_id(); item < TILES * SLICES; item += WARPS) {
-        uint4 rows[2];
-        UNROLL for (int r = 0; r < 2; r++) {
-            const int query = least(first_query + item / SLICES * 16 + 8 * r + quad_id(), query_count - 1);
-            const f16* from = args.queries + query_index(segment, kv_head, query) * HEAD;
-            rows[r] = *reinterpret_cast<const uint4*>(from + item % SLICES * 32 + 8 * in_quad());
-        }
-        queries[item / SLICES][item % SLICES * 2][lane_id()] = {{rows[0].x, rows[1].x, rows[0].y, rows[1].y}};
-        queries[item / SLICES][item % SLICES * 2 + 1][lane_id()] = {{rows[0].z, rows[1].z, rows[0].w, rows[1].w}};
+        const int tile = item / SLICES, slice = item % SLICES;
+        const auto query = [&](int r) {
+            return args.queries + query_index(segment, kv_head, least(query_of(tile, r), query_count - 1)) * HEAD;
+        };
+        load_query_slice(queries[tile][2 * slice][lane_id()].items, queries[tile][2 * slice + 1][lane_id()].items,
+                         query(0), query(1), 32 * slice);
     }
 
-    float sums[TILES][8][4] = {}, largest[TILES][2], mass[TILES][2] = {};
-    UNROLL for (int i = 0; i < 2 * TILES; i++)
-        largest[i / 2][i % 2] = NO_SCORE;
+    Flash<64> flash[TILES];
     const u32 value_column = 64 * warp_id() + 8 * quad_id();
 
     NO_UNROLL for (int index = first_page; index < end_page; index++) {
@@ -91,35 +87,20 @@ KERNEL(THREADS, TILES * Keys::PARTS == 1 ? 384 / THREADS : 256 / THREADS) attent
         }
         __syncthreads();
 
-        half2 weights[TILES][4][4];
+        Weights weights[TILES];
         UNROLL for (int tile = 0; tile < TILES; tile++) {
-            Packed<float, 4> s[8];
+            Scores own;
             UNROLL for (int run = 0; run < 8; run++)
-                s[run] = scores[index % 2][tile][run][lane_id()];
+                own[run] = scores[index % 2][tile][run][lane_id()];
             UNROLL for (int r = 0; r < 2; r++) {
-                const int query = least(first_query + 16 * tile + 8 * r + quad_id(), query_count - 1);
-                const int visible = segment.position + query / SHARING - index * PAGE_CELLS - 2 * in_quad();
-                float top = largest[tile][r];
-                UNROLL for (int i = 0; i < 16; i++) {
-                    float& score = s[i / 2].items[2 * r + i % 2];
-                    score = 8 * (i / 2) + i % 2 <= visible ? score * args.scale : negative_infinity();
-                    top = fmaxf(top, score);
-                }
-                top = lanes_max<4>(top);
-                const float fade = fast_exp2(largest[tile][r] - top);
-                largest[tile][r] = top;
-                mass[tile][r] *= fade;
-                UNROLL for (int i = 0; i < 16; i++)
-                    sums[tile][i / 2][2 * r + i % 2] *= fade;
-                UNROLL for (int run = 0; run < 8; run++) {
-                    const float p0 = fast_exp2(s[run].items[2 * r] - top),
-                                p1 = fast_exp2(s[run].items[2 * r + 1] - top);
-                    mass[tile][r] += p0 + p1;
-                    weights[tile][run / 2][run % 2 * 2 + r] = make_half2(p0, p1);
-                }
+                if (index * PAGE_CELLS + PAGE_CELLS - 1 <= segment.position) break;
+                const int position = segment.position + least(query_of(tile, r), query_count - 1) / SHARING;
+                flash[tile].hide(own, r, index * PAGE_CELLS, {0, position});
             }
+            weights[tile] = flash[tile].weigh(own, args.scale);
         }
         // Product n takes column n of each quad's eight.
+        float sums[TILES][8][4] = {};
         UNROLL for (int item = 0; item < 4 * Values::PARTS; item++) {
             const int step = item / Values::PARTS;
             Eight x[4];
@@ -130,20 +111,22 @@ KERNEL(THREADS, TILES * Keys::PARTS == 1 ? 384 / THREADS : 256 / THREADS) attent
                 const half2 b0 = pick_bytes(x[0].pairs[n / 2], x[1].pairs[n / 2], selector);
                 const half2 b1 = pick_bytes(x[2].pairs[n / 2], x[3].pairs[n / 2], selector);
                 UNROLL for (int tile = 0; tile < TILES; tile++)
-                    mma_f16(sums[tile][n], weights[tile][step], b0, b1);
+                    mma_f16(sums[tile][n], weights[tile].fragments[step], b0, b1);
             }
         }
+        UNROLL for (int i = 0; i < 8 * TILES; i++)
+            flash[i / 8].add(i % 8, sums[i / 8][i % 8], weights[i / 8]);
     }
 
     UNROLL for (int i = 0; i < 2 * TILES; i++) {
-        const int tile = i / 2, r = i % 2, query = first_query + 8 * i + quad_id();
-        const float total = lanes_sum<4>(mass[tile][r]);
+        const int r = i % 2, query = query_of(i / 2, r);
         if (query >= query_count) continue;
-        Partial& partial = args.partials[u64(query_index(segment, kv_head, query)) * args.pieces + piece];
+        const Flash<64>& own = flash[i / 2];
+        Partial& partial = args.partials.at(query_index(segment, kv_head, query), false, piece);
         float x[16];
         UNROLL for (int at = 0; at < 16; at++)
-            x[at] = sums[tile][at % 8][2 * r + at / 8];
+            x[at] = own.sums[at % 8][2 * r + at / 8];
         store_values(partial.sums + 64 * warp_id() + 16 * in_quad(), x);
-        if (warp_id() == 0 && in_quad() == 0) partial.largest = largest[tile][r], partial.mass = total;
+        if (warp_id() == 0 && in_quad() == 0) partial.largest = own.largest[r], partial.mass = own.mass[r];
     }
 }

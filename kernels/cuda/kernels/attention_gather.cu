@@ -2,12 +2,12 @@
 //
 // A block takes 16 · TILES queries of one KV head, which are of one row if there is a selection. In a prompt it walks
 // all that they see, and in decode one piece. Each step gathers KEYS cells into shared memory as f16, a few threads to
-// a cell, while the last are multiplied. Steps start at multiples of KEYS, so a row's result does not depend on the
-// batch. SPLIT warps share the columns of each 16 queries, which stay in their registers, and add up their scores
-// through shared memory.
+// a cell, while the last are multiplied. SPLIT warps share the columns of each 16 queries, which stay in their
+// registers, and add up their scores through shared memory.
 //
-// As mask.cuh; DECODE; TILES; SPLIT; KEYS. Shared memory: two tiles and the scores, or in the end 8 · TILES partials.
-#include "mask.cuh"
+// As flash.cuh; DECODE; TILES; SPLIT; MAY_WAIT: a prompt may reach pieces of several steps.
+// Shared memory: two tiles and the scores, or in the end 8 · TILES partials.
+#include "flash.cuh"
 
 constexpr int WARPS = TILES * SPLIT, THREADS = 32 * WARPS, QUERIES = 16 * TILES;
 constexpr int COLUMNS = HEAD / SPLIT, SLICES = COLUMNS / 32, RUNS = KEYS / 8;
@@ -127,89 +127,60 @@ template <class Encoding> struct TileLoad {
     }
 };
 
-// A warp's 16 queries and its columns of their sums. A thread has two of the queries, r = 0 and 1.
-struct Flash {
-    half2 queries[2 * SLICES][4];
-    float sums[COLUMNS / 8][4] = {}, largest[2] = {NO_SCORE, NO_SCORE}, mass[2] = {};
+// A score is the sum of the dots of four quarters of a head, or of two halves of the narrowest, whatever SPLIT is.
+constexpr int OWN_DOTS = least(HEAD / 32, 4) / SPLIT;
 
-    static DEVICE int first_column() { return warp_id() % SPLIT * COLUMNS; }
-
-    // Thread t of a quad holds columns 8t to 8t + 7 of each slice of 32, in queries and keys alike.
-    DEVICE void load_query(int r, const f16* query) {
-        UNROLL for (int slice = 0; slice < SLICES; slice++) {
-            const uint4 x = *reinterpret_cast<const uint4*>(query + first_column() + 32 * slice + 8 * in_quad());
-            queries[2 * slice][r] = x.x, queries[2 * slice][2 + r] = x.y;
-            queries[2 * slice + 1][r] = x.z, queries[2 * slice + 1][2 + r] = x.w;
-        }
+template <int N> DEVICE Packed<float, 4> add_dots(const Packed<float, 4> (&dots)[N]) {
+    Packed<float, 4> sum = dots[0];
+    UNROLL for (int i = 0; i < 4; i++) {
+        if constexpr (N > 1) sum.items[i] += dots[1].items[i];
+        if constexpr (N > 2) sum.items[i] += dots[2].items[i] + dots[3].items[i];
     }
+    return sum;
+}
 
-    DEVICE void score(Packed<float, 4> (&scores)[RUNS], const u8* tile) const {
-        const u8* from = tile + row_at(quad_id()) + 2 * (first_column() + 8 * in_quad());
-        UNROLL for (int item = 0; item < SLICES * PARTS * RUNS; item++) {
-            const int slice = item / (PARTS * RUNS), run = item % (PARTS * RUNS);
-            const uint4 b = *reinterpret_cast<const uint4*>(from + 8 * run * ROW_BYTES + 64 * slice);
-            mma_f16(scores[run % RUNS].items, queries[2 * slice], b.x, b.y);
-            mma_f16(scores[run % RUNS].items, queries[2 * slice + 1], b.z, b.w);
+DEVICE int first_column() { return warp_id() % SPLIT * COLUMNS; }
+
+DEVICE void score(Scores& scores, const half2 (&queries)[2 * SLICES][4], const u8* tile) {
+    const u8* from = tile + row_at(quad_id()) + 2 * (first_column() + 8 * in_quad());
+    UNROLL for (int run = 0; run < RUNS; run++) {
+        Packed<float, 4> dots[OWN_DOTS] = {};
+        UNROLL for (int item = 0; item < SLICES * PARTS; item++) {
+            const int dot = item % OWN_DOTS, part = item / OWN_DOTS % PARTS;
+            const int slice = dot * SLICES / OWN_DOTS + item / OWN_DOTS / PARTS;
+            const uint4 b = *reinterpret_cast<const uint4*>(from + (part * KEYS + 8 * run) * ROW_BYTES + 64 * slice);
+            mma_f16(dots[dot].items, queries[2 * slice], b.x, b.y);
+            mma_f16(dots[dot].items, queries[2 * slice + 1], b.z, b.w);
         }
+        scores[run] = add_dots(dots);
     }
+}
 
-    DEVICE void weigh(half2 (&weights)[RUNS / 2][4], const Packed<float, 4> (&scores)[RUNS], float scale) {
-        float fade[2];
-        UNROLL for (int r = 0; r < 2; r++) {
-            float top = negative_infinity();
-            UNROLL for (int i = 0; i < 2 * RUNS; i++)
-                top = fmaxf(top, scores[i / 2].items[2 * r + i % 2]);
-            top = fmaxf(largest[r], lanes_max<4>(top) * scale);
-            fade[r] = fast_exp2(largest[r] - top);
-            largest[r] = top;
-            mass[r] *= fade[r];
-            UNROLL for (int run = 0; run < RUNS; run++) {
-                const float p0 = fast_exp2(fmaf(scores[run].items[2 * r], scale, -top));
-                const float p1 = fast_exp2(fmaf(scores[run].items[2 * r + 1], scale, -top));
-                mass[r] += p0 + p1;
-                weights[run / 2][run % 2 * 2 + r] = make_half2(p0, p1);
-            }
-        }
-        if (warp_any(fade[0] != 1 || fade[1] != 1)) {
-            UNROLL for (int i = 0; i < COLUMNS / 2; i++)
-                sums[i / 4][i % 4] *= fade[i % 4 / 2];
-        }
-    }
-
-    DEVICE void add(const half2 (&weights)[RUNS / 2][4], const u8* tile) {
-        const u8* from = tile + row_at(lane_id() % 16) + 2 * first_column() + lane_id() / 16 * 16;
-        UNROLL for (int step = 0; step < PARTS * RUNS / 2; step++) {
-            UNROLL for (int n = 0; n < COLUMNS / 8; n += 2) {
-                half2 b[4];
-                load_matrices_transposed(b, from + 16 * step * ROW_BYTES + 16 * n);
-                mma_f16(sums[n], weights[step % (RUNS / 2)], b[0], b[1]);
-                mma_f16(sums[n + 1], weights[step % (RUNS / 2)], b[2], b[3]);
-            }
-        }
-    }
-
-    // A whole warp calls it, and the lanes without a place store nothing.
-    DEVICE void store(int r, Partial* to) const {
-        const float total = lanes_sum<4>(mass[r]);
-        if (!to) return;
-        UNROLL for (int n = 0; n < COLUMNS / 8; n++) {
-            const float x[2] = {sums[n][2 * r], sums[n][2 * r + 1]};
-            store_values(to->sums + first_column() + 8 * n + 2 * in_quad(), x);
-        }
-        if (first_column() == 0 && in_quad() == 0) to->largest = largest[r], to->mass = total;
-    }
-};
-
-// Gives each of the warps that share some queries the sum of their scores, added in the same order.
-DEVICE void exchange(Packed<float, 4> (&scores)[RUNS]) {
+// Gives each of the warps that share some queries the sum of their scores.
+DEVICE void exchange(Scores& scores) {
     const auto all = reinterpret_cast<Packed<float, 4>(*)[RUNS][32]>(shared_memory() + 2 * TILE_BYTES);
     UNROLL for (int run = 0; run < RUNS; run++)
-        all[warp_id()][run][lane_id()] = scores[run], scores[run] = {};
+        all[warp_id()][run][lane_id()] = scores[run];
     __syncthreads();
-    UNROLL for (int item = 0; item < SPLIT * RUNS; item++) {
-        const Packed<float, 4> part = all[warp_id() / SPLIT * SPLIT + item / RUNS][item % RUNS][lane_id()];
-        UNROLL for (int i = 0; i < 4; i++)
-            scores[item % RUNS].items[i] += part.items[i];
+    UNROLL for (int run = 0; run < RUNS; run++) {
+        Packed<float, 4> dots[SPLIT];
+        UNROLL for (int i = 0; i < SPLIT; i++)
+            dots[i] = all[warp_id() / SPLIT * SPLIT + i][run][lane_id()];
+        scores[run] = add_dots(dots);
+    }
+}
+
+DEVICE void add_values(Flash<COLUMNS>& flash, const Weights& weights, const u8* tile) {
+    const u8* from = tile + row_at(lane_id() % 16) + 2 * first_column() + lane_id() / 16 * 16;
+    UNROLL for (int n = 0; n < COLUMNS / 8; n += 2) {
+        float step[2][4] = {};
+        UNROLL for (int sixteen = 0; sixteen < PARTS * KEYS / 16; sixteen++) {
+            half2 b[4];
+            load_matrices_transposed(b, from + 16 * sixteen * ROW_BYTES + 16 * n);
+            mma_f16(step[0], weights.fragments[sixteen % (KEYS / 16)], b[0], b[1]);
+            mma_f16(step[1], weights.fragments[sixteen % (KEYS / 16)], b[2], b[3]);
+        }
+        flash.add(n, step[0], weights), flash.add(n + 1, step[1], weights);
     }
 }
 
@@ -256,10 +227,18 @@ KERNEL(THREADS, WARPS > 4 || COLUMNS * PARTS > 64 ? 1 : Keys::IS_F16 ? 4 : 3) at
     const auto query_of = [&](int r) { return first_query + warp_id() / SPLIT * 16 + 8 * r + quad_id(); };
     TileLoad<Keys> first_load;
     first_load.start(key_tile(0), walk.key(0, place));
-    Flash flash;
-    UNROLL for (int r = 0; r < 2; r++) {
-        flash.load_query(r, args.queries + u64(query_index(segment, kv_head, least(query_of(r), last_query))) * HEAD);
+    const auto index_of = [&](int query) { return query_index(segment, kv_head, least(query, last_query)); };
+    half2 queries[2 * SLICES][4];
+    UNROLL for (int slice = 0; slice < SLICES; slice++) {
+        const auto query = [&](int r) { return args.queries + u64(index_of(query_of(r))) * HEAD; };
+        load_query_slice(queries[2 * slice], queries[2 * slice + 1], query(0), query(1), first_column() + 32 * slice);
     }
+    Flash<COLUMNS> flash;
+    Earlier earlier;
+    const auto place_of = [&](int r) {
+        float* place = args.results.out.values + u64(index_of(query_of(r))) * HEAD + first_column();
+        return query_of(r) <= last_query ? place : nullptr;
+    };
     first_load.finish(key_tile(0));
     __syncthreads();
 
@@ -275,8 +254,8 @@ KERNEL(THREADS, WARPS > 4 || COLUMNS * PARTS > 64 ? 1 : Keys::IS_F16 ? 4 : 3) at
             place = next, next = walk.place(step + 2, picked), picked = walk.pick(step + 3);
         };
         if (EARLY) look_ahead();
-        Packed<float, 4> scores[RUNS] = {};
-        flash.score(scores, key_tile(step));
+        Scores scores;
+        score(scores, queries, key_tile(step));
         if (HAS_VALUES) value_load.finish(values);
         if (SPLIT > 1)
             exchange(scores);
@@ -286,39 +265,35 @@ KERNEL(THREADS, WARPS > 4 || COLUMNS * PARTS > 64 ? 1 : Keys::IS_F16 ? 4 : 3) at
 
         const int first = walk.first_entry(step);
         if (first < seen(pooled, latest).first || first + KEYS - 1 > seen(pooled, earliest).last) {
-            UNROLL for (int r = 0; r < 2; r++) {
-                const Range range = seen(pooled, position_of(query_of(r)));
-                UNROLL for (int i = 0; i < 2 * RUNS; i++) {
-                    const int entry = first + 8 * (i / 2) + 2 * in_quad() + i % 2;
-                    if (entry < range.first || entry > range.last)
-                        scores[i / 2].items[2 * r + i % 2] = negative_infinity();
-                }
-            }
+            UNROLL for (int r = 0; r < 2; r++)
+                flash.hide(scores, r, first, seen(pooled, position_of(query_of(r))));
         }
-        half2 weights[RUNS / 2][4];
-        flash.weigh(weights, scores, args.scale);
-        flash.add(weights, values);
+        add_values(flash, flash.weigh(scores, args.scale), values);
         if (more) key_load.finish(key_tile(step + 1));
+        if (MAY_WAIT && more && earlier.takes_piece_before(walk.is_pooled(step + 1), walk.first_entry(step + 1)))
+            earlier.take<false>(flash, place_of);
         __syncthreads();
     }
+    if (MAY_WAIT && earlier.waits) earlier.take<true>(flash, place_of);
 
     UNROLL for (int r = 0; r < 2; r++) {
         if (DECODE) {
             const Range range = seen(piece_is_pooled, position_of(query_of(r)));
             const int index = piece - piece_of(piece_is_pooled, range.first);
-            const bool real = query_of(r) <= last_query && index >= 0 && index < count_pieces(piece_is_pooled, range);
-            const int query = query_index(segment, kv_head, query_of(r));
-            flash.store(r, real ? &args.partials.at(query, piece_is_pooled, index) : nullptr);
+            if (query_of(r) <= last_query && index >= 0 && index < count_pieces(piece_is_pooled, range))
+                flash.store(r, args.partials.at(index_of(query_of(r)), piece_is_pooled, index), first_column());
             continue;
         }
         Partial* wholes = reinterpret_cast<Partial*>(shared_memory());
-        flash.store(r, wholes + warp_id() / SPLIT * 8 + quad_id());
+        flash.store(r, wholes[warp_id() / SPLIT * 8 + quad_id()], first_column());
         __syncthreads();
         NO_UNROLL for (int item = warp_id(); item < 8 * TILES; item += WARPS) {
             const int query = first_query + item / 8 * 16 + 8 * r + item % 8;
             if (query > last_query) break;
-            const int index = query_index(segment, kv_head, query);
-            args.results.finish(wholes[item], index / HEADS, index % HEADS, position_of(query));
+            const int row = index_of(query) / HEADS, head = index_of(query) % HEADS;
+            Partial& whole = wholes[item];
+            args.results.finish(whole.sums, whole.largest, whole.mass, args.results.gates<HEAD>(row, head, 0), row,
+                                head, 0, position_of(query));
         }
         if (r == 0) __syncthreads();
     }

@@ -11,9 +11,9 @@ constexpr int N = HEAD / 32, WARPS = THREADS / 32, VALUE_HEADS = HAS_VALUES ? KV
 struct Args {
     Rows rows;
     Storage pages;
-    const Local* q;
-    const Local* k;
-    const Local* v;
+    const float* q;
+    const float* k;
+    const float* v;
     f16* queries;        // null if only the cache is filled
     const float* q_norm; // may be null
     const float* k_norm;
@@ -65,7 +65,7 @@ KERNEL(THREADS, 1) attention_store(const Args args) {
         }
         const bool is_key = item < VALUE_HEADS + KV_HEADS;
         const int head = item - (is_key ? VALUE_HEADS : VALUE_HEADS + KV_HEADS);
-        const Local* from = is_key ? args.k + (u64(row) * KV_HEADS + head) * HEAD
+        const float* from = is_key ? args.k + (u64(row) * KV_HEADS + head) * HEAD
                                    : args.q + u64(row) * Q_STRIDE + head * (Q_STRIDE / HEADS);
         load_values(x, from + column);
         const float* norm = is_key ? args.k_norm : args.q_norm;

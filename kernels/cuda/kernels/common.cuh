@@ -66,7 +66,7 @@ struct Rows {
     DEVICE Segment segment_of(int row) const { return batch ? batch->segments[batch->segment_of_row[row]] : chunk; }
 };
 
-// ---- Buffers hold f32, or f16 in a prompt.
+// ---- Buffers hold f32. Attention multiplies f16.
 
 struct f16 {
     u16 bits;
@@ -74,9 +74,6 @@ struct f16 {
 
 DEVICE float first_of(half2 pair) { return half_to_float(u16(pair)); }
 DEVICE float second_of(half2 pair) { return half_to_float(u16(pair >> 16)); }
-DEVICE float load_value(const float* from) { return *from; }
-DEVICE float load_value(const f16* from) { return half_to_float(from->bits); }
-DEVICE void store_value(float* to, float value) { *to = value; }
 DEVICE void store_value(f16* to, float value) { to->bits = u16(make_half2(value, 0)); }
 
 template <class T, int N> struct alignas(least(sizeof(T) * N, sizeof(uint4))) Packed {
@@ -88,12 +85,6 @@ template <int N> DEVICE void load_values(float (&values)[N], const float* from) 
     const auto packed = *reinterpret_cast<const Packed<float, N>*>(from);
     UNROLL for (int i = 0; i < N; i++)
         values[i] = packed.items[i];
-}
-
-template <int N> DEVICE void load_values(float (&values)[N], const f16* from) {
-    const auto packed = *reinterpret_cast<const Packed<half2, N / 2>*>(from);
-    UNROLL for (int i = 0; i < N; i++)
-        values[i] = i % 2 ? second_of(packed.items[i / 2]) : first_of(packed.items[i / 2]);
 }
 
 template <int N> DEVICE void store_values(float* to, const float (&values)[N]) {

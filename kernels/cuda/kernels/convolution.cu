@@ -4,20 +4,20 @@
 // ring has room for a window beyond its reach. A prompt would overwrite what its first rows read, so it keeps
 // afterwards.
 //
-// WIDTH; THREADS; TAPS; DILATION; RING_ROWS; TIMES; GATED: the result is gated, and otherwise added; Local (a type).
+// WIDTH; THREADS; TAPS; DILATION; RING_ROWS; TIMES; GATED: the result is gated, and otherwise added.
 #include "quantized.cuh"
 
 struct Args {
     Rows rows;
     u8* ring; // slot 0's
     u64 slot_bytes;
-    const Local* input;
-    const Local* times;
+    const float* input;
+    const float* times;
     const float* taps;
     int first_row;
 #if GATED
-    const Local* gate;
-    Output<Local> out;
+    const float* gate;
+    Activations out;
 #else
     float* stream;
 #endif

@@ -1,6 +1,6 @@
 // The shape, weights and state of one delta-rule operation.
 //
-// KEY_HEADS; VALUE_HEADS; Local (a type); INPUTS: 1, or 3 where queries, keys and values come apart; BY_KEY: each key
+// KEY_HEADS; VALUE_HEADS; INPUTS: 1, or 3 where queries, keys and values come apart; BY_KEY: each key
 // has a decay of its own; GATE (a function); FLOOR, if defined, bounds the logarithm of the decay.
 #pragma once
 #include "quantized.cuh"
@@ -45,11 +45,11 @@ struct Memory {
 
 struct Delta {
     Memory memory;
-    const Local* qkv[INPUTS];
-    const Local* z;
-    const Local* alpha;
-    const Local* beta;
-    Output<Local> out;
+    const float* qkv[INPUTS];
+    const float* z;
+    const float* alpha;
+    const float* beta;
+    Activations out;
     const float* conv[INPUTS];
     const float* a;
     const float* dt_bias;
@@ -68,23 +68,28 @@ struct Delta {
 
     DEVICE const float* taps(int channel) const { return place_of(conv, channel, TAPS); }
 
-    template <class Row> DEVICE const Local* input(Row row, int channel) const {
+    template <class Row> DEVICE const float* input(Row row, int channel) const {
         if (INPUTS == 1) return qkv[0] + (row * CHANNELS + channel);
         return place_of(qkv, channel, 1) + row * (channel < 2 * KEY_HEADS * HEAD ? KEY_HEADS : VALUE_HEADS) * HEAD;
     }
 
     // `index` counts the decays of all heads.
-    DEVICE float log_decay(int row, int index, float head_a, float bias) const {
-        const float x = load_value(alpha + row * stride_of(VALUE_HEADS * DECAYS) + index) + bias;
+    DEVICE float decay(int row, int index, float head_a, float bias) const {
+        const float x = alpha[row * stride_of(VALUE_HEADS * DECAYS) + index] + bias;
 #ifdef FLOOR
-        return FLOOR / (1 + expf(head_a * x));
+        return expf(FLOOR / (1 + expf(head_a * x)));
 #else
-        return head_a * (x > 20 ? x : log1pf(expf(x)));
+        return expf(head_a * (x > 20 ? x : log1pf(expf(x))));
 #endif
     }
 
-    DEVICE float strength(int row, int head) const {
-        return sigmoid(load_value(beta + row * stride_of(VALUE_HEADS) + head));
+    DEVICE float strength(int row, int head) const { return sigmoid(beta[row * stride_of(VALUE_HEADS) + head]); }
+
+    // For a query or a key, of which each lane of a warp has four values.
+    DEVICE void make_unit(float (&x)[4]) const {
+        const float factor = 1 / sqrtf(warp_squares(x) + eps);
+        UNROLL for (int i = 0; i < 4; i++)
+            x[i] *= factor;
     }
 
     // A warp normalises and gates one head's result, which still lacks QUERY_SCALE. Each lane has four values.
@@ -103,48 +108,90 @@ DEVICE float convolve(float (&window)[TAPS - 1], const float (&taps)[TAPS], floa
     return silu(sum);
 }
 
-// ---- Prompts go in chunks, which start at multiples of CHUNK in the sequence. With G the running sum of log decays:
-//
-//   A_ij = β_i (k_i · k_j) exp(G_i − G_j) for j < i        T = (I + A)⁻¹ diag(β)
-//   M_ij = (q_i · k_j) exp(G_i − G_j) for j ≤ i            R = V − exp(G) K S
-//   O = exp(G) Q S + M T R                                 S ← exp(G_last) S + Kᵀ exp(G_last − G) T R
-//
-// A chunk of 16 is one tensor-core step, and its triangular inverse fits in registers. T is multiplied into its left
-// neighbours in f32, since rounding T R to f16 on the way would add to the error of every result.
-constexpr int CHUNK = 16;
+// The sum over the threads that have the same place in their quads.
+DEVICE float quads_sum(float value) {
+    UNROLL for (int mask = 4; mask < 32; mask *= 2)
+        value += shuffle_xor(value, mask);
+    return value;
+}
+
+// A thread's part of a state: sixteen keys of two values. A warp has eight values. Decode and prompts share this
+// arithmetic.
+struct StateRows {
+    using Keys = float[4][4];
+    Keys s[2];
+
+    static DEVICE int first_value(int warp) { return 8 * warp + 2 * in_quad(); }
+    static DEVICE int key_at(int run) { return 32 * run + 4 * quad_id(); }
+
+    static DEVICE void load_keys(Keys& x, const float* vector) {
+        UNROLL for (int run = 0; run < 4; run++)
+            load_values(x[run], vector + key_at(run));
+    }
+
+    DEVICE void load(const float (*rows)[HEAD]) { load_keys(s[0], rows[0]), load_keys(s[1], rows[1]); }
+
+    DEVICE void store(float (*rows)[HEAD]) const {
+        UNROLL for (int i = 0; i < 8; i++)
+            store_values(rows[i / 4] + key_at(i % 4), s[i / 4][i % 4]);
+    }
+
+    // `quads_sum` completes it.
+    DEVICE void share_of_dot(float (&shares)[2], const float* vector) const {
+        Keys x;
+        load_keys(x, vector);
+        UNROLL for (int n = 0; n < 2; n++) {
+            float sums[2] = {};
+            UNROLL for (int i = 0; i < 16; i++)
+                sums[i % 2] = fmaf(s[n][i / 4][i % 4], x[i / 4][i % 4], sums[i % 2]);
+            shares[n] = sums[0] + sums[1];
+        }
+    }
+
+    DEVICE void fade(const float* decays) {
+        Keys x;
+        if (BY_KEY) load_keys(x, decays);
+        UNROLL for (int i = 0; i < 32; i++)
+            s[i / 16][i / 4 % 4][i % 4] *= BY_KEY ? x[i / 4 % 4][i % 4] : *decays;
+    }
+
+    DEVICE void learn(const float* key, const float (&delta)[2]) {
+        Keys x;
+        load_keys(x, key);
+        UNROLL for (int i = 0; i < 32; i++)
+            s[i / 16][i / 4 % 4][i % 4] = fmaf(x[i / 4 % 4][i % 4], delta[i / 16], s[i / 16][i / 4 % 4][i % 4]);
+    }
+
+    // Takes a row. With one decay for the head, the state fades while the dots are being summed.
+    DEVICE void advance(float (&delta)[2], const float* decays, const float* key, const float* values, float strength) {
+        float known[2], given[2];
+        load_values(given, values);
+        if (BY_KEY) fade(decays);
+        share_of_dot(known, key);
+        if (!BY_KEY) fade(decays);
+        UNROLL for (int n = 0; n < 2; n++)
+            delta[n] = strength * fmaf(BY_KEY ? -1 : -*decays, quads_sum(known[n]), given[n]);
+        learn(key, delta);
+    }
+};
+
+// ---- A prompt's rows are prepared in chunks.
+constexpr int CHUNK = 8;
 
 struct alignas(16) KeyChunk {
-    f16 q[CHUNK][HEAD];
-    f16 k[CHUNK][HEAD];
+    float q[CHUNK][HEAD];
+    float k[CHUNK][HEAD];
 };
-
-#if BY_KEY
-// Decays by key have no such form, so the rows of a chunk are taken one after another.
-struct alignas(16) Mixing {
-    float decays[CHUNK][HEAD];
-    float strengths[CHUNK];
-};
-#else
-struct alignas(16) Mixing {
-    f16 to_out[CHUNK][CHUNK];   // M T
-    f16 to_state[CHUNK][CHUNK]; // exp(G_last − G) T
-    float from_start[CHUNK];    // exp(G)
-};
-#endif
 
 struct alignas(16) ValueChunk {
-    f16 v[CHUNK][HEAD];
-    Mixing mixing;
+    float v[CHUNK][HEAD];
+    float decays[CHUNK][DECAYS];
+    float strengths[CHUNK];
 };
 
-// The arguments of the kernels that carry the state through the chunks.
 struct Prepared {
     Segment segment;
     Delta delta;
-    const KeyChunk* keys;
-    const ValueChunk* values;
-    int chunks;
+    KeyChunk* keys;     // [chunk][key head]
+    ValueChunk* values; // [chunk][value head]
 };
-
-// The row of the segment at which a chunk starts. The first chunk's may be negative.
-DEVICE int first_row_of(const Segment& segment, int chunk) { return CHUNK * chunk - segment.position % CHUNK; }

@@ -1,5 +1,5 @@
-// Decode: the convolution, the delta rule and the gated norm, for one value head of one segment. A quad of threads
-// keeps one value's row of the state in registers. A segment's own rows are only logged, and the next segment brings
+// Decode: the convolution, the delta rule and the gated norm, for one value head of one segment. The block keeps
+// the state in its registers. A segment's own rows are only logged, and the next segment brings
 // the state up to date from that log.
 //
 // Storing a state takes a third of this kernel's time. So where SMs are idle, a second layer of blocks along z does it
@@ -17,50 +17,6 @@ struct Args {
     Memory next;
 };
 
-// Thread t of a quad has keys 16i + 4t to 16i + 4t + 3.
-struct StateRow {
-    float s[HEAD / 16][4];
-
-    static DEVICE int key_at(int i) { return 16 * i + 4 * in_quad(); }
-
-    DEVICE float dot(const float* vector) const {
-        float sums[4] = {}, x[4];
-        UNROLL for (int i = 0; i < HEAD / 16; i++) {
-            load_values(x, vector + key_at(i));
-            UNROLL for (int j = 0; j < 4; j++)
-                sums[j] = fmaf(s[i][j], x[j], sums[j]);
-        }
-        return lanes_sum<4>((sums[0] + sums[1]) + (sums[2] + sums[3]));
-    }
-
-    // The same for the state as it will be once it has decayed.
-    DEVICE float decayed_dot(const float* decays, const float* vector) const {
-        StateRow decayed = *this;
-        float x[4];
-        UNROLL for (int i = 0; i < HEAD / 16; i++) {
-            load_values(x, decays + key_at(i));
-            UNROLL for (int j = 0; j < 4; j++)
-                decayed.s[i][j] *= x[j];
-        }
-        return decayed.dot(vector);
-    }
-
-    DEVICE void update(const float* decays, const float* key, float delta) {
-        float x[4], decay[4] = {*decays, *decays, *decays, *decays};
-        UNROLL for (int i = 0; i < HEAD / 16; i++) {
-            load_values(x, key + key_at(i));
-            if (BY_KEY) load_values(decay, decays + key_at(i));
-            UNROLL for (int j = 0; j < 4; j++)
-                s[i][j] = fmaf(x[j], delta, s[i][j] * decay[j]);
-        }
-    }
-
-    DEVICE void store(float* row) const {
-        UNROLL for (int i = 0; i < HEAD / 16; i++)
-            store_values(row + key_at(i), s[i]);
-    }
-};
-
 KERNEL(THREADS, 1) delta_decode(const Args args) {
     __shared__ Packed<float, HEAD> inputs[MAX_WINDOW][3], results[MAX_WINDOW]; // inputs: q, k and v
     __shared__ Packed<float, DECAYS> decays[MAX_WINDOW];
@@ -71,13 +27,10 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
     const Segment segment = args.rows.batch ? args.rows.batch->segments[blockIdx.y] : args.rows.chunk;
     const Memory memory = blockIdx.z ? args.next : op.memory;
     State& state = memory.state(segment.slot);
-    const int head = blockIdx.x, value = threadIdx.x / 4;
+    const int head = blockIdx.x, value = StateRows::first_value(warp_id());
 
-    StateRow row = {};
-    if (segment.position > 0) {
-        UNROLL for (int i = 0; i < HEAD / 16; i++)
-            load_values(row.s[i], state.matrix[head][value] + StateRow::key_at(i));
-    }
+    StateRows own = {};
+    if (segment.position > 0) own.load(state.matrix[head] + value);
     const bool updates = blockIdx.z || !args.is_current;
     const int replayed = updates ? segment.held + segment.replay : 0;
     NO_UNROLL for (int i = 0; i < replayed && threadIdx.x < sizeof(Logged) / 16; i++) {
@@ -86,9 +39,13 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
     }
     commit_copies();
     const auto update = [&] {
-        NO_UNROLL for (int i = 0; i < replayed; i++)
-            row.update(earlier[i].decay, earlier[i].key, earlier[i].delta[value]);
-        row.store(state.matrix[head][value]);
+        NO_UNROLL for (int i = 0; i < replayed; i++) {
+            float delta[2];
+            load_values(delta, earlier[i].delta + value);
+            own.fade(earlier[i].decay);
+            own.learn(earlier[i].key, delta);
+        }
+        own.store(state.matrix[head] + value);
     };
     if (blockIdx.z) return wait_copies<0>(), __syncthreads(), update();
 
@@ -105,7 +62,7 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
     }
     const int decay_index = BY_KEY ? head * HEAD + column : head;
     const float a = op.a[head], dt_bias = op.dt_bias[decay_index];
-    const auto decay_of = [&](int i) { return expf(op.log_decay(segment.first_row + i, decay_index, a, dt_bias)); };
+    const auto decay_of = [&](int i) { return op.decay(segment.first_row + i, decay_index, a, dt_bias); };
     load_values(weight, op.norm + 4 * lane_id());
     await_earlier_kernels();
 
@@ -136,27 +93,26 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
     if (warp_id() < 2 * segment.rows) {
         float *vector = inputs[warp_id() / 2][warp_id() % 2].items + 4 * lane_id(), x[4];
         load_values(x, vector);
-        const float factor = 1 / sqrtf(warp_squares(x) + op.eps);
-        UNROLL for (int i = 0; i < 4; i++)
-            x[i] *= factor;
+        op.make_unit(x);
         store_values(vector, x);
     }
     __syncthreads();
     if (updates) update();
 
     NO_UNROLL for (int i = 0; i < segment.rows; i++) {
-        const float* key = inputs[i][1].items;
-        const float *decay = decays[i].items, &given = inputs[i][2].items[value];
-        const float delta =
-            strengths[i] * (BY_KEY ? given - row.decayed_dot(decay, key) : fmaf(-*decay, row.dot(key), given));
-        row.update(decay, key, delta);
-        const float result = row.dot(inputs[i][0].items);
-        if (in_quad() == 0) results[i].items[value] = result;
-        if (in_quad() == 0) {
+        const float *key = inputs[i][1].items, *decay = decays[i].items;
+        float delta[2], result[2];
+        own.advance(delta, decay, key, inputs[i][2].items + value, strengths[i]);
+        own.share_of_dot(result, inputs[i][0].items);
+        UNROLL for (int n = 0; n < 2; n++)
+            result[n] = quads_sum(result[n]);
+        if (quad_id() < 2) {
+            const int n = quad_id(), at = value + n;
             Logged& logged = memory.logged(segment.slot, head, i, segment.firm);
-            logged.key[value] = key[value];
-            logged.delta[value] = delta;
-            if (BY_KEY || value == 0) logged.decay[value % DECAYS] = decay[value % DECAYS];
+            results[i].items[at] = n ? result[1] : result[0];
+            logged.key[at] = key[at];
+            logged.delta[at] = n ? delta[1] : delta[0];
+            if (BY_KEY || at == 0) logged.decay[at % DECAYS] = decay[at % DECAYS];
         }
     }
     __syncthreads();

@@ -1,13 +1,13 @@
 // The addition of the experts' results to a stream, which the kernel that next reads the stream does in passing.
 //
-// WIDTH; USED; Result (a type); SHARED (0 none, 1 plain, 2 weighed); TIERED.
+// WIDTH; USED; SHARED (0 none, 1 plain, 2 weighed); TIERED.
 #pragma once
 #include "mailbox.cuh"
 
 struct ExpertSum {
     const float* weights;
-    const Result* routed;
-    const Result* shared;
+    const float* routed;
+    const float* shared;
     const float* shared_logits;
     float scale;
     u32 ticket;
@@ -37,7 +37,7 @@ struct ExpertSum {
                 load_values(results[i], routed + u64(pair) * WIDTH + column);
             }
         }
-        if (SHARED) load_values(results[USED], shared + row * WIDTH + column);
+        if (SHARED) load_values(results[USED], shared + u64(row) * WIDTH + column);
         weight[USED] = SHARED == 2 ? exact_sigmoid(shared_logits[row * stride_of(1)]) : 1;
         UNROLL for (int k = 0; k < 4; k++) {
             float sum = 0;

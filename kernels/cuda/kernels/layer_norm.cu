@@ -1,11 +1,11 @@
 // The layer norm of a stream. A block takes a row, and a thread four of its columns.
 //
-// WIDTH; THREADS; SHIFTED: a bias is first added to the stream; Local (a type).
+// WIDTH; THREADS; SHIFTED: a bias is first added to the stream.
 #include "quantized.cuh"
 
 struct Args {
     float* stream;
-    Output<Local> out;
+    Activations out;
 #if SHIFTED
     const float* shift;
 #endif

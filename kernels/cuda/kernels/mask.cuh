@@ -5,13 +5,11 @@
 //
 // As attention.cuh and heads.cuh. Each of these is 0 if there is none: WINDOW; BLOCK (positions in a selected block);
 // POOL (positions in a cell of the pooled cache); SELECTED (the width of the selection).
+// KEYS (the entries in a step); SINGLES and PIECE_BITS, as in `piece_of`.
 #pragma once
 #include "attention.cuh"
 #include "heads.cuh"
 #include "quantized.cuh"
-
-// Fewer pieces than in dense attention: with so many heads, a piece's sums are larger than its cells.
-constexpr int PIECE_BITS = 4;
 
 struct Range {
     int first;
@@ -31,13 +29,22 @@ DEVICE Range seen(bool pooled, int position) {
     return {WINDOW ? most(position + 1 - WINDOW, 0) : 0, position};
 }
 
-// Decode cuts each list into pieces at fixed entries. Those of a window are its pages.
-DEVICE int piece_of(bool pooled, int entry) {
-    return WINDOW && !pooled ? entry / PAGE_CELLS : piece_of_page<PIECE_BITS>(entry / PAGE_CELLS);
+// Each list is cut into pieces at fixed entries, which decode takes side by side. The pieces of a window are a step each,
+// and so are the first SINGLES of any list. Then they have eight steps, until each doubling of the list adds
+// 2^PIECE_BITS of them.
+constexpr int SINGLES_BEYOND_EIGHTS = SINGLES - SINGLES / 8;
+
+DEVICE int piece_of(bool pooled, u32 entry) {
+    const int step = entry / KEYS;
+    if ((WINDOW && !pooled) || step < SINGLES) return step;
+    const int doublings = most(floor_log2(step) - 3 - PIECE_BITS, 0);
+    return SINGLES_BEYOND_EIGHTS + (doublings << PIECE_BITS) + (step >> (3 + doublings));
 }
 
 DEVICE int first_entry_of(bool pooled, int piece) {
-    return PAGE_CELLS * (WINDOW && !pooled ? piece : first_page_of<PIECE_BITS>(piece));
+    if ((WINDOW && !pooled) || piece < SINGLES) return KEYS * piece;
+    const int index = piece - SINGLES_BEYOND_EIGHTS, doublings = most((index >> PIECE_BITS) - 1, 0);
+    return KEYS * ((index - (doublings << PIECE_BITS)) << (3 + doublings));
 }
 
 DEVICE int count_pieces(bool pooled, Range range) {
@@ -55,33 +62,48 @@ struct Partials {
     }
 };
 
+// What a lane multiplies its share of COLUMNS results by.
+template <int COLUMNS> struct Gates {
+    static constexpr int RUN = least(COLUMNS / 32, 4), RUNS = COLUMNS / 32 / RUN;
+    float items[RUNS][RUN];
+
+    static DEVICE int column(int run) { return RUN * (32 * run + lane_id()); }
+};
+
 struct Results {
-    const Local* q;
-    Output<Local> out;
+    const float* q;
+    Activations out;
     const float* sinks; // may be null
     const u64* turns;
 
-    // A warp counts in the sink, undoes the rotation and the turn, and applies the gate. `whole` is in shared memory.
-    DEVICE void finish(Partial& whole, int row, int head, int position) const {
-        constexpr int N = HEAD / 32, RUN = least(N, 4);
-        const float sink = sinks ? fast_exp2(fmaf(sinks[head], LOG2_E, -whole.largest)) : 0;
-        const float inverse = 1 / (whole.mass + sink);
+    template <int COLUMNS> DEVICE Gates<COLUMNS> gates(int row, int head, int first_column) const {
+        Gates<COLUMNS> gates = {};
+        const float* from = q + u64(row) * Q_STRIDE + (2 * head + 1) * HEAD + first_column;
+        UNROLL for (int run = 0; GATED && run < gates.RUNS; run++)
+            load_values(gates.items[run], from + gates.column(run));
+        return gates;
+    }
+
+    // A warp counts in the sink, undoes the rotation and the turn, and applies the gate. `sums` is in shared memory.
+    template <int COLUMNS>
+    DEVICE void finish(float* sums, float largest, float mass, const Gates<COLUMNS>& gates, int row, int head,
+                       int first_column, int position) const {
+        constexpr int N = COLUMNS / 32;
+        const float inverse = 1 / (mass + (sinks ? fast_exp2(fmaf(sinks[head], LOG2_E, -largest)) : 0));
         if (Values::ROTATED) {
             float x[N];
-            load_values(x, whole.sums + N * lane_id());
+            load_values(x, sums + N * lane_id());
             hadamard<HAS_VALUES ? 64 / N : 32>(x);
-            store_values(whole.sums + N * lane_id(), x);
+            store_values(sums + N * lane_id(), x);
             sync_warp();
         }
-        if (!HAS_VALUES) turn_head(whole.sums, {turns}, 0, -position);
-        UNROLL for (int first = 0; first < HEAD; first += 32 * RUN) {
-            const int column = first + RUN * lane_id();
-            float x[RUN], gate[RUN];
-            load_values(x, whole.sums + column);
-            if (GATED) load_values(gate, q + u64(row) * Q_STRIDE + (2 * head + 1) * HEAD + column);
-            UNROLL for (int i = 0; i < RUN; i++)
-                x[i] = x[i] * inverse * (GATED ? sigmoid(gate[i]) : 1);
-            out.store(row, HEADS * HEAD, head * HEAD + column, x);
+        if (!HAS_VALUES) turn_head(sums, {turns}, 0, -position);
+        UNROLL for (int run = 0; run < gates.RUNS; run++) {
+            float x[Gates<COLUMNS>::RUN];
+            load_values(x, sums + gates.column(run));
+            UNROLL for (int i = 0; i < gates.RUN; i++)
+                x[i] = x[i] * inverse * (GATED ? sigmoid(gates.items[run][i]) : 1);
+            out.store(row, HEADS * HEAD, head * HEAD + first_column + gates.column(run), x);
         }
     }
 };

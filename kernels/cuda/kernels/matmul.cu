@@ -1,38 +1,66 @@
-// Prompts: one product that fills the card. Blocks along x take tiles of weights, and blocks along y runs of rows.
+// Prompts: one input times several matrices. Blocks along x take the matrices in turn.
 //
-// As matmul.cuh; EACH_PART(X) calls X(0, the arguments of `Matmul`).
-// PAIRS_PER_ROW: if defined, blocks along y take a job each; a pair's input is row pair / PAIRS_PER_ROW.
-#include "matmul.cuh"
+// As matmul_int8.cuh; MATRICES; EACH_PART(X) calls X(index, type) for each type that they have; RESIDENT: blocks for an
+// SM. PAIRS_PER_ROW: if defined, blocks along y take a job each, and a pair's input is row pair / PAIRS_PER_ROW.
+#include "matmul_float.cuh"
+#include "matmul_int8.cuh"
 #include "routing.cuh"
 
+struct Matrix {
+    float* out;
+    u64 weights; // an address; with jobs, an offset in the expert
+    int outputs;
+    int kind; // its place among the types
+    int across; // the blocks that share some rows
+};
+
 struct Args {
-    const f16* input;
-    void* out;
-    u64 weights[2]; // addresses; with jobs, offsets in the expert
+    Activations input;
     int rows;
     float scale;
     const PromptJob* jobs;
     const int* pairs;
-    const u8* const* experts;
+    const u8* const* experts; // null where the CPU has the expert
+    Matrix matrices[MATRICES];
 };
 
-#define PRODUCT(index, ...) using Product = Matmul<__VA_ARGS__>;
-EACH_PART(PRODUCT)
+template <class W> DEVICE void run(const Task& task, int block) {
+    if constexpr (W::FLOAT)
+        FloatMatmul<W>::run(task, block);
+    else if (HALVES_SHORT && task.count <= ROWS / 2)
+        Int8Matmul<W, most(ROWS / TEAMS / 2, 16)>::run(task, block);
+    else
+        Int8Matmul<W>::run(task, block);
+}
 
-KERNEL(THREADS, Product::ROWS > 64 ? 256 / THREADS : 384 / THREADS) matmul(const Args args) {
-    __shared__ int out_rows[Product::ROWS];
-    const Product product = {args.input, args.out, args.scale, out_rows};
+KERNEL(THREADS, RESIDENT) matmul(const Args args) {
+    __shared__ int rows[ROWS];
+    const int runs = ceil_div(args.rows, ROWS);
+    int block = blockIdx.x;
+    Matrix matrix = args.matrices[0];
+    UNROLL for (int i = 1; i < MATRICES; i++) {
+        if (block < matrix.across * runs) break;
+        block -= matrix.across * runs, matrix = args.matrices[i];
+    }
 #ifdef PAIRS_PER_ROW
     const PromptJob job = args.jobs[blockIdx.y];
     if (job.count == 0) return;
     const int count = job.count;
     const u8* base = args.experts[job.expert];
-    for (int i = threadIdx.x; i < Product::ROWS; i += THREADS)
-        out_rows[i] = args.pairs[job.first + least(i, count - 1)];
+    if (threadIdx.x < count) rows[threadIdx.x] = args.pairs[job.first + threadIdx.x];
+    if (!base) return;
 #else
-    constexpr int PAIRS_PER_ROW = 1;
-    const int count = product.take_rows(args.rows, blockIdx.y);
+    // The blocks that run together cover a few runs of rows and a few tiles, so that a small L2 holds both.
+    constexpr int BAND = 8;
+    const int first_run = block / (BAND * matrix.across) * BAND, band = least(runs - first_run, BAND);
+    block -= first_run * matrix.across;
+    const int first_row = (first_run + block % band) * ROWS, count = least(args.rows - first_row, ROWS);
+    block /= band;
     const u8* base = nullptr;
+    if (threadIdx.x < count) rows[threadIdx.x] = group_row(first_row + threadIdx.x);
 #endif
-    product.run<PAIRS_PER_ROW>(base + args.weights[0], base + args.weights[1], blockIdx.x, count);
+    const Task task = {args.input, rows, count, base + matrix.weights, matrix.out, matrix.outputs, args.scale};
+#define RUN_TYPE(index, W)                                                                                             \
+    if (PARTS == 1 || matrix.kind == index) return run<W>(task, block);
+    EACH_PART(RUN_TYPE)
 }

@@ -3,8 +3,7 @@
 // Eight warps work together. Each is one lane of that order: it takes every eighth span of 256 columns. Where a matrix
 // has fewer than eight spans, the warps form teams, each with tiles of its own. The lanes' sums meet in shared memory.
 #pragma once
-#include "quantized.cuh"
-#include "tile.cuh"
+#include "order.cuh"
 
 constexpr int MATVEC_THREADS = 256;
 
@@ -40,7 +39,7 @@ template <class W, int FLOAT_GROUPS, bool FLOAT = W::FLOAT> struct TileSpan {
         NO_UNROLL for (int row = 0; row < rows; row++) {
             const Input& span = spans[row];
             const uint2 x = span.codes[quad_id()][in_quad()];
-            float x_scales[2], x_sums[2 * RUNS], sum[2] = {};
+            float x_scales[2], x_sums[2 * RUNS] = {}, sum[2] = {};
             float* kept = sums + row * TILE_ROWS + 2 * quad_id();
             load_values(x_scales, span.scales + 2 * in_quad());
             if (W::BIAS) load_values(x_sums, (RUNS == 1 ? span.sums : span.half_sums) + 2 * RUNS * in_quad());
@@ -48,19 +47,9 @@ template <class W, int FLOAT_GROUPS, bool FLOAT = W::FLOAT> struct TileSpan {
             UNROLL for (int j = 0; j < SPAN_GROUPS; j++) {
                 const int i = j % 2;
                 UNROLL for (int h = 0; h < RUNS; h++) {
-                    // An integer added to the bits of 1.5 · 2²³ is a float already, but for that offset.
-                    constexpr int OFFSET = 0x4b400000;
-                    int dots[4] = {OFFSET, OFFSET, OFFSET, OFFSET};
-                    if constexpr (RUNS == 1)
-                        mma_s8_k32(dots, w[j][0].codes[0], w[j][1].codes[0], w[j][0].codes[1], w[j][1].codes[1], x.x,
-                                   x.y);
-                    else
-                        mma_s8_k16(dots, w[j][0].codes[h], w[j][1].codes[h], h ? x.y : x.x);
-                    UNROLL for (int r = 0; r < 2 && j < groups; r++) {
-                        const float dot = float_of(dots[2 * r + i]) - float_of(OFFSET);
-                        sum[r] = fmaf(own[i][r].scale[h] * x_scales[i], dot, sum[r]);
-                        if (W::BIAS) sum[r] = fmaf(own[i][r].bias[h], x_sums[RUNS * i + h], sum[r]);
-                    }
+                    const Dots<W> dots(w[j], h, x);
+                    UNROLL for (int r = 0; r < 2 && j < groups; r++)
+                        dots.add(sum[r], 2 * r + i, own[i][r], h, x_scales[i], x_sums[RUNS * i + h]);
                 }
                 UNROLL for (int r = 0; r < 2 && i == 1; r++)
                     sum[r] = shuffle(sum[r], 4 * quad_id() + j / 2);
@@ -131,16 +120,12 @@ struct Matvec {
     u8* shared;
     int rows;
 
-    static DEVICE int groups_in(int span) {
-        return COLUMNS % SPAN ? least(COLUMNS - span * SPAN, SPAN) / 32 : SPAN_GROUPS;
-    }
-
     DEVICE float* sums(int tile, int lane) const {
         return reinterpret_cast<float*>(shared + 8 * rows * sizeof(Input)) + (tile * LANES + lane) * rows * Work::SUMS;
     }
 
     static DEVICE void prefetch(const u8* weights, int span) {
-        if (span < SPANS) prefetch_range(weights, SPAN_BYTES * groups_in(span) / SPAN_GROUPS, lane_id(), 32);
+        if (span < SPANS) prefetch_range(weights, SPAN_BYTES * groups_in<COLUMNS>(span) / SPAN_GROUPS, lane_id(), 32);
     }
 
     // Works out the lanes' sums for a block of tiles, where input row i is `row_of(i)`. The first weights are on their
@@ -157,7 +142,7 @@ struct Matvec {
         NO_UNROLL for (int item = 0; item < ceil_div(SPANS, 8) * DEPTH; item++) {
             const int i = item % DEPTH, span = lane + item / DEPTH * 8, next_span = lane + (item + 1) / DEPTH * 8;
             if (SPANS % LANES && span >= SPANS) break;
-            const int groups = groups_in(span);
+            const int groups = groups_in<COLUMNS>(span);
             Work work;
             work.fetch(weights(i, span), groups);
             if (W::FLOAT && item == 0) prefetch(weights(i, span), span);

@@ -1,8 +1,7 @@
 // Pools the group that ends at a row into its cell, and saves the row in the ring. A block takes a row, and a thread a
 // channel.
 //
-// As heads.cuh; HEAD; Encoding; POOL (positions in a group); OVERLAP; SCORED; VALUE_NORM; RING_ROWS; RING_STRIDE;
-// Local (a type).
+// As heads.cuh; HEAD; Encoding; POOL (positions in a group); OVERLAP; SCORED; VALUE_NORM; RING_ROWS; RING_STRIDE.
 #include "heads.cuh"
 #include "kv.cuh"
 
@@ -15,7 +14,7 @@ struct Args {
     Rows rows;
     Pages pages;
     Preparation key;
-    const Local* inputs[2]; // values and scores
+    const float* inputs[2]; // values and scores
     const float* score_bias;
     const float* norm_weight;
     const float* norm_bias;
@@ -41,7 +40,7 @@ KERNEL(HEAD, 1) pool(const Args args) {
     };
     const auto input = [&](int side, int at, int column) {
         if (at < segment.position) return *in_ring(side, at, column);
-        return load_value(args.inputs[side] + u64(row + at - position) * WIDE + column);
+        return args.inputs[side][u64(row + at - position) * WIDE + column];
     };
     await_earlier_kernels();
 

@@ -60,12 +60,6 @@ DEVICE half2 half2_mul(half2 a, half2 b) {
     return y;
 }
 
-DEVICE half2 half2_fma(half2 a, half2 b, half2 c) {
-    half2 y;
-    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(y) : "r"(a), "r"(b), "r"(c));
-    return y;
-}
-
 // ---- Warps. All 32 lanes take part.
 
 DEVICE void sync_warp() { __syncwarp(); }
@@ -82,16 +76,17 @@ DEVICE void mma_f16(float (&c)[4], const half2 (&a)[4], half2 b0, half2 b1) {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-DEVICE void mma_s8_k32(int (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
-        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+// These two start every sum at `c`.
+DEVICE void mma_s8_k32(int (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1, int c) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%10,%10,%10,%10};"
+        : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])
+        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1), "r"(c));
 }
 
-DEVICE void mma_s8_k16(int (&c)[4], u32 a0, u32 a1, u32 b) {
-    asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
-        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
-        : "r"(a0), "r"(a1), "r"(b));
+DEVICE void mma_s8_k16(int (&d)[4], u32 a0, u32 a1, u32 b, int c) {
+    asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%7,%7,%7,%7};"
+        : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])
+        : "r"(a0), "r"(a1), "r"(b), "r"(c));
 }
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
@@ -112,6 +107,12 @@ DEVICE void load_matrices_transposed(half2 (&m)[4], const void* row) {
 }
 
 // ---- Memory
+
+// The same value, of which the compiler then knows nothing. It keeps an address from being taken apart.
+DEVICE const u8* opaque(const u8* address) {
+    asm("" : "+l"(address));
+    return address;
+}
 
 // Reads global memory that no running kernel writes.
 template <class T> DEVICE T load_constant(const void* address) { return __ldg(static_cast<const T*>(address)); }
@@ -145,6 +146,11 @@ DEVICE void prefetch_l2(const void* address) {
 // Starts a copy of 16 bytes from global to shared memory.
 DEVICE void copy_async(void* to, const void* from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+// The same for four bytes.
+DEVICE void copy_word_async(void* to, const void* from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -1,4 +1,4 @@
-// Activations as int8, which decode products with quantized weights take. The kernel that makes an activation writes
+// Activations as int8, which products with quantized weights take. The kernel that makes an activation writes
 // this form beside the floats, so that it is worked out once and not in every block of the product.
 #pragma once
 #include "common.cuh"
@@ -39,17 +39,14 @@ template <int N> DEVICE void store_quantized(QuantizedSpan* row, u32 column, con
     if (k == 0) span.scales[group] = scale, span.sums[group] = scale * float(sum);
 }
 
-// A buffer that a product may read. Only decode has the int8 form; elsewhere `spans` is null.
-template <class T> struct Output {
-    T* values;
+// A buffer that a product may read. Each form is null if nothing reads it.
+struct Activations {
+    float* values;
     QuantizedSpan* spans;
 
     // A whole warp calls it, and the lanes that are not `real` store nothing.
     template <int N> DEVICE void store(int row, int width, int column, const float (&x)[N], bool real = true) const {
-        if (real) store_values(values + u64(row) * stride_of(width) + column, x);
-        if (sizeof(T) == sizeof(float) && spans)
-            store_quantized(real ? spans + row * ceil_div(width, SPAN) : nullptr, column, x);
+        if (real && values) store_values(values + u64(row) * stride_of(width) + column, x);
+        if (spans) store_quantized(real ? spans + u64(row) * ceil_div(width, SPAN) : nullptr, column, x);
     }
 };
-
-using Activations = Output<float>;

@@ -1,14 +1,14 @@
 // Merges the parallel residual streams. Blocks along x take a row each, and a thread four values of every stream.
 //
-// WIDTH (of one stream); THREADS; In, Local and Out (types). The weights are equal, unless GATED is defined, or MIXES,
+// WIDTH (of one stream); THREADS. The weights are equal, unless GATED is defined, or MIXES,
 // the width of the mixes.
 #include "quantized.cuh"
 
 struct Args {
-    const In* input;
-    Output<Out> out;
+    const float* input;
+    Activations out;
 #if defined(GATED)
-    const Local* gates;
+    const float* gates;
 #elif defined(MIXES)
     struct {
         const float* mixes;

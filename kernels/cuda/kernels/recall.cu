@@ -1,13 +1,13 @@
 // Adds a value to each residual stream, as far as the stream agrees with its key. A block takes one stream of one row.
 //
-// WIDTH (of one stream); THREADS; Local (a type).
+// WIDTH (of one stream); THREADS.
 #include "common.cuh"
 
 struct Args {
-    const Local* keys;
-    const Local* queries;
-    const Local* value;
-    Local* out;
+    const float* keys;
+    const float* queries;
+    const float* value;
+    float* out;
     float* streams;
 };
 

@@ -3,9 +3,9 @@
 //
 // USED: the experts' results are added to the input, which with OVERWRITE counts as zeros. As expert_sum.cuh.
 // ADDED_WEIGHT (whether there is one): the row is normalised and added to a stream, which becomes the row.
-// Out (a type), with WEIGHTS (0 none, 1 one, or PARTS): the row is normalised into another buffer.
+// WEIGHTS (0 none, 1 one, or PARTS): the row is normalised into another buffer.
 //
-// WIDTH; THREADS; In (a type). Blocks along y take one of PARTS parts each, of an input that has 1 or PARTS: INPUTS.
+// WIDTH; THREADS. Blocks along y take one of PARTS parts each, of an input that has 1 or PARTS: INPUTS.
 #include "quantized.cuh"
 #ifdef USED
 #include "expert_sum.cuh"
@@ -16,7 +16,7 @@ constexpr bool OVERWRITE = false;
 constexpr int ROUNDS = ceil_div(WIDTH, 4 * THREADS);
 
 struct Args {
-    In* input;
+    float* input;
 #ifdef USED
     ExpertSum sum;
 #endif
@@ -28,10 +28,10 @@ struct Args {
         float scale;
     } added;
 #endif
-#ifdef Out
+#ifdef WEIGHTS
     struct {
         const float* norm;
-        Output<Out> out;
+        Activations out;
         int width;
         int column;
         float eps;
@@ -43,7 +43,7 @@ using Row = float[ROUNDS][4];
 
 DEVICE int column_of(int round) { return 4 * (round * THREADS + threadIdx.x); }
 
-template <class T> DEVICE void load_row(Row& x, const T* from) {
+DEVICE void load_row(Row& x, const float* from) {
     UNROLL for (int i = 0; i < ROUNDS; i++) {
         if (column_of(i) < WIDTH) load_values(x[i], from + column_of(i));
     }
@@ -65,12 +65,12 @@ template <bool WEIGHED> DEVICE void normalize(float (&x)[4], float factor, const
 KERNEL(THREADS, 1) rms_norm(const Args args) {
     release_next_kernel();
     const int row = blockIdx.x, part = PARTS > 1 ? blockIdx.y : 0;
-    In* input = args.input + (u64(row) * INPUTS + (INPUTS > 1 ? part : 0)) * WIDTH;
+    float* input = args.input + (u64(row) * INPUTS + (INPUTS > 1 ? part : 0)) * WIDTH;
 #ifdef ADDED_WEIGHT
     Row added_weight = {}, before = {};
     if (ADDED_WEIGHT) load_row(added_weight, args.added.norm);
 #endif
-#ifdef Out
+#ifdef WEIGHTS
     Row weight = {};
     if (WEIGHTS > 0) load_row(weight, args.normed.norm + (WEIGHTS > 1 ? part : 0) * WIDTH);
 #endif
@@ -100,7 +100,7 @@ KERNEL(THREADS, 1) rms_norm(const Args args) {
         store_values(stream + column_of(i), x[i]);
     }
 #endif
-#ifdef Out
+#ifdef WEIGHTS
     __shared__ float partial[THREADS / 32];
     const float factor = norm_factor(x, args.normed.eps, partial);
     const int first = args.normed.column + part * (args.normed.width / PARTS);

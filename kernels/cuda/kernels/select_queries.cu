@@ -1,6 +1,6 @@
 // Normalises and turns the queries of a selection. A block takes a tile of one row's heads, and a warp a head.
 //
-// As select.cuh and heads.cuh; Local (a type).
+// As select.cuh and heads.cuh.
 #include "heads.cuh"
 #include "select.cuh"
 
@@ -9,8 +9,8 @@ constexpr int N = HEAD / 32;
 struct Args {
     Rows rows;
     Preparation query;
-    const Local* q;
-    const Local* weights; // may be null
+    const float* q;
+    const float* weights; // may be null
     Queries* queries;
 };
 
@@ -24,7 +24,7 @@ KERNEL(256, 1) select_queries(const Args args) {
     float x[N] = {}, weight = 0;
     if (head < HEADS) {
         load_values(x, args.q + (u64(row) * HEADS + head) * HEAD + column);
-        weight = args.weights ? load_value(args.weights + u64(row) * stride_of(HEADS) + head) : 1;
+        weight = args.weights ? args.weights[u64(row) * stride_of(HEADS) + head] : 1;
         args.query.apply(x, room[warp_id()].items, row, segment.position + row - segment.first_row);
     }
     Queries& queries = args.queries[row];

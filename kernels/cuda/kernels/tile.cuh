@@ -17,12 +17,26 @@ template <class W> __host__ __device__ constexpr int tile_bytes(int columns) {
 template <class W, bool ONCE> struct Fetched {
     uint2 record[10];
 
+    // Lists what the first thread of a quad reads.
+    struct Lister {
+        int* next;
+
+        DEVICE u32 word(int offset) { return *next++ = offset, 0; }
+        DEVICE u32 short_word(int offset) { return word(offset); }
+        DEVICE u32 byte(int offset) { return word(offset); }
+        DEVICE float half(int offset) { return word(offset); }
+    };
+
     struct Recorder {
-        const u8* block;
+        const u8* tile;
+        const int* listed;
+        u32 block;
         uint2* next;
 
+        // Loads that differ by a constant then share the register with their address.
         template <class Pair> DEVICE Pair load(int offset) {
-            const u8* address = block + TILE_ROWS * offset + sizeof(Pair) * quad_id();
+            const int first = *listed++;
+            const u8* address = opaque(tile + (TILE_ROWS * (offset - first) + sizeof(Pair) * quad_id())) + TILE_ROWS * (block + first);
             return ONCE ? load_once<Pair>(address) : load_constant<Pair>(address);
         }
         DEVICE u32 word(int offset) { return *next++ = load<uint2>(offset), 0; }
@@ -42,7 +56,10 @@ template <class W, bool ONCE> struct Fetched {
     };
 
     DEVICE void fetch(const u8* tile, u32 group) {
-        Recorder recorder = {tile + group / (W::BLOCK / 32) * (W::BYTES * TILE_ROWS), record};
+        int offsets[10];
+        Lister lister = {offsets};
+        W::unpack(lister, group % (W::BLOCK / 32), 0);
+        Recorder recorder = {tile, offsets, group / (W::BLOCK / 32) * W::BYTES, record};
         W::unpack(recorder, group % (W::BLOCK / 32), in_quad());
     }
 

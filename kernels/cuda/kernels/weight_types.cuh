@@ -26,6 +26,11 @@ constexpr u32 ONES = 0x01010101;
 
 DEVICE u32 byte_of(u32 word, int index) { return (word >> 8 * index) & 255; }
 
+// The exact product of an f16 with byte `index` of a word. A byte under the exponent 0x4b reads as 2²³ + byte.
+DEVICE float times_byte(float d, u32 word, int index) {
+    return fmaf(float_of(pick_bytes(word, 0x4b000000, 0x7650 + index)), d, -0x1p23f * d);
+}
+
 // The field of BITS bits at `shift` in each byte.
 template <int BITS> DEVICE u32 fields(u32 word, int shift) { return (word >> shift) & ((1 << BITS) - 1) * ONES; }
 
@@ -180,7 +185,7 @@ template <class Block> DEVICE Group with_k_header(Block& block, int j, u32 low, 
     const u32 a = block.word(4), b = block.word(8), c = block.word(12);
     const u32 scales = j < 4 ? fields<6>(a, 0) : fields<4>(c, 0) | fields<2>(a, 6) << 4;
     const u32 minima = j < 4 ? fields<6>(b, 0) : fields<4>(c, 4) | fields<2>(b, 6) << 4;
-    return one_scale(low, high, d * float(byte_of(scales, j % 4)), -minimum * float(byte_of(minima, j % 4)));
+    return one_scale(low, high, times_byte(d, scales, j % 4), times_byte(-minimum, minima, j % 4));
 }
 
 struct Q4_K : Quantized<256, 144, 32, true> {

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 use strata_gguf::codebooks;
-use strata_gpu::kernel::{Constant, Element, Kind, Launch, Member, Source};
+use strata_gpu::kernel::{Constant, Kind, Launch, Member, Source};
 use strata_gpu::mailbox::PATIENCE;
 
 macro_rules! sources {
@@ -20,7 +20,6 @@ sources! {
     AttendAll = "attend_all",
     AttendAllPrepare = "attend_all_prepare",
     AttentionDecode = "attention_decode",
-    AttentionFinish = "attention_finish",
     AttentionGather = "attention_gather",
     AttentionMerge = "attention_merge",
     AttentionPrompt = "attention_prompt",
@@ -30,14 +29,12 @@ sources! {
     DeltaDecode = "delta_decode",
     DeltaFinish = "delta_finish",
     DeltaPrepare = "delta_prepare",
-    DeltaScan = "delta_scan",
     DeltaWalk = "delta_walk",
     ExpertDown = "expert_down",
     ExpertUp = "expert_up",
     Fetch = "fetch",
     LayerNorm = "layer_norm",
     Matmul = "matmul",
-    MatmulParts = "matmul_parts",
     Pool = "pool",
     Project = "project",
     PromptJobs = "prompt_jobs",
@@ -51,6 +48,7 @@ sources! {
     SelectBest = "select_best",
     SelectQueries = "select_queries",
     SelectScores = "select_scores",
+    Sift = "sift",
     Stamp = "stamp",
     Upload = "upload",
     WindowCopy = "window_copy",
@@ -69,12 +67,16 @@ pub static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "common.cuh",
         "delta.cuh",
         "expert_sum.cuh",
+        "flash.cuh",
         "groups.cuh",
         "heads.cuh",
         "kv.cuh",
         "mailbox.cuh",
         "matmul.cuh",
+        "matmul_float.cuh",
+        "matmul_int8.cuh",
         "matvec.cuh",
+        "order.cuh",
         "ptx.cuh",
         "quantized.cuh",
         "router.cuh",
@@ -110,8 +112,6 @@ fn spelled(value: &Constant) -> String {
         Constant::Int(number) => number.to_string(),
         Constant::Flag(flag) => flag.to_string(),
         Constant::Float(bits) => format!("float_of({bits:#x}u)"),
-        Constant::Element(Element::F32) => "float".into(),
-        Constant::Element(Element::F16) => "f16".into(),
         Constant::Weights(ty) => ty.to_string(),
         Constant::Encoding(encoding) => format!("Kv{encoding:?}"),
         Constant::Name(name) => (*name).into(),

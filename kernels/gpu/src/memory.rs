@@ -60,6 +60,13 @@ impl Pinned {
         // SAFETY: the range is within the allocation, aligned and initialised, and any bits are a `T`.
         unsafe { std::slice::from_raw_parts_mut(self.checked(at, count), count) }
     }
+
+    /// Two such runs of values, of which the first lies before the second.
+    pub fn two_slices<T: Plain>(&mut self, [first, second]: [(Address, usize); 2]) -> [&mut [T]; 2] {
+        let distance = (second.0.0 - first.0.0) as usize / size_of::<T>();
+        let (low, high) = self.slice(first.0, distance + second.1).split_at_mut(distance);
+        [&mut low[..first.1], high]
+    }
 }
 
 /// A type without padding, of which any bits are a value.

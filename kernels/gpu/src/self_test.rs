@@ -2,7 +2,7 @@
 
 use crate::executor::Executor;
 use crate::kernel::args::{Activate, Output};
-use crate::kernel::{Constants, Element, Launch};
+use crate::kernel::{Constants, Launch};
 use crate::memory::{Pinned, vram};
 use crate::{Address, Device};
 use std::sync::Arc;
@@ -17,7 +17,7 @@ pub fn self_test(device: &Arc<dyn Device>) -> Result<()> {
     let constants = Constants::new().with("SCALE", 1.0).with("GATED", false).with("WIDTH", WIDTH);
     let args = Activate { gate, up: gate, out: Output { values: out.address, spans: Address::NULL } };
     let mut executor = Executor::new(device)?;
-    executor.launch(&Launch::new(args, constants.with("Local", Element::F32), [1; 3], 256), BatchKind::Decode, 0)?;
+    executor.launch(&Launch::new(args, constants.with("THREADS", 256), [1; 3], 256), BatchKind::Decode, 0)?;
     let mut results = [[0; 4]; WIDTH];
     executor.queue.download(results.as_flattened_mut(), out.address)?;
     for (value, result) in values.into_iter().zip(results.map(f32::from_le_bytes)) {

@@ -1,6 +1,7 @@
 //! What a backend does for the runtime.
 
 use crate::kv::KvFormat;
+use crate::sift::{Sieve, Sifted};
 use crate::{Buffer, Program, Result, StageId};
 use std::ops::Range;
 use std::time::Duration;
@@ -28,8 +29,8 @@ pub struct Limits {
     pub decode_rows: usize,
 }
 
-/// Which kernels a batch takes. Within one kind, a row's result does not depend on the other rows of the batch, nor
-/// on how a sequence was cut into batches, provided that prompts are cut at multiples of 64. The two kinds are close.
+/// Which kernels a batch takes. That changes no bit: on one device, a row's result depends neither on the kind, nor on
+/// the other rows of the batch, nor on how its sequence was cut into batches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum BatchKind {
     /// One segment of up to [`Limits::span`] firm rows.
@@ -149,13 +150,11 @@ impl OpTime {
     }
 }
 
-/// The roundings coarser than f32 that a backend makes in one kind of batch, besides those of the KV format.
+/// The roundings coarser than f32 that a backend makes, besides those of the KV format.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Roundings {
     /// Quantized weights meet activations that are [int8](crate::exact::quantize).
     pub int8_products: bool,
-    /// Weights, local buffers and the values inside an operation may be f16.
-    pub half_values: bool,
     /// Attention's queries are rounded to Q8_0, as ggml does when the keys are.
     pub q8_0_queries: bool,
     /// Attention's queries, keys, values and weights may be f16.
@@ -174,14 +173,19 @@ pub trait Backend: Send {
     /// operation wrote, in order.
     fn trace(&mut self, stage: StageId, batch: &Batch, tap: Tap) -> Result<()>;
 
-    /// What it rounds in a kind of batch. The head rounds as a decode batch does.
-    fn roundings(&self, kind: BatchKind) -> Roundings;
+    /// What it rounds.
+    fn roundings(&self) -> Roundings;
 
     /// Applies the last stage's head to some rows of the last batch: at most [`Limits::decode_rows`] a call.
     fn head(&mut self, rows: Range<usize>) -> Result<Vec<Choice>>;
 
     /// The logits of one of the batch's rows that the last call of [`head`](Self::head) covered.
     fn logits(&mut self, row: usize) -> Result<Vec<f32>>;
+
+    /// One pass over such a row. It depends on the sieve and the logits alone.
+    fn sift(&mut self, row: usize, sieve: &Sieve) -> Result<Sifted> {
+        Ok(sieve.row(&self.logits(row)?))
+    }
 
     /// Waits until the last batch has finished. Once the device is of no more use, every call fails.
     fn finish(&mut self) -> Result<()>;

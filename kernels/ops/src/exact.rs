@@ -1,4 +1,5 @@
-//! The order of arithmetic that makes a decoded expert the same on every backend, bit for bit.
+//! The order of arithmetic that makes a product and an expert the same in every kind of batch and on every backend, bit
+//! for bit.
 //!
 //! **A product** `matrix · x`, for one row of the matrix. The row is cut into spans of [`SPAN`] values; the last may be
 //! shorter. Span `s` belongs to lane `s mod` [`LANES`]. Each lane starts at `+0` and takes its spans in order, and the
@@ -11,7 +12,7 @@
 //!   or 16 in Q2_K, Q3_K, Q6_K, IQ2_XS, IQ2_S, IQ1_M and NVFP4; a run never exceeds a group), in order:
 //!
 //!   ```text
-//!   lane = fma(scale · x_scale, f32(Σ code · x_code), lane)
+//!   lane = fma(scale · f32(Σ code · x_code), x_scale, lane)
 //!   lane = fma(bias, x_scale · f32(Σ x_code), lane)             only where the type has a bias
 //!   ```
 //! - With float weights `x` stays f32, and a lane has four chains, each starting at `+0`. Value `k` goes to chain

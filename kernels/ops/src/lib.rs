@@ -12,6 +12,7 @@ pub mod kv;
 mod op;
 mod program;
 mod sequence;
+pub mod sift;
 mod spec;
 pub mod tile;
 mod validate;

@@ -37,9 +37,9 @@ handles! {
 /// How long a buffer's contents last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lifetime {
-    /// For the whole stage, in f32.
+    /// For the whole stage.
     Stream,
-    /// Until the end of the layer. Prompt kernels may hold it in f16.
+    /// Until the end of the layer.
     Local,
 }
 

@@ -5,7 +5,6 @@ use memmap2::MmapMut;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
-use strata_gpu::kernel::Element;
 use strata_gpu::{Address, Allocation, Handle};
 
 /// Larger allocations are left untouched, so that they take no RAM.
@@ -110,32 +109,23 @@ impl View<'_> {
         unsafe { &*self.pointer(at, 1) }
     }
 
-    /// Some values, from that of this index on.
-    pub fn values(&self, element: Element, start: Address, index: usize, count: usize) -> Vec<f32> {
-        let at = start + index * element.bytes();
-        match element {
-            Element::F32 => self.read(at, count),
-            Element::F16 => self.read(at, count).into_iter().map(f16::to_f32).collect(),
-        }
-    }
-
-    pub fn set_values(&self, element: Element, start: Address, index: usize, values: &[f32]) {
-        let (at, most) = (start + index * element.bytes(), f16::MAX.to_f32());
-        match element {
-            Element::F32 => self.write(at, values),
-            Element::F16 => {
-                self.write(at, &values.iter().map(|value| f16::from_f32(value.clamp(-most, most))).collect::<Vec<_>>())
-            }
-        }
-    }
-
     /// A row of a buffer.
-    pub fn row(&self, element: Element, start: Address, row: usize, width: usize) -> Vec<f32> {
-        self.values(element, start, row * width.next_multiple_of(16), width)
+    pub fn row(&self, start: Address, row: usize, width: usize) -> Vec<f32> {
+        self.read(start + 4 * row * width.next_multiple_of(16), width)
     }
 
-    pub fn set_row(&self, element: Element, start: Address, row: usize, values: &[f32]) {
-        self.set_values(element, start, row * values.len().next_multiple_of(16), values);
+    pub fn set_row(&self, start: Address, row: usize, values: &[f32]) {
+        self.write(start + 4 * row * values.len().next_multiple_of(16), values);
+    }
+
+    /// The same of f16.
+    pub fn half_row(&self, start: Address, row: usize, width: usize) -> Vec<f32> {
+        self.read(start + 2 * row * width, width).into_iter().map(f16::to_f32).collect()
+    }
+
+    pub fn set_half_row(&self, start: Address, row: usize, values: &[f32]) {
+        let half = |value: &f32| f16::from_f32(value.clamp(f16::MIN.to_f32(), f16::MAX.to_f32()));
+        self.write(start + 2 * row * values.len(), &values.iter().map(half).collect::<Vec<_>>());
     }
 
     /// A small tensor, unless its address is null.

@@ -112,13 +112,11 @@ impl<'a> Audit<'a> {
         let ([expected, doubted], free) = (&mut self.fed, self.free.iter_mut().flatten());
         let before = |&(out, _): &(Buffer, Rows)| adds_to(op, out).then(|| expected.read(out).clone());
         let before: Vec<Option<Rows>> = results.iter().map(before).collect();
-        // Without f16, a product of known inputs leaves no doubt.
-        let is_certain = !op.matrices().is_empty()
-            && !matches!(op, Op::Experts(_))
-            && !doubted.rounding(batch.kind).has_half_values();
+        // A product of known inputs leaves no doubt.
+        let is_certain = !op.matrices().is_empty() && !matches!(op, Op::Experts(_));
         if let Op::Experts(op) = op {
-            let kept = follow_router(op, batch.kind, [&mut *expected, &mut *doubted], &results[0].1);
-            free.for_each(|free| free.experts(op, batch.kind, Some(&kept)));
+            let kept = follow_router(op, [&mut *expected, &mut *doubted], &results[0].1);
+            free.for_each(|free| free.experts(op, Some(&kept)));
         } else {
             let all: Vec<_> = free.chain([&mut *expected]).chain((!is_certain).then_some(&mut *doubted)).collect();
             all.into_par_iter().for_each(|interpreter| interpreter.step(op, batch));

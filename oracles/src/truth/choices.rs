@@ -3,7 +3,7 @@
 use crate::experts::{Kept, ranks};
 use crate::math::size;
 use crate::{Interpreter, Rows};
-use strata_ops::{BatchKind, Experts, Router};
+use strata_ops::{Experts, Router};
 
 /// How many times the interpreter's doubt a router's logit may be off, and what share of the largest it always may.
 const MULTIPLE: f64 = 3.0;
@@ -32,19 +32,14 @@ fn swaps(router: &Router, [logits, doubted]: [&[f64]; 2], kept: &Kept) -> Vec<Ke
 
 /// Runs an [`Experts`] on both interpreters. Of the right choices, each row takes the one whose result is nearest to
 /// the backend's. Returns those.
-pub fn follow_router(
-    op: &Experts,
-    kind: BatchKind,
-    [expected, doubted]: [&mut Interpreter; 2],
-    actual: &Rows,
-) -> Vec<Kept> {
-    let [logits, doubted_logits] = [&*expected, &*doubted].map(|it| it.router_logits(&op.router, kind));
+pub fn follow_router(op: &Experts, [expected, doubted]: [&mut Interpreter; 2], actual: &Rows) -> Vec<Kept> {
+    let [logits, doubted_logits] = [&*expected, &*doubted].map(|it| it.router_logits(&op.router));
     let mut routes = Vec::new();
     for (row, kept) in expected.route(&op.router, &logits).into_iter().enumerate() {
         let swaps = swaps(&op.router, [&logits[row], &doubted_logits[row]], &kept);
         routes.extend(std::iter::once(kept).chain(swaps).map(|kept| (row, kept)));
     }
-    let results = expected.mix(op, kind, &logits, &routes);
+    let results = expected.mix(op, &logits, &routes);
     let tried: Vec<_> = routes.into_iter().zip(results).collect();
     let nearest = |tried: &[((usize, Kept), Vec<f64>)]| {
         let distance = |((row, _), result): &&((usize, Kept), Vec<f64>)| {
@@ -56,7 +51,7 @@ pub fn follow_router(
     };
     let (kept, results): (Vec<Kept>, Rows) = tried.chunk_by(|a, b| a.0.0 == b.0.0).map(nearest).unzip();
     expected.set(op.stream, results);
-    doubted.experts(op, kind, Some(&kept));
+    doubted.experts(op, Some(&kept));
     kept
 }
 

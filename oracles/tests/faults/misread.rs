@@ -91,8 +91,8 @@ impl Backend for Misreading<'_> {
         self.backend.trace(stage, &Batch { tokens: &tokens, ..*batch }, tap)
     }
 
-    fn roundings(&self, kind: BatchKind) -> Roundings {
-        self.backend.roundings(kind)
+    fn roundings(&self) -> Roundings {
+        self.backend.roundings()
     }
 
     unchanged! {

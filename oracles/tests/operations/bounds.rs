@@ -1,9 +1,7 @@
 //! How far each kind of arithmetic may stray, as a share of a row's root mean square.
 
-use crate::target::Target;
 use crate::{ARGUMENTS, Outcome};
 use std::cell::RefCell;
-use strata_ops::BatchKind;
 use strata_oracles::{Bound, Errors};
 
 /// Values that are only moved.
@@ -20,11 +18,6 @@ pub const SAME_INT8: Bound = Bound { median: SINGLE.median, worst: 2e-2 };
 
 /// Activations rounded to int8, which the interpreter leaves whole. A step is about 2% of a typical value.
 pub const INT8: Bound = Bound { median: 8e-3, worst: 6e-2 };
-
-/// The bound of an operation in which the GPU's prompt kernels use f16, and all else f32.
-pub fn rounding(target: Target, kind: BatchKind) -> Bound {
-    if target.is_gpu() && kind == BatchKind::Prompt { HALF } else { SINGLE }
-}
 
 /// A bound for several roundings in a row, or for one that an exponential magnifies.
 pub fn times(factor: f64, bound: Bound) -> Bound {

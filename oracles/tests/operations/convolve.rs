@@ -1,6 +1,6 @@
 //! Convolve.
 
-use crate::bounds::rounding;
+use crate::bounds::SINGLE;
 use crate::pass::{long_wanderings, wanderings};
 use crate::sketch::Sketch;
 use crate::target::Target;
@@ -48,11 +48,11 @@ fn added(target: Target, kind: BatchKind, shape: Shape, width: usize) -> Outcome
     let mut sketch = Sketch::new();
     let (input, stream) = (sketch.operand(width), sketch.stream(width, 0.3));
     shape.push(&mut sketch, input, Convolved::Added { stream });
-    sketch.finish(&[stream], None).check(target, &long_wanderings(kind), rounding(target, kind))
+    sketch.finish(&[stream], None).check(target, &long_wanderings(kind), SINGLE)
 }
 
 fn gated(target: Target, kind: BatchKind, width: usize) -> Outcome {
     let mut sketch = Sketch::new();
     let out = SHORT.push_gated(&mut sketch, width);
-    sketch.finish(&[out], None).check(target, &wanderings(kind), rounding(target, kind))
+    sketch.finish(&[out], None).check(target, &wanderings(kind), SINGLE)
 }

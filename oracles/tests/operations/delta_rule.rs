@@ -1,6 +1,6 @@
 //! DeltaRule.
 
-use crate::bounds::{rounding, times};
+use crate::bounds::{SINGLE, times};
 use crate::pass::conversations;
 use crate::sketch::Sketch;
 use crate::target::Target;
@@ -81,5 +81,5 @@ impl Shape {
 fn check(target: Target, kind: BatchKind, shape: Shape) -> Outcome {
     let mut sketch = Sketch::new();
     let out = shape.push(&mut sketch);
-    sketch.finish(&[out], None).check(target, &conversations(kind), times(3.0, rounding(target, kind)))
+    sketch.finish(&[out], None).check(target, &conversations(kind), times(3.0, SINGLE))
 }

@@ -1,14 +1,15 @@
 //! Embed, Feed, the norms, the projections and Activate.
 
-use crate::bounds::{EXACT, INT8, SINGLE, rounding};
-use crate::pass::{awkward_counts, row_counts};
+use crate::bounds::{EXACT, INT8, SINGLE};
+use crate::pass::{Pass, awkward_counts, row_counts};
 use crate::sketch::Sketch;
-use crate::target::Target;
+use crate::target::{Setup, Target};
 use crate::weights::{TOKENS, WEIGHTLESS, coarse};
 use crate::{Outcome, Suite};
 use strata_gguf::WeightType::{self, *};
 use strata_ops::Lifetime::{Local, Stream};
 use strata_ops::*;
+use strata_oracles::identical;
 
 /// Nine spans, so that the first lane of a product takes two.
 const WIDE: usize = 2304;
@@ -27,6 +28,8 @@ pub fn add(suite: &mut Suite) {
     suite.both("project::32", |target, kind| project(target, kind, 32, &[(Q8_0, 40), (F32, 40)]));
     suite.both("project::real", |target, kind| project(target, kind, 2048, &[(Q5_K, 8192), (Q4_K, 512), (F32, 32)]));
     suite.both("project::parts", parts);
+    suite.both("project::beyond_f16", beyond_f16);
+    suite.heavy().add("project::many_rows", many_rows);
     suite.both("project::few_and_wide", few_and_wide);
     suite.both("project::rounded_inputs", rounded_inputs);
     suite.both("project_add::576", |target, kind| project_add(target, kind, Q8_0, [1536, AWKWARD]));
@@ -100,7 +103,34 @@ fn project(target: Target, kind: BatchKind, width: usize, matrices: &[(WeightTyp
     let mut sketch = Sketch::new();
     let input = sketch.input(sketch.weights.lattice(width));
     let outs: Vec<Buffer> = matrices.iter().map(|&(ty, rows)| sketch.project(input, ty, rows, Stream)).collect();
-    sketch.finish(&outs, None).check(target, &row_counts(kind), rounding(target, kind))
+    sketch.finish(&outs, None).check(target, &row_counts(kind), SINGLE)
+}
+
+/// Neither an input nor a result saturates.
+fn beyond_f16(target: Target, kind: BatchKind) -> Outcome {
+    let mut sketch = Sketch::new();
+    let input = sketch.embed(sketch.weights.lattice(AWKWARD), 2f32.powi(24), Local);
+    let outs = [Q8_0, F16].map(|ty| sketch.project(input, ty, 40, Local));
+    sketch.finish(&outs, None).check(target, &awkward_counts(kind), SINGLE)
+}
+
+/// A prompt that takes a GPU's largest blocks has the bits of short ones.
+fn many_rows(target: Target) -> Outcome {
+    const ROWS: usize = 1190;
+    let mut sketch = Sketch::new();
+    let input = sketch.input(sketch.weights.inputs(WIDE));
+    let outs = [Q4_K, Q6_K, Q8_0, BF16].map(|ty| sketch.project(input, ty, 272, Stream));
+    let mut model = sketch.finish(&outs, None);
+    let mut setup = Setup::with_context(kv::KvFormat::F16, ROWS);
+    (setup.limits.chunk, setup.limits.span) = (1280, 1280);
+    let mut backend = target.open(&model.program, &setup)?;
+    let short: Vec<_> = (0..ROWS).step_by(17).map(|start| Pass::prompt(0, start, 17)).collect();
+    for out in outs {
+        model.results = vec![out];
+        let whole = model.run(&mut *backend, &[Pass::prompt(0, 0, ROWS)])?;
+        identical(&whole, &model.run(&mut *backend, &short)?, model.width())?;
+    }
+    Ok(())
 }
 
 /// Parts of unlike types and heights, cut from their tensors off the edges of tiles.
@@ -115,7 +145,7 @@ fn parts(target: Target, kind: BatchKind) -> Outcome {
     });
     let outs = parts.each_ref().map(|(_, out)| *out);
     sketch.push(Op::Project { input, parts: parts.into() });
-    sketch.finish(&outs, None).check(target, &awkward_counts(kind), rounding(target, kind))
+    sketch.finish(&outs, None).check(target, &awkward_counts(kind), SINGLE)
 }
 
 /// Few outputs of a wide input, as before a low-rank gate. One part is activated and projected again.
@@ -142,7 +172,7 @@ fn project_add(target: Target, kind: BatchKind, ty: WeightType, shape: [usize; 2
     let mut sketch = Sketch::new();
     let (input, stream) = (sketch.input(sketch.weights.lattice(shape[0])), sketch.stream(shape[1], 0.1));
     sketch.push(Op::ProjectAdd { input, matrix: sketch.weights.matrix(shape, ty), scale: 0.22, stream });
-    sketch.finish(&[stream], None).check(target, &row_counts(kind), rounding(target, kind))
+    sketch.finish(&[stream], None).check(target, &row_counts(kind), SINGLE)
 }
 
 #[derive(Clone, Copy)]
@@ -166,7 +196,7 @@ impl Groups {
         let matrix = Matrix { tensor: sketch.weights.random(&[width, rows.end], ty), rows };
         sketch.push(Op::ProjectGroups { input, matrix, groups, out });
         let passes = if lifetime == Local { awkward_counts(kind) } else { row_counts(kind) };
-        sketch.finish(&[out], None).check(target, &passes, rounding(target, kind))
+        sketch.finish(&[out], None).check(target, &passes, SINGLE)
     }
 }
 
@@ -189,7 +219,7 @@ fn norm(target: Target, kind: BatchKind, width: usize) -> Outcome {
         let width = sketch.program[input].width;
         sketch.push(Op::Norm(Normalize { input, norm: sketch.weights.norm(width), out, parts: 1, column, width }));
     }
-    sketch.finish(&[joined, alone], None).check(target, &awkward_counts(kind), rounding(target, kind))
+    sketch.finish(&[joined, alone], None).check(target, &awkward_counts(kind), SINGLE)
 }
 
 /// Each part has an input of its own and then a shared one, and so for weights. Two more norms have no weight.
@@ -209,7 +239,7 @@ fn norm_parts(target: Target, kind: BatchKind, width: usize) -> Outcome {
     for (input, norm, out, parts, column, width) in norms {
         sketch.push(Op::Norm(Normalize { input, norm, out, parts, column, width }));
     }
-    sketch.finish(&outs, None).check(target, &awkward_counts(kind), rounding(target, kind))
+    sketch.finish(&outs, None).check(target, &awkward_counts(kind), SINGLE)
 }
 
 fn norm_add(target: Target, kind: BatchKind, width: usize) -> Outcome {
@@ -228,5 +258,5 @@ fn activate(target: Target, kind: BatchKind, activation: Activation, scale: f32,
         has_up.then(|| sketch.operand_of(AWKWARD, |index, rng| coarse(rng) / if extreme(index) { 32.0 } else { 1.0 }));
     let out = sketch.program.local(AWKWARD);
     sketch.push(Op::Activate { activation, scale, gate, up, out });
-    sketch.finish(&[out], None).check(target, &awkward_counts(kind), rounding(target, kind))
+    sketch.finish(&[out], None).check(target, &awkward_counts(kind), SINGLE)
 }

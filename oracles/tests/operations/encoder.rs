@@ -1,6 +1,6 @@
 //! What images need: the operations of their encoder, rotary positions from a stream, and a batch's own embeddings.
 
-use crate::bounds::{self, EXACT, rounding};
+use crate::bounds::{self, EXACT, HALF, SINGLE};
 use crate::model::Model;
 use crate::pair::Pair;
 use crate::pass::{Pass, conversations, row_counts};
@@ -11,7 +11,7 @@ use std::ops::Range;
 use strata_gguf::WeightType;
 use strata_ops::kv::KvFormat;
 use strata_ops::*;
-use strata_oracles::{Errors, Interpreter};
+use strata_oracles::{Bound, Errors, Interpreter};
 
 pub fn add(suite: &mut Suite) {
     for width in [32, 288] {
@@ -40,13 +40,13 @@ pub fn add(suite: &mut Suite) {
 const ROWS: [usize; 3] = [132, 64, 12];
 
 /// Compares on a backend that takes only prompts, each as one chunk.
-fn check(target: Target, model: &Model, rows: &[usize]) -> Outcome {
+fn check(target: Target, model: &Model, rows: &[usize], bound: Bound) -> Outcome {
     let most = rows[0].next_multiple_of(64);
     let mut setup = Setup::with_context(KvFormat::F16, most);
     (setup.limits.chunk, setup.limits.span, setup.limits.decode_rows, setup.threads) = (most, most, 0, 2);
     let mut backend = target.open(&model.program, &setup)?;
     let mut interpreter = Interpreter::following(&model.program, setup.limits.kv, &*backend);
-    let mut errors = Errors::new(rounding(target, BatchKind::Prompt));
+    let mut errors = Errors::new(bound);
     for (slot, &rows) in rows.iter().enumerate() {
         let pass = Pass::prompt(slot, 0, rows).moved_to(0);
         at(&pass, model.feeding(&pass, |batch| backend.run(model.stage, batch)))?;
@@ -65,7 +65,7 @@ fn layer_norm(target: Target, width: usize) -> Outcome {
     let bias = weights.gains(width);
     sketch.push(Op::AddBias { buffer: stream, bias, activation: None });
     sketch.push(Op::LayerNorm { input: stream, norm, out });
-    check(target, &sketch.finish(&[stream, out], None), &ROWS)
+    check(target, &sketch.finish(&[stream, out], None), &ROWS, SINGLE)
 }
 
 /// Each alone and both together, between products that must see what they wrote.
@@ -93,7 +93,7 @@ fn add_bias(target: Target) -> Outcome {
     for (buffer, width, activation) in [(wide, 528, gelu), (in_runs, 4 * 96, gelu), (stream, 4 * 48, None)] {
         sketch.push(Op::AddBias { buffer, bias: sketch.weights.normal(&[width], 0.5), activation });
     }
-    check(target, &sketch.finish(&[wide, in_runs, stream], None), &ROWS)
+    check(target, &sketch.finish(&[wide, in_runs, stream], None), &ROWS, SINGLE)
 }
 
 /// Products whose width is no multiple of 32.
@@ -105,7 +105,7 @@ fn half_a_group(target: Target, ty: WeightType, widths: &[usize], rows: usize) -
         let matrix = sketch.weights.typed(&[width, rows], ty, &mut |_, rng| deviation * rng.normal()).into();
         sketch.push(Op::ProjectAdd { input, matrix, scale: 1.0, stream });
     }
-    check(target, &sketch.finish(&[stream], None), &ROWS)
+    check(target, &sketch.finish(&[stream], None), &ROWS, SINGLE)
 }
 
 fn project_runs(target: Target, ty: WeightType) -> Outcome {
@@ -116,7 +116,7 @@ fn project_runs(target: Target, ty: WeightType) -> Outcome {
         let matrix = sketch.weights.matrix([4 * 96, 4 * sketch.program[out].width], ty);
         sketch.push(Op::ProjectRuns { input, matrix, out });
     }
-    check(target, &sketch.finish(&outs, None), &ROWS)
+    check(target, &sketch.finish(&outs, None), &ROWS, SINGLE)
 }
 
 /// A stream of positions that have nothing to do with the cells.
@@ -132,7 +132,7 @@ fn attend_all(target: Target, heads: usize, width: usize, rows: &[usize]) -> Out
     let bias = (heads > 1).then(|| sketch.weights.normal(&[3 * heads * width], 0.3));
     let scale = 1.5 / (width as f32).sqrt();
     sketch.push(Op::AttendAll(Box::new(AttendAll { qkv, bias, heads, rope, scale, out })));
-    check(target, &sketch.finish(&[out], None), rows)
+    check(target, &sketch.finish(&[out], None), rows, if target.is_gpu() { HALF } else { SINGLE })
 }
 
 /// Ends a model, and makes its ropes turn by a stream.

@@ -1,6 +1,6 @@
 //! Experts, in every tier.
 
-use crate::bounds::{HALF, SAME_INT8, times};
+use crate::bounds::SAME_INT8;
 use crate::model::Model;
 use crate::pass::{Pass, awkward_counts, row_counts};
 use crate::sketch::Sketch;
@@ -134,7 +134,7 @@ pub fn add(suite: &mut Suite) {
         ("gelu_f16", Shape { types: [F16; 3], router: Q8_0, shared: Shared::Weighed, ..narrowed(9, 3, GELU) }),
     ];
     for (name, shape) in awkward {
-        suite.both(format!("experts::{name}"), move |target, kind| check(target, kind, shape, &awkward_counts(kind)));
+        suite.both(format!("experts::{name}"), move |target, kind| check(target, shape, &awkward_counts(kind)));
     }
     for &ty in WeightType::ALL {
         let shape = Shape { types: [ty; 3], ..SMALL };
@@ -144,7 +144,7 @@ pub fn add(suite: &mut Suite) {
             } else {
                 row_counts(kind)
             };
-            check(target, kind, shape, &passes)
+            check(target, shape, &passes)
         });
     }
 }
@@ -206,23 +206,19 @@ impl Shape {
 
 fn briefly(target: Target, kind: BatchKind, shape: Shape) -> Outcome {
     let passes = if kind == BatchKind::Prompt { vec![Pass::prompt(0, 0, 19)] } else { row_counts(kind)[..2].into() };
-    check(target, kind, shape, &passes)
+    check(target, shape, &passes)
 }
 
-/// The result is near the interpreter's, and the same in every tier. But for the GPU's prompts, it is also that of
-/// the fastest CPU kernels, and so of every backend.
-fn check(target: Target, kind: BatchKind, shape: Shape, passes: &[Pass]) -> Outcome {
+/// The result is near the interpreter's, and the same in every tier. It is also that of the fastest CPU kernels, and
+/// so of every backend.
+fn check(target: Target, shape: Shape, passes: &[Pass]) -> Outcome {
     let mut sketch = Sketch::new();
     let input = sketch.input(sketch.weights.lattice(shape.width));
     let stream = sketch.stream(shape.width, if shape.overwrite { f32::NAN } else { 0.1 });
     shape.push(&mut sketch, input, stream);
     let model = sketch.finish(&[stream], None);
 
-    let (bound, standard) = match (kind, target) {
-        (BatchKind::Prompt, Target::Cuda) => (times(2.0, HALF), target),
-        _ => (SAME_INT8, Target::fastest_cpu()),
-    };
-    let rows = model.checked_run(target, passes, bound)?;
+    let (rows, standard) = (model.checked_run(target, passes, SAME_INT8)?, Target::fastest_cpu());
     if standard != target {
         let expected = model.run(&mut *standard.open(&model.program, &Setup::default())?, passes)?;
         at(format!("against {standard}"), identical(&rows, &expected, shape.width))?;
@@ -235,6 +231,7 @@ pub fn in_every_tier(target: Target, model: &Model, passes: &[Pass], expected: &
     let table = strata_ops::experts::ExpertTable::new(&model.program);
     let (all, some, one_a_layer) = (table.total(), table.total() / 2, table.layers.len());
     let decodes = passes.iter().any(|pass| pass.kind == BatchKind::Decode);
+    let is_short = passes.iter().all(|pass| pass.tokens.len() < 20);
     let tiers: &[(usize, usize, f32)] = match target {
         Target::Cpu(_) => &[(0, one_a_layer, 1.0)],
         _ if !decodes => &[(some, all, 0.5), (0, all, 1.0), (0, one_a_layer, 0.0)],
@@ -270,6 +267,9 @@ pub fn in_every_tier(target: Target, model: &Model, passes: &[Pass], expected: &
             _ if target.is_gpu() && cpu_share == 1.0 && vram_slots == 0 => counters.cpu_experts == misses,
             _ => counters.cpu_experts <= misses,
         };
+        // The CPU takes a prompt's experts too, from pinned RAM.
+        let shares_all = target.is_gpu() && cpu_share == 1.0 && ram_slots == all && !decodes && is_short;
+        ensure(!shares_all || counters.pcie_bytes == 0, || format!("{place}: {counters:?}"))?;
         let from_disk = vram_slots > 0 || ram_slots == all || counters.disk_bytes > 0;
         ensure(on_cpu && from_disk && (counters.lookups > 0) == decodes, || format!("{place}: {counters:?}"))?;
     }

@@ -8,7 +8,8 @@ use crate::target::{Setup, Target};
 use crate::{Outcome, Suite, at, ensure};
 use std::ops::Range;
 use strata_gguf::WeightType::{self, *};
-use strata_gguf::random_blocks;
+use strata_gguf::{Rng, random_blocks};
+use strata_ops::sift::{Change, Draw, Sieve, TILE};
 use strata_ops::*;
 use strata_oracles::{Errors, Interpreter};
 
@@ -25,6 +26,7 @@ pub fn add(suite: &mut Suite) {
     }
     suite.add("head::capped", |target| variant(target, F32, |head| head.cap = Some(5.0)));
     suite.add("head::ties", ties);
+    suite.add("head::sift", sift);
     suite.add("head::nan", |target| not_finite(target, f32::NAN));
     suite.add("head::infinity", |target| not_finite(target, f32::INFINITY));
 }
@@ -112,4 +114,40 @@ fn not_finite(target: Target, weight: f32) -> Outcome {
         ensure(right, || format!("a weight of {weight} gave the logit {logit} and {choice:?}"))?;
     }
     Ok(())
+}
+
+/// A backend's pass over a row gives what the host's does. Only a draw that falls on an edge may differ.
+fn sift(target: Target) -> Outcome {
+    const TOKENS: u32 = 2 * TILE as u32 + 1003;
+    let model = model(Q8_0, TOKENS as usize, |bytes| {
+        bytes.copy_within(..100 * Q8_0.row_bytes(WIDTH), 5000 * Q8_0.row_bytes(WIDTH))
+    });
+    let (mut backend, mut rng) = (target.open(&model.program, &Setup::default())?, Rng::new(1));
+    backend.run(model.stage, &Pass::decode(&[(0, 0, 3)]).batch())?;
+    backend.head(0..3)?;
+    let (logits, mut on_edges) = (backend.logits(2)?, 0);
+    for case in 0..60 {
+        let change =
+            |token| Change { token, bias: [3.0, f32::NEG_INFINITY][token as usize % 2], divisor: 1.5, penalty: 0.25 };
+        let changes: Vec<_> = (0..TOKENS).filter(|_| rng.below(90) < case % 3 * 7).map(change).collect();
+        let mask: Vec<_> = (0..[0, 1, 200, 400][case % 4]).map(|_| rng.next_u64() as u32).collect();
+        let (probe, shares) = (rng.below(TOKENS as usize) as u32, [(); 2].map(|()| rng.below(1000) as f64 / 1000.0));
+        let sieve = Sieve {
+            changes: &changes,
+            mask: (case % 5 < 2).then_some(&mask),
+            above: (case % 7 < 2).then(|| (probe % 100, logits[probe as usize % 100])),
+            count: [0, 1, 20, 128, 300][rng.below(5)],
+            draw: [None, Some(0.7), Some(1e-40), Some(5.0)][rng.below(4)]
+                .map(|temperature| Draw { temperature, shares }),
+            probe,
+        };
+        let (found, expected) = (backend.sift(2, &sieve)?, sieve.row(&logits));
+        let weighs_alike = found.log_mass == expected.log_mass || (found.log_mass - expected.log_mass).abs() < 2e-6;
+        let is_right = found.best == expected.best && found.probed == expected.probed && weighs_alike;
+        ensure(is_right && found.drawn.is_some() == expected.drawn.is_some(), || {
+            format!("case {case}: {found:?}, not {expected:?}")
+        })?;
+        on_edges += usize::from(found.drawn != expected.drawn);
+    }
+    ensure(on_edges < 2, || format!("{on_edges} draws differ"))
 }

@@ -20,6 +20,7 @@ pub fn add(suite: &mut Suite) {
     let mut tests: Vec<(&str, Test, &[KvFormat])> = vec![
         ("window", window, &[KvFormat::F16, KvFormat::K8V4]),
         ("chunk", chunk, &[KvFormat::F16, KvFormat::K8V4]),
+        ("kind", kind, &KvFormat::ALL),
         ("restored", |rig| restored(rig, |_| ()), &KvFormat::ALL),
         ("taken_back", taken_back, &[KvFormat::F16]),
         ("afresh", afresh, &[KvFormat::F16]),
@@ -39,7 +40,7 @@ pub fn add(suite: &mut Suite) {
             (Target::PORTABLE, "hybrid") => (true, &tests[..1]),
             (Target::PORTABLE, _) => (false, &tests[..0]),
             (_, "hybrid") => (true, &tests[..]),
-            _ => (false, &tests[..2]),
+            _ => (false, &tests[..3]),
         };
         if whole {
             suite.both(format!("model::{program}"), move |target, kind| near_the_interpreter(target, kind, build));
@@ -94,7 +95,7 @@ impl Rig {
         let mut backend = self.open(change)?;
         let mut values = self.model.run(&mut *backend, passes)?;
         let rows = passes[passes.len() - 1].tokens.len();
-        backend.head(0..rows.min(MAX_DECODE_ROWS))?;
+        backend.head(rows.saturating_sub(MAX_DECODE_ROWS)..rows)?;
         values.extend(backend.logits(rows - 1)?);
         Ok(values)
     }
@@ -128,7 +129,14 @@ fn chunk(rig: &Rig) -> Outcome {
     };
     let expected = run(256, 256, &[0, 195])?;
     at("chunks of 64 in one span", same(&run(64, 256, &[0, 195])?, &expected))?;
-    at("three batches", same(&run(128, 128, &[0, 64, 192, 195])?, &expected))
+    at("cut anywhere", same(&run(128, 128, &[0, 1, 37, 150, 195])?, &expected))
+}
+
+/// A row has the same bits whether it is read or decoded.
+fn kind(rig: &Rig) -> Outcome {
+    const ROWS: usize = 150;
+    let decodes: Vec<_> = (0..ROWS).step_by(6).map(|start| Pass::decode(&[(0, start, 6)])).collect();
+    same(&rig.run(|_| (), &[Pass::prompt(0, 0, ROWS)])?, &rig.run(|_| (), &decodes)?)
 }
 
 fn window(rig: &Rig) -> Outcome {

@@ -1,6 +1,6 @@
 //! ReadStreams, WriteStreams and Recall.
 
-use crate::bounds::{SINGLE, rounding};
+use crate::bounds::SINGLE;
 use crate::pass::{awkward_counts, row_counts};
 use crate::sketch::Sketch;
 use crate::target::Target;
@@ -50,7 +50,7 @@ fn read(target: Target, kind: BatchKind, width: usize) -> Outcome {
             outs.push(out);
         }
     }
-    sketch.finish(&outs, None).check(target, &awkward_counts(kind), rounding(target, kind))
+    sketch.finish(&outs, None).check(target, &awkward_counts(kind), SINGLE)
 }
 
 fn write(target: Target, kind: BatchKind, width: usize, sinkhorn: Option<Sinkhorn>) -> Outcome {
@@ -79,5 +79,5 @@ fn recall(target: Target, kind: BatchKind, width: usize) -> Outcome {
     let (value, out) = (sketch.operand(width), sketch.program.local(STREAMS * width));
     let streams = sketch.stream(STREAMS * width, 0.3);
     sketch.push(Op::Recall(Recall { keys, queries, value, out, streams }));
-    sketch.finish(&[out, streams], None).check(target, &awkward_counts(kind), rounding(target, kind))
+    sketch.finish(&[out, streams], None).check(target, &awkward_counts(kind), SINGLE)
 }

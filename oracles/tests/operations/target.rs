@@ -90,8 +90,14 @@ impl Default for Setup {
 impl Target {
     pub const PORTABLE: Self = Self::Cpu(Isa::Portable);
 
-    pub const ALL: [Self; 5] =
-        [Self::Cuda, Self::TestDevice, Self::PORTABLE, Self::Cpu(Isa::Avx2), Self::Cpu(Isa::Avx512)];
+    pub const ALL: [Self; 6] = [
+        Self::Cuda,
+        Self::TestDevice,
+        Self::PORTABLE,
+        Self::Cpu(Isa::Avx2),
+        Self::Cpu(Isa::AvxVnni),
+        Self::Cpu(Isa::Avx512),
+    ];
 
     pub fn fastest_cpu() -> Self {
         Isa::available().pop().map_or(Self::PORTABLE, Self::Cpu)
@@ -111,7 +117,11 @@ impl Target {
         let is_hybrid =
             test.starts_with("model::hybrid") || test.starts_with("invariance::hybrid") && test.ends_with("::f16");
         match self {
-            Self::TestDevice => is_hybrid || test == "refusals" || test.starts_with("desktop"),
+            Self::TestDevice => is_hybrid || ["refusals", "head::sift"].contains(&test) || test.starts_with("desktop"),
+            // It is AVX2 but for the products.
+            Self::Cpu(Isa::AvxVnni) if !self.is_foremost() => {
+                ["project", "experts"].iter().any(|name| test.starts_with(name))
+            }
             // Without an FMA instruction the large shapes take minutes.
             Self::PORTABLE if test.contains("::real") => false,
             _ => !test.starts_with("desktop"),

@@ -1,10 +1,11 @@
 //! The positions in a prompt at which checkpoints are saved.
 //!
 //! A checkpoint costs a copy of the state, and one more batch unless a batch ends there anyway. So they are kept as far
-//! apart as the tokens that could be read in that time.
+//! apart as the tokens that could be read in that time. Only the end of the last message may be closer, since the next
+//! turn starts there and the batch after it is tiny.
 
 use super::Start;
-use super::history::align;
+use strata_ops::kv::PAGE_CELLS;
 
 /// The positions at which to save the state while a prompt of `length` is read in batches of `span`, ascending.
 pub(crate) fn checkpoint_positions(
@@ -15,24 +16,27 @@ pub(crate) fn checkpoint_positions(
     spacing: usize,
 ) -> Vec<usize> {
     let mut positions: Vec<usize> = Vec::new();
-    let mut add = |position: usize| {
-        let position = align(position.min(length - 1));
+    let mut add = |position: usize, spacing: usize| {
+        let position = position.min(length - 1);
         let apart = positions.iter().chain([&start.last_checkpoint]).all(|other| other.abs_diff(position) >= spacing);
         if position >= start.position && apart {
             positions.push(position);
         }
     };
-    // Where this prompt parted from an earlier one, the next is likely to part too.
-    add(start.shared);
-    // The last message stays in the next turn, the one before it stays in an edit, and the first is often shared.
     let mut boundaries = boundaries.to_vec();
     boundaries.sort_unstable();
-    let last_two = boundaries.iter().rev().take(2);
-    last_two.chain([&length]).chain(boundaries.first()).for_each(|&position| add(position));
+    // Where this prompt parted from an earlier one, the next is likely to part too.
+    add(start.shared, spacing);
+    if let Some(&last) = boundaries.last() {
+        add(last, spacing.min(PAGE_CELLS.max(length.saturating_sub(last))));
+    }
+    // The message before the last stays in an edit, and the first is often shared.
+    let before = boundaries.iter().nth_back(1);
+    before.into_iter().chain([&length]).chain(boundaries.first()).for_each(|&position| add(position, spacing));
     // An edit is read from about twice its distance from the end.
     let mut distance = span.max(spacing);
     while distance < length {
-        add((length - distance) / span * span);
+        add(start.position + (length - distance).saturating_sub(start.position) / span * span, spacing);
         distance *= 2;
     }
     positions.sort_unstable();
@@ -46,12 +50,12 @@ mod tests {
     #[test]
     fn checkpoints_are_few_and_thicken_toward_the_end() {
         let fresh = Start { slot: 0, position: 0, prompt: 0, shared: 0, last_checkpoint: 0 };
-        assert_eq!(checkpoint_positions(&fresh, 4096, &[], 4096, 64), [4032]);
+        assert_eq!(checkpoint_positions(&fresh, 4096, &[], 4096, 64), [4095]);
         assert_eq!(checkpoint_positions(&fresh, 64, &[10, usize::MAX], 4096, 64), [0; 0]);
-        assert_eq!(checkpoint_positions(&fresh, 1000, &[200, 300, 500, 990], 4096, 64), [192, 448, 960]);
-        assert_eq!(checkpoint_positions(&fresh, 65536, &[], 4096, 64), [32768, 49152, 57344, 61440, 65472]);
+        assert_eq!(checkpoint_positions(&fresh, 1000, &[200, 300, 500, 990], 4096, 64), [200, 500, 990]);
+        assert_eq!(checkpoint_positions(&fresh, 65536, &[], 4096, 64), [32768, 49152, 57344, 61440, 65535]);
         let turn = Start { slot: 0, position: 16384, prompt: 0, shared: 16400, last_checkpoint: 16384 };
-        assert_eq!(checkpoint_positions(&turn, 16600, &[100, 16590], 32768, 1024), [0; 0]);
-        assert_eq!(checkpoint_positions(&turn, 16600, &[100, 16590], 4096, 64), [16576]);
+        assert_eq!(checkpoint_positions(&turn, 16600, &[100, 16590], 32768, 1024), [16590]);
+        assert_eq!(checkpoint_positions(&turn, 16600, &[], 32768, 1024), [0; 0]);
     }
 }

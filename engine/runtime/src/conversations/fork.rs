@@ -1,6 +1,5 @@
 //! Copying the start of a prompt from a slot that is still answering, as the several answers to one prompt need.
 
-use super::history::align;
 use super::{Conversations, Start};
 use crate::Result;
 use strata_ops::Backend;
@@ -19,11 +18,11 @@ impl Conversations {
         shared: usize,
     ) -> Result<Start> {
         let checkpoint = self.slots[donor].checkpoints.iter().rfind(|saved| saved.position <= shared).cloned();
-        let position = if self.stateful { checkpoint.as_ref().map_or(0, |it| it.position) } else { align(shared) };
+        let position = if self.stateful { checkpoint.as_ref().map_or(0, |it| it.position) } else { shared };
         if position <= start.position {
             return Ok(start);
         }
-        let (pages, mut bytes) = (start.position / PAGE_CELLS..position / PAGE_CELLS, Vec::new());
+        let (pages, mut bytes) = (start.position / PAGE_CELLS..position.div_ceil(PAGE_CELLS), Vec::new());
         for first in pages.clone().step_by(PAGES_AT_ONCE) {
             bytes.resize(PAGES_AT_ONCE.min(pages.end - first) * self.page_bytes, 0);
             backend.save_pages(donor, first, &mut bytes)?;

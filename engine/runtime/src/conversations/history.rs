@@ -19,11 +19,6 @@ pub(super) struct Checkpoint {
     pub(super) state: Arc<Vec<u8>>,
 }
 
-/// The start of the page that holds `position`.
-pub(super) fn align(position: usize) -> usize {
-    position - position % PAGE_CELLS
-}
-
 impl History {
     pub(super) fn shared(&self, prompt: &[Token]) -> usize {
         self.tokens.iter().zip(prompt).take_while(|(ours, theirs)| ours == theirs).count()
@@ -34,14 +29,9 @@ impl History {
     }
 
     /// Where reading `prompt` can start. A model with recurrent state can start only at one of its `states`.
-    ///
-    /// Within the last prompt the start is a multiple of 64, which gives the same bits as reading from 0. Decoded
-    /// tokens differ a little from read ones anyway, so among them any start will do.
     pub(super) fn resume(&self, prompt: &[Token], states: Option<impl Iterator<Item = usize>>) -> usize {
         let most = self.shared(prompt).min(prompt.len() - 1);
-        let most = if most > self.prompt { most } else { align(most) };
-        let usable = |&position: &usize| position <= most && (position > self.prompt || position == align(position));
-        states.map_or(most, |states| states.filter(usable).max().unwrap_or(0))
+        states.map_or(most, |states| states.filter(|&position| position <= most).max().unwrap_or(0))
     }
 
     /// The start that a next turn or an edit of this conversation has.

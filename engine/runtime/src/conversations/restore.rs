@@ -185,7 +185,7 @@ impl Conversations {
     fn trim_to(&mut self, start: Start) -> Start {
         let slot = &mut self.slots[start.slot];
         slot.history = History::default();
-        slot.checkpoints.retain(|saved| saved.position <= start.position && saved.position % PAGE_CELLS == 0);
+        slot.checkpoints.retain(|saved| saved.position <= start.position);
         let last_checkpoint = slot.checkpoints.last().map_or(0, |checkpoint| checkpoint.position);
         self.trim();
         Start { prompt: start.prompt.min(start.position), last_checkpoint, ..start }

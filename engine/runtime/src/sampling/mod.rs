@@ -1,9 +1,8 @@
 //! Choosing a token from a row of logits.
 
-mod row;
+mod penalties;
 mod sampler;
 
-pub(crate) use self::row::log_probabilities;
 pub(crate) use self::sampler::Sampler;
 use crate::error::refuse;
 use crate::{Result, Token};

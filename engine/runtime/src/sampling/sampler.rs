@@ -1,123 +1,97 @@
 //! The choices of one request.
 
-use super::row::{self, Scored};
+use super::penalties::Penalties;
 use crate::{Sampling, Token};
 use std::hash::{BuildHasher, RandomState};
 use strata_gguf::Rng;
+use strata_ops::Result;
+use strata_ops::sift::{Draw, Scored, Sieve, Sifted, allows, draw, weight};
+
+/// One pass over the row in hand.
+type Sift<'a> = &'a mut dyn FnMut(&Sieve) -> Result<Sifted>;
 
 /// A choice depends on the seed, the position, the tokens before and the logits, and on nothing else. So a row that
 /// was verified as a draft gives the token that it would have given alone, and drafts leave the distribution as it is.
 pub(crate) struct Sampler {
     sampling: Sampling,
-    /// The tokens before the reply.
-    prompt: usize,
+    penalties: Penalties,
     rng: Rng,
 }
 
-impl Sampler {
-    pub(crate) fn new(sampling: Sampling, prompt: usize) -> Self {
-        Self { rng: Rng::new(sampling.seed.unwrap_or_else(|| RandomState::new().hash_one(()))), sampling, prompt }
-    }
-
-    /// Whether the row's `best` token is certain to be chosen, so that its logits need not be fetched.
-    pub(crate) fn takes(&self, best: Token, history: &[Token], mask: Option<&[u32]>) -> bool {
-        let s = &self.sampling;
-        let only_lowers = s.repeat_penalty >= 1.0 && s.presence_penalty >= 0.0 && s.frequency_penalty >= 0.0;
-        self.is_greedy()
-            && mask.is_none_or(|mask| allows(mask, best as usize))
-            && s.logit_bias.iter().all(|&(token, bias)| token != best && bias <= 0.0)
-            && only_lowers
-            && !self.penalized(history).iter().any(|tokens| tokens.contains(&best))
-    }
-
-    /// The token that follows `history`, or `None` if the mask and the biases allow none.
-    pub(crate) fn choose(&self, logits: &mut [f32], history: &[Token], mask: Option<&[u32]>) -> Option<Token> {
-        self.adjust(logits, history, mask);
-        let Sampling { temperature, top_k, top_p, min_p, .. } = self.sampling;
-        let top = row::best(logits, top_k.filter(|_| !self.is_greedy()).unwrap_or(1), f32::MIN);
-        let &(best, largest) = top.first()?;
-        if self.is_greedy() {
-            return Some(best);
-        }
-        let share = (self.rng.fork(history.len() as u64).next_u64() >> 11) as f64 / (1u64 << 53) as f64;
-        if top_k.is_none() && top_p == 1.0 && min_p == 0.0 {
-            return Some(row::draw_from_all(logits, largest, temperature, share));
-        }
-        let kept = self.candidates(logits, top);
-        let weights: Vec<f64> =
-            kept.iter().map(|&(_, logit)| row::weight(logit, largest, temperature).into()).collect();
-        Some(kept[row::draw(&weights, share).0].0)
-    }
-
-    fn is_greedy(&self) -> bool {
-        self.sampling.temperature == 0.0 || self.sampling.top_k == Some(1)
-    }
-
-    /// The tokens that the repeat penalty looks at, and those that presence and frequency count.
-    fn penalized<'a>(&self, history: &'a [Token]) -> [&'a [Token]; 2] {
-        let s = &self.sampling;
-        let counted = s.reply_window.map_or(s.penalty_window, |window| window.min(history.len() - self.prompt));
-        [
-            (s.repeat_penalty != 1.0, s.penalty_window),
-            (s.presence_penalty != 0.0 || s.frequency_penalty != 0.0, counted),
-        ]
-        .map(|(on, window)| &history[history.len().saturating_sub(if on { window } else { 0 })..])
-    }
-
-    fn adjust(&self, logits: &mut [f32], history: &[Token], mask: Option<&[u32]>) {
-        let s = &self.sampling;
-        for &(token, bias) in &s.logit_bias {
-            logits[token as usize] += bias;
-        }
-        let [mut repeated, mut counted] = self.penalized(history).map(<[Token]>::to_vec);
-        repeated.sort_unstable();
-        repeated.dedup();
-        for token in repeated {
-            let logit = &mut logits[token as usize];
-            *logit = if *logit > 0.0 { *logit / s.repeat_penalty } else { *logit * s.repeat_penalty };
-        }
-        counted.sort_unstable();
-        for run in counted.chunk_by(|a, b| a == b) {
-            logits[run[0] as usize] -= s.presence_penalty + s.frequency_penalty * run.len() as f32;
-        }
-        let Some(mask) = mask else { return };
-        for (block, word) in logits.chunks_mut(32).zip(mask.iter().chain(std::iter::repeat(&0))) {
-            for (bit, logit) in block.iter_mut().enumerate() {
-                *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
-            }
-        }
-    }
-
-    /// What top-p and min-p leave, the best first. `kept` is what top-k left, or without it the best token alone.
-    fn candidates(&self, logits: &[f32], mut kept: Vec<Scored>) -> Vec<Scored> {
-        let Sampling { top_k, top_p, min_p, .. } = self.sampling;
-        let largest = kept[0].1;
-        let floor = largest + min_p.ln();
-        let weight = |&(_, logit): &Scored| f64::from(row::weight(logit, largest, 1.0));
-        let wanted = match top_k {
-            _ if top_p == 1.0 => f64::INFINITY,
-            Some(_) => f64::from(top_p) * kept.iter().map(weight).sum::<f64>(),
-            None => f64::from(top_p) * row::total_weight(logits, largest),
-        };
-        // The nucleus is nearly always small, so the row is sorted only as far as it must be.
-        let mut count = 1;
-        while top_k.is_none() && kept.len() == count && kept.iter().map(weight).sum::<f64>() < wanted {
-            count *= 64;
-            kept = row::best(logits, count, floor);
-        }
-        let mut sum = 0.0;
-        let last = kept.iter().position(|scored| {
-            sum += weight(scored);
-            sum >= wanted
-        });
-        kept.truncate(last.map_or(kept.len(), |last| last + 1));
-        kept.retain(|&(_, logit)| logit >= floor);
-        kept
-    }
+fn share(rng: &mut Rng) -> f64 {
+    (rng.next_u64() >> 11) as f64 / (1u64 << 53) as f64
 }
 
-fn allows(mask: &[u32], token: usize) -> bool {
-    mask.get(token / 32).is_some_and(|word| word >> (token % 32) & 1 == 1)
+impl Sampler {
+    /// `prompt` counts the tokens before the reply.
+    pub(crate) fn new(sampling: Sampling, prompt: usize) -> Self {
+        let rng = Rng::new(sampling.seed.unwrap_or_else(|| RandomState::new().hash_one(())));
+        Self { rng, penalties: Penalties::new(&sampling, prompt), sampling }
+    }
+
+    /// The token that follows `history`, which only grows, or `None` if the mask and the biases allow none. `best` has
+    /// the row's largest logit.
+    pub(crate) fn choose(
+        &mut self,
+        sift: Sift,
+        best: Token,
+        history: &[Token],
+        mask: Option<&[u32]>,
+    ) -> Result<Option<Token>> {
+        self.penalties.follow(&self.sampling, history);
+        let top_k = if self.sampling.temperature == 0.0 { Some(1) } else { self.sampling.top_k };
+        if top_k == Some(1) && self.penalties.spare(best) && mask.is_none_or(|mask| allows(mask, best)) {
+            return Ok(Some(best));
+        }
+        let (changes, mut rng) = (self.penalties.changes(&self.sampling), self.rng.fork(history.len() as u64));
+        let sieve = Sieve { changes: &changes, mask, count: top_k.unwrap_or(1), ..Sieve::default() };
+        match top_k {
+            Some(_) => Ok(self.among(sift(&sieve)?.best, share(&mut rng))),
+            None => self.among_all(sift, sieve, rng),
+        }
+    }
+
+    /// Draws from what top-p and min-p leave of some tokens, which come in order.
+    fn among(&self, mut kept: Vec<Scored>, share: f64) -> Option<Token> {
+        let (Sampling { temperature, top_p, min_p, .. }, &(best, largest)) = (&self.sampling, kept.first()?);
+        let weights = |kept: &[Scored], temperature| -> Vec<f64> {
+            kept.iter().map(|&(_, logit)| weight(logit, largest, temperature).into()).collect()
+        };
+        let plain = weights(&kept, 1.0);
+        let mut wanted = if *top_p == 1.0 { f64::INFINITY } else { f64::from(*top_p) * plain.iter().sum::<f64>() };
+        let last = plain.iter().position(|weight| {
+            wanted -= weight;
+            wanted <= 0.0
+        });
+        kept.truncate(last.map_or(kept.len(), |last| last + 1));
+        kept.retain(|&(_, logit)| logit >= largest + min_p.ln());
+        Some(if kept.len() < 2 { best } else { kept[draw(&weights(&kept, *temperature), share)].0 })
+    }
+
+    /// Without top-k, nothing is sorted. A token is drawn from all, and kept if the better ones fall short of top-p.
+    /// The pass that weighs those also draws one of them, which is the next to be tried.
+    fn among_all(&self, sift: Sift, sieve: Sieve, mut rng: Rng) -> Result<Option<Token>> {
+        let Sampling { temperature, top_p, min_p, .. } = self.sampling;
+        let mut pass = |above| {
+            let draw = Some(Draw { temperature, shares: [share(&mut rng), share(&mut rng)] });
+            sift(&Sieve { above, draw, ..sieve })
+        };
+        let all = pass(None)?;
+        let Some(&best) = all.best.first() else { return Ok(None) };
+        let (floor, mut drawn) = (best.1 + min_p.ln(), all.drawn);
+        while let Some(tried) = drawn.filter(|&tried| tried != best) {
+            let is_likely = tried.1 >= floor;
+            if is_likely && top_p == 1.0 {
+                return Ok(Some(tried.0));
+            }
+            let better = pass(Some(if is_likely { tried } else { (Token::MAX, floor) }))?;
+            if is_likely && (better.log_mass - all.log_mass).exp() < f64::from(top_p) {
+                return Ok(Some(tried.0));
+            }
+            drawn = better.drawn;
+        }
+        Ok(Some(best.0))
+    }
 }
 
 #[cfg(test)]
@@ -126,15 +100,20 @@ mod tests {
 
     const PROBABILITIES: [f32; 5] = [0.1, 0.4, 0.05, 0.3, 0.15];
 
-    /// How often each of five tokens, far apart in the row, is drawn over many positions.
+    fn choose(sampler: &mut Sampler, logits: &[f32], history: &[Token], mask: Option<&[u32]>) -> Option<Token> {
+        let best = Sieve { count: 1, ..Sieve::default() }.row(logits).best[0].0;
+        sampler.choose(&mut |sieve| Ok(sieve.row(logits)), best, history, mask).unwrap()
+    }
+
+    /// How often each of five tokens, in two tiles of a row, is drawn over many positions.
     fn frequencies(sampling: Sampling) -> [f32; 5] {
-        const DRAWS: usize = 8000;
-        let sampler = Sampler::new(Sampling { seed: Some(1), ..sampling }, 0);
-        let (history, mut counts) = (vec![0; DRAWS], [0.0; 5]);
+        const DRAWS: usize = 5000;
+        const APART: usize = 1025;
+        let mut sampler = Sampler::new(Sampling { seed: Some(1), ..sampling }, 0);
+        let (history, mut counts, mut logits) = (vec![0; DRAWS], [0.0; 5], [-60.0; 4 * APART + 1]);
+        logits.iter_mut().step_by(APART).zip(PROBABILITIES).for_each(|(logit, p)| *logit = p.ln() + 3.0);
         for position in 0..DRAWS {
-            let mut logits = [-60.0; 100];
-            logits.iter_mut().step_by(20).zip(PROBABILITIES).for_each(|(logit, p)| *logit = p.ln() + 3.0);
-            counts[sampler.choose(&mut logits, &history[..position], None).unwrap() as usize / 20] += 1.0;
+            counts[choose(&mut sampler, &logits, &history[..position], None).unwrap() as usize / APART] += 1.0;
         }
         counts.map(|count| count / DRAWS as f32)
     }
@@ -149,8 +128,10 @@ mod tests {
             (Sampling { top_p: 0.8, ..warm.clone() }, [0.0, 0.4, 0.0, 0.3, 0.15]),
             (Sampling { top_k: Some(3), top_p: 0.8, ..warm.clone() }, [0.0, 0.4, 0.0, 0.3, 0.0]),
             (Sampling { min_p: 0.2, temperature: 0.5, ..warm.clone() }, [0.01, 0.16, 0.0, 0.09, 0.0225]),
+            (Sampling { top_p: 0.8, temperature: 2.0, ..warm.clone() }, [0.0, 0.632, 0.0, 0.548, 0.387]),
+            (Sampling { top_p: 0.9, min_p: 0.5, ..warm.clone() }, [0.0, 0.4, 0.0, 0.3, 0.0]),
             (Sampling { top_p: 0.0, ..warm.clone() }, [0.0, 1.0, 0.0, 0.0, 0.0]),
-            (Sampling { logit_bias: vec![(20, f32::NEG_INFINITY)], ..warm }, [0.1, 0.0, 0.05, 0.3, 0.15]),
+            (Sampling { logit_bias: vec![(1025, f32::NEG_INFINITY)], ..warm }, [0.1, 0.0, 0.05, 0.3, 0.15]),
         ];
         for (sampling, weights) in cases {
             let (found, sum) = (frequencies(sampling.clone()), weights.iter().sum::<f32>());
@@ -163,17 +144,16 @@ mod tests {
 
     #[test]
     fn a_wide_nucleus_is_found_whole() {
-        let sampler = Sampler::new(Sampling { temperature: 1.0, top_p: 0.5, ..Sampling::default() }, 0);
-        assert_eq!(sampler.candidates(&[0.0; 3000], vec![(0, 0.0)]).len(), 1500);
+        let mut sampler =
+            Sampler::new(Sampling { temperature: 1.0, top_p: 0.5, seed: Some(1), ..Sampling::default() }, 0);
+        let drawn = (0..400).filter_map(|position| choose(&mut sampler, &[0.0; 3000], &[0; 400][..position], None));
+        assert!((1480..1500).contains(&drawn.max().unwrap()));
     }
 
     #[test]
     fn penalties_and_masks_move_a_greedy_choice() {
         let choose = |sampling: Sampling, history: &[Token], mask: Option<&[u32]>| {
-            let sampler = Sampler::new(sampling, 1);
-            let token = sampler.choose(&mut [2.0, 1.5, 1.0], history, mask);
-            assert!(!sampler.takes(0, history, mask) || token == Some(0));
-            token
+            choose(&mut Sampler::new(sampling, 1), &[2.0, 1.5, 1.0], history, mask)
         };
         let plain = Sampling::default;
         assert_eq!(choose(plain(), &[0], None), Some(0));

@@ -7,13 +7,7 @@ use crate::drafts::Pacer;
 use crate::images::Images;
 use crate::{Finish, Result, Token};
 use std::ops::{ControlFlow, Range};
-use strata_ops::kv::PAGE_CELLS;
 use strata_ops::{BatchKind, Segment};
-
-/// Where a batch of at most `rows` that starts at `start` ends: at `goal`, or at a multiple of 64 before it.
-fn batch_end(start: usize, goal: usize, rows: usize) -> usize {
-    if goal - start <= rows { goal } else { (start + rows) / PAGE_CELLS * PAGE_CELLS }
-}
 
 impl Scheduler {
     /// Reads one batch for the request that has waited longest for one. A checkpoint takes RAM, so it waits until the
@@ -43,7 +37,7 @@ impl Scheduler {
         let rows = if task.request.prompt_logprobs.is_some() { limits.chunk } else { rows };
         let rows = self.encoder.as_ref().map_or(rows, |encoder| rows.min(task.images.reach(active.held, encoder)));
         let length = task.summary.prompt_tokens;
-        let range = active.held..batch_end(active.held, active.checkpoints.front().copied().unwrap_or(length), rows);
+        let range = active.held..active.checkpoints.front().copied().unwrap_or(length).min(active.held + rows);
         if let Some(encoder) = &mut self.encoder {
             task.images.prepare(&range, encoder)?;
         }
@@ -105,7 +99,7 @@ impl Scheduler {
             let mut start = 0;
             while start < tokens.len() {
                 let (kind, end) = if start < prompt {
-                    (BatchKind::Prompt, batch_end(start, prompt, span))
+                    (BatchKind::Prompt, prompt.min(start + span))
                 } else {
                     (BatchKind::Decode, start + 1)
                 };

@@ -58,7 +58,7 @@ impl Scheduler {
             let choices = self.head(first - batch.start..end.min(first + rows) - batch.start)?;
             for (position, choice) in (first..).zip(choices) {
                 check_finite(choice, position)?;
-                scores.push(scored(tokens[position + 1], &self.backend.logits(position - batch.start)?, alternatives));
+                scores.push(scored(&mut *self.backend, position - batch.start, tokens[position + 1], alternatives)?);
             }
         }
         if batch.end == tokens.len() && task.request.cache_prompt {

@@ -3,13 +3,13 @@
 use crate::drafts::Lookup;
 use crate::images::Images;
 use crate::sampling::Sampler;
-use crate::sampling::log_probabilities;
 use crate::{Error, Event, Finish, Generated, Request, Result, Summary, Token, hash};
 use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
+use strata_ops::sift::{Draw, Sieve};
 use strata_ops::{Backend, Choice};
 
 pub(crate) type Sink = Box<dyn FnMut(Event) -> ControlFlow<()> + Send>;
@@ -146,18 +146,12 @@ impl Task {
         check_finite(choice, tokens.len() - 1)?;
         let broken = |cause| Error::Failed(format!("the request's constraint failed: {cause}"));
         let mask = constraint.as_mut().map(|constraint| constraint.mask()).transpose().map_err(broken)?.flatten();
-        let reported = (logprobs.is_some() || *digests).then(|| backend.logits(row)).transpose()?;
-        let id = if self.sampler.takes(choice.token, tokens, mask) {
-            choice.token
-        } else {
-            let mut logits = reported.clone().map_or_else(|| backend.logits(row), Ok)?;
-            let none = || Error::Refused("the request's constraint and logit_bias allow no token".into());
-            self.sampler.choose(&mut logits, tokens, mask).ok_or_else(none)?
-        };
+        let id = self.sampler.choose(&mut |sieve| backend.sift(row, sieve), choice.token, tokens, mask)?;
+        let id = id.ok_or_else(|| Error::Refused("the request's constraint and logit_bias allow no token".into()))?;
         constraint.as_mut().map(|constraint| constraint.accept(id)).transpose().map_err(broken)?;
 
-        let digest = reported.as_deref().filter(|_| *digests).map(hash::of_floats);
-        let scored = reported.zip(*logprobs).map(|(logits, alternatives)| scored(id, &logits, alternatives));
+        let digest = digests.then(|| backend.logits(row)).transpose()?.as_deref().map(hash::of_floats);
+        let scored = logprobs.map(|alternatives| scored(backend, row, id, alternatives)).transpose()?;
         let (logprob, top) = scored.map(|token| (token.logprob, token.top)).unwrap_or_default();
         Ok(Generated { id, logprob, top, digest, seconds: self.age() })
     }
@@ -170,9 +164,11 @@ pub(super) struct Ends<'a> {
     pub(super) context: usize,
 }
 
-/// A token with its log-probability in a row of logits, and the likeliest `alternatives`.
-pub(super) fn scored(id: Token, logits: &[f32], alternatives: usize) -> Generated {
-    let (top, offset) = log_probabilities(logits, alternatives);
-    let logprob = Some((f64::from(logits[id as usize]) - offset) as f32);
-    Generated { id, logprob, top, digest: None, seconds: 0.0 }
+/// A token with its log-probability in a row of the last head, and the likeliest `alternatives`.
+pub(super) fn scored(backend: &mut dyn Backend, row: usize, id: Token, alternatives: usize) -> Result<Generated> {
+    let draw = Some(Draw { temperature: 1.0, shares: [0.0; 2] });
+    let sifted = backend.sift(row, &Sieve { count: alternatives, draw, probe: id, ..Sieve::default() })?;
+    let logprob = |logit: f32| (f64::from(logit) - sifted.log_mass) as f32;
+    let top = sifted.best.iter().map(|&(token, logit)| (token, logprob(logit))).collect();
+    Ok(Generated { id, logprob: Some(logprob(sifted.probed)), top, digest: None, seconds: 0.0 })
 }

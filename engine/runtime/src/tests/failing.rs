@@ -2,7 +2,7 @@
 
 use crate::{Device, Engine, Error, Options, Request};
 use std::ops::Range;
-use strata_ops::{Backend, Batch, BatchKind, Buffer, Choice, ExpertCounters, OpTime, Result, Roundings, StageId, Tap};
+use strata_ops::{Backend, Batch, Buffer, Choice, ExpertCounters, OpTime, Result, Roundings, StageId, Tap};
 
 /// Fails every batch. Its next `failures` waits fail too, and with more than one so does every other call.
 struct Faulty {
@@ -31,7 +31,7 @@ impl Backend for Faulty {
     fn trace(&mut self, _: StageId, _: &Batch, _: Tap) -> Result<()> {
         fault()
     }
-    fn roundings(&self, _: BatchKind) -> Roundings {
+    fn roundings(&self) -> Roundings {
         Roundings::default()
     }
     fn head(&mut self, _: Range<usize>) -> Result<Vec<Choice>> {

@@ -3,8 +3,8 @@
 use crate::files::Files;
 use crate::ngram_table::NgramTable;
 use crate::plan::{Layout, Machine};
-use crate::sampling::log_probabilities;
 use crate::{Auto, Count, Options, PleIo, Token, backend, devices};
+use strata_ops::sift::Sieve;
 use strata_ops::{Batch, BatchKind, Segment};
 
 type BestTwo = [(Token, f32); 2];
@@ -90,7 +90,7 @@ fn check(preset: &str, length: usize, recorded: Recorded) {
         tokens.push(known);
         for (depth, recorded) in drafts.into_iter().enumerate() {
             let logits = run(model.passes.draft.unwrap(), BatchKind::Decode, position + depth, &tokens);
-            let ten: f32 = log_probabilities(&logits, 10).0.iter().map(|best| logits[best.0 as usize].exp()).sum();
+            let ten: f32 = Sieve { count: 10, ..Sieve::default() }.row(&logits).best.iter().map(|best| best.1.exp()).sum();
             errors.extend(recorded.map(|(token, expected)| logits[token as usize].exp() / ten - expected));
             tokens.push(recorded[0].0);
         }

@@ -9,6 +9,7 @@ mod family_files;
 mod files;
 mod images;
 mod invariance;
+mod one_answer;
 mod published;
 mod requests;
 mod reuse;

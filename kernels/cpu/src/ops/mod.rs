@@ -104,7 +104,7 @@ impl<'a> Pass<'a> {
 impl Cores {
     /// Calls `work` with the index and the values of each row of `out`, for work that is light: a few rows stay on the
     /// caller's thread.
-    fn for_rows<T: Send + Sync>(&self, out: &mut [T], width: usize, work: impl Fn(usize, &mut [T]) + Sync) {
+    pub(crate) fn for_rows<T: Send + Sync>(&self, out: &mut [T], width: usize, work: impl Fn(usize, &mut [T]) + Sync) {
         const ROWS_IN_TASK: usize = 4;
         let (rows, out) = (out.len() / width, Parts::new(out));
         self.pool.run(rows.div_ceil(ROWS_IN_TASK), &|task| {

@@ -18,6 +18,15 @@ pub struct Group {
     pub(super) half_sums: [f32; 2],
 }
 
+impl Group {
+    pub(super) fn new(scale: f32, codes: &[i8; GROUP]) -> Self {
+        let half_sums = [0, GROUP / 2].map(|first| codes[first..][..GROUP / 2].iter().copied().map(f32::from).sum());
+        let sum: f32 = half_sums.iter().sum();
+        let codes = std::array::from_fn(|word| u32::from_le_bytes(codes.as_chunks().0[word].map(i8::cast_unsigned)));
+        Self { codes, scale, sum, scaled_sum: scale * sum, half_sums }
+    }
+}
+
 // SAFETY: its fields are numbers, and their sizes are multiples of its alignment.
 unsafe impl Plain for Group {}
 

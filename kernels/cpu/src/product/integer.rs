@@ -169,7 +169,7 @@ fn add_run<S: Simd, C: Coding, const T: usize>(
             // Exact, as all three are integers below 2^24.
             dot = sum.mul_add(s.splat(-f32::from(offset::<S, C>())), dot);
         }
-        lanes[row] = (scale * s.splat(x.scale)).mul_add(dot, lanes[row]);
+        lanes[row] = (scale * dot).mul_add(s.splat(x.scale), lanes[row]);
         if C::BIASED {
             let scaled_sum = if C::RUN == GROUP { s.splat(x.scaled_sum) } else { s.splat(x.scale) * sum };
             lanes[row] = bias.mul_add(scaled_sum, lanes[row]);

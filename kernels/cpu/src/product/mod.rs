@@ -6,11 +6,13 @@ mod grids;
 mod input;
 mod integer;
 mod simple;
+mod single;
 mod super_blocks;
 #[cfg(test)]
 mod tests;
 
 pub use input::{Group, Input, Rows, quantize};
+pub use single::{Row, multiply};
 
 use crate::isa::Verified;
 use crate::prefetch::Lookahead;
@@ -133,7 +135,13 @@ pub fn product<'s>(isa: Verified, tiles: &[Tile], input: Input, rows: Rows, sums
     let mut rest = &mut *out;
     for tiles in tiles.chunk_by(|a, b| a.ty == b.ty) {
         let out = rest.split_off_mut(..tiles.len() * operands.rows.len()).expect("each tile has its lines");
-        select_simd!(isa, |s| product_of_type(s, tiles, &operands, out));
+        match isa.get() {
+            _ if tiles[0].ty.is_float() => select_simd!(isa, |s| float_product(s, tiles, &operands, out)),
+            // Nothing else gains from it, so nothing else is built for it.
+            #[cfg(target_arch = "x86_64")]
+            crate::Isa::AvxVnni => integer_product(crate::simd::Avx2::<true>::new(isa), tiles, &operands, out),
+            _ => select_simd!(isa, |s| integer_product(s, tiles, &operands, out)),
+        }
     }
     out
 }
@@ -154,21 +162,23 @@ impl<'a> Operands<'a> {
     }
 }
 
-fn product_of_type<S: Simd>(s: S, tiles: &[Tile], operands: &Operands, out: &mut [Line]) {
-    macro_rules! kernels {
-        ($($kernel:ident, $module:ident: $($name:ident)*;)*) => {
+macro_rules! product_of_type {
+    ($name:ident, $kernel:ident, $($module:ident: $($ty:ident)*;)*) => {
+        fn $name<S: Simd>(s: S, tiles: &[Tile], operands: &Operands, out: &mut [Line]) {
             match tiles[0].ty {
-                $($(WeightType::$name => $kernel::product::<S, $module::$name>(s, tiles, operands, out),)*)*
-                WeightType::I32 => unreachable!("only tables hold ids"),
+                $($(WeightType::$ty => $kernel::product::<S, $module::$ty>(s, tiles, operands, out),)*)*
+                ty => unreachable!("{ty} has no such product"),
             }
-        };
-    }
-    kernels! {
-        float, float: F32 F16 BF16;
-        integer, simple: Q2_0 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL MXFP4 NVFP4;
-        integer, super_blocks: Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_XS;
-        integer, grids: IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S;
-    }
+        }
+    };
+}
+
+product_of_type! { float_product, float, float: F32 F16 BF16; }
+product_of_type! {
+    integer_product, integer,
+    simple: Q2_0 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL MXFP4 NVFP4;
+    super_blocks: Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_XS;
+    grids: IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S;
 }
 
 /// Cuts `rows` into blocks of the constant `$most`, and then smaller ones. Evaluates `$body` for each, with

@@ -22,14 +22,14 @@ impl Avx512 {
     }
 }
 
-operators! { intrinsics, F:
+operators! { intrinsics, [] F:
     Add::add(a, b: F) { F(_mm512_add_ps(a.0, b.0)) }
     Sub::sub(a, b: F) { F(_mm512_sub_ps(a.0, b.0)) }
     Mul::mul(a, b: F) { F(_mm512_mul_ps(a.0, b.0)) }
     Div::div(a, b: F) { F(_mm512_div_ps(a.0, b.0)) }
 }
 
-operators! { intrinsics, I:
+operators! { intrinsics, [] I:
     Add::add(a, b: I) { I(_mm512_add_epi32(a.0, b.0)) }
     BitOr::bitor(a, b: I) { I(_mm512_or_si512(a.0, b.0)) }
     BitXor::bitxor(a, b: I) { I(_mm512_xor_si512(a.0, b.0)) }

@@ -68,10 +68,13 @@ pub trait Floats<S: Simd>:
     fn to_bits(self) -> S::I;
     fn store(self, line: &mut Line);
     fn sum(self) -> f32;
-    /// The sums of four vectors.
+    /// The sums of four vectors, each added in [`SUM_ORDER`].
     fn sums(vectors: [Self; 4]) -> [f32; 4];
     fn largest(self) -> f32;
 }
+
+/// The lanes in the order in which [`Floats::sums`] adds them: neighbours in this list first, then neighbouring sums.
+pub const SUM_ORDER: [usize; WIDTH] = [0, 8, 2, 10, 1, 9, 3, 11, 4, 12, 6, 14, 5, 13, 7, 15];
 
 /// Arithmetic on integers. It wraps, and `>>` shifts in zeros.
 pub trait Ints<S: Simd>:
@@ -143,8 +146,8 @@ macro_rules! select_simd {
                 $body
             }
             #[cfg(target_arch = "x86_64")]
-            $crate::Isa::Avx2 => {
-                let $s = $crate::simd::Avx2::new($isa);
+            $crate::Isa::Avx2 | $crate::Isa::AvxVnni => {
+                let $s = $crate::simd::Avx2::<false>::new($isa);
                 $body
             }
             _ => {
@@ -175,10 +178,13 @@ fn shift(count: usize) -> u32 {
     count as u32 % u32::BITS
 }
 
-/// Implements binary operators, given a macro that wraps their methods.
+/// Implements binary operators, given a macro that wraps their methods and the vector's generic parameters.
 macro_rules! operators {
-    ($wrap:ident, $vector:ty: $($trait:ident::$method:ident($a:ident, $b:ident: $right:ty) $body:block)*) => {$(
-        impl std::ops::$trait<$right> for $vector {
+    ($wrap:ident, $generics:tt $vector:ty: $($trait:ident::$method:ident $operands:tt $body:block)*) => {$(
+        operators! { @one $wrap, $generics $vector: $trait::$method $operands $body }
+    )*};
+    (@one $wrap:ident, [$($generics:tt)*] $vector:ty: $trait:ident::$method:ident($a:ident, $b:ident: $right:ty) $body:block) => {
+        impl<$($generics)*> std::ops::$trait<$right> for $vector {
             type Output = Self;
 
             $wrap! {
@@ -188,7 +194,7 @@ macro_rules! operators {
                 }
             }
         }
-    )*};
+    };
 }
 
 #[cfg(target_arch = "x86_64")]

@@ -20,14 +20,14 @@ macro_rules! inline {
     };
 }
 
-operators! { inline, F:
+operators! { inline, [] F:
     Add::add(a, b: F) { F(from_fn(|i| a.0[i] + b.0[i])) }
     Sub::sub(a, b: F) { F(from_fn(|i| a.0[i] - b.0[i])) }
     Mul::mul(a, b: F) { F(from_fn(|i| a.0[i] * b.0[i])) }
     Div::div(a, b: F) { F(from_fn(|i| a.0[i] / b.0[i])) }
 }
 
-operators! { inline, I:
+operators! { inline, [] I:
     Add::add(a, b: I) { I(from_fn(|i| a.0[i].wrapping_add(b.0[i]))) }
     BitOr::bitor(a, b: I) { I(from_fn(|i| a.0[i] | b.0[i])) }
     BitXor::bitxor(a, b: I) { I(from_fn(|i| a.0[i] ^ b.0[i])) }
@@ -126,7 +126,13 @@ impl Floats<Portable> for F {
     }
 
     fn sums(vectors: [F; 4]) -> [f32; 4] {
-        vectors.map(F::sum)
+        vectors.map(|vector| {
+            let mut sums = super::SUM_ORDER.map(|lane| vector.0[lane]);
+            for len in [8, 4, 2, 1] {
+                (0..len).for_each(|at| sums[at] = sums[2 * at] + sums[2 * at + 1]);
+            }
+            sums[0]
+        })
     }
 
     fn largest(self) -> f32 {

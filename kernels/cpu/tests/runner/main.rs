@@ -21,9 +21,9 @@ fn product(matrix: &Tensor, x: &[f32]) -> Vec<f32> {
             let chains = &mut lanes[group * GROUP / SPAN % LANES];
             if matrix.ty == Q8_0 {
                 let mut codes = [0; GROUP];
-                let scale = half(block) * exact::quantize(x, &mut codes);
+                let x_scale = exact::quantize(x, &mut codes);
                 let dot: i32 = block[2..].iter().zip(codes).map(|(&w, x)| i32::from(w as i8) * i32::from(x)).sum();
-                chains[0] = scale.mul_add(dot as f32, chains[0]);
+                chains[0] = (half(block) * dot as f32).mul_add(x_scale, chains[0]);
             } else {
                 (0..GROUP).for_each(|k| chains[k % 16 / 4] = half(&block[2 * k..]).mul_add(x[k], chains[k % 16 / 4]));
             }

@@ -10,9 +10,9 @@ use crate::StepForm;
 use crate::kernel::LONGEST;
 use crate::kernel::args::Segment;
 use crate::layout::BATCH_BYTES;
+use crate::lower::Routed;
 use crate::lower::{DecodeShape, take_orders};
 use crate::mailbox::orders_ticket;
-use crate::tiers::Routed;
 use std::time::{Duration, Instant};
 use strata_ops::{Backend, Batch, BatchKind, Error, MAX_DECODE_ROWS, Result, StageId, Tap};
 

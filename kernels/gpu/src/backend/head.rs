@@ -1,6 +1,7 @@
 //! Applies the head, and reads the best tokens.
 
 use super::GpuBackend;
+use crate::Address;
 use crate::layout::{SUMMARIES, SUMMARY_BYTES};
 use std::ops::Range;
 use strata_ops::{Backend, BatchKind, Choice, Error, Result};
@@ -21,12 +22,21 @@ impl GpuBackend {
                 self.executor.launch(&launch, BatchKind::Prompt, 0)?;
             }
         }
+        self.waiter.wait(&*self.executor.queue)?;
         self.finish()?;
         self.last.iter_mut().for_each(|last| last.scored = rows.clone());
         let first =
             setup.layout.host.summaries + (rows.start - self.last()?.first_on_device()) * SUMMARIES * SUMMARY_BYTES;
         let words = self.host.slice::<u32>(first, rows.len() * SUMMARIES * SUMMARY_BYTES / 4);
         Ok(words.as_chunks().0.chunks(SUMMARIES).map(choice).collect())
+    }
+
+    /// Where the logits of a row lie that was scored, and how many they are.
+    pub(super) fn logits_of(&self, row: usize) -> Result<(Address, usize)> {
+        let (setup, last) = (&self.setup, self.last()?);
+        let head = setup.program[last.stage].head.as_ref().filter(|_| last.scored.contains(&row));
+        let vocabulary = head.ok_or_else(|| Error::Refused(format!("row {row} has no logits")))?.matrix.rows.len();
+        Ok((setup.layout.logits + 4 * (row - last.first_on_device()) * vocabulary.next_multiple_of(16), vocabulary))
     }
 }
 

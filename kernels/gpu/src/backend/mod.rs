@@ -3,13 +3,15 @@
 mod decode;
 mod head;
 mod host_rows;
+mod patience;
 mod prompt;
+mod sift;
 mod steps;
 mod trace;
 
 use crate::arena::Arena;
 use crate::executor::{Executor, PROFILE_BYTES};
-use crate::kernel::{Element, args};
+use crate::kernel::args;
 use crate::layout::{Frame, Layout};
 use crate::memory::{Pinned, vram};
 use crate::tiers::Tiers;
@@ -19,6 +21,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use strata_cpu::ExpertRunner;
 use strata_ops::kv::PAGE_CELLS;
+use strata_ops::sift::{Sieve, Sifted};
 use strata_ops::{
     Backend, Batch, BatchKind, Buffer, Choice, Error, ExpertCounters, Lifetime, Limits, OpTime, Program, Progress,
     Result, Roundings, StageId, Tap,
@@ -72,6 +75,7 @@ struct GpuBackend {
     fixed: Allocation,
     host: Pinned,
     runner: ExpertRunner,
+    waiter: patience::Waiter,
     sequences: Vec<Recurrence>,
     last: Option<Last>,
     /// Experts looked up where none can miss. The routing stays on the device, so rows that share one count apart.
@@ -120,6 +124,7 @@ pub fn open(
         fixed,
         host,
         runner: ExpertRunner::new(options.threads, options.isa),
+        waiter: patience::Waiter::default(),
         sequences: vec![Recurrence::default(); limits.sequences],
         last: None,
         certain_hits: 0,
@@ -199,9 +204,8 @@ impl Backend for GpuBackend {
         self.run_batch(stage, batch, Some(tap))
     }
 
-    fn roundings(&self, kind: BatchKind) -> Roundings {
-        let prompt = kind == BatchKind::Prompt;
-        Roundings { int8_products: !prompt, half_values: prompt, q8_0_queries: false, half_attention: true }
+    fn roundings(&self) -> Roundings {
+        Roundings { int8_products: true, q8_0_queries: false, half_attention: true }
     }
 
     fn head(&mut self, rows: Range<usize>) -> Result<Vec<Choice>> {
@@ -209,14 +213,13 @@ impl Backend for GpuBackend {
     }
 
     fn logits(&mut self, row: usize) -> Result<Vec<f32>> {
-        self.finish()?;
-        let (setup, last) = (&self.setup, self.last()?);
-        let head = setup.program[last.stage].head.as_ref().filter(|_| last.scored.contains(&row));
-        let vocabulary = head.ok_or_else(|| Error::Refused(format!("row {row} has no logits")))?.matrix.rows.len();
-        let offset = 4 * (row - last.first_on_device()) * vocabulary.next_multiple_of(16);
-        let (queue, pinned) = (&self.executor.queue, setup.layout.host.logits);
-        queue.copy(pinned, setup.layout.logits + offset, 4 * vocabulary)?;
-        queue.finish().map(|()| self.host.slice(pinned, vocabulary).to_vec())
+        let ((logits, vocabulary), pinned) = (self.logits_of(row)?, self.setup.layout.host.logits);
+        self.executor.queue.copy(pinned, logits, 4 * vocabulary)?;
+        self.finish().map(|()| self.host.slice(pinned, vocabulary).to_vec())
+    }
+
+    fn sift(&mut self, row: usize, sieve: &Sieve) -> Result<Sifted> {
+        self.sift_row(row, sieve)
     }
 
     fn finish(&mut self) -> Result<()> {
@@ -228,7 +231,7 @@ impl Backend for GpuBackend {
         self.finish()?;
         let (setup, last) = (&self.setup, self.last()?);
         let view = last.frame.buffers[buffer.index()];
-        let chunked = view.element == Element::F16 && setup.program[buffer].lifetime == Lifetime::Local;
+        let chunked = last.frame.kind == BatchKind::Prompt && setup.program[buffer].lifetime == Lifetime::Local;
         self.download(view, if chunked { last.rows.min(setup.limits.chunk) } else { last.rows })
     }
 

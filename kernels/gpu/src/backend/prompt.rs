@@ -51,10 +51,18 @@ impl GpuBackend {
                             self.executor.finish()?;
                             self.fill(&rows, batch, first..first + chunk.rows, to)?;
                         }
-                        (Step::Routed { layer }, Some(staging)) => {
-                            self.tiers.await_experts(staging, layout, layer, &mut self.host, &mut self.executor)?;
+                        (Step::Routed(routed), Some(staging)) => {
+                            self.tiers.await_experts(staging, layout, &routed, &mut self.host, &mut self.executor)?;
                         }
-                        (Step::Routed { .. } | Step::Cut { .. }, _) => {}
+                        (Step::Shared(routed), _) => {
+                            self.tiers.compute_share(
+                                &routed,
+                                (layout, &mut self.host),
+                                &mut self.executor,
+                                &mut self.runner,
+                            )?;
+                        }
+                        (Step::Routed(_) | Step::Cut { .. }, _) => {}
                         (Step::Done(done), _) => {
                             if let Some(tap) = &mut tap {
                                 self.tap_prompt(&layer[tapped..done], earlier_ops + tapped, &frame, chunk.rows, tap)?;
@@ -73,12 +81,9 @@ impl GpuBackend {
     }
 }
 
-/// Cuts a prompt batch at multiples of 64, into pieces of at most `size` rows.
+/// Cuts a prompt batch into pieces of at most `size` rows.
 fn chunks(whole: Segment, size: usize) -> impl Iterator<Item = Segment> {
-    let end = whole.position + whole.rows;
-    let chunk_at = move |position: usize| {
-        let stop = if end - position <= size { end } else { (position + size) / 64 * 64 };
-        (position < end).then_some(Segment { position, rows: stop - position, ..whole })
-    };
-    std::iter::successors(chunk_at(whole.position), move |chunk| chunk_at(chunk.position + chunk.rows))
+    let chunk =
+        move |first: usize| Segment { position: whole.position + first, rows: size.min(whole.rows - first), ..whole };
+    (0..whole.rows).step_by(size).map(chunk)
 }

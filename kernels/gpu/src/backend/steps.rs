@@ -4,8 +4,8 @@ use super::trace::Copies;
 use crate::executor::{Executor, Recording};
 use crate::kernel::Launch;
 use crate::layout::max_steps;
+use crate::lower::Routed;
 use crate::lower::{DecodeShape, HostRows, Step, Target};
-use crate::tiers::Routed;
 use crate::{Address, StepForm};
 use strata_ops::{Experts, MAX_WINDOW, Result};
 
@@ -51,7 +51,7 @@ impl Recorded {
                 Step::Launch(launch) => runs.last_mut().expect("there is the start").push(*launch),
                 Step::Cut { misses } => runs.extend([misses, Vec::new()]),
                 Step::Fill { rows, to } => fills.push((rows, to)),
-                Step::Routed { .. } | Step::Done(_) => {}
+                Step::Routed(_) | Step::Shared(_) | Step::Done(_) => {}
             }
         }
         let mut stamps = 0;

@@ -8,12 +8,8 @@ use strata_ops::{Buffer, Op, Result, Stage, Tap};
 
 /// The rows of a view, from its bytes.
 fn values(view: View, bytes: &[u8]) -> Vec<f32> {
-    let value = |bytes: &[u8]| match *bytes {
-        [low, high] => half::f16::from_le_bytes([low, high]).to_f32(),
-        _ => f32::from_le_bytes(bytes.try_into().expect("a value has two or four bytes")),
-    };
-    let rows = bytes.chunks(view.row_bytes());
-    rows.flat_map(|row| row.chunks(view.element.bytes()).take(view.width).map(value)).collect()
+    let rows = bytes.as_chunks().0.chunks(view.stride());
+    rows.flat_map(|row| row[..view.width].iter().copied().map(f32::from_le_bytes)).collect()
 }
 
 impl GpuBackend {

@@ -12,7 +12,7 @@ structs! {
     /// A decode batch in VRAM or, if that is null, one chunk of a prompt.
     #[derive(Copy)]
     Rows { batch: Address, chunk: Segment }
-    /// A buffer, and its int8 form or null.
+    /// A buffer and its int8 form, each of which may be null.
     #[derive(Copy)]
     Output { values: Address, spans: Address }
     #[derive(Copy, Default)]
@@ -49,7 +49,7 @@ structs! {
     AddedNorm { norm: Address, stream: Address, eps: f32, scale: f32 }
     NormedOut { norm: Address, out: Output, width: usize, column: usize, eps: f32 }
     DownPart { hidden: Output, out: Address }
-    MatmulPart { out: Address, weights: [Address; 2], blocks: usize }
+    MatmulMatrix { out: Address, weights: u64, outputs: usize, kind: usize, across: usize }
     ProjectPart { weights: Address, out: Address }
     SlicePart { sums: Address, out: Address }
     Mixes { mixes: Address, bias: Address, scale: f32, eps: f32 }
@@ -134,15 +134,14 @@ kernels! {
     AddBias { values: Address, bias: Address }
     AddSlices { parts: Vec<SlicePart>, activated: Option<Output> }
     AttendAll { qkv: Address, out: Address, rows: usize, first_query: usize, scale: f32 }
-    AttendAllPrepare { qkv: Address, bias: Address, turns: Turns }
-    AttentionDecode { batch: Address, pages: Storage, queries: Address, partials: Address, pieces: usize, scale: f32 }
-    AttentionFinish { rows: Rows, partials: Partials, results: Results }
+    AttendAllPrepare { qkv: Address, out: Address, bias: Address, turns: Turns }
+    AttentionDecode { batch: Address, pages: Storage, queries: Address, partials: Partials, scale: f32 }
     AttentionGather {
         rows: Rows, pages: Storage, pooled: Pages, selection: Address, queries: Address, partials: Partials,
         results: Results, scale: f32,
     }
-    AttentionMerge { rows: Rows, partials: Address, q: Address, out: Output, pieces: usize }
-    AttentionPrompt { segment: Segment, pages: Storage, queries: Address, q: Address, out: Address, scale: f32 }
+    AttentionMerge { rows: Rows, partials: Partials, results: Results }
+    AttentionPrompt { segment: Segment, pages: Storage, queries: Address, results: Results, scale: f32 }
     AttentionStore {
         rows: Rows, pages: Storage, q: Address, k: Address, v: Address, queries: Address, q_norm: Address,
         k_norm: Address, turns: Address, q_eps: f32, k_eps: f32, v_norm: Address, v_eps: f32, window: Storage,
@@ -156,8 +155,7 @@ kernels! {
     DeltaDecode { rows: Rows, delta: Delta, is_current: bool, next: DeltaMemory }
     DeltaFinish { segment: Segment, delta: Delta }
     DeltaPrepare { segment: Segment, delta: Delta, keys: Address, values: Address }
-    DeltaScan { segment: Segment, delta: Delta, keys: Address, values: Address, chunks: usize }
-    DeltaWalk { segment: Segment, delta: Delta, keys: Address, values: Address, chunks: usize }
+    DeltaWalk { segment: Segment, delta: Delta, keys: Address, values: Address }
     ExpertDown { jobs: Address, routed: DownPart, shared: DownPart, shared_weights: Address, shared_rows: usize }
     ExpertUp {
         jobs: Address, input: Output, routed: Output, shared: Output, shared_weights: [Address; 2], shared_rows: usize,
@@ -165,10 +163,9 @@ kernels! {
     Fetch { resolved: Address, answer: Address, bytes: usize }
     LayerNorm { stream: Address, out: Output, shift: Option<Address>, weight: Address, bias: Address, eps: f32 }
     Matmul {
-        input: Address, out: Address, weights: [u64; 2], rows: usize, scale: f32, jobs: Address, pairs: Address,
-        experts: Address,
+        input: Output, rows: usize, scale: f32, jobs: Address, pairs: Address, experts: Address,
+        matrices: Vec<MatmulMatrix>,
     }
-    MatmulParts { input: Address, rows: usize, scale: f32, parts: Vec<MatmulPart> }
     Pool {
         rows: Rows, pages: Pages, key: Preparation, inputs: [Address; 2], score_bias: Address, norm_weight: Address,
         norm_bias: Address, ring: Address, slot_bytes: u64, norm_eps: f32, first_row: usize, row_step: usize,
@@ -195,8 +192,13 @@ kernels! {
     SelectBest { rows: Rows, ranks: Ranks, out: Address }
     SelectQueries { rows: Rows, query: Preparation, q: Address, weights: Address, queries: Address }
     SelectScores { rows: Rows, pages: Pages, queries: Address, ranks: Ranks }
+    Sift {
+        logits: Address, changes: Address, starts: Address, mask: Address, tiles: Address, best: Address,
+        vocabulary: usize, count: usize, above_token: usize, above_logit: f32, has_above: bool,
+        inverse_temperature: f32, share: f32, probe: usize,
+    }
     Stamp { time: Address }
-    Upload { from: Address, to: Address, count: usize }
+    Upload { from: Address, to: Address, count: usize, places: Option<Address> }
     WindowCopy { from: PageRing, to: PageRing, slot: usize, first_page: usize }
     WriteStreams {
         result: Address, sum: Option<ExpertSum>, streams: Address, mixes: Address, bias: Address, scale: f32,

@@ -4,21 +4,6 @@ use strata_gguf::WeightType;
 use strata_ops::Activation;
 use strata_ops::kv::Encoding;
 
-/// The type of a buffer's values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[allow(missing_docs)]
-pub enum Element {
-    F32,
-    F16,
-}
-
-impl Element {
-    /// The size of a value.
-    pub fn bytes(self) -> usize {
-        if self == Self::F32 { 4 } else { 2 }
-    }
-}
-
 /// One value that is known when a kernel is built.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
@@ -27,7 +12,6 @@ pub enum Constant {
     Flag(bool),
     /// The bits of a number that all layers share. One that varies is an argument, or each layer would be built apart.
     Float(u32),
-    Element(Element),
     Weights(WeightType),
     Encoding(Encoding),
     /// One of the choices that the source names.
@@ -50,7 +34,6 @@ conversions! {
     usize => Self::Int,
     bool => Self::Flag,
     f32 => |value: f32| Self::Float(value.to_bits()),
-    Element => Self::Element,
     WeightType => Self::Weights,
     Encoding => Self::Encoding,
     &'static str => Self::Name,

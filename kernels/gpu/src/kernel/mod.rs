@@ -8,7 +8,7 @@ mod constants;
 mod packing;
 
 pub use args::{Args, Source};
-pub use constants::{Constant, Constants, Element};
+pub use constants::{Constant, Constants};
 pub use packing::{Kind, Member};
 
 use std::time::Duration;

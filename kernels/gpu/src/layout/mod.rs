@@ -1,6 +1,7 @@
 //! Where everything lies in memory. It is a pure function of the program and the limits, so a plan can count on it.
 
 mod frame;
+mod host;
 pub mod pieces;
 pub mod scratch;
 mod sequences;
@@ -8,66 +9,22 @@ mod view;
 mod weights;
 
 use crate::address::{Address, Bump};
-use crate::kernel::Element;
-use crate::kernel::args::Segment;
-use crate::mailbox::{Mailbox, Resolved};
+use crate::mailbox::Resolved;
 use strata_ops::experts::ExpertTable;
 use strata_ops::kv::{PAGE_CELLS, PageLayout};
-use strata_ops::{BatchKind, Limits, MAX_DECODE_ROWS, Matrix, Op, Program};
+use strata_ops::{BatchKind, Limits, Matrix, Program};
 
 pub use frame::Frame;
+pub use host::{BATCH_BYTES, HostLayout, SUMMARIES, SUMMARY_BYTES, Sharing, Sifting};
 pub use scratch::is_sliced;
 pub use sequences::{MATRIX_BYTES, Sequences, Window};
-pub use view::{QUANTIZED_SPAN_BYTES, View, local_element};
+pub use view::{QUANTIZED_SPAN_BYTES, View};
 pub use weights::Weights;
-
-/// The size of a decode batch: a segment for each row at most, and then the segment of each row.
-pub const BATCH_BYTES: usize = MAX_DECODE_ROWS * (Segment::BYTES + 1);
-
-/// The summaries that `choose` makes of a row of logits, and the size of each.
-pub const SUMMARIES: usize = 64;
-pub const SUMMARY_BYTES: usize = 16;
 
 /// The most decode steps that are kept recorded: one for each number of rows, and those of drafts and of fewer
 /// sequences.
 pub fn max_steps(limits: &Limits) -> usize {
     limits.decode_rows + 3 * limits.sequences
-}
-
-/// What the host and the kernels exchange, in pinned RAM.
-pub struct HostLayout {
-    pub batch: Address,
-    /// The rows that the host makes: those of each `Embed` and `Feed` of a decode batch, or of one for a chunk.
-    pub embeddings: Address,
-    pub summaries: Address,
-    /// One row of logits, on its way to the caller.
-    pub logits: Address,
-    /// For each layer of experts, how many rows of the last chunk took each.
-    pub counts: Address,
-    pub mailbox: Mailbox,
-    pub bytes: usize,
-}
-
-impl HostLayout {
-    fn new(base: Address, program: &Program, limits: &Limits, experts: &ExpertTable) -> Self {
-        let widths = program.ops().filter_map(|op| match op {
-            Op::Embed { table, .. } => Some(table.columns()),
-            Op::Feed { out } => Some(program[*out].width),
-            _ => None,
-        });
-        let row_bytes: Vec<_> = widths.map(|width| 4 * width.next_multiple_of(16)).collect();
-        let chunk_bytes = limits.chunk * row_bytes.iter().max().unwrap_or(&0);
-        let mut bump = Bump::at(base);
-        Self {
-            batch: bump.take(BATCH_BYTES),
-            embeddings: bump.take(chunk_bytes.max(limits.decode_rows * row_bytes.iter().sum::<usize>())),
-            summaries: bump.take(limits.decode_rows * SUMMARIES * SUMMARY_BYTES),
-            logits: bump.take(4 * program.heads().map(|head| head.matrix.rows.len()).max().unwrap_or(0)),
-            counts: bump.take(4 * experts.total()),
-            mailbox: Mailbox::take(&mut bump, limits, experts),
-            bytes: bump.used,
-        }
-    }
 }
 
 /// Everything outside the arena.
@@ -112,8 +69,8 @@ impl Layout {
             weight_bytes: bump.used,
             sequences: Sequences::take(&mut bump, program, limits),
             decode: Frame::take(&mut bump, program, limits, BatchKind::Decode, rows),
-            normed: View::local(&mut bump, rows, widest(|matrix| matrix.tensor.columns()), BatchKind::Decode),
-            logits: View::take(&mut bump, rows, widest(|matrix| matrix.rows.len()), Element::F32).address,
+            normed: View::quantized(&mut bump, rows, widest(|matrix| matrix.tensor.columns())),
+            logits: View::take(&mut bump, rows, widest(|matrix| matrix.rows.len())).address,
             batch: bump.take(BATCH_BYTES),
             page_table: bump.take(table_bytes),
             index_table: bump.take(if page.index_bytes > 0 { table_bytes } else { 0 }),

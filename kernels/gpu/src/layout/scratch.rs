@@ -1,10 +1,9 @@
 //! The intermediate values of operations. Each in turn has the same memory.
 
-use super::pieces::{Seen, decodes_densely, dense_pieces, partial_bytes};
+use super::pieces::{Seen, partial_bytes};
 use super::sequences::Window;
-use super::view::{QUANTIZED_SPAN_BYTES, View, local_element};
+use super::view::{View, take_spans};
 use crate::address::{Address, Bump};
-use crate::kernel::Element;
 use strata_ops::exact::{LANES, SPAN};
 use strata_ops::{
     Attend, BatchKind, Buffer, DELTA_HEAD, Experts, Limits, Matrix, Op, Program, Select, Stage, StateSpec,
@@ -27,7 +26,14 @@ pub fn bytes(program: &Program, limits: &Limits, kind: BatchKind, rows: usize) -
         let bump = &mut Bump::default();
         match op {
             Op::Project { parts, .. } if is_sliced(parts) => _ = slice_sums(bump, parts, rows),
-            Op::ProjectGroups { matrix, groups, .. } => _ = group_spans(bump, matrix, kind, rows * groups),
+            Op::ProjectGroups { matrix, groups, .. } => {
+                _ = spans_apart(bump, matrix, matrix.tensor.columns(), rows * groups)
+            }
+            Op::ProjectRuns { input, matrix, .. } => {
+                let width = program[*input].width;
+                _ = spans_apart(bump, matrix, width, rows.div_ceil(matrix.tensor.columns() / width));
+            }
+            Op::AttendAll(op) => _ = halves(bump, rows, program[op.qkv].width),
             Op::Attend(op) => _ = Attention::take(bump, op, sizes),
             Op::Select(op) => _ = Selection::take(bump, op, sizes),
             Op::DeltaRule(op) if kind == BatchKind::Prompt => _ = DeltaChunks::take(bump, &program[op.state], rows),
@@ -55,17 +61,20 @@ pub fn is_sliced(parts: &[(Matrix, Buffer)]) -> bool {
 
 /// Room for the sums of each product's slices.
 pub fn slice_sums(bump: &mut Bump, parts: &[(Matrix, Buffer)], rows: usize) -> Vec<View> {
-    let sums = |(matrix, _): &(Matrix, _)| {
-        View::take(bump, rows * matrix.tensor.columns() / SLICE, matrix.rows.len(), Element::F32)
-    };
+    let sums = |(matrix, _): &(Matrix, _)| View::take(bump, rows * matrix.tensor.columns() / SLICE, matrix.rows.len());
     parts.iter().map(sums).collect()
 }
 
-/// If groups do not start with a span of the int8 form, room for a form in which they do.
-pub fn group_spans(bump: &mut Bump, matrix: &Matrix, kind: BatchKind, group_rows: usize) -> Option<Address> {
-    let columns = matrix.tensor.columns();
-    let apart = kind == BatchKind::Decode && !columns.is_multiple_of(SPAN);
-    apart.then(|| bump.take(group_rows * columns.div_ceil(SPAN) * QUANTIZED_SPAN_BYTES))
+/// For a product whose input rows are cut or joined at multiples of `width`. Unless those are where the spans of the int8
+/// form start, it gives room for a form in which they do.
+pub fn spans_apart(bump: &mut Bump, matrix: &Matrix, width: usize, rows: usize) -> Option<Address> {
+    let apart = !matrix.tensor.ty.is_float() && !width.is_multiple_of(SPAN);
+    apart.then(|| take_spans(bump, rows, matrix.tensor.columns()))
+}
+
+/// Room for rows of f16.
+pub fn halves(bump: &mut Bump, rows: usize, width: usize) -> Address {
+    bump.take(2 * rows * width)
 }
 
 pub struct Attention {
@@ -80,11 +89,10 @@ impl Attention {
         let (cache, heads) = (&program[op.cache], rows * op.heads);
         let pieces = match kind {
             BatchKind::Prompt => 0,
-            BatchKind::Decode if decodes_densely(op, program) => dense_pieces(limits),
-            BatchKind::Decode => Seen::new(op, program).pieces(limits).iter().sum(),
+            BatchKind::Decode => Seen::new(op, program, limits.kv).most_pieces(limits).iter().sum(),
         };
         Self {
-            queries: bump.take(heads * 2 * cache.width),
+            queries: halves(bump, heads, cache.width),
             partials: bump.take(heads * pieces * partial_bytes(cache.width)),
             staged: (kind == BatchKind::Prompt).then(|| Window::for_chunk(bump, cache, limits.kv, rows)).flatten(),
         }
@@ -133,24 +141,38 @@ pub struct DeltaChunks {
 
 impl DeltaChunks {
     /// The rows of each.
-    pub const ROWS: usize = 16;
+    pub const ROWS: usize = 8;
 
     pub fn take(bump: &mut Bump, spec: &StateSpec, rows: usize) -> Self {
-        const CHUNK: usize = DeltaChunks::ROWS;
-        // Rows that start within a chunk may reach into one more.
-        let (chunks, vectors) = (rows.div_ceil(CHUNK) + 1, 2 * CHUNK * DELTA_HEAD);
-        let mixing = if spec.decays_by_key { 4 * CHUNK * (DELTA_HEAD + 1) } else { 2 * 2 * CHUNK * CHUNK + 4 * CHUNK };
+        let (rows, decays) = (rows.next_multiple_of(Self::ROWS), if spec.decays_by_key { DELTA_HEAD } else { 1 });
         Self {
-            keys: bump.take(chunks * spec.key_heads * 2 * vectors),
-            values: bump.take(chunks * spec.value_heads * (vectors + mixing)),
+            keys: bump.take(4 * rows * spec.key_heads * 2 * DELTA_HEAD),
+            values: bump.take(4 * rows * spec.value_heads * (DELTA_HEAD + decays + 1)),
         }
     }
 }
 
 /// The activations of a feed-forward network.
 pub struct Network {
+    /// In a prompt, the results of gate and up. They lie where `out` will.
+    pub halves: [View; 2],
+    /// It has only the form that `down` reads.
     pub hidden: View,
     pub out: View,
+}
+
+impl Network {
+    fn take(bump: &mut Bump, kind: BatchKind, rows: usize, down: &Matrix) -> Self {
+        let (width, empty) = (down.tensor.columns(), Address::NULL);
+        let hidden = match down.tensor.ty.is_float() {
+            true => View::take(bump, rows, width),
+            false => View { address: empty, width, spans: take_spans(bump, rows, width) },
+        };
+        let mut before = Bump::at(bump.take(0));
+        let halves = [(); 2].map(|()| View::take(&mut before, if kind == BatchKind::Prompt { rows } else { 0 }, width));
+        let out = View { address: empty, width: down.rows.len(), spans: empty };
+        Self { halves, hidden, out: View { address: bump.take(before.used.max(rows * out.row_bytes())), ..out } }
+    }
 }
 
 /// That of a layer of experts.
@@ -162,33 +184,28 @@ pub struct Mixture {
     pub max_jobs: usize,
     pub lists: Address,
     pub routed: Network,
-    pub shared: Network,
+    pub shared: Option<Network>,
 }
 
 impl Mixture {
     /// A prompt's jobs have room for at least this many pairs.
-    pub const JOB_PAIRS: usize = 64;
+    pub const JOB_PAIRS: usize = 16;
 
     pub fn take(bump: &mut Bump, op: &Experts, Sizes { kind, rows, .. }: Sizes) -> Self {
-        let (pairs, width) = (rows * op.router.used, op.router.matrix.tensor.columns());
+        let pairs = rows * op.router.used;
         let (max_jobs, lists) = match kind {
             BatchKind::Decode => (pairs, 0),
             BatchKind::Prompt => (pairs.min(pairs / Self::JOB_PAIRS + op.count()), op.count() * rows),
         };
-        let (shared_rows, shared_hidden) = op.shared.as_ref().map_or((0, 0), |shared| (rows, shared.gate.rows.len()));
-        let network = |bump: &mut Bump, rows, hidden| Network {
-            hidden: View::local(bump, rows, hidden, kind),
-            out: View::take(bump, rows, width, local_element(kind)),
-        };
         Self {
-            logits: View::take(bump, rows, op.count(), Element::F32),
-            shared_logits: View::take(bump, shared_rows, 1, Element::F32),
+            logits: View::take(bump, rows, op.count()),
+            shared_logits: View::take(bump, rows, 1),
             weights: bump.take(4 * pairs),
             jobs: bump.take(32 * max_jobs),
             max_jobs,
             lists: bump.take(4 * lists),
-            routed: network(bump, pairs, op.gate.rows.len()),
-            shared: network(bump, shared_rows, shared_hidden),
+            routed: Network::take(bump, kind, pairs, &op.down.matrix(0)),
+            shared: op.shared.as_ref().map(|shared| Network::take(bump, kind, rows, &shared.down)),
         }
     }
 }

@@ -3,7 +3,6 @@
 use super::pieces::pages_touched;
 use super::view::View;
 use crate::address::{Address, Bump};
-use crate::kernel::Element;
 use crate::kernel::args::PageRing;
 use strata_ops::kv::{KvFormat, PAGE_CELLS};
 use strata_ops::{CacheSpec, Cells, DELTA_HEAD, DELTA_TAPS, Limits, MAX_WINDOW, Program, RingSpec, StateSpec};
@@ -65,8 +64,7 @@ impl Sequences {
         let start = bump.take(0);
         let mut slot = Bump::at(start);
         let states = program.states.iter().map(|spec| slot.take(state_bytes(spec))).collect();
-        let rings =
-            program.rings.iter().map(|ring| View::take(&mut slot, ring.rows(), ring.width, Element::F32).address);
+        let rings = program.rings.iter().map(|ring| View::take(&mut slot, ring.rows(), ring.width).address);
         let rings = rings.collect();
         let pages = |cells: usize| (cells + RingSpec::SPARE).div_ceil(PAGE_CELLS);
         let mut windows: Vec<_> =

@@ -1,6 +1,6 @@
 //! What happens to a row between two sublayers, in one kernel.
 
-use super::{Lowering, Rows};
+use super::Lowering;
 use crate::fuse::{Between, NormAdd, Normed};
 use crate::kernel::args::{AddedNorm, NormedOut, RmsNorm};
 use crate::kernel::{Constants, Launch};
@@ -36,7 +36,7 @@ impl Lowering<'_> {
         let mut args = RmsNorm { input: input.address, sum, added, normed: None };
         if let Some((norm, out, _, column, _)) = end {
             let weights = norm.weight.as_ref().map_or(0, |weight| weight.columns() * weight.rows() / width);
-            constants = constants.with("Out", out.element).with("WEIGHTS", weights);
+            constants = constants.with("WEIGHTS", weights);
             args.normed = Some(NormedOut {
                 norm: self.norm_weight(norm),
                 out: out.output(),
@@ -53,9 +53,9 @@ impl Lowering<'_> {
             (Some(_), _, None) => "expert_sum",
             (None, ..) => "norm",
         };
-        let most = if matches!(self.rows, Rows::Decode(_)) || width > 8192 { 512 } else { 256 };
-        let threads = (width / 4).next_multiple_of(32).min(most);
-        let constants = constants.with("WIDTH", width).with("THREADS", threads).with("In", input.element);
+        // The threads fix the order of the sum of squares, so they do not depend on the batch.
+        let threads = (width / 4).next_multiple_of(32).min(512);
+        let constants = constants.with("WIDTH", width).with("THREADS", threads);
         let constants = constants.with("PARTS", parts).with("INPUTS", input.width / width);
         self.push(Launch::new(args, constants, [self.count(), parts, 1], threads).named(name));
         if let Some(Normed::Head(head)) = normed {

@@ -1,8 +1,8 @@
 //! The gated delta rule.
 
 use super::{Chunk, Lowering, Rows, Step};
-use crate::kernel::args::{self, Delta, DeltaDecode, DeltaFinish, DeltaMemory, DeltaPrepare, DeltaScan, DeltaWalk};
-use crate::kernel::{Args, Constants, Element, Launch, Traffic};
+use crate::kernel::args::{self, Delta, DeltaDecode, DeltaFinish, DeltaMemory, DeltaPrepare, DeltaWalk};
+use crate::kernel::{Args, Constants, Launch, Traffic};
 use crate::layout::MATRIX_BYTES;
 use crate::layout::scratch::DeltaChunks;
 use strata_ops::{DELTA_HEAD, Decay, DeltaRule, Gate};
@@ -37,19 +37,15 @@ impl Lowering<'_> {
         if held + replay > 0 {
             self.push(self.catch_up(op, segment.slot, held, replay));
         }
-        let (spec, constants) = (&self.target.program[op.state], self.delta_constants(op, Element::F16));
+        let (spec, constants) = (&self.target.program[op.state], self.delta_constants(op));
         let DeltaChunks { keys, values } = DeltaChunks::take(&mut self.scratch(), spec, segment.rows);
-        let chunks = (segment.position % DeltaChunks::ROWS + segment.rows).div_ceil(DeltaChunks::ROWS);
-        let segment = args::Segment::new(&segment, 0);
+        let (chunks, segment) = (segment.rows.div_ceil(DeltaChunks::ROWS), args::Segment::new(&segment, 0));
         let prepare = DeltaPrepare { segment, delta: self.delta(op), keys, values };
-        self.push(Launch::new(prepare, constants.clone(), [spec.key_heads, chunks, 1], 256));
-        // Either has two threads for each value.
-        let (scan, threads): (Args, _) = match (spec.decays_by_key, self.delta(op)) {
-            (true, delta) => (DeltaWalk { segment, delta, keys, values, chunks }.into(), 128),
-            (false, delta) => (DeltaScan { segment, delta, keys, values, chunks }.into(), 64),
-        };
-        let scan = Launch::new(scan, constants.clone(), [2 * DELTA_HEAD / threads, spec.value_heads, 1], threads);
-        self.push(scan.moving(Traffic::Fixed(2 * spec.value_heads * MATRIX_BYTES)));
+        let grid = [(spec.channels() / DELTA_HEAD).div_ceil(4), chunks, 1];
+        self.push(Launch::new(prepare, constants.clone(), grid, 128));
+        let walk = DeltaWalk { segment, delta: self.delta(op), keys, values };
+        let walk = Launch::new(walk, constants.clone(), [4, spec.value_heads, 1], 128);
+        self.push(walk.moving(Traffic::Fixed(2 * spec.value_heads * MATRIX_BYTES)));
         self.push(Launch::new(DeltaFinish { segment, delta: self.delta(op) }, constants, [segment.rows, 1, 1], 256));
     }
 
@@ -63,7 +59,7 @@ impl Lowering<'_> {
             DeltaDecode { rows, delta: self.delta(op), is_current: false, next: DeltaMemory::default() },
             self.target.program[op.state].value_heads,
         );
-        let launch = Launch::new(args, self.delta_constants(op, Element::F32), [heads, segments, 1], 4 * DELTA_HEAD);
+        let launch = Launch::new(args, self.delta_constants(op), [heads, segments, 1], 4 * DELTA_HEAD);
         launch.named("delta_rule").moving(Traffic::Fixed(2 * segments * heads * MATRIX_BYTES))
     }
 
@@ -89,12 +85,11 @@ impl Lowering<'_> {
         }
     }
 
-    fn delta_constants(&self, op: &DeltaRule, local: Element) -> Constants {
+    fn delta_constants(&self, op: &DeltaRule) -> Constants {
         let spec = &self.target.program[op.state];
         Constants::new()
             .with("KEY_HEADS", spec.key_heads)
             .with("VALUE_HEADS", spec.value_heads)
-            .with("Local", local)
             .with("INPUTS", op.qkv.len())
             .with("BY_KEY", spec.decays_by_key)
             .with("GATE", if op.gate == Gate::Silu { "silu" } else { "sigmoid" })

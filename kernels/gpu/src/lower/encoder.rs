@@ -4,14 +4,18 @@ use super::Lowering;
 use super::attention::{rope_constants, slices};
 use crate::kernel::args::{self, AttendAllPrepare};
 use crate::kernel::{Constants, Launch};
+use crate::layout::scratch::halves;
 use strata_ops::AttendAll;
 
 impl Lowering<'_> {
     pub(super) fn attend_all(&mut self, op: &AttendAll) {
         const QUERIES: usize = 128;
         const KEYS: usize = 64;
-        let (qkv, out, rows) = (self.address(op.qkv), self.view(op.out), self.count());
-        let args = AttendAllPrepare { qkv, bias: self.vector(&op.bias), turns: self.turns(&op.rope) };
+        let (input, out, rows) = (self.view(op.qkv), self.view(op.out), self.count());
+        let qkv = halves(&mut self.scratch(), rows, input.width);
+        self.wrote(out, false);
+        let args =
+            AttendAllPrepare { qkv: input.address, out: qkv, bias: self.vector(&op.bias), turns: self.turns(&op.rope) };
         let constants = rope_constants(Constants::new(), &op.rope, self.target.program).with("HEADS", op.heads);
         self.push(Launch::new(args, constants, [rows, 1, 1], 256));
 

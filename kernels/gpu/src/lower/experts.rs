@@ -1,22 +1,43 @@
 //! Routed experts and the shared one.
 
-use super::matmul::{Jobs, Matmul, MatmulBlock};
+use super::matmul::{Block, Jobs, Matmul};
 use super::matvec::Matvec;
 use super::shapes::{Groups, Write};
 use super::{DecodeShape, Lowering, Rows, Step, Target};
-use crate::StepForm;
 use crate::kernel::args::{
     self, DownPart, ExpertDown, ExpertSum, ExpertUp, Fetch, PromptJobs, PromptRoute, Route, Turn,
 };
 use crate::kernel::{Constants, Launch, Traffic};
-use crate::layout::Layout;
-use crate::layout::scratch::{Mixture, Network};
+use crate::layout::scratch::Mixture;
+use crate::layout::{Layout, View};
 use crate::mailbox::{orders_ticket, results_ticket};
+use crate::{Address, StepForm};
 use strata_ops::exact::GROUP;
-use strata_ops::{Experts, MAX_WINDOW, Matrix, Router, Scoring};
+use strata_ops::{Activation, Experts, MAX_WINDOW, Matrix, Router, Scoring};
 
 /// The blocks of `fetch`: with 16 KiB of reads each, enough to fill PCIe.
 const FETCH_BLOCKS: usize = 32;
+
+/// A layer of experts in a batch.
+#[derive(Clone, Copy, Debug)]
+pub struct Routed {
+    pub layer: usize,
+    /// How many experts a row takes.
+    pub used: usize,
+    pub activation: Activation,
+}
+
+/// The same in a chunk of a prompt.
+#[derive(Clone, Copy, Debug)]
+pub struct RoutedChunk {
+    pub routed: Routed,
+    pub rows: usize,
+    pub input: View,
+    /// For each expert, `rows` places for its pairs.
+    pub lists: Address,
+    /// A row for each pair.
+    pub out: View,
+}
 
 /// Carries out the copies in the layout's `resolved`, for experts of one layer.
 pub fn fetch(layout: &Layout, layer: usize) -> Launch {
@@ -66,7 +87,7 @@ impl Lowering<'_> {
         let sum = ExpertSum {
             weights: scratch.weights,
             routed: scratch.routed.out.address,
-            shared: scratch.shared.out.address,
+            shared: scratch.shared.as_ref().map(|shared| shared.out.address).unwrap_or_default(),
             shared_logits: scratch.shared_logits.address,
             scale: op.scale,
             ticket: if form == Some(StepForm::Whole) { results_ticket(layer) } else { 0 },
@@ -76,7 +97,6 @@ impl Lowering<'_> {
         };
         let constants = Constants::new()
             .with("USED", op.router.used)
-            .with("Result", self.local())
             .with("OVERWRITE", op.overwrite)
             .with("SHARED", usize::from(op.shared.is_some()) + usize::from(weight.is_some()))
             .with("TIERED", form.is_some());
@@ -161,7 +181,8 @@ impl Lowering<'_> {
             .with("WIDTH", input.width)
             .with("HIDDEN", routed[0].rows.len())
             .with_some("SHARED_HIDDEN", shared.map(|[gate, ..]| gate.rows.len()));
-        let (hidden, shared_hidden) = (scratch.routed.hidden.output(), scratch.shared.hidden.output());
+        let of_shared = scratch.shared.as_ref().unwrap_or(&scratch.routed);
+        let (hidden, shared_hidden) = (scratch.routed.hidden.output(), of_shared.hidden.output());
 
         let of_up = constants
             .clone()
@@ -194,7 +215,7 @@ impl Lowering<'_> {
         let args = ExpertDown {
             jobs,
             routed: DownPart { hidden, out: scratch.routed.out.address },
-            shared: DownPart { hidden: shared_hidden, out: scratch.shared.out.address },
+            shared: DownPart { hidden: shared_hidden, out: of_shared.out.address },
             shared_weights: weights[2],
             shared_rows,
         };
@@ -212,39 +233,37 @@ impl Lowering<'_> {
             PromptRoute { logits: scratch.logits.address, weights: scratch.weights, counts, pairs, rows, router };
         self.push(Launch::new(args, constants, [rows.div_ceil(8), 1, 1], 256).named("route"));
         let (experts, used, jobs) = (op.count(), op.router.used, scratch.jobs);
-        let block = MatmulBlock::routed(rows * used / experts);
-        let (host_counts, job_rows) = (layout.host.counts + 4 * layer * experts, block.tokens);
+        let block = Block::routed(rows * used / experts);
+        let (host_counts, job_rows) = (layout.host.counts + 4 * layer * experts, block.rows);
         let max_jobs = scratch.max_jobs.min(rows * used / job_rows + experts);
         let args = PromptJobs { counts, host_counts, jobs, experts, rows, job_rows, max_jobs };
         self.push(Launch::new(args, Constants::new(), [1; 3], 1024).named("route"));
 
-        let product = |input, matrix, up, out| Matmul {
-            input,
-            matrix,
-            up,
-            groups: Groups::whole(input),
-            out,
-            write: Write::PLAIN,
-        };
-        let halves = |[gate, up, down]: [_; 3], network: &Network| {
-            let first = product(input, gate, Some((up, op.activation)), network.hidden);
-            [first, product(network.hidden, down, None, network.out)]
-        };
-        if let Some(shared) = &op.shared {
-            let products = halves([&shared.gate, &shared.up, &shared.down], &scratch.shared);
-            products.into_iter().for_each(|product| self.matmuls("shared_expert", vec![product]));
+        let activation = (op.activation, 1.0);
+        if let Some((shared, network)) = op.shared.as_ref().zip(scratch.shared.as_ref()) {
+            let [gate, up] = network.halves;
+            let parts = [(&shared.gate, gate), (&shared.up, up)];
+            self.products("shared_expert", input, &parts, Groups::whole(input), Write::PLAIN);
+            self.activate(activation, rows, gate, Some(up), network.hidden);
+            let (hidden, parts) = (network.hidden, [(&shared.down, network.out)]);
+            self.products("shared_expert", hidden, &parts, Groups::whole(hidden), Write::PLAIN);
         }
-        self.steps.push(Step::Routed { layer });
+        let routed = Routed { layer, used, activation: op.activation };
+        let chunk = RoutedChunk { routed, rows, input, lists: pairs, out: scratch.routed.out };
+        self.steps.push(Step::Routed(chunk));
         let table = if self.target.tiered { layout.staged_slots } else { layout.expert_slots };
         let jobs = Jobs { count: max_jobs, jobs, pairs, experts: table + 8 * layer * experts };
-        let ([gate, up, down], touched) = (layout.experts.layers[layer].offsets, experts.min(rows * used));
-        let matrices = [&op.gate, &op.up, &op.down].map(|stack| stack.matrix(0));
-        let [first, second] = halves(matrices.each_ref(), &scratch.routed);
-        for (product, offsets, pairs_per_row, name) in
-            [(first, [gate, up], used, "expert_up"), (second, [down; 2], 1, "expert_down")]
-        {
-            let time = self.target.gpu.time_to_multiply(rows * used * product.work());
-            self.push(product.routed(block, offsets, pairs_per_row, jobs, touched).named(name).taking(time));
-        }
+        let (offsets, touched, gpu) = (layout.experts.layers[layer].offsets, experts.min(rows * used), self.target.gpu);
+        let launch = |input, parts: &[_], offsets, pairs_per_row| {
+            let product = Matmul { input, parts, groups: Groups::whole(input), write: Write::PLAIN };
+            let time = gpu.time_to_multiply(rows * used * product.work());
+            product.routed(block, offsets, pairs_per_row, jobs, touched).taking(time)
+        };
+        let ([gate, up, down], network) = ([&op.gate, &op.up, &op.down].map(|stack| stack.matrix(0)), &scratch.routed);
+        let [first, second] = network.halves;
+        self.push(launch(input, &[(&gate, first), (&up, second)], &offsets[..2], used).named("expert_up"));
+        self.activate(activation, rows * used, first, Some(second), network.hidden);
+        self.push(launch(network.hidden, &[(&down, network.out)], &offsets[2..], 1).named("expert_down"));
+        self.steps.push(Step::Shared(chunk));
     }
 }

@@ -2,10 +2,34 @@
 
 use super::Lowering;
 use super::shapes::{Groups, Write};
-use crate::kernel::args::Choose;
+use crate::Address;
+use crate::kernel::args::{Choose, Sift};
 use crate::kernel::{Constants, Launch};
-use crate::layout::{SUMMARIES, View};
+use crate::layout::{SUMMARIES, Sifting, View};
 use strata_ops::Head;
+use strata_ops::sift::{Sieve, TILE};
+
+/// Sifts a row of logits. The sieve's lists are in their places.
+pub fn sift(logits: Address, vocabulary: usize, places: Sifting, sieve: &Sieve) -> Launch {
+    let (above_token, above_logit) = sieve.above.unwrap_or_default();
+    let args = Sift {
+        logits,
+        changes: if sieve.changes.is_empty() { Address::NULL } else { places.changes },
+        starts: places.starts,
+        mask: sieve.mask.map_or(Address::NULL, |_| places.mask),
+        tiles: places.tiles,
+        best: places.best,
+        vocabulary,
+        count: sieve.count,
+        above_token: above_token as usize,
+        above_logit,
+        has_above: sieve.above.is_some(),
+        inverse_temperature: sieve.draw.map_or(0.0, |draw| draw.temperature.recip().min(f32::MAX)),
+        share: sieve.draw.map_or(0.0, |draw| draw.shares[1] as f32),
+        probe: sieve.probe as usize,
+    };
+    Launch::new(args, Constants::new(), [vocabulary.div_ceil(TILE), 1, 1], 256)
+}
 
 impl Lowering<'_> {
     /// What the head's product reads.

@@ -3,58 +3,73 @@
 use super::Lowering;
 use super::shapes::{Groups, Write};
 use crate::Address;
-use crate::kernel::args::{self, MatmulPart, MatmulParts};
-use crate::kernel::{Constant, Constants, Launch, Traffic};
+use crate::kernel::args::{self, MatmulMatrix};
+use crate::kernel::{Constant, Launch, Traffic};
 use crate::layout::View;
 use crate::layout::scratch::Mixture;
 use strata_gguf::WeightType;
-use strata_ops::{Activation, Matrix, tile};
+use strata_ops::exact::{GROUP, SPAN};
+use strata_ops::{Matrix, tile};
 
-/// A block of the kernels' `Matmul`.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct MatmulBlock {
+/// How many times slower a product with float weights is than one on the tensor cores, at most.
+const FLOATS: usize = 8;
+
+/// A block of the kernel.
+#[derive(Clone, Copy)]
+pub struct Block {
+    /// Of the input.
+    pub rows: usize,
     warps: usize,
-    pub tokens: usize,
+    teams: usize,
+    /// How many a multiprocessor has the registers for.
+    resident: usize,
+    /// Whether it has a second form, for half of its rows.
+    halves: bool,
 }
 
-impl MatmulBlock {
-    const LARGE: Self = Self { warps: 8, tokens: 128 };
-    const SMALL: Self = Self { warps: 4, tokens: Mixture::JOB_PAIRS };
-    /// It has twice the stages of a small one, and so the same shared memory.
-    const THIN: Self = Self { warps: 4, tokens: 32 };
+fn tuned(name: &str, block: Block) -> Block {
+    let Ok(text) = std::env::var(name) else { return block };
+    let n: Vec<usize> = text.split(',').map(|n| n.parse().unwrap()).collect();
+    Block { rows: n[0], warps: n[1], teams: n[2], resident: n[3], halves: n[4] > 0 }
+}
+
+impl Block {
+    const LARGE: Self = Self { rows: 128, warps: 8, teams: 2, resident: 1, halves: false };
+    const MEDIUM: Self = Self { rows: 64, warps: 8, teams: 2, resident: 2, halves: false };
+    const SMALL: Self = Self { rows: Mixture::JOB_PAIRS, warps: 4, teams: 1, resident: 4, halves: false };
 
     /// The block for routed experts that have this many pairs each, on average.
     pub fn routed(pairs: usize) -> Self {
-        if pairs < 48 { Self::SMALL } else { Self { warps: 4, tokens: 128 } }
+        tuned("XR", if pairs < 32 { Self::SMALL } else { Self::MEDIUM })
     }
 
-    fn across(self, product: &Matmul) -> usize {
-        let tiles = product.out.width.div_ceil(tile::ROWS);
-        tiles.div_ceil(self.warps * if product.up.is_some() || self == Self::THIN { 1 } else { 2 })
+    /// How many share some rows of a product.
+    fn across(self, (matrix, out): &(&Matrix, View)) -> usize {
+        let pairs_of_tiles = if matrix.tensor.ty.is_float() { 1 } else { self.warps / self.teams };
+        out.width.div_ceil(2 * tile::ROWS * pairs_of_tiles)
     }
 
-    /// How many blocks one group of a product takes.
-    fn count(self, product: &Matmul, rows: usize) -> usize {
-        self.across(product) * rows.div_ceil(self.tokens)
-    }
-
-    fn shared_bytes(self) -> usize {
-        3 * self.tokens * 160
+    /// The two stages of `matmul_float.cuh` or `matmul_int8.cuh`.
+    fn shared_bytes(self, ty: WeightType) -> usize {
+        let floats = match ty {
+            WeightType::Q2_K => 3,
+            WeightType::Q4_1 | WeightType::Q5_1 | WeightType::Q4_K | WeightType::Q5_K => 2,
+            _ => 1,
+        };
+        let quantized = self.rows * (SPAN + 32) + 4 * floats * SPAN / GROUP * (self.rows + 4);
+        2 * if ty.is_float() { self.rows * 4 * 64 } else { quantized }
     }
 }
 
-/// A product of a prompt.
+/// Products of a prompt with one input. The views have the widths of one group.
 pub struct Matmul<'a> {
     pub input: View,
-    pub matrix: &'a Matrix,
-    /// If given, `matrix` is a gate, and the result joins the two.
-    pub up: Option<(&'a Matrix, Activation)>,
+    pub parts: &'a [(&'a Matrix, View)],
     pub groups: Groups,
-    pub out: View,
     pub write: Write,
 }
 
-/// The jobs of a product with routed experts.
+/// The jobs of products with routed experts.
 #[derive(Clone, Copy, Default)]
 pub struct Jobs {
     pub count: usize,
@@ -65,111 +80,71 @@ pub struct Jobs {
 }
 
 impl Matmul<'_> {
-    /// The matrices of a warp's two tiles.
-    fn matrices(&self) -> [&Matrix; 2] {
-        [self.matrix, self.up.map_or(self.matrix, |(up, _)| up)]
-    }
-
-    fn is_float(&self) -> bool {
-        self.matrix.tensor.ty.is_float()
-    }
-
-    fn constants(&self, block: MatmulBlock) -> Constants {
-        let constants = self.groups.constants().with("COLUMNS", self.input.width).with("WARPS", block.warps);
-        let constants = constants.with("GATED", self.up.is_some()).with("ADD", self.write.adds());
-        constants.with_activation(self.up.map_or(Activation::Silu, |(_, activation)| activation))
-    }
-
-    /// The arguments of the template `Matmul`.
-    fn template(&self, block: MatmulBlock) -> Vec<Constant> {
-        let [first, second] = self.matrices().map(|matrix| matrix.tensor.ty.into());
-        vec![first, second, self.out.element.into(), self.out.width.into(), block.tokens.into()]
-    }
-
     /// `weights` are addresses, or with jobs offsets in an expert.
-    fn launch(
-        &self,
-        block: MatmulBlock,
-        weights: [u64; 2],
-        rows: usize,
-        jobs: Jobs,
-        pairs_per_row: Option<usize>,
-    ) -> Launch {
-        let constants = self.constants(block).with("PARTS", vec![self.template(block)]);
-        let (input, out, scale) = (self.input.address, self.out.address, self.write.scale());
-        let Jobs { count, jobs, pairs, experts } = jobs;
-        let args = args::Matmul { input, out, weights, rows, scale, jobs, pairs, experts };
-        let grid = [block.across(self), count, self.groups.count];
-        Launch::new(args, constants.with_some("PAIRS_PER_ROW", pairs_per_row), grid, 32 * block.warps)
-            .with_shared(block.shared_bytes())
+    fn launch(&self, block: Block, weights: &[u64], rows: usize, routed: Option<(Jobs, usize)>) -> Launch {
+        // Float weights are the slowest for their size, so their blocks start first.
+        let mut parts: Vec<_> = self.parts.iter().zip(weights).collect();
+        parts.sort_by_key(|((matrix, _), _)| !matrix.tensor.ty.is_float());
+        let (mut types, mut matrices) = (Vec::new(), Vec::new());
+        for (part @ (matrix, out), &weights) in parts {
+            let known = types.iter().position(|&ty| ty == matrix.tensor.ty);
+            let kind = known.unwrap_or(types.len());
+            types.extend(known.is_none().then_some(matrix.tensor.ty));
+            let (outputs, across) = (out.width, block.across(part));
+            matrices.push(MatmulMatrix { out: out.address, weights, outputs, kind, across });
+        }
+        let constants = (self.groups.constants().with("COLUMNS", self.input.width).with("ADD", self.write.adds()))
+            .with("THREADS", 32 * block.warps)
+            .with("ROWS", block.rows)
+            .with("TEAMS", block.teams)
+            .with("HALVES_SHORT", block.halves)
+            .with("RESIDENT", block.resident)
+            .with("MATRICES", matrices.len())
+            .with("PARTS", types.iter().map(|&ty| vec![Constant::from(ty)]).collect::<Vec<_>>())
+            .with_some("PAIRS_PER_ROW", routed.map(|(_, pairs_per_row)| pairs_per_row));
+        let Jobs { count, jobs, pairs, experts } = routed.map(|(jobs, _)| jobs).unwrap_or_default();
+        let grid = [self.blocks(block, rows), count.max(1), self.groups.count];
+        let (input, scale) = (self.input.output(), self.write.scale());
+        let args = args::Matmul { input, rows, scale, jobs, pairs, experts, matrices };
+        let shared = types.iter().map(|&ty| block.shared_bytes(ty)).max().unwrap_or(0);
+        Launch::new(args, constants, grid, 32 * block.warps).with_shared(shared)
     }
 
-    /// Its multiply-adds for one row of the input.
+    /// How many one group takes.
+    fn blocks(&self, block: Block, rows: usize) -> usize {
+        self.parts.iter().map(|part| block.across(part)).sum::<usize>() * rows.div_ceil(block.rows)
+    }
+
+    /// Its multiply-adds for one row of the input, as the tensor cores would count them.
     pub fn work(&self) -> usize {
-        self.groups.count * self.input.width * self.out.width * (1 + usize::from(self.up.is_some()))
+        let outputs =
+            |(matrix, out): &(&Matrix, View)| out.width * if matrix.tensor.ty.is_float() { FLOATS } else { 1 };
+        self.groups.count * self.input.width * self.parts.iter().map(outputs).sum::<usize>()
     }
 
     fn weight_bytes(&self) -> usize {
-        self.matrix.tiled_bytes() + self.up.map_or(0, |(up, _)| up.tiled_bytes())
+        self.parts.iter().map(|(matrix, _)| matrix.tiled_bytes()).sum()
     }
 
     /// Takes each job's rows through its expert, in which the matrices start at `offsets`.
-    pub fn routed(
-        &self,
-        block: MatmulBlock,
-        offsets: [usize; 2],
-        pairs_per_row: usize,
-        jobs: Jobs,
-        experts: usize,
-    ) -> Launch {
-        let launch = self.launch(block, offsets.map(|offset| offset as u64), 0, jobs, Some(pairs_per_row));
+    pub fn routed(&self, block: Block, offsets: &[usize], pairs_per_row: usize, jobs: Jobs, experts: usize) -> Launch {
+        let offsets: Vec<_> = offsets.iter().map(|&offset| offset as u64).collect();
+        let launch = self.launch(block, &offsets, 1, Some((jobs, pairs_per_row)));
         launch.moving(Traffic::Fixed(experts * self.weight_bytes()))
     }
 }
 
 impl Lowering<'_> {
-    /// Products that differ only in their matrices and outputs. Those that fill the card get a launch each, and the
-    /// rest share one.
-    pub(super) fn matmuls(&mut self, name: &'static str, mut products: Vec<Matmul>) {
-        use MatmulBlock as Block;
+    /// It takes the largest blocks that fill the card.
+    pub(super) fn matmul(&mut self, name: &'static str, product: &Matmul) {
         let (rows, gpu, layout) = (self.count(), self.target.gpu, self.target.layout);
-        let weights = |product: &Matmul| product.matrices().map(|matrix| layout.weights.matrix(matrix));
-        let blocks = |block: Block, product: &Matmul| block.count(product, rows) * product.groups.count;
-        let fills_card = |product: &Matmul| {
-            blocks(Block::LARGE, product) >= gpu.cores && rows > Block::SMALL.tokens && Block::SMALL.across(product) > 1
+        let fills = |block: &Block| {
+            2 * rows > block.rows && 8 * product.blocks(*block, rows) * product.groups.count >= 7 * gpu.cores
         };
-        for product in products.iter().filter(|product| fills_card(product)) {
-            let jobs = Jobs { count: rows.div_ceil(Block::LARGE.tokens), ..Jobs::default() };
-            let launch = product.launch(Block::LARGE, weights(product).map(|address| address.0), rows, jobs, None);
-            let launch = launch.taking(gpu.time_to_multiply(rows * product.work()));
-            self.push(launch.named(name).moving(Traffic::Fixed(product.weight_bytes())));
-        }
-
-        // Float weights are the slowest for their size, so their blocks start first, and are thin or not by themselves.
-        products.sort_by_key(|product| !product.is_float());
-        let rest = || products.iter().filter(|product| !fills_card(product));
-        let Some(first) = rest().next() else { return };
-        // These types need more registers than three blocks leave each other.
-        let largest = products.iter().max_by_key(|product| product.weight_bytes()).unwrap_or(first);
-        let resident = if matches!(largest.matrix.tensor.ty, WeightType::F32 | WeightType::Q5_K) { 2 } else { 3 };
-        // Thin blocks read more in all, which pays as long as they are all resident at once.
-        let block_of = |product: &Matmul| {
-            let alike = rest().filter(|other| other.is_float() == product.is_float());
-            let thin: usize = alike.map(|other| blocks(Block::THIN, other)).sum();
-            if thin <= resident * gpu.cores { Block::THIN } else { Block::SMALL }
-        };
-        let (mut each, mut parts) = (Vec::new(), Vec::new());
-        for (product, block) in products.iter().flat_map(|product| [(product, Block::THIN), (product, Block::SMALL)]) {
-            let blocks =
-                if !fills_card(product) && block == block_of(product) { block.count(product, rows) } else { 0 };
-            each.push(product.template(block));
-            parts.push(MatmulPart { out: product.out.address, weights: weights(product), blocks });
-        }
-        let grid = [parts.iter().map(|part| part.blocks).sum(), 1, first.groups.count];
-        let args = MatmulParts { input: first.input.address, rows, scale: first.write.scale(), parts };
-        let constants = first.constants(Block::SMALL).with("RESIDENT", resident).with("PARTS", each);
-        let launch = Launch::new(args, constants, grid, 32 * Block::SMALL.warps);
-        let traffic = Traffic::Fixed(rest().map(Matmul::weight_bytes).sum());
-        self.push(launch.with_shared(Block::SMALL.shared_bytes()).named(name).moving(traffic));
+        let block = [Block::LARGE, Block::MEDIUM].into_iter().find(fills).unwrap_or(Block::SMALL);
+        let weights: Vec<_> = product.parts.iter().map(|(matrix, _)| layout.weights.matrix(matrix).0).collect();
+        let time = gpu.time_to_multiply(rows * product.work());
+        let launch = product.launch(tuned("XD", block), &weights, rows, None).taking(time);
+        self.push(launch.named(name).moving(Traffic::Fixed(product.weight_bytes())));
     }
 }

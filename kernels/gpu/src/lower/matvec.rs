@@ -1,4 +1,4 @@
-//! The products of a decode batch.
+//! The products of a few rows.
 
 use super::Lowering;
 use super::shapes::{Groups, Write};
@@ -62,7 +62,6 @@ impl Lowering<'_> {
             let product = product(matrix, out, if matrix.tensor.ty.is_float() { 1 } else { depth });
             each.push(vec![matrix.tensor.ty.into(), out.width.into(), product.depth.into()]);
             args.parts.push(ProjectPart { weights: weights.matrix(matrix), out: out.address });
-            self.wrote(out, false);
             blocks += product.blocks();
             shared = shared.max(product.shared_bytes(rows));
             bytes += matrix.tiled_bytes();

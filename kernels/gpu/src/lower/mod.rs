@@ -19,17 +19,18 @@ mod streams;
 use crate::address::{Address, Bump};
 use crate::executor::{read_all, stamp};
 use crate::fuse::{Run, fuse};
-use crate::kernel::{Element, Launch, args};
+use crate::kernel::{Launch, args};
 use crate::layout::scratch::Sizes;
-use crate::layout::{Frame, Layout, View, local_element};
+use crate::layout::{Frame, Layout, View};
 use crate::{Gpu, StepForm};
 use shapes::Write;
 use std::collections::HashSet;
 use strata_gguf::Tensor;
 use strata_ops::{BatchKind, Buffer, Head, Lifetime, Limits, MAX_WINDOW, Norm, Op, Program, Segment, Stage};
 
-pub use experts::{fetch, take_orders};
-pub use rows::copy_words;
+pub use experts::{Routed, RoutedChunk, fetch, take_orders};
+pub use head::sift;
+pub use rows::{copy_words, scatter};
 
 /// Rows that the host makes.
 #[derive(Clone, Debug)]
@@ -64,9 +65,9 @@ pub enum Step {
         to: Address,
     },
     /// Earlier launches have routed a prompt's chunk among a layer of experts, and those that follow need them.
-    Routed {
-        layer: usize,
-    },
+    Routed(RoutedChunk),
+    /// Earlier launches compute those that the GPU has, and those that follow need the CPU's share.
+    Shared(RoutedChunk),
     /// Earlier launches of a cut step have routed a layer, and compute its hits. These compute the misses that the
     /// host gives the GPU. Those that follow need the CPU's share.
     Cut {
@@ -221,7 +222,8 @@ impl Lowering<'_> {
             Op::ProjectRuns { input, matrix, out } => self.project_runs(self.view(*input), matrix, self.view(*out)),
             Op::AddBias { buffer, bias, activation } => self.add_bias(self.view(*buffer), bias, *activation),
             Op::Activate { activation, scale, gate, up, out } => {
-                self.activate(*activation, *scale, self.view(*gate), up.map(|up| self.view(up)), self.view(*out))
+                let up = up.map(|up| self.view(up));
+                self.activate((*activation, *scale), self.count(), self.view(*gate), up, self.view(*out))
             }
             Op::Attend(op) => self.attend(op),
             Op::AttendAll(op) => self.attend_all(op),
@@ -254,10 +256,6 @@ impl Lowering<'_> {
             Rows::Decode(shape) => shape.rows,
             Rows::Chunk(chunk) => chunk.segment.rows,
         }
-    }
-
-    fn local(&self) -> Element {
-        local_element(self.frame.kind)
     }
 
     fn view(&self, buffer: Buffer) -> View {
@@ -319,9 +317,12 @@ pub fn launches(program: &Program, limits: &Limits, gpu: &Gpu, tiered: bool, too
         }
         stage.head.iter().for_each(|head| add(target.head(head, &frame, 0..1)));
         // Sparse attention takes other kernels once there are enough cells to choose from.
-        let chunks = [(0, 1), (0, limits.chunk), (limits.context.saturating_sub(limits.chunk), limits.chunk)];
+        let last = (limits.context.saturating_sub(limits.chunk), limits.chunk);
+        // Each number of rows has the blocks that suit it.
+        let sizes = std::iter::successors(Some(limits.chunk), |&rows| (rows > 1).then_some(rows * 3 / 4));
+        let chunks: Vec<_> = sizes.map(|rows| (0, rows)).chain([last]).collect();
         for layer in stage.layers.iter().filter(|_| stage.prompts) {
-            for (position, rows) in chunks {
+            for &(position, rows) in &chunks {
                 let segment = Segment { slot: 0, position, rows, tentative: 0 };
                 add(flat(target.chunk(
                     &frame,
@@ -330,6 +331,12 @@ pub fn launches(program: &Program, limits: &Limits, gpu: &Gpu, tiered: bool, too
                 )));
             }
         }
+    }
+    if program.heads().next().is_some() {
+        add(vec![sift(Address::NULL, 1, layout.host.sifting, &Default::default())]);
+    }
+    for op in program.ops().filter_map(Op::experts).filter(|_| tiered) {
+        add(vec![scatter(Address::NULL, Address::NULL, 1, frame.buffers[op.input.index()])]);
     }
     if tools {
         add(vec![stamp(Address::NULL), read_all(Address::NULL, 0, gpu.cores)]);

@@ -17,8 +17,7 @@ impl Lowering<'_> {
             .with("SCORED", op.scores.is_some())
             .with("VALUE_NORM", op.value_norm.is_some())
             .with("RING_ROWS", ring.rows())
-            .with("RING_STRIDE", ring.width.next_multiple_of(16))
-            .with("Local", self.local());
+            .with("RING_STRIDE", ring.width.next_multiple_of(16));
         let (scores, norm) = (op.scores.as_ref(), op.value_norm.as_ref());
         let all = args::Pool {
             rows: self.rows_args(),

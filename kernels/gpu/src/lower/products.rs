@@ -3,11 +3,16 @@
 use super::matmul::Matmul;
 use super::shapes::{Groups, Write};
 use super::{Lowering, Rows};
+use crate::Address;
 use crate::kernel::args::{AddSlices, SlicePart};
 use crate::kernel::{Constants, Launch};
-use crate::layout::scratch::{FEW_OUTPUTS, SLICE, group_spans, slice_sums};
+use crate::layout::scratch::{FEW_OUTPUTS, SLICE, slice_sums, spans_apart};
 use crate::layout::{View, is_sliced};
-use strata_ops::{Activation, Buffer, Matrix, tile};
+use strata_ops::exact::GROUP;
+use strata_ops::{Activation, BatchKind, Buffer, Matrix, tile};
+
+/// The most rows of a prompt for which the products of decode are the faster.
+const FEW_ROWS: usize = 32;
 
 impl Lowering<'_> {
     pub(super) fn project(&mut self, name: &'static str, input: View, parts: &[(&Matrix, View)], write: Write) {
@@ -15,7 +20,7 @@ impl Lowering<'_> {
         self.products(name, input, parts, Groups::whole(input), write);
     }
 
-    /// The views have the widths of one group. In a decode batch, the input has its int8 form.
+    /// The views have the widths of one group. The input has its int8 form.
     pub(super) fn products(
         &mut self,
         name: &'static str,
@@ -24,12 +29,12 @@ impl Lowering<'_> {
         groups: Groups,
         write: Write,
     ) {
-        match self.rows {
-            Rows::Decode(_) => self.matvec(name, input, parts, groups, write),
-            Rows::Chunk(_) => {
-                let product = |&(matrix, out)| Matmul { input, matrix, up: None, groups, out, write };
-                self.matmuls(name, parts.iter().map(product).collect());
-            }
+        parts.iter().for_each(|&(_, out)| self.wrote(out, false));
+        // Both have the same bits.
+        if self.frame.kind == BatchKind::Decode || (self.count() <= FEW_ROWS && input.width.is_multiple_of(GROUP)) {
+            self.matvec(name, input, parts, groups, write);
+        } else {
+            self.matmul(name, &Matmul { input, parts, groups, write });
         }
     }
 
@@ -58,11 +63,11 @@ impl Lowering<'_> {
 
         let outs: Vec<_> = parts.iter().map(|&(_, out)| self.view(out)).collect();
         outs.iter().for_each(|&out| self.wrote(out, false));
-        let each: Vec<_> = outs.iter().map(|out| vec![out.element.into(), out.width.into()]).collect();
+        let each: Vec<_> = outs.iter().map(|out| vec![out.width.into()]).collect();
         let mut constants = Constants::new().with("SLICES", slices.count).with("THREADS", THREADS).with("PARTS", each);
         let activated = activated.map(|(part, activation, scale, out)| {
             let own = std::mem::take(&mut constants).with_activation(activation).with("SCALE", scale);
-            constants = own.with("ACTIVATED", part).with("Local", self.local());
+            constants = own.with("ACTIVATED", part);
             self.wrote(self.view(out), true);
             self.view(out).output()
         });
@@ -73,13 +78,7 @@ impl Lowering<'_> {
 
     pub(super) fn project_groups(&mut self, input: View, matrix: &Matrix, count: usize, out: View) {
         let (columns, outputs, rows) = (matrix.tensor.columns(), out.width / count, self.count() * count);
-        let mut group = View { width: columns, ..input };
-        if let Some(spans) = group_spans(&mut self.scratch(), matrix, self.frame.kind, rows) {
-            group.spans = spans;
-            self.copy(rows, group, group);
-        } else {
-            self.quantize(input);
-        }
+        let group = self.regrouped(input, matrix, columns, rows);
         let step = if matrix.rows.len() == outputs { 0 } else { outputs / tile::ROWS * columns };
         let (groups, part) = (Groups { count, pitch: columns, step }, (matrix, View { width: outputs, ..out }));
         self.products("project_groups", group, &[part], groups, Write::PLAIN);
@@ -88,11 +87,23 @@ impl Lowering<'_> {
     /// Rows lie one after another, so a run of them is one row of a wider buffer.
     pub(super) fn project_runs(&mut self, input: View, matrix: &Matrix, out: View) {
         let (run, whole) = (matrix.tensor.columns() / input.width, self.rows);
+        let joined = self.regrouped(input, matrix, input.width, self.count().div_ceil(run));
         if let Rows::Chunk(chunk) = &mut self.rows {
             chunk.segment.rows = chunk.segment.rows.div_ceil(run);
         }
-        let joined = |view: View| View { width: run * view.width, ..view };
-        self.project("project_runs", joined(input), &[(matrix, joined(out))], Write::PLAIN);
+        let part = (matrix, View { width: run * out.width, ..out });
+        self.products("project_runs", joined, &[part], Groups::whole(joined), Write::PLAIN);
         self.rows = whole;
+    }
+
+    /// A buffer as rows of the matrix's width, with their int8 form. They start at multiples of `width`.
+    fn regrouped(&mut self, input: View, matrix: &Matrix, width: usize, rows: usize) -> View {
+        let view = View { width: matrix.tensor.columns(), ..input };
+        let Some(spans) = spans_apart(&mut self.scratch(), matrix, width, rows) else {
+            self.quantize(input);
+            return view;
+        };
+        self.copy(rows, view, View { address: Address::NULL, spans, ..view });
+        View { spans, ..view }
     }
 }

@@ -46,8 +46,7 @@ impl Lowering<'_> {
             .with("DILATION", op.dilation)
             .with("RING_ROWS", ring_rows)
             .with("TIMES", op.times.is_some())
-            .with("GATED", gate.is_some())
-            .with("Local", self.local());
+            .with("GATED", gate.is_some());
         let launches: &[_] = match self.rows {
             Rows::Decode(_) => &[(true, true, rows)],
             Rows::Chunk(_) => &[(true, false, rows), (false, true, rows.min(ring_rows))],

@@ -3,18 +3,25 @@
 use super::{HostRows, Lowering, Rows, Step};
 use crate::Address;
 use crate::kernel::args::{self, Activate, AddBias, Upload};
-use crate::kernel::{Args, Constants, Element, Launch};
+use crate::kernel::{Args, Constants, Launch};
 use crate::layout::{BATCH_BYTES, View};
 use strata_gguf::Tensor;
 use strata_ops::{Activation, Buffer, LayerNorm};
 
 fn upload(constants: Constants, from: Address, to: Address, count: usize) -> Launch {
-    Launch::new(Upload { from, to, count }, constants, [count.div_ceil(4 * 256), 1, 1], 256)
+    Launch::new(Upload { from, to, count, places: None }, constants, [count.div_ceil(4 * 256), 1, 1], 256)
 }
 
 /// Copies words of four bytes. It reads them before it awaits earlier kernels.
 pub fn copy_words(from: Address, to: Address, count: usize) -> Launch {
-    upload(Constants::new().with("Out", Element::F32), from, to, count)
+    upload(Constants::new(), from, to, count)
+}
+
+/// Copies some rows, each to the row of `out` that its word of `places` names.
+pub fn scatter(from: Address, places: Address, rows: usize, out: View) -> Launch {
+    let (count, constants) = (rows * out.stride(), Constants::new().with("SCATTERED", out.stride()));
+    let args = Upload { from, to: out.address, count, places: Some(places) };
+    Launch::new(args, constants, [count.div_ceil(4 * 256), 1, 1], 256).named("cpu_results")
 }
 
 impl Lowering<'_> {
@@ -38,7 +45,7 @@ impl Lowering<'_> {
             self.embeddings = from + 4 * count;
         }
         self.steps.push(Step::Fill { rows, to: from });
-        let mut constants = Constants::new().with("Out", out.element);
+        let mut constants = Constants::new();
         if out.width > width {
             constants = constants.with("WIDTH", width).with("COPIES", out.width / width);
         }
@@ -50,7 +57,7 @@ impl Lowering<'_> {
         let out = self.view(out);
         let threads = (out.width / 4).next_multiple_of(32);
         let constants = Constants::new().with("WIDTH", out.width).with("THREADS", threads);
-        let constants = constants.with("SHIFTED", shift.is_some()).with("Local", self.local());
+        let constants = constants.with("SHIFTED", shift.is_some());
         let args = args::LayerNorm {
             stream: self.address(stream),
             out: out.output(),
@@ -65,7 +72,7 @@ impl Lowering<'_> {
 
     pub(super) fn add_bias(&mut self, values: View, bias: &Tensor, activation: Option<Activation>) {
         let constants = Constants::new().with_activation(activation.unwrap_or(Activation::Silu));
-        let constants = constants.with("ACTIVATED", activation.is_some()).with("Value", values.element);
+        let constants = constants.with("ACTIVATED", activation.is_some());
         let runs = self.count().div_ceil(bias.columns() / values.width);
         self.launch_by_fours(
             AddBias { values: values.address, bias: self.vector(bias) },
@@ -76,16 +83,26 @@ impl Lowering<'_> {
         self.wrote(values, false);
     }
 
-    pub(super) fn activate(&mut self, activation: Activation, scale: f32, gate: View, up: Option<View>, out: View) {
+    pub(super) fn activate(
+        &mut self,
+        (activation, scale): (Activation, f32),
+        rows: usize,
+        gate: View,
+        up: Option<View>,
+        out: View,
+    ) {
         let constants = Constants::new().with_activation(activation).with("SCALE", scale).with("GATED", up.is_some());
-        self.launch_activate(constants, self.count(), [gate, up.unwrap_or(gate)], out);
+        self.launch_activate(constants, rows, [gate, up.unwrap_or(gate)], out);
         self.wrote(out, true);
     }
 
     fn launch_activate(&mut self, constants: Constants, rows: usize, [gate, up]: [View; 2], out: View) {
-        let args = Activate { gate: gate.address, up: up.address, out: out.output() };
-        let constants = constants.with("WIDTH", out.width).with("Local", self.local());
-        self.push(Launch::new(args, constants, [out.width.div_ceil(4 * 256), rows, 1], 256));
+        self.launch_by_fours(
+            Activate { gate: gate.address, up: up.address, out: out.output() },
+            constants,
+            rows,
+            out.width,
+        );
     }
 
     /// Copies rows, and gives them their int8 form.
@@ -93,10 +110,10 @@ impl Lowering<'_> {
         self.launch_activate(Constants::new(), rows, [from; 2], to);
     }
 
-    /// In a decode batch, gives a buffer its int8 form, unless the kernel that wrote it has.
+    /// Gives a buffer its int8 form, if it has one, unless the kernel that wrote it has.
     pub(super) fn quantize(&mut self, view: View) {
-        if matches!(self.rows, Rows::Decode(_)) && !self.quantized.contains(&view.address) {
-            self.copy(self.count(), view, view);
+        if view.spans != Address::NULL && !self.quantized.contains(&view.address) {
+            self.copy(self.count(), view, View { address: Address::NULL, ..view });
             self.wrote(view, true);
         }
     }

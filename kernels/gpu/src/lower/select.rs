@@ -18,7 +18,7 @@ impl Lowering<'_> {
         let (query, q, weights) =
             (self.preparation(&op.q_norm, &op.rope), self.address(op.q), self.address(op.weights));
         let args = SelectQueries { rows: self.rows_args(), query, q, weights, queries };
-        let constants = rope_constants(self.select_constants(op), &op.rope, program).with("Local", self.local());
+        let constants = rope_constants(self.select_constants(op), &op.rope, program);
         self.push(Launch::new(args, constants, [self.count(), Selection::tiles(op, program), 1], 256));
         self.wrote(self.view(op.out), false);
 

@@ -6,7 +6,7 @@ use crate::layout::View;
 /// What becomes of a product, times a scale.
 #[derive(Clone, Copy)]
 pub enum Write {
-    /// Only decode has the scale and the cap.
+    /// Only a head has the scale and the cap.
     Set {
         scale: f32,
         cap: Option<f32>,

@@ -10,12 +10,12 @@ impl Lowering<'_> {
     pub(super) fn read_streams(&mut self, op: &ReadStreams) {
         let (input, out) = (self.view(op.input), self.view(op.out));
         let mut args = args::ReadStreams { input: input.address, out: out.output(), gates: None, weighted: None };
-        let constants = Constants::new().with("In", input.element).with("Out", out.element);
+        let constants = Constants::new();
         let constants = match op.blend {
             Blend::Mean => constants,
             Blend::Gated { gates } => {
                 args.gates = Some(self.address(gates));
-                constants.with("GATED", true).with("Local", self.local())
+                constants.with("GATED", true)
             }
             Blend::Weighted { mixes, scale, ref bias, eps } => {
                 args.weighted = Some(Mixes { mixes: self.address(mixes), bias: self.vector(bias), scale, eps });
@@ -52,7 +52,7 @@ impl Lowering<'_> {
         let [keys, queries, value, out, streams] =
             [op.keys, op.queries, op.value, op.out, op.streams].map(|buffer| self.address(buffer));
         let args = args::Recall { keys, queries, value, out, streams };
-        self.push(Launch::new(args, constants.with("Local", self.local()), [self.count(), STREAMS, 1], THREADS));
+        self.push(Launch::new(args, constants, [self.count(), STREAMS, 1], THREADS));
         self.wrote(self.view(op.out), false);
     }
 }

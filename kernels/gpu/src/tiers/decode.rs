@@ -1,22 +1,14 @@
 //! Resolves the misses of a decode step, a layer at a time.
 
 use super::Tiers;
+use crate::lower::Routed;
 use crate::mailbox::{Mailbox, Order};
 use crate::memory::Pinned;
 use std::time::Instant;
 use strata_cpu::{ExpertJob, ExpertRunner};
 use strata_experts::{Action, Miss};
+use strata_ops::Result;
 use strata_ops::experts::ExpertId;
-use strata_ops::{Activation, Result};
-
-/// A layer of experts in a step.
-#[derive(Clone, Copy)]
-pub struct Routed {
-    pub layer: usize,
-    /// How many experts a row takes.
-    pub used: usize,
-    pub activation: Activation,
-}
 
 /// Who computes a layer's misses.
 pub struct Shares {

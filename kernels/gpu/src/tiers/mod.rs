@@ -3,6 +3,7 @@
 mod decode;
 mod pinning;
 mod prompt;
+mod share;
 
 use crate::layout::Layout;
 use crate::memory::Pinned;
@@ -15,7 +16,6 @@ use strata_experts::{Change, Promotion, Split, Store, StoreOptions};
 use strata_ops::experts::{ExpertId, ExpertTable, stale_misses};
 use strata_ops::{Error, ExpertCounters, Limits, Result};
 
-pub use decode::Routed;
 pub use prompt::Staging;
 
 /// The most experts that are promoted at a time, for each row of the last step. A step with drafts is longer and misses
@@ -47,6 +47,9 @@ pub struct Tiers {
     misses: (usize, usize),
     last_rows: usize,
     split: Split,
+    /// That of prompts, and the CPU's experts of the layer in hand with their rows.
+    prompt_split: Split,
+    share: Vec<(ExpertId, usize)>,
     cpu_time: Duration,
     /// For each half of the staging area: its experts have arrived, and they have been used.
     staged: [Option<Handle>; 2],
@@ -75,6 +78,7 @@ impl Tiers {
             threads: options.threads.min(crate::upload::MAX_THREADS),
             profile: options.expert_profile.clone(),
         };
+        let split = options.cpu_share.map_or_else(Split::measured, |share| Split::fixed(share.into()));
         let mut tiers = Self {
             side: device.queue()?.into(),
             pinning: None,
@@ -88,7 +92,9 @@ impl Tiers {
             promoting: false,
             misses: (0, 0),
             last_rows: 0,
-            split: options.cpu_share.map_or_else(Split::measured, |share| Split::fixed(share.into())),
+            split: split.clone(),
+            prompt_split: split,
+            share: Vec::new(),
             cpu_time: Duration::ZERO,
             staged: [None, None],
             used: [None, None],
@@ -118,7 +124,7 @@ impl Tiers {
             self.side.finish().map(|()| start.elapsed())
         };
         let time = copy().and_then(|_| copy())?;
-        self.split.record_pcie(1, time);
+        [&mut self.split, &mut self.prompt_split].into_iter().for_each(|split| split.record_pcie(1, time));
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use crate::Address;
 use crate::executor::Executor;
 use crate::kernel::{LONGEST, Traffic};
 use crate::layout::Layout;
-use crate::lower::fetch;
+use crate::lower::{RoutedChunk, fetch};
 use crate::mailbox::copy_orders;
 use crate::memory::{Pinned, bytes_of};
 use strata_ops::experts::{ExpertId, ExpertTable};
@@ -56,6 +56,7 @@ impl Tiers {
     /// After a prompt has failed, waits for the experts that are still on their way to what it borrowed.
     pub fn abandon_prompt(&mut self) {
         self.side.finish().ok();
+        self.share.clear();
     }
 
     fn send_ahead(&mut self, staging: &Staging, layout: &Layout, turn: usize) -> Result<()> {
@@ -107,20 +108,27 @@ impl Tiers {
         &mut self,
         staging: &Staging,
         layout: &Layout,
-        layer: usize,
+        chunk: &RoutedChunk,
         host: &mut Pinned,
         executor: &mut Executor,
     ) -> Result<()> {
+        let layer = chunk.routed.layer;
         if !self.unnoted.contains(&layer) {
             self.unnoted.push(layer);
         }
         if !staging.ahead.is_empty() {
             return self.staged[staging.done % 2].iter().try_for_each(|staged| executor.queue.wait_for(staged));
         }
-        // The multiprocessors have nothing else to do, and a kernel keeps PCIe fuller than the copy engine does.
+        let may_share = self.offer_share(chunk, layout, executor)?;
         executor.queue.finish()?;
-        let counts = self.counts(layout, layer, host);
-        let table = self.send(staging, layer, 0, counts, |copies, wait| {
+        let (copied, time) = layout.host.mailbox.take_pcie_time(host);
+        self.prompt_split.record_pcie(copied, time);
+        let mut counts = self.counts(layout, layer, host).to_vec();
+        if may_share {
+            self.choose_share(layer, &mut counts, layout);
+        }
+        // The multiprocessors have nothing else to do, and a kernel keeps PCIe fuller than the copy engine does.
+        let table = self.send(staging, layer, 0, &counts, |copies, wait| {
             let bytes = layout.experts.layers[layer].bytes;
             for copies in copies.chunks((FETCH_BYTES / bytes).max(1)) {
                 executor.queue.upload(layout.resolved, bytes_of(&copy_orders(copies)))?;

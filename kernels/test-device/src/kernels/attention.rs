@@ -3,9 +3,8 @@
 use super::call::{Call, dot, rms};
 use std::f64::consts::TAU;
 use strata_gpu::Address;
-use strata_gpu::kernel::Element::{self, F16, F32};
 use strata_gpu::kernel::args::{
-    AttentionDecode, AttentionMerge, AttentionPrompt, AttentionStore, Output, Segment, Storage,
+    AttentionDecode, AttentionMerge, AttentionPrompt, AttentionStore, Results, Segment, Storage,
 };
 use strata_ops::exact;
 use strata_ops::kv::PAGE_CELLS;
@@ -21,7 +20,7 @@ fn turn(call: &Call, args: &AttentionStore, row: usize, position: usize, head: &
     let (pairs, offset, width) = (call.int("PAIRS"), call.int("ROPE_OFFSET"), call.int("POSITIONS"));
     for pair in 0..pairs {
         let table = |index: usize| call.memory.get::<u64>(args.turns + 8 * index);
-        let fed = || call.memory.row(F32, args.positions, row, width)[table(pairs + pair) as usize] as usize;
+        let fed = || call.memory.row(args.positions, row, width)[table(pairs + pair) as usize] as usize;
         let turns = table(pair).wrapping_mul(if width > 0 { fed() } else { position } as u64);
         let (sine, cosine) = ((turns as f64 / 2f64.powi(64) * TAU) as f32).sin_cos();
         let [a, b] =
@@ -33,7 +32,7 @@ fn turn(call: &Call, args: &AttentionStore, row: usize, position: usize, head: &
 pub fn store(call: &Call, args: &AttentionStore) {
     let (memory, width, heads, kv_heads) = (call.memory, call.int("HEAD"), call.int("HEADS"), call.int("KV_HEADS"));
     let read = |from, index: usize, (weights, eps, bare): (Address, f32, &str)| {
-        let x = memory.values(call.get("Local"), from, index * width, width);
+        let x = memory.row(from, index, width);
         if weights != Address::NULL || call.get(bare) { rms(&x, memory.vector(weights, width), eps) } else { x }
     };
     for row in 0..call.launch.grid[0] {
@@ -43,7 +42,7 @@ pub fn store(call: &Call, args: &AttentionStore) {
             turn(call, args, row, position, &mut key);
             let value = read(args.v, row * kv_heads + head, (args.v_norm, args.v_eps, "V_NORM"));
             for (side, values) in [key, value].iter().enumerate() {
-                memory.set_row(F16, cell(call, args.pages, segment.slot, position, [side, head]), 0, values);
+                memory.set_half_row(cell(call, args.pages, segment.slot, position, [side, head]), 0, values);
             }
         }
         for index in (row * heads..(row + 1) * heads).filter(|_| args.queries != Address::NULL) {
@@ -53,7 +52,7 @@ pub fn store(call: &Call, args: &AttentionStore) {
                 (args.q_norm, args.q_eps, "BARE_Q_NORM"),
             );
             turn(call, args, row, position, &mut query);
-            memory.set_row(F16, args.queries, index, &query);
+            memory.set_half_row(args.queries, index, &query);
         }
     }
 }
@@ -63,12 +62,12 @@ fn attend(call: &Call, pages: Storage, segment: Segment, queries: Address, scale
     let (width, heads, kv_heads) = (call.int("HEAD"), call.int("HEADS"), call.int("KV_HEADS"));
     for kv_head in 0..kv_heads {
         let read =
-            |side, position| call.memory.row(F16, cell(call, pages, segment.slot, position, [side, kv_head]), 0, width);
+            |side, position| call.memory.half_row(cell(call, pages, segment.slot, position, [side, kv_head]), 0, width);
         let cells: Vec<_> =
             (0..segment.position + segment.rows).map(|position| [0, 1].map(|side| read(side, position))).collect();
         for (row, head) in (0..segment.rows).flat_map(|row| (0..heads / kv_heads).map(move |head| (row, head))) {
             let index = (segment.first_row + row) * heads + kv_head * (heads / kv_heads) + head;
-            let (query, seen) = (call.memory.row(F16, queries, index, width), &cells[..=segment.position + row]);
+            let (query, seen) = (call.memory.half_row(queries, index, width), &cells[..=segment.position + row]);
             let scores: Vec<_> = seen.iter().map(|[key, _]| scale * dot(&query, key)).collect();
             let (top, mut mass, mut sums) = (scores.iter().copied().fold(f32::MIN, f32::max), 0.0, vec![0.0; width]);
             for (weight, [_, value]) in scores.iter().map(|score| (score - top).exp2()).zip(seen) {
@@ -80,32 +79,32 @@ fn attend(call: &Call, pages: Storage, segment: Segment, queries: Address, scale
     }
 }
 
-fn finish(call: &Call, element: Element, q: Address, out: Output, index: usize, mut result: Vec<f32>) {
+fn finish(call: &Call, results: Results, index: usize, mut result: Vec<f32>) {
+    assert!(results.sinks == Address::NULL, "the test device has no sinks");
     let (width, heads) = (call.int("HEAD"), call.int("HEADS"));
     if call.get("GATED") {
-        let gates = call.memory.row(element, q, 2 * index + 1, width);
+        let gates = call.memory.row(results.q, 2 * index + 1, width);
         result.iter_mut().zip(gates).for_each(|(value, gate)| *value *= exact::sigmoid(gate));
     }
-    call.store(element, out, [index / heads, heads * width, index % heads * width], &result);
+    call.store(results.out, [index / heads, heads * width, index % heads * width], &result);
 }
 
 pub fn decode(call: &Call, args: &AttentionDecode) {
     for segment in (0..call.launch.grid[2]).map(|index| call.segment(args.batch, index)) {
         attend(call, args.pages, segment, args.queries, args.scale, |index, result| {
-            call.memory.set_row(F32, args.partials, index, &result)
+            call.memory.set_row(args.partials.all, index, &result)
         });
     }
 }
 
 pub fn merge(call: &Call, args: &AttentionMerge) {
     for index in 0..call.launch.grid[1] * call.int("HEADS") {
-        finish(call, F32, args.q, args.out, index, call.memory.row(F32, args.partials, index, call.int("HEAD")));
+        finish(call, args.results, index, call.memory.row(args.partials.all, index, call.int("HEAD")));
     }
 }
 
 pub fn prompt(call: &Call, args: &AttentionPrompt) {
-    let out = Output { values: args.out, spans: Address::NULL };
     attend(call, args.pages, args.segment, args.queries, args.scale, |index, result| {
-        finish(call, F16, args.q, out, index, result)
+        finish(call, args.results, index, result)
     });
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use strata_gguf::WeightType;
 use strata_gpu::Address;
 use strata_gpu::kernel::args::{Output, Rows, Segment};
-use strata_gpu::kernel::{Constant, Element, Launch};
+use strata_gpu::kernel::{Constant, Launch};
 use strata_gpu::mailbox::{Answer, PATIENCE};
 use strata_ops::exact::{self, GROUP, SPAN};
 use strata_ops::{Activation, MAX_DECODE_ROWS};
@@ -43,7 +43,6 @@ values! {
     usize: Int => std::convert::identity,
     bool: Flag => std::convert::identity,
     f32: Float => f32::from_bits,
-    Element: Element => std::convert::identity,
     WeightType: Weights => std::convert::identity,
     &'static str: Name => std::convert::identity,
     Vec<Vec<Constant>>: Parts => std::convert::identity
@@ -102,10 +101,12 @@ impl Call<'_> {
         spans + (row * width.div_ceil(SPAN) + column / SPAN) * SPAN_BYTES + column % SPAN / GROUP * (4 + GROUP)
     }
 
-    /// Stores part of a row of a buffer that is `width` wide, with its int8 form if it has one.
-    pub fn store(&self, element: Element, out: Output, [row, width, column]: [usize; 3], values: &[f32]) {
-        self.memory.set_values(element, out.values, row * width.next_multiple_of(16) + column, values);
-        let groups = values.as_chunks().0.iter().filter(|_| element == Element::F32 && out.spans != Address::NULL);
+    /// Stores part of a row of a buffer that is `width` wide, in each form that it has.
+    pub fn store(&self, out: Output, [row, width, column]: [usize; 3], values: &[f32]) {
+        if out.values != Address::NULL {
+            self.memory.write(out.values + 4 * (row * width.next_multiple_of(16) + column), values);
+        }
+        let groups = values.as_chunks().0.iter().filter(|_| out.spans != Address::NULL);
         for (index, values) in groups.enumerate() {
             let (at, mut codes) = (Self::group(out.spans, row, width, column + index * GROUP), [0; GROUP]);
             self.memory.write(at, &[exact::quantize(values, &mut codes)]);
@@ -113,13 +114,10 @@ impl Call<'_> {
         }
     }
 
-    /// What a row's int8 form stands for.
-    pub fn quantized(&self, input: Output, row: usize, width: usize) -> Vec<f32> {
+    /// The scale and the codes of each group of a row's int8 form.
+    pub fn quantized(&self, input: Output, row: usize, width: usize) -> Vec<(f32, [i8; GROUP])> {
         let groups = (0..width).step_by(GROUP).map(|column| Self::group(input.spans, row, width, column));
-        let values = |at: Address| {
-            self.memory.get::<[i8; GROUP]>(at + 4).map(|code| f32::from(code) * self.memory.get::<f32>(at))
-        };
-        groups.flat_map(values).collect()
+        groups.map(|at| (self.memory.get(at), self.memory.get(at + 4))).collect()
     }
 
     /// Waits for the host to set a flag, after `publish` has asked it to. It says whether the host was in time.

@@ -2,8 +2,7 @@
 
 use super::call::{Call, dot, rms};
 use strata_gpu::Address;
-use strata_gpu::kernel::Element;
-use strata_gpu::kernel::args::{Delta, DeltaDecode, DeltaMemory, DeltaScan, Segment};
+use strata_gpu::kernel::args::{Delta, DeltaDecode, DeltaMemory, DeltaWalk, Segment};
 use strata_ops::{DELTA_HEAD as HEAD, DELTA_TAPS as TAPS, MAX_WINDOW, exact};
 
 const HISTORY: usize = MAX_WINDOW + TAPS - 1;
@@ -25,8 +24,7 @@ fn convolve(call: &Call, op: &Delta, segment: Segment, history: Address, channel
     });
     let results = (0..segment.rows).map(|row| {
         let position = segment.position + row;
-        call.memory
-            .write(at(position), &call.memory.row(call.get("Local"), op.qkv[0], segment.first_row + row, channels));
+        call.memory.write(at(position), &call.memory.row(op.qkv[0], segment.first_row + row, channels));
         let mut sums = vec![0.0; channels];
         for (tap, earlier) in (0..TAPS).filter_map(|tap| Some((tap, (position + tap).checked_sub(TAPS - 1)?))) {
             let inputs = call.memory.read::<f32>(at(earlier), channels);
@@ -89,7 +87,7 @@ fn catch_up(call: &Call, memory: DeltaMemory, segment: Segment) {
 
 /// A decode batch `logs` its rows, and leaves the state as it was before them.
 fn run(call: &Call, op: &Delta, segment: Segment, logs: bool) {
-    let (memory, local, key_heads): (_, Element, _) = (call.memory, call.get("Local"), call.int("KEY_HEADS"));
+    let (memory, key_heads) = (call.memory, call.int("KEY_HEADS"));
     let places @ Places { heads, .. } = Places::new(call, op.memory, segment);
     let inputs = convolve(call, op, segment, places.history(), places.channels);
     for head in 0..heads {
@@ -102,7 +100,7 @@ fn run(call: &Call, op: &Delta, segment: Segment, logs: bool) {
                 let factor = 1.0 / (dot(x, x) + op.eps).sqrt();
                 x.iter().map(|x| x * factor).collect::<Vec<_>>()
             });
-            let [alpha, beta] = [op.alpha, op.beta].map(|from| memory.row(local, from, row, heads)[head]);
+            let [alpha, beta] = [op.alpha, op.beta].map(|from| memory.row(from, row, heads)[head]);
             let [a, bias] = [op.a, op.dt_bias].map(|from| memory.get::<f32>(from + 4 * head));
             let log_decay = call
                 .optional::<f32>("FLOOR")
@@ -121,13 +119,11 @@ fn run(call: &Call, op: &Delta, segment: Segment, logs: bool) {
             let gate =
                 |z: f32| if call.get::<&str>("GATE") == "silu" { exact::swiglu(z, 1.0) } else { exact::sigmoid(z) };
             let gated = rms(&result, memory.vector(op.norm, HEAD), op.norm_eps).into_iter().zip(memory.row(
-                local,
                 op.z,
                 row * heads + head,
                 HEAD,
             ));
             call.store(
-                local,
                 op.out,
                 [row, heads * HEAD, head * HEAD],
                 &gated.map(|(value, z)| value * gate(z)).collect::<Vec<_>>(),
@@ -153,7 +149,7 @@ pub fn decode(call: &Call, DeltaDecode { rows, delta, is_current, next }: &Delta
     }
 }
 
-pub fn scan(call: &Call, args: &DeltaScan) {
+pub fn walk(call: &Call, args: &DeltaWalk) {
     catch_up(call, args.delta.memory, args.segment);
     run(call, &args.delta, args.segment, false);
 }

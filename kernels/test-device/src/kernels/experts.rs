@@ -6,7 +6,6 @@ use strata_cpu::{ExpertJob, ExpertRunner};
 use strata_gguf::{TensorInfo, WeightType};
 use strata_gpu::Address;
 use strata_gpu::kernel::Args;
-use strata_gpu::kernel::Element::F32;
 use strata_gpu::kernel::args::{ExpertDown, ExpertSum};
 use strata_gpu::mailbox::{Answer, Resolved};
 use strata_ops::experts::ExpertLayer;
@@ -29,8 +28,7 @@ pub fn compute(call: &Call, down: &ExpertDown, first: &Call, runner: &mut Expert
             weights.extend(memory.read::<u8>(starts[part], stack.matrix(0).tiled_bytes()));
         }
         let (layer, mut result) = (ExpertLayer { stacks, offsets, bytes: weights.len() }, vec![0.0; width]);
-        let (input, job) =
-            (memory.row(F32, up.input.values, row, width), ExpertJob { weights: &weights, rows: &[(0, 0)] });
+        let (input, job) = (memory.row(up.input.values, row, width), ExpertJob { weights: &weights, rows: &[(0, 0)] });
         runner.run(&layer, first.activation(), &input, &[job], &mut result);
         memory.write(out, &result);
     };
@@ -66,19 +64,19 @@ pub fn await_cpu(call: &Call, sum: &ExpertSum) {
 
 /// Adds a row's results to `x`.
 pub fn add_results(call: &Call, sum: &ExpertSum, row: usize, x: &mut [f32]) {
-    let (memory, used, width, element) = (call.memory, call.int("USED"), x.len(), call.get("Result"));
+    let (memory, used, width) = (call.memory, call.int("USED"), x.len());
     let routed = (row * used..(row + 1) * used).map(|pair| {
         let on_cpu =
             cpu_has_any(call, sum) && memory.get::<u8>(sum.resolved + offset_of!(Resolved, on_cpu) + pair) != 0;
         (
             memory.get(sum.weights + 4 * pair),
-            memory.row(element, if on_cpu { sum.host_results } else { sum.routed }, pair, width),
+            memory.row(if on_cpu { sum.host_results } else { sum.routed }, pair, width),
         )
     });
     let shared = (call.int("SHARED") > 0).then(|| {
         let weight =
-            if call.int("SHARED") == 2 { exact::sigmoid(memory.row(F32, sum.shared_logits, row, 1)[0]) } else { 1.0 };
-        (weight, memory.row(element, sum.shared, row, width))
+            if call.int("SHARED") == 2 { exact::sigmoid(memory.row(sum.shared_logits, row, 1)[0]) } else { 1.0 };
+        (weight, memory.row(sum.shared, row, width))
     });
     let (results, overwrite): (Vec<(f32, Vec<f32>)>, bool) = (routed.chain(shared).collect(), call.get("OVERWRITE"));
     for (column, x) in x.iter_mut().enumerate() {

@@ -19,13 +19,14 @@ use strata_ops::kv::Encoding;
 /// Whether there is a form of a launch's kernel.
 pub fn has(launch: &Launch) -> bool {
     use Source::*;
-    let lacking =
-        [AddBias, AttendAll, AttendAllPrepare, AttentionFinish, AttentionGather, Convolution, DeltaWalk, LayerNorm];
+    let lacking = [AddBias, AttendAll, AttendAllPrepare, AttentionGather, Convolution, LayerNorm];
     let more = [Pool, ReadStreams, Recall, SelectBest, SelectQueries, SelectScores, WindowCopy, WriteStreams];
-    let is_quantized =
-        |(_, value): (_, &Constant)| matches!(value, Constant::Encoding(encoding) if *encoding != Encoding::F16);
+    let is_beyond = |constant: (_, &Constant)| match constant {
+        (_, Constant::Encoding(encoding)) => *encoding != Encoding::F16,
+        (name, value) => name == "BY_KEY" && *value == Constant::Flag(true),
+    };
     !lacking.iter().chain(&more).any(|&source| source == launch.kernel.source)
-        && !launch.kernel.constants.iter().any(is_quantized)
+        && !launch.kernel.constants.iter().any(is_beyond)
 }
 
 /// What runs the kernels of one queue.
@@ -55,16 +56,16 @@ impl<'a> Processor<'a> {
             Args::RmsNorm(args) => rows::rms_norm(call, args),
             Args::Ring(args) => rows::ring(call, args),
             Args::Choose(args) => rows::choose(call, args),
+            Args::Sift(args) => rows::sift(call, args),
             Args::Project(args) => products::project(call, args),
             Args::Matmul(args) => products::matmul(call, args),
-            Args::MatmulParts(args) => products::matmul_parts(call, args),
             Args::AddSlices(args) => products::add_slices(call, args),
             Args::AttentionStore(args) => attention::store(call, args),
             Args::AttentionDecode(args) => attention::decode(call, args),
             Args::AttentionMerge(args) => attention::merge(call, args),
             Args::AttentionPrompt(args) => attention::prompt(call, args),
             Args::DeltaDecode(args) => delta::decode(call, args),
-            Args::DeltaScan(args) => delta::scan(call, args),
+            Args::DeltaWalk(args) => delta::walk(call, args),
             Args::DeltaPrepare(_) | Args::DeltaFinish(_) => {}
             Args::Route(args) => routing::route(call, args),
             Args::Fetch(args) => routing::fetch(call, args),

@@ -5,7 +5,6 @@ use std::mem::offset_of;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 use strata_gpu::Address;
-use strata_gpu::kernel::Element::F32;
 use strata_gpu::kernel::args::{Fetch, PromptJobs, PromptRoute, Route, Router, Turn};
 use strata_gpu::mailbox::{Answer, Order, Report, Resolved};
 use strata_ops::exact;
@@ -24,13 +23,13 @@ fn pick(call: &Call, router: Router, logits: Address, rows: usize, weights: Addr
             "ROOT_SOFTPLUS" => exact::softplus(logit).sqrt(),
             _ => logit,
         };
-        let scores: Vec<_> = memory.row(F32, logits, row, experts).into_iter().map(score).collect();
+        let scores: Vec<_> = memory.row(logits, row, experts).into_iter().map(score).collect();
         let rank = |expert: usize| scores[expert] + bias.as_ref().map_or(0.0, |bias| bias[expert]);
         let mut picks: Vec<_> = (0..experts).collect();
         picks.sort_by(|&a, &b| rank(b).total_cmp(&rank(a)));
         picks.truncate(used);
         if call.get("CHOSEN") {
-            picks = memory.row(F32, router.chosen, row, used).into_iter().map(|id| id as usize).collect();
+            picks = memory.row(router.chosen, row, used).into_iter().map(|id| id as usize).collect();
         }
         let softened = |score: f32| exact::exp((score - scores[picks[0]]) * call.get::<f32>("SHARPNESS"));
         let p: Vec<_> = picks

@@ -3,28 +3,35 @@
 use super::call::{Call, rms};
 use super::experts;
 use strata_gpu::Address;
-use strata_gpu::kernel::Element::{self, F32};
-use strata_gpu::kernel::args::{Activate, Choose, Ring, RmsNorm, Upload};
+use strata_gpu::kernel::args::{Activate, Choose, Ring, RmsNorm, Sift, Upload};
 use strata_ops::exact;
+use strata_ops::sift::{Change, Draw, Sieve, TILE, Tile};
 
 pub fn upload(call: &Call, args: &Upload) {
-    let (element, values) = (call.get("Out"), call.memory.read::<f32>(args.from, args.count));
-    let Some(copies) = call.optional("COPIES") else { return call.memory.set_values(element, args.to, 0, &values) };
+    let values = call.memory.read::<f32>(args.from, args.count);
+    if let Some((places, width)) = args.places.zip(call.optional("SCATTERED")) {
+        let places = call.memory.read::<u32>(places, args.count / width);
+        return values
+            .chunks(width)
+            .zip(places)
+            .for_each(|(row, place)| call.memory.set_row(args.to, place as usize, row));
+    }
+    let Some(copies) = call.optional("COPIES") else { return call.memory.write(args.to, &values) };
     for (row, values) in values.chunks(call.int("WIDTH").next_multiple_of(16)).enumerate() {
-        call.memory.set_row(element, args.to, row, &values[..call.int("WIDTH")].repeat(copies));
+        call.memory.set_row(args.to, row, &values[..call.int("WIDTH")].repeat(copies));
     }
 }
 
 pub fn activate(call: &Call, args: &Activate) {
-    let (element, width): (Element, _) = (call.get("Local"), call.int("WIDTH"));
-    for row in 0..call.launch.grid[1] {
-        let mut values = call.memory.row(element, args.gate, row, width);
+    let width = call.int("WIDTH");
+    for row in 0..call.launch.grid[0] {
+        let mut values = call.memory.row(args.gate, row, width);
         if let Some(scale) = call.optional::<f32>("SCALE") {
-            let up = if call.get("GATED") { call.memory.row(element, args.up, row, width) } else { vec![1.0; width] };
+            let up = if call.get("GATED") { call.memory.row(args.up, row, width) } else { vec![1.0; width] };
             let activation = call.activation();
             values.iter_mut().zip(up).for_each(|(gate, up)| *gate = exact::activate(activation, scale * *gate, up));
         }
-        call.store(element, args.out, [row, width, 0], &values);
+        call.store(args.out, [row, width, 0], &values);
     }
 }
 
@@ -33,22 +40,22 @@ pub fn rms_norm(call: &Call, args: &RmsNorm) {
     args.sum.iter().for_each(|sum| experts::await_cpu(call, sum));
     for (row, part) in (0..call.launch.grid[0]).flat_map(|row| (0..parts).map(move |part| (row, part))) {
         let at = row * inputs + part % inputs;
-        let mut x = memory.row(call.get("In"), args.input, at, width);
+        let mut x = memory.row(args.input, at, width);
         if let Some(sum) = &args.sum {
             experts::add_results(call, sum, row, &mut x);
-            memory.set_row(F32, args.input, at, &x);
+            memory.set_row(args.input, at, &x);
         }
         if let Some(added) = &args.added {
             let (normed, before) =
-                (rms(&x, memory.vector(added.norm, width), added.eps), memory.row(F32, added.stream, row, width));
+                (rms(&x, memory.vector(added.norm, width), added.eps), memory.row(added.stream, row, width));
             x = normed.iter().zip(before).map(|(normed, before)| added.scale * (before + normed)).collect();
-            memory.set_row(F32, added.stream, row, &x);
+            memory.set_row(added.stream, row, &x);
         }
         if let Some(normed) = &args.normed {
             let weights =
                 part.checked_rem(call.int("WEIGHTS")).map(|part| memory.read(normed.norm + 4 * part * width, width));
             let column = normed.column + part * (normed.width / parts);
-            call.store(call.get("Out"), normed.out, [row, normed.width, column], &rms(&x, weights, normed.eps));
+            call.store(normed.out, [row, normed.width, column], &rms(&x, weights, normed.eps));
         }
     }
 }
@@ -60,18 +67,18 @@ pub fn ring(call: &Call, args: &Ring) {
         let (index, ring) = (row - segment.first_row, args.ring + segment.slot * args.slot_bytes as usize);
         if call.get("KEEP") {
             if index + args.kept >= segment.rows {
-                memory.set_row(F32, ring, position % rows, &memory.row(F32, args.from, row, stride));
+                memory.set_row(ring, position % rows, &memory.row(args.from, row, stride));
             }
             continue;
         }
         let before = match position.checked_sub(1) {
             None => vec![0.0; stride],
             Some(before) if args.from == Address::NULL || (index == 0 && !args.has_earlier_chunk) => {
-                memory.row(F32, ring, before % rows, stride)
+                memory.row(ring, before % rows, stride)
             }
-            Some(_) => memory.row(F32, Address(args.from.0 - 4 * stride as u64), row, stride),
+            Some(_) => memory.row(Address(args.from.0 - 4 * stride as u64), row, stride),
         };
-        memory.set_row(F32, args.to, row, &before);
+        memory.set_row(args.to, row, &before);
     }
 }
 
@@ -79,11 +86,38 @@ pub fn ring(call: &Call, args: &Ring) {
 pub fn choose(call: &Call, args: &Choose) {
     let [summaries, rows, _] = call.launch.grid;
     for row in 0..rows {
-        let logits = call.memory.row(F32, args.logits, row, args.vocabulary);
+        let logits = call.memory.row(args.logits, row, args.vocabulary);
         let best = (0..logits.len()).fold(0, |best, token| if logits[token] > logits[best] { token } else { best });
         let mass: f32 = logits.iter().map(|logit| (logit - logits[best]).exp()).sum();
         let mut words = vec![[(-3e38f32).to_bits(), u32::MAX, 0, 0]; summaries];
         words[0] = [logits[best].to_bits(), best as u32, mass.to_bits(), 0];
         call.memory.write(args.summaries + 16 * row * summaries, &words);
+    }
+}
+
+pub fn sift(call: &Call, args: &Sift) {
+    let (memory, tiles) = (call.memory, call.launch.grid[0]);
+    let count = if args.changes == Address::NULL { 0 } else { memory.get::<u32>(args.starts + 4 * tiles) as usize };
+    let change = |index: usize| {
+        let [_, bias, divisor, penalty] = memory.get(args.changes + 16 * index);
+        Change { token: memory.get(args.changes + 16 * index), bias, divisor, penalty }
+    };
+    let (changes, logits): (Vec<_>, _) = ((0..count).map(change).collect(), memory.read(args.logits, args.vocabulary));
+    let mask = (args.mask != Address::NULL).then(|| memory.read(args.mask, tiles * TILE / 32));
+    let draw = Draw { temperature: args.inverse_temperature.recip(), shares: [0.0, args.share.into()] };
+    let sieve = Sieve {
+        changes: &changes,
+        mask: mask.as_deref(),
+        above: args.has_above.then_some((args.above_token as u32, args.above_logit)),
+        count: args.count,
+        draw: (args.inverse_temperature > 0.0).then_some(draw),
+        probe: args.probe as u32,
+    };
+    for index in 0..tiles {
+        let Tile { mut best, largest, masses: [plain, tempered], drawn, probed } = sieve.tile(&logits, index);
+        best.resize(args.count, (0, f32::NEG_INFINITY));
+        let best: Vec<_> = best.into_iter().map(|(token, logit)| [token, logit.to_bits()]).collect();
+        memory.write(args.best + 8 * index * args.count, &best);
+        memory.write(args.tiles + 24 * index, &[largest, plain, tempered, probed, f32::from_bits(drawn.0), drawn.1]);
     }
 }

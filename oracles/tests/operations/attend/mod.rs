@@ -83,6 +83,13 @@ fn variants(suite: &mut Suite) {
         ("blocks", Shape { sees: Sees::Blocks { size: 4, kept: 150 }, ..BLOCKS }),
         ("pooled", Shape { sees: Sees::Pooled { pool, kept: None }, ..POOLED }),
     ];
+    // The GPU's pieces have several steps from 4,096 cells on, and in the dense kernels from 16,384.
+    let pooled = Shape { sees: Sees::Pooled { pool: pool::Shape { group: 2, ..pool }, kept: None }, ..POOLED };
+    for (name, shape, start) in [("wide", WIDE, 4349), ("pooled", pooled, 8701), ("9_3_64", PLAIN, 17_405)] {
+        for &kv in f16 {
+            suite.add(format!("attend::{name}::at_{start}"), move |target| far(target, shape, kv, start, 9));
+        }
+    }
     for (name, shape) in long {
         for &kv in f16 {
             suite.add(format!("attend::{name}::at_4093"), move |target| far(target, shape, kv, 4093, 9));
@@ -229,6 +236,8 @@ fn far(target: Target, shape: Shape, kv: KvFormat, start: usize, rows: usize) ->
         singly.extend(&rows[..model.width()]);
     }
     at("row by row, against one window", identical(&singly, &window, model.width()))?;
+    let read = model.run(&mut *trial.pair.backend, &[Pass::prompt(0, start, rows.min(MAX_WINDOW))])?;
+    at("read, against decoded", identical(&read, &window, model.width()))?;
     trial.run(&Pass::prompt(0, start, rows).wrong_from(0))?;
     trial.finish()
 }
@@ -237,7 +246,8 @@ fn longest(target: Target, kv: KvFormat) -> Outcome {
     const KEYS: usize = 262_144;
     let model = REAL.model();
     let mut trial = filled(target, &model, kv, KEYS - 3, KEYS)?;
-    trial.run(&Pass::prompt(0, KEYS - 3, 2))?;
-    trial.run(&Pass::decode(&[(0, KEYS - 1, 1)]))?;
+    let read = trial.run(&Pass::prompt(0, KEYS - 3, 3))?;
+    let decoded = trial.run(&Pass::decode(&[(0, KEYS - 1, 1)]))?;
+    at("read, against decoded", identical(&read[2 * model.width()..], &decoded, model.width()))?;
     trial.finish()
 }

@@ -1,7 +1,8 @@
 //! Attention in which every row sees all rows. It has the tasks and the inner loops of [a prompt's](super::prompt).
 
-use super::prompt::{QUERIES, Softmax, VECTORS, add_values, blocked, score, stride};
+use super::prompt::{QUERIES, VECTORS, add_values, blocked, score, stride};
 use super::rope::Turn;
+use super::splits::Softmax;
 use crate::cells::STRIP;
 use crate::memory::Parts;
 use crate::ops::Pass;
@@ -92,11 +93,11 @@ fn attend_block<S: Simd>(s: S, head: Head, block: Range<usize>, scale: f32, scra
         let count = PAGE_CELLS.min(head.rows - first);
         head.gather(first..first + count, 1, cells);
         for cell in (0..count).step_by(STRIP) {
-            blocked!(S, VECTORS, score(s, queries, width, &cells[cell * pitch..], &mut scores[cell..]));
+            blocked!(S, VECTORS, score(s, false, queries, width, &cells[cell * pitch..], &mut scores[cell..]));
         }
         let mut factors = [s.splat(0.0); VECTORS];
         for (vector, scores) in scores.chunks_exact_mut(PAGE_CELLS).enumerate() {
-            factors[vector] = softmax[vector].weigh(s, &mut scores[..count]);
+            factors[vector] = softmax[vector].weigh(s, scores, 0..count);
         }
         head.gather(first..first + count, 2, cells);
         blocked!(S, VECTORS, add_values(s, scores, &factors, &cells[..count * pitch], sums));

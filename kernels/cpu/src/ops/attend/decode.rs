@@ -4,52 +4,21 @@
 //! values in the lanes, and a second run merges each query's partial results in order.
 
 use super::mask::Reach;
+use super::splits::{Cuts, NO_SCORE, Softmax, merge};
 use super::{MAX_WIDTH, Problem, Scratch, Totals, tiles, within_tile};
 use crate::cells::STRIP;
-use crate::math::{add_scaled, lines, lines_mut, scale, softmax_weight};
+use crate::math::{lines, lines_mut, softmax_weight};
 use crate::memory::Parts;
 use crate::pool::lock;
 use crate::simd::{Floats, Line, Simd, WIDTH, with_simd};
 use std::ops::Range;
+use strata_ops::MAX_WINDOW;
 use strata_ops::kv::PAGE_CELLS;
-use strata_ops::{MAX_WINDOW, exact};
-
-/// Splits for each doubling of the position. Their number thus grows slowly, and none is much of the whole.
-const SPLITS_AN_OCTAVE: usize = 16;
 
 const STRIPS: usize = PAGE_CELLS / STRIP;
 
-/// Where the slots are split.
-#[derive(Clone, Copy)]
-enum Cuts {
-    /// Ever further apart, for slots that start at 0.
-    Octaves,
-    /// At every tile, for a window that moves through the positions.
-    Tiles,
-}
-
-impl Cuts {
-    fn of(reach: Reach) -> Self {
-        if reach.window.is_some() && reach.picks.is_none() { Self::Tiles } else { Self::Octaves }
-    }
-
-    fn first_tile(self, split: usize) -> usize {
-        match (self, (split / SPLITS_AN_OCTAVE).checked_sub(1)) {
-            (Self::Octaves, Some(octave)) => (SPLITS_AN_OCTAVE + split % SPLITS_AN_OCTAVE) << octave,
-            _ => split,
-        }
-    }
-
-    /// The splits that cover some slots.
-    fn splits(self, slots: &Range<usize>) -> Range<usize> {
-        match self {
-            Self::Octaves => 0..(0..).take_while(|&split| self.first_tile(split) * PAGE_CELLS < slots.end).count(),
-            Self::Tiles => tiles(slots),
-        }
-    }
-}
-
-/// A partial result is the weighted sum of values, and a line that starts with the largest score and the weights' sum.
+/// A partial result is the weighted sum of values, and a line that starts with the largest score, the weights' sum,
+/// and the factor that brings the sum of values to the scale of the tile in hand.
 fn partial_len(width: usize) -> usize {
     width + WIDTH
 }
@@ -61,7 +30,7 @@ pub fn partials_len(queries: usize, width: usize, reach: Reach, context: usize) 
 }
 
 pub fn scratch_len(queries: usize, width: usize) -> usize {
-    STRIP * width + queries * PAGE_CELLS
+    STRIP * width + queries * (PAGE_CELLS + width)
 }
 
 pub(super) fn attend(problem: Problem, partials: &mut [f32]) {
@@ -75,22 +44,25 @@ pub(super) fn attend(problem: Problem, partials: &mut [f32]) {
         let (split, kv_head) = (count - 1 - task / kv_heads, task % kv_heads);
         // SAFETY: each task has its own split of a head.
         let partials = unsafe { parts.take((kv_head * count + split) * task_len, task_len) };
-        let [start, end] = [split, split + 1].map(|split| cuts.first_tile(splits.start + split) * PAGE_CELLS);
+        let slots = cuts.within(splits.start + split, &problem.slots_of(0..queries));
         let scratch = &mut lock(&problem.scratch[thread]);
-        with_simd!(cores.isa, |s| attend_split(s, &problem, kv_head, start..end, scratch, partials));
+        with_simd!(cores.isa, |s| attend_split(s, &problem, kv_head, slots, scratch, partials));
     });
     cores.pool.run(kv_heads * queries, &|task| {
         let (kv_head, query) = (task / queries, task % queries);
         let partial = |split| &partials[(kv_head * count + split) * task_len + query * partial_len(width)..];
         let partials = cuts.splits(&problem.slots(query)).map(|split| partial(split - splits.start));
-        let largest = partials.clone().map(|partial| partial[width]).fold(f32::NEG_INFINITY, f32::max);
-        let (sum, mut weights) = (&mut [0.0; MAX_WIDTH][..width], 0.0);
+        let sum = &mut [0.0; MAX_WIDTH][..width];
         with_simd!(cores.isa, |s| {
+            let mut softmax = Softmax::new(s);
             for partial in partials {
-                let factor = exact::exp(partial[width] - largest);
-                add_scaled(s, sum, factor, partial);
-                weights += factor * partial[width + 1];
+                let split = Softmax { largest: s.splat(partial[width]), total: s.splat(partial[width + 1]) };
+                let factors = softmax.take(s, split);
+                for (sum, line) in lines_mut(sum).iter_mut().zip(lines(partial)) {
+                    merge(s, s.load(sum), s.load(line), factors).store(sum);
+                }
             }
+            let (largest, weights) = (first_lane(s, softmax.largest), first_lane(s, softmax.total));
             // SAFETY: each task has its own query.
             unsafe { problem.finish(s, kv_head, query, sum, Totals { largest, weights }) };
         });
@@ -98,23 +70,31 @@ pub(super) fn attend(problem: Problem, partials: &mut [f32]) {
 }
 
 #[inline(always)]
+fn first_lane<S: Simd>(_: S, vector: S::F) -> f32 {
+    let mut line = [0.0; WIDTH];
+    vector.store(&mut line);
+    line[0]
+}
+
+#[inline(always)]
 fn attend_split<S: Simd>(
     s: S,
     problem: &Problem,
     kv_head: usize,
-    split: Range<usize>,
+    slots: Range<usize>,
     scratch: &mut Scratch,
     partials: &mut [f32],
 ) {
     let (width, placement) = (problem.width, problem.view.own.placement);
     let (cells, scores) = lines_mut(&mut scratch.floats).split_at_mut(STRIP * width / WIDTH);
-    let scores = &mut scores.as_chunks_mut::<STRIPS>().0[..problem.rows * problem.group];
+    let queries = problem.rows * problem.group;
+    let (scores, sums) = scores.split_at_mut(queries * STRIPS);
+    let (scores, sums) = (scores.as_chunks_mut::<STRIPS>().0, &mut sums[..queries * width / WIDTH]);
+    sums.fill([0.0; WIDTH]);
     for partial in partials.chunks_exact_mut(partial_len(width)) {
         partial.fill(0.0);
-        partial[width] = f32::NEG_INFINITY;
+        partial[width] = NO_SCORE;
     }
-    let all = problem.slots_of(0..scores.len());
-    let slots = all.start.max(split.start)..all.end.min(split.end);
     for tile in tiles(&slots) {
         let places = within_tile(&slots, tile);
         let strips = places.start / STRIP..places.end.div_ceil(STRIP);
@@ -133,21 +113,23 @@ fn attend_split<S: Simd>(
             scores.iter_mut().zip(partials.chunks_exact_mut(partial_len(width))).enumerate()
         {
             let seen = &seen[query / problem.group];
-            if !seen.is_empty() {
-                scores.as_flattened_mut()[..seen.start].fill(f32::NEG_INFINITY);
-                scores.as_flattened_mut()[seen.end..].fill(f32::NEG_INFINITY);
-                weigh(s, scores, partial);
-            }
+            scores.as_flattened_mut()[..seen.start].fill(f32::NEG_INFINITY);
+            scores.as_flattened_mut()[seen.end..].fill(f32::NEG_INFINITY);
+            weigh(s, scores, &mut partial[width..]);
         }
         for strip in strips {
             placement.values.expand(s, values, strip, cells, width / WIDTH, next);
-            for (query, (weights, partial)) in
-                scores.iter().zip(partials.chunks_exact_mut(partial_len(width))).enumerate()
-            {
+            for (query, (weights, sum)) in scores.iter().zip(sums.chunks_exact_mut(width / WIDTH)).enumerate() {
                 let seen = &seen[query / problem.group];
                 let [start, end] = [seen.start, seen.end].map(|place| place.saturating_sub(strip * STRIP).min(STRIP));
-                let values = &cells[start * width / WIDTH..];
-                add_values(s, &weights[strip][start..end], values, lines_mut(&mut partial[..width]));
+                add_values(s, &weights[strip][start..end], &cells[start * width / WIDTH..], sum);
+            }
+        }
+        for (sum, partial) in sums.chunks_exact_mut(width / WIDTH).zip(partials.chunks_exact_mut(partial_len(width))) {
+            let factor = s.splat(partial[width + 2]);
+            for (sum, out) in sum.iter_mut().zip(lines_mut(partial)) {
+                s.load(out).mul_add(factor, s.load(sum)).store(out);
+                *sum = [0.0; WIDTH];
             }
         }
     }
@@ -169,27 +151,22 @@ fn score<S: Simd>(s: S, query: &[Line], keys: &[Line], scores: &mut Line) {
     }
 }
 
-/// Turns a tile's scores into weights, and brings a partial result to their scale.
+/// Turns a tile's scores into weights, and brings the last line of a partial result up to date.
 #[inline(always)]
-fn weigh<S: Simd>(s: S, scores: &mut [Line; STRIPS], partial: &mut [f32]) {
-    let (sum, totals) = partial.split_at_mut(partial.len() - WIDTH);
+fn weigh<S: Simd>(s: S, scores: &mut [Line; STRIPS], totals: &mut [f32]) {
     let mut largest = s.splat(totals[0]);
     for line in &*scores {
         largest = s.load(line).max(largest);
     }
     let largest = largest.largest();
-    if largest > totals[0] {
-        let factor = exact::exp(totals[0] - largest);
-        scale(s, sum, factor);
-        (totals[0], totals[1]) = (largest, factor * totals[1]);
-    }
+    let factor = first_lane(s, softmax_weight(s, s.splat(totals[0] - largest)));
     let mut total = s.splat(0.0);
     for line in scores {
         let weights = softmax_weight(s, s.load(line) - s.splat(largest));
         weights.store(line);
         total = total + weights;
     }
-    totals[1] += total.sum();
+    (totals[0], totals[1], totals[2]) = (largest, totals[1].mul_add(factor, S::F::sums([total; 4])[0]), factor);
 }
 
 /// Adds some values to a sum, each times its weight.
@@ -198,14 +175,14 @@ fn add_values<S: Simd>(s: S, weights: &[f32], values: &[Line], sum: &mut [Line])
     let (values, sum) = (values.as_chunks::<4>().0, sum.as_chunks_mut::<4>().0);
     let len = sum.len();
     for (at, sum) in sum.iter_mut().enumerate() {
-        let mut sums = [s.splat(0.0); 4];
+        let mut sums = [s.load(&sum[0]), s.load(&sum[1]), s.load(&sum[2]), s.load(&sum[3])];
         for (cell, &weight) in weights.iter().enumerate() {
             for (line, sum) in values[cell * len + at].iter().zip(&mut sums) {
                 *sum = s.splat(weight).mul_add(s.load(line), *sum);
             }
         }
         for line in 0..4 {
-            (s.load(&sum[line]) + sums[line]).store(&mut sum[line]);
+            sums[line].store(&mut sum[line]);
         }
     }
 }

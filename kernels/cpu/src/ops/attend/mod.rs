@@ -7,6 +7,7 @@ pub mod pool;
 mod prompt;
 mod rope;
 pub mod select;
+mod splits;
 
 use super::{Pass, Piece};
 use crate::Cores;

@@ -3,11 +3,12 @@
 //! A task takes up to 64 queries of one KV head through the tiles that they share. Each query has a lane of its own,
 //! so the softmax needs no sums across lanes, and no query's result depends on its neighbours.
 
+use super::splits::{Cuts, Softmax, merge};
 use super::{MAX_WIDTH, Problem, Scratch, Totals, tiles, within_tile};
 use crate::cells::STRIP;
 use crate::math::{lines_mut, softmax_weight};
 use crate::pool::lock;
-use crate::simd::{Floats, Line, Simd, WIDTH, with_simd};
+use crate::simd::{Floats, Line, SUM_ORDER, Simd, WIDTH, with_simd};
 use std::ops::Range;
 use strata_ops::kv::PAGE_CELLS;
 
@@ -22,7 +23,7 @@ pub(super) const fn stride(width: usize) -> usize {
 }
 
 pub fn scratch_len(width: usize) -> usize {
-    (2 * width + PAGE_CELLS) * QUERIES + PAGE_CELLS * stride(width) * WIDTH
+    (3 * width + PAGE_CELLS) * QUERIES + PAGE_CELLS * stride(width) * WIDTH
 }
 
 pub(super) fn attend(problem: Problem) {
@@ -65,43 +66,59 @@ unsafe fn attend_block<S: Simd>(s: S, problem: &Problem, kv_head: usize, block: 
     let (width, vectors, placement) = (problem.width, block.len().div_ceil(WIDTH), problem.view.own.placement);
     let (queries, rest) = lines_mut(&mut scratch.floats).split_at_mut(vectors * width);
     let (sums, rest) = rest.split_at_mut(vectors * width);
+    let (wholes, rest) = rest.split_at_mut(vectors * width);
     let (scores, cells) = rest.split_at_mut(vectors * PAGE_CELLS);
     queries.fill([0.0; WIDTH]);
     sums.fill([0.0; WIDTH]);
+    wholes.fill([0.0; WIDTH]);
     for (lane, query) in block.clone().enumerate() {
         for (line, &value) in queries[lane / WIDTH * width..].iter_mut().zip(problem.query(kv_head, query)) {
             line[lane % WIDTH] = value;
         }
     }
-    let (mut softmax, mask) = ([Softmax::new(s); VECTORS], Mask::new(problem, block.clone()));
+    let ([mut softmax, mut whole], mask) = ([[Softmax::new(s); VECTORS]; 2], Mask::new(problem, block.clone()));
     let (row, stride, slots) = (block.start / problem.group, stride(width), problem.slots_of(block.clone()));
-    for tile in tiles(&slots) {
-        let seen = within_tile(&slots, tile);
-        let strips = seen.start / STRIP..seen.end.div_ceil(STRIP);
-        let [keys, values, next] = problem.view.tile(row, kv_head, tile, slots.end, &mut scratch.staging);
-        for strip in strips.clone() {
-            problem.view.prefetch(row, kv_head, tile + 1, strip);
-            placement.keys.expand(s, keys, strip, cells, stride, values);
-            blocked!(S, vectors, score(s, queries, width, cells.as_flattened(), &mut scores[strip * STRIP..]));
+    let cuts = Cuts::of(problem.view.reach);
+    for split in cuts.splits(&slots) {
+        for tile in tiles(&cuts.within(split, &slots)) {
+            let seen = within_tile(&slots, tile);
+            let strips = seen.start / STRIP..seen.end.div_ceil(STRIP);
+            let [keys, values, next] = problem.view.tile(row, kv_head, tile, slots.end, &mut scratch.staging);
+            for strip in strips.clone() {
+                problem.view.prefetch(row, kv_head, tile + 1, strip);
+                placement.keys.expand(s, keys, strip, cells, stride, values);
+                blocked!(
+                    S,
+                    vectors,
+                    score(s, true, queries, width, cells.as_flattened(), &mut scores[strip * STRIP..])
+                );
+            }
+            let mut factors = [s.splat(0.0); VECTORS];
+            for (vector, scores) in scores.chunks_exact_mut(PAGE_CELLS).enumerate() {
+                mask.apply(vector, tile * PAGE_CELLS + seen.start, &mut scores[seen.clone()]);
+                factors[vector] = softmax[vector].weigh(s, scores, seen.clone());
+            }
+            for strip in strips {
+                placement.values.expand(s, values, strip, &mut cells[strip * STRIP * stride..], stride, next);
+            }
+            let (weights, cells) =
+                (&scores[seen.start..], cells[seen.start * stride..seen.end * stride].as_flattened());
+            blocked!(S, vectors, add_values(s, weights, &factors[..vectors], cells, sums));
         }
-        let mut factors = [s.splat(0.0); VECTORS];
-        for (vector, scores) in scores.chunks_exact_mut(PAGE_CELLS).enumerate() {
-            let scores = &mut scores[seen.clone()];
-            mask.apply(vector, tile * PAGE_CELLS + seen.start, scores);
-            factors[vector] = softmax[vector].weigh(s, scores);
+        for (vector, (wholes, sums)) in wholes.chunks_exact_mut(width).zip(sums.chunks_exact_mut(width)).enumerate() {
+            let factors = whole[vector].take(s, std::mem::replace(&mut softmax[vector], Softmax::new(s)));
+            for (whole, sum) in wholes.iter_mut().zip(sums) {
+                merge(s, s.load(whole), s.load(sum), factors).store(whole);
+                *sum = [0.0; WIDTH];
+            }
         }
-        for strip in strips {
-            placement.values.expand(s, values, strip, &mut cells[strip * STRIP * stride..], stride, next);
-        }
-        let (weights, cells) = (&scores[seen.start..], cells[seen.start * stride..seen.end * stride].as_flattened());
-        blocked!(S, vectors, add_values(s, weights, &factors[..vectors], cells, sums));
     }
     let (sum, mut largest, mut weights) = (&mut [0.0; MAX_WIDTH][..width], [0.0; WIDTH], [0.0; WIDTH]);
     for (index, query) in block.enumerate() {
         let (vector, lane) = (index / WIDTH, index % WIDTH);
-        sum.iter_mut().zip(&sums[vector * width..]).for_each(|(value, line)| *value = line[lane]);
-        softmax[vector].largest.store(&mut largest);
-        softmax[vector].total.store(&mut weights);
+        sum.iter_mut().zip(&wholes[vector * width..]).for_each(|(value, line)| *value = line[lane]);
+        whole[vector].largest.store(&mut largest);
+        whole[vector].total.store(&mut weights);
         // SAFETY: the caller has the block alone.
         unsafe { problem.finish(s, kv_head, query, sum, Totals { largest: largest[lane], weights: weights[lane] }) };
     }
@@ -141,36 +158,53 @@ impl Mask {
     }
 }
 
-/// The running softmax of a vector of queries.
-#[derive(Clone, Copy)]
-pub(super) struct Softmax<S: Simd> {
-    largest: S::F,
-    pub(super) total: S::F,
-}
-
 impl<S: Simd> Softmax<S> {
+    /// Turns the scores at some places of a tile into weights, and gives the factor that brings earlier sums to their
+    /// scale.
     #[inline(always)]
-    pub(super) fn new(s: S) -> Self {
-        // A finite floor lets a tile that a query does not see change nothing, even if it comes first.
-        Self { largest: s.splat(f32::MIN), total: s.splat(0.0) }
-    }
-
-    /// Turns a tile's scores into weights, and gives the factor that brings earlier sums to their scale.
-    #[inline(always)]
-    pub(super) fn weigh(&mut self, s: S, scores: &mut [Line]) -> S::F {
-        let before = self.largest;
-        for line in &*scores {
+    pub(super) fn weigh(&mut self, s: S, scores: &mut [Line], places: Range<usize>) -> S::F {
+        let (before, mut chains) = (self.largest, [s.splat(0.0); WIDTH]);
+        for line in &scores[places.clone()] {
             self.largest = s.load(line).max(self.largest);
         }
-        let mut total = s.splat(0.0);
-        for line in scores {
-            let weights = softmax_weight(s, s.load(line) - self.largest);
-            weights.store(line);
-            total = total + weights;
+        for place in places {
+            let weights = softmax_weight(s, s.load(&scores[place]) - self.largest);
+            weights.store(&mut scores[place]);
+            chains[place % WIDTH] = chains[place % WIDTH] + weights;
+        }
+        let mut tree = Tree::<S, 1, 1>::new(s);
+        for (turn, chain) in SUM_ORDER.into_iter().enumerate() {
+            tree.add(turn, [[chains[chain]]]);
         }
         let factor = softmax_weight(s, before - self.largest);
-        self.total = self.total.mul_add(factor, total);
+        self.total = self.total.mul_add(factor, tree.sums()[0][0]);
         factor
+    }
+}
+
+/// Adds up sixteen chains that come in [`SUM_ORDER`]. It holds the sums of 1, 2, 4, 8 and 16 of them.
+struct Tree<S: Simd, const M: usize, const N: usize>([[[S::F; N]; M]; 5]);
+
+impl<S: Simd, const M: usize, const N: usize> Tree<S, M, N> {
+    #[inline(always)]
+    fn new(s: S) -> Self {
+        Self([[[s.splat(0.0); N]; M]; 5])
+    }
+
+    #[inline(always)]
+    fn add(&mut self, turn: usize, mut sums: [[S::F; N]; M]) {
+        let level = turn.trailing_ones() as usize;
+        for earlier in &self.0[..level] {
+            for at in 0..M * N {
+                sums[at / N][at % N] = earlier[at / N][at % N] + sums[at / N][at % N];
+            }
+        }
+        self.0[level] = sums;
+    }
+
+    #[inline(always)]
+    fn sums(&self) -> [[S::F; N]; M] {
+        self.0[4]
     }
 }
 
@@ -215,21 +249,47 @@ pub(super) fn dots<S: Simd, const M: usize, const N: usize>(
     sums
 }
 
-/// Scores a strip of keys, `M` of them with `N` vectors of queries at a time.
+/// The same as decode sums it: in sixteen chains.
+#[inline(always)]
+fn chained_dots<S: Simd, const M: usize, const N: usize>(
+    s: S,
+    scalars: [&[f32]; M],
+    vectors: [&[Line]; N],
+    tree: &mut Tree<S, M, N>,
+) -> [[S::F; N]; M] {
+    let len = vectors[0].len() / WIDTH;
+    let scalars: [_; M] = std::array::from_fn(|i| &scalars[i].as_chunks::<WIDTH>().0[..len]);
+    let vectors: [_; N] = std::array::from_fn(|j| &vectors[j].as_chunks::<WIDTH>().0[..len]);
+    for (turn, chain) in SUM_ORDER.into_iter().enumerate() {
+        let (mut sums, chain) = ([[s.splat(0.0); N]; M], chain % WIDTH);
+        for at in 0..len {
+            for i in 0..M {
+                for j in 0..N {
+                    sums[i][j] = s.splat(scalars[i][at][chain]).mul_add(s.load(&vectors[j][at][chain]), sums[i][j]);
+                }
+            }
+        }
+        tree.add(turn, sums);
+    }
+    tree.sums()
+}
+
+/// Scores a strip of keys, `M` of them with `N` vectors of queries at a time, and if `chained` as decode does.
 #[inline(always)]
 pub(super) fn score<S: Simd, const M: usize, const N: usize>(
     s: S,
+    chained: bool,
     queries: &[Line],
     width: usize,
     keys: &[f32],
     scores: &mut [Line],
 ) {
-    let stride = stride(width) * WIDTH;
+    let (stride, mut tree) = (stride(width) * WIDTH, Tree::<S, M, N>::new(s));
     for vector in (0..queries.len() / width).step_by(N) {
         let queries: [_; N] = std::array::from_fn(|index| &queries[(vector + index) * width..][..width]);
         for cell in (0..STRIP).step_by(M) {
             let keys: [_; M] = std::array::from_fn(|index| &keys[(cell + index) * stride..][..width]);
-            let sums = dots(s, keys, queries, width);
+            let sums = if chained { chained_dots(s, keys, queries, &mut tree) } else { dots(s, keys, queries, width) };
             for (cell, sums) in (cell..).zip(sums) {
                 for (vector, sum) in (vector..).zip(sums) {
                     sum.store(&mut scores[vector * PAGE_CELLS + cell]);

@@ -3,17 +3,19 @@
 mod dense;
 mod gather;
 
-use super::{Chunk, Lowering, Rows};
+use super::{Chunk, DecodeShape, Lowering, Rows};
 use crate::Address;
-use crate::kernel::args::{self, AttentionStore, Pages, Preparation, Storage, Turns, WindowCopy};
+use crate::kernel::args::{
+    self, AttentionMerge, AttentionStore, Pages, Partials, Preparation, Results, Storage, Turns, WindowCopy,
+};
 use crate::kernel::{Constants, LONGEST, Launch, Traffic};
-use crate::layout::pieces::{Seen, decodes_densely, is_plain};
+use crate::layout::pieces::Seen;
 use crate::layout::scratch::Attention;
 use crate::layout::{View, Window};
 use std::ops::Range;
 use std::time::Duration;
 use strata_ops::kv::{KvFormat, PAGE_CELLS};
-use strata_ops::{Attend, AttentionMask, BatchKind, Cache, Cells, Holds, Norm, Pairing, Program, Rope, Segment};
+use strata_ops::{Attend, BatchKind, Cache, Cells, Holds, Norm, Pairing, Program, Rope, Segment};
 
 /// How many times slower the gathering kernel is than the dense one, at most.
 const GATHERING: usize = 2;
@@ -52,9 +54,11 @@ fn copy_window(from: Window, to: Window, chunk: &Segment) -> Launch {
 }
 
 /// What the kernels that read the cache are given.
+#[derive(Clone, Copy)]
 struct Reading<'a> {
     op: &'a Attend,
-    scratch: Attention,
+    seen: Seen,
+    scratch: &'a Attention,
     pages: Storage,
     out: View,
 }
@@ -79,43 +83,69 @@ impl Lowering<'_> {
 
         let Some(out) = op.out.map(|out| self.view(out)) else { return };
         self.wrote(out, true);
-        let reading = Reading { op, scratch, pages, out };
+        let seen = Seen::new(op, self.target.program, self.target.limits.kv);
+        let reading = Reading { op, seen, scratch: &scratch, pages, out };
         match self.rows {
-            Rows::Decode(shape) if decodes_densely(op, self.target.program) => self.decode_densely(&reading, shape),
-            Rows::Decode(shape) => self.decode_gathering(&reading, shape),
-            Rows::Chunk(chunk) => self.attend_in_prompt(&reading, chunk),
+            Rows::Decode(shape) => self.attend_in_decode(&reading, shape),
+            Rows::Chunk(chunk) => self.attend_in_prompt(reading, chunk),
         }
     }
 
+    fn attend_in_decode(&mut self, reading: &Reading, shape: DecodeShape) {
+        let ([own, pooled], rows) = (reading.seen.most_pieces(self.target.limits), self.rows_args());
+        let partials = Partials { all: reading.scratch.partials, own, both: own + pooled };
+        self.push(match reading.seen.dense {
+            true => self.decode_densely(reading, partials, shape),
+            false => self.gather(reading, rows, partials, [shape.window(), own + pooled, shape.segments]),
+        });
+        let has_values = self.target.program[reading.op.cache].holds == Holds::KeysAndValues;
+        let grid = [if has_values { reading.out.width / 64 } else { reading.op.heads }, shape.rows, 1];
+        let args = AttentionMerge { rows, partials, results: self.results(reading) };
+        self.push(Launch::new(args, self.flash_constants(reading), grid, 256));
+    }
+
     /// A row's result does not depend on the other rows of its launch, so a long chunk may take several.
-    fn attend_in_prompt(&mut self, reading: &Reading, Chunk { segment, cells_in_ram, .. }: Chunk) {
-        let (op, program, limits) = (reading.op, self.target.program, self.target.limits);
+    fn attend_in_prompt(&mut self, reading: Reading, Chunk { segment, cells_in_ram, .. }: Chunk) {
         // While there are too few blocks to choose among, rows see all, and can share their reads.
-        let seeing_all = match op.mask {
-            _ if !is_plain(op, program) || program[op.cache].width > dense::WIDEST_IN_PROMPT => 0,
-            AttentionMask::Blocks { selection, size } => program[selection].width * size,
-            AttentionMask::All => limits.context,
-            AttentionMask::WithPooled { .. } => 0,
-        };
+        let seeing_all = reading.seen.block.zip(reading.seen.selection).map_or(0, |(size, (_, width))| size * width);
         let early = seeing_all.saturating_sub(segment.position).min(segment.rows);
-        for (rows, dense) in
-            [(0..early, true), (early..segment.rows, false)].into_iter().filter(|(rows, _)| !rows.is_empty())
-        {
-            let seen: usize = Seen::new(op, program).cells(segment.position + rows.end).iter().sum();
+        let unselected = Reading { seen: Seen { block: None, selection: None, ..reading.seen }, ..reading };
+        for (rows, reading) in [(0..early, unselected), (early..segment.rows, reading)] {
+            if rows.is_empty() {
+                continue;
+            }
+            let seen: usize = reading.seen.cells(segment.position + rows.end).iter().sum();
             let cells = seen + (IN_RAM - 1) * seen.min(cells_in_ram);
-            let slowness = if dense { 1 } else { GATHERING } * if limits.kv == KvFormat::F32 { 2 } else { 1 };
+            let parts = if self.target.limits.kv == KvFormat::F32 { 2 } else { 1 };
+            let slowness = parts * if reading.seen.dense { 1 } else { GATHERING };
             let time = self.target.gpu.time_to_multiply(2 * rows.len() * cells * reading.out.width * slowness);
             for (run, time) in slices(rows.len(), 16, time) {
                 let first_row = rows.start + run.start;
-                let part = args::Segment::new(
-                    &Segment { position: segment.position + first_row, rows: run.len(), ..segment },
-                    first_row,
-                );
-                let launch =
-                    if dense { self.prompt_densely(reading, part) } else { self.prompt_gathering(reading, part) };
+                let part = Segment { position: segment.position + first_row, rows: run.len(), ..segment };
+                let part = args::Segment::new(&part, first_row);
+                let launch = match reading.seen.dense {
+                    true => self.prompt_densely(&reading, part),
+                    false => self.gather(&reading, part.into(), Partials::default(), [part.rows, 1, 1]),
+                };
                 self.push(launch.taking(time));
             }
         }
+    }
+
+    fn flash_constants(&self, &Reading { op, seen, .. }: &Reading) -> Constants {
+        rope_constants(self.attention_constants(op), &op.rope, self.target.program)
+            .with("WINDOW", seen.window.unwrap_or(0))
+            .with("BLOCK", seen.block.unwrap_or(0))
+            .with("POOL", seen.pooled.map_or(0, |(_, size)| size))
+            .with("SELECTED", seen.selection.map_or(0, |(_, width)| width))
+            .with("KEYS", seen.pieces.keys)
+            .with("SINGLES", seen.pieces.singles)
+            .with("PIECE_BITS", seen.pieces.bits)
+    }
+
+    fn results(&self, &Reading { op, out, .. }: &Reading) -> Results {
+        let (sinks, turns) = (self.vector(&op.sinks), self.turns(&op.rope).pairs);
+        Results { q: self.address(op.q), out: out.output(), sinks, turns }
     }
 
     fn store(&mut self, op: &Attend, scratch: &Attention, pages: Storage, window: Storage) {
@@ -172,7 +202,6 @@ impl Lowering<'_> {
             .with("KeyEncoding", keys)
             .with("ValueEncoding", values.unwrap_or(keys))
             .with("Storage", if matches!(cache.cells, Cells::Window(_)) { "PageRing" } else { "Pages" })
-            .with("Local", self.local())
     }
 
     /// The traffic of reading all of a cache that is in pages.

@@ -1,0 +1,85 @@
+// A prompt's product with float weights, in f32. All warps take the same two tiles, each for a share of the rows, and
+// thread t of a quad is chain t. A stage holds STEP columns of every row.
+//
+// As matmul.cuh.
+#pragma once
+#include "matmul.cuh"
+
+template <class W> struct FloatMatmul {
+    static constexpr int BLOCK_TILES = 2, OWN = ROWS / WARPS, STEP = 64, SPAN_STEPS = SPAN / STEP;
+
+    static DEVICE float* values(int stage) { return reinterpret_cast<float*>(shared_memory()) + stage * ROWS * STEP; }
+
+    // A row may end in half a group. The weights behind it are loaded, but never multiplied.
+    static DEVICE bool has(int column) { return COLUMNS % SPAN == 0 || column < COLUMNS; }
+
+    static DEVICE void copy(const Task& task, int first_column, int stage) {
+        const u32 column = 4 * threadIdx.x % STEP;
+        UNROLL for (int round = 0; round < ceil_div(ROWS * STEP / 4, THREADS); round++) {
+            const u32 row = 4 * (round * THREADS + threadIdx.x) / STEP;
+            if (row >= task.count || !has(first_column + column)) break;
+            const float* from = task.input.values + u64(task.input_row(row)) * COLUMNS + first_column + column;
+            copy_async(values(stage) + row * STEP + column, from);
+        }
+        commit_copies();
+    }
+
+    static DEVICE void multiply(float (&chains)[OWN][4], const Floats (&w)[4], int half, const float* rows) {
+        UNROLL for (int row = 0; row < OWN; row++) {
+            float x[4];
+            load_values(x, rows + row * STEP + 16 * half + 4 * in_quad());
+            UNROLL for (int i = 0; i < 16; i++)
+                chains[row][i % 4] = fmaf(w[i % 4].values[half][i / 4], x[i / 4], chains[row][i % 4]);
+        }
+    }
+
+    static DEVICE void run(const Task& task, int block) {
+        const int first_row = warp_id() * OWN;
+        const u8* const tiles[2] = {task.tile<W>(2 * block), task.tile<W>(2 * block + 1)};
+        Fetched<W, false> fetched[2][2];
+        const auto fetch = [&](int place, int column) {
+            UNROLL for (int i = 0; i < 2; i++)
+                fetched[place][i].fetch(tiles[i] + (has(column) ? column / 32 * tile_bytes<W>(32) : 0), 0);
+        };
+        if (first_row == 0) prefetch_span<W>(tiles, 0);
+        fetch(0, 0);
+        __syncthreads();
+        copy(task, 0, 0);
+
+        // Thread t of a quad keeps the totals of every fourth row.
+        float chains[OWN][4] = {}, total[OWN / 4][4];
+        UNROLL for (int i = 0; i < OWN; i++)
+            total[i / 4][i % 4] = -0.f;
+        NO_UNROLL for (u32 turn = 0, span = 0; turn < SPANS * SPAN_STEPS; turn++) {
+            const bool ends_span = turn % SPAN_STEPS == SPAN_STEPS - 1;
+            const int column = span * SPAN + turn % SPAN_STEPS * STEP;
+            const int next = ends_span ? span_after(span) * SPAN : column + STEP;
+            if (first_row == 0 && turn % SPAN_STEPS == 0) prefetch_span<W>(tiles, span_after(span));
+            wait_copies<0>();
+            __syncthreads();
+            if (turn + 1 < SPANS * SPAN_STEPS) copy(task, next, (turn + 1) % 2);
+            UNROLL for (int group = 0; group < 2; group++) {
+                if (first_row >= task.count) break;
+                fetch(1 - group, group ? next : column + 32);
+                Floats w[4];
+                UNROLL for (int i = 0; i < 4; i++)
+                    w[i] = fetched[group][i / 2].unpack(0, i % 2);
+                HALVES {
+                    if (has(column + 32 * group + 16 * h))
+                        multiply(chains, w, h, values(turn % 2) + first_row * STEP + 32 * group);
+                }
+            }
+            UNROLL for (int i = 0; i < 4 * OWN; i++) {
+                if (!ends_span || !ends_lane(span)) break;
+                const float lane = lanes_sum<4>(chains[i / 4][i % 4]);
+                if (in_quad() == i / 4 % 4) total[i / 16][i % 4] += lane;
+                chains[i / 4][i % 4] = 0;
+            }
+            if (ends_span) span = span_after(span);
+        }
+        UNROLL for (int i = 0; i < OWN / 2; i++) {
+            const float (&sums)[4] = total[i / 2];
+            task.write(first_row + i / 2 * 4 + in_quad(), 2 * block + i % 2, sums[i % 2 * 2], sums[i % 2 * 2 + 1]);
+        }
+    }
+};
