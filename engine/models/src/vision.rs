@@ -97,17 +97,21 @@ impl Vision {
         ops.push(add_bias(stream, "v.patch_embd", width, None)?);
         let side = source.rows("v.position_embd.weight").unwrap_or(1).isqrt();
         let table = matrix("v.position_embd", width, side * side)?;
+        // Each sublayer is a layer, so that their local buffers can share memory.
+        let mut layers = vec![ops];
         for block in 0..source.size("vision.block_count")? {
             let [first, fused, mixed, second, up, down] = ["ln1", "attn_qkv", "attn_out", "ln2", "ffn_up", "ffn_down"]
                 .map(|name| format!("v.blk.{block}.{name}"));
             let (rope, scale) = (rope.clone(), (head as f32).sqrt().recip());
             let attend = |bias| Op::AttendAll(Box::new(AttendAll { qkv, bias, heads, rope, scale, out: normed }));
-            ops.extend([
+            layers.push(vec![
                 layer_norm(&first)?,
                 project(&fused, 3 * width, qkv)?,
                 attend(Some(bias(&fused, 3 * width)?)),
                 add(normed, matrix(&mixed, width, width)?),
                 add_bias(stream, &mixed, width, None)?,
+            ]);
+            layers.push(vec![
                 layer_norm(&second)?,
                 project(&up, inner, hidden)?,
                 add_bias(hidden, &up, inner, Some(Activation::Gelu))?,
@@ -116,14 +120,14 @@ impl Vision {
             ]);
         }
         let (merged, joined) = (program.local(width), run * width);
-        ops.extend([
+        layers.push(vec![
             layer_norm("v.post_ln")?,
             Op::ProjectRuns { input: normed, matrix: matrix("mm.0", joined, joined)?.into(), out: merged },
             add_bias(merged, "mm.0", joined, Some(Activation::Gelu))?,
             Op::ProjectRuns { input: merged, matrix: matrix("mm.2", joined, made)?.into(), out },
             add_bias(out, "mm.2", made, None)?,
         ]);
-        let stage = program.add_stage(Stage { layers: vec![ops], head: None, prompts: true });
+        let stage = program.add_stage(Stage { layers, head: None, prompts: true });
         source.finish()?;
         let (colours, tokens) = (colours(source)?, tokens(source, patch, max_tokens)?);
         Ok(Self { program, stage, pixels, places, out, table, patch, colours, tokens })

@@ -139,6 +139,14 @@ template <int N> DEVICE float warp_squares(const float (&values)[N]) {
     return lanes_sum(sum);
 }
 
+// What an RMS norm multiplies a row by, given the `warp_squares` of each 128 of its values.
+template <int ROW> DEVICE float rms_factor(const float* squares, float eps) {
+    float sum = 0;
+    UNROLL for (int i = 0; i < ceil_div(ROW, 128); i++)
+        sum += squares[i];
+    return 1 / sqrtf(sum / ROW + eps);
+}
+
 // Multiplies by the Hadamard matrix each run of LANES lanes that hold N values each.
 template <int LANES, int N> DEVICE void hadamard(float (&values)[N]) {
     UNROLL for (int step = 1; step < N; step *= 2) {

@@ -108,11 +108,10 @@ DEVICE float convolve(float (&window)[TAPS - 1], const float (&taps)[TAPS], floa
     return silu(sum);
 }
 
-// The sum over the threads that have the same place in their quads.
+// The sum over the threads that have the same place in their quads. It waits for two rounds of shuffles, not three.
 DEVICE float quads_sum(float value) {
-    UNROLL for (int mask = 4; mask < 32; mask *= 2)
-        value += shuffle_xor(value, mask);
-    return value;
+    value += shuffle_xor(value, 4);
+    return (value + shuffle_xor(value, 8)) + (shuffle_xor(value, 16) + shuffle_xor(value, 24));
 }
 
 // A thread's part of a state: sixteen keys of two values. A warp has eight values. Decode and prompts share this

@@ -1,7 +1,7 @@
 // Prompts: one input times several matrices. Blocks along x take the matrices in turn.
 //
-// As matmul_int8.cuh; MATRICES; EACH_PART(X) calls X(index, type) for each type that they have; RESIDENT: blocks for an
-// SM. PAIRS_PER_ROW: if defined, blocks along y take a job each, and a pair's input is row pair / PAIRS_PER_ROW.
+// As matmul.cuh; MATRICES; EACH_PART(X) calls X(index, type) for each type that they have.
+// PAIRS_PER_ROW: if defined, blocks along y take a job each, and a pair's input is row pair / PAIRS_PER_ROW.
 #include "matmul_float.cuh"
 #include "matmul_int8.cuh"
 #include "routing.cuh"
@@ -25,12 +25,15 @@ struct Args {
 };
 
 template <class W> DEVICE void run(const Task& task, int block) {
-    if constexpr (W::FLOAT)
+    if constexpr (W::FLOAT) {
         FloatMatmul<W>::run(task, block);
-    else if (HALVES_SHORT && task.count <= ROWS / 2)
-        Int8Matmul<W, most(ROWS / TEAMS / 2, 16)>::run(task, block);
-    else
+    } else {
+#ifdef PAIRS_PER_ROW
+        // Each expert's last job is short.
+        if (task.count <= ROWS / 2) return Int8Matmul<W, ROWS / 2>::run(task, block);
+#endif
         Int8Matmul<W>::run(task, block);
+    }
 }
 
 KERNEL(THREADS, RESIDENT) matmul(const Args args) {

@@ -2,12 +2,12 @@
 // shared memory. Each warp reads two tiles of weights straight into its registers, and takes the lanes of
 // `strata_ops::exact` one after another, so that a result has the bits of decode's.
 //
-// As groups.cuh; COLUMNS; THREADS; ROWS; ADD: add to the output.
+// As groups.cuh; COLUMNS; ROWS; RESIDENT: blocks for an SM; ADD: add to the output.
 #pragma once
 #include "groups.cuh"
 #include "order.cuh"
 
-constexpr int WARPS = THREADS / 32, SPANS = ceil_div(COLUMNS, SPAN);
+constexpr int WARPS = 4, THREADS = 32 * WARPS, SPANS = ceil_div(COLUMNS, SPAN);
 
 DEVICE bool ends_lane(int span) { return SPANS <= PRODUCT_LANES || span + PRODUCT_LANES >= SPANS; }
 
@@ -36,17 +36,21 @@ struct Task {
         return weights + group_offset<W>() + u64(least(index, (outputs - 1) / TILE_ROWS)) * tile_bytes<W>(PITCH);
     }
 
-    // Takes the two results that a quad has of a tile.
-    DEVICE void write(int i, int tile, float first, float second) const {
-        if (i >= count || tile * TILE_ROWS >= outputs) return;
-        float* to = out + u64(rows[i]) * stride_of(outputs) + tile * TILE_ROWS + 2 * quad_id();
-        float values[2] = {first, second};
-        if (ADD) {
-            load_values(values, to);
-            values[0] = fmaf(scale, first, values[0]);
-            values[1] = fmaf(scale, second, values[1]);
+    // A thread has two neighbouring results in each of two tiles, for N of the rows. All that they are added to is
+    // loaded before anything is stored.
+    template <class W, int N, class RowOf> DEVICE void write(int first_tile, float (&sums)[N][2][2], RowOf row_of) const {
+        const auto has = [&](int i, int tile) { return row_of(i) < count && (first_tile + tile) * TILE_ROWS < outputs; };
+        float* to[N];
+        UNROLL for (int i = 0; i < N; i++)
+            to[i] = out + u64(u32(rows[row_of(i)])) * u32(stride_of(outputs)) + (first_tile * TILE_ROWS + 2 * pair_id<W>());
+        UNROLL for (int item = 0; ADD && item < 2 * N; item++) {
+            float before[2] = {}, (&sum)[2] = sums[item / 2][item % 2];
+            if (has(item / 2, item % 2)) load_values(before, to[item / 2] + item % 2 * TILE_ROWS);
+            sum[0] = fmaf(scale, sum[0], before[0]), sum[1] = fmaf(scale, sum[1], before[1]);
         }
-        store_values(to, values);
+        UNROLL for (int item = 0; item < 2 * N; item++) {
+            if (has(item / 2, item % 2)) store_values(to[item / 2] + item % 2 * TILE_ROWS, sums[item / 2][item % 2]);
+        }
     }
 };
 

@@ -1,12 +1,12 @@
 // A prompt's product with float weights, in f32. All warps take the same two tiles, each for a share of the rows, and
-// thread t of a quad is chain t. A stage holds STEP columns of every row.
+// a thread's share of the columns is its chain. A stage holds STEP columns of every row.
 //
 // As matmul.cuh.
 #pragma once
 #include "matmul.cuh"
 
 template <class W> struct FloatMatmul {
-    static constexpr int BLOCK_TILES = 2, OWN = ROWS / WARPS, STEP = 64, SPAN_STEPS = SPAN / STEP;
+    static constexpr int OWN = ROWS / WARPS, STEP = 64, SPAN_STEPS = SPAN / STEP;
 
     static DEVICE float* values(int stage) { return reinterpret_cast<float*>(shared_memory()) + stage * ROWS * STEP; }
 
@@ -27,10 +27,23 @@ template <class W> struct FloatMatmul {
     static DEVICE void multiply(float (&chains)[OWN][4], const Floats (&w)[4], int half, const float* rows) {
         UNROLL for (int row = 0; row < OWN; row++) {
             float x[4];
-            load_values(x, rows + row * STEP + 16 * half + 4 * in_quad());
+            load_values(x, rows + row * STEP + 16 * half + 4 * share_id<W>());
             UNROLL for (int i = 0; i < 16; i++)
                 chains[row][i % 4] = fmaf(w[i % 4].values[half][i / 4], x[i / 4], chains[row][i % 4]);
         }
+    }
+
+    // The thread of chain t keeps the totals of every fourth row, from row t on.
+    static DEVICE void add_lane(float (&total)[OWN / 4][2][2], float (&chains)[OWN][4]) {
+        const auto join = [](float low, float high, int mask) {
+            return (lane_id() & mask ? high : low) + shuffle_xor(lane_id() & mask ? low : high, mask);
+        };
+        UNROLL for (int i = 0; i < OWN; i++) {
+            const auto chain = [&](int row) { return chains[i / 4 * 4 + row][i % 4]; };
+            total[i / 4][i / 2 % 2][i % 2] += join(join(chain(0), chain(1), 8), join(chain(2), chain(3), 8), 16);
+        }
+        UNROLL for (int i = 0; i < 4 * OWN; i++)
+            chains[i / 4][i % 4] = 0;
     }
 
     static DEVICE void run(const Task& task, int block) {
@@ -46,10 +59,9 @@ template <class W> struct FloatMatmul {
         __syncthreads();
         copy(task, 0, 0);
 
-        // Thread t of a quad keeps the totals of every fourth row.
-        float chains[OWN][4] = {}, total[OWN / 4][4];
+        float chains[OWN][4] = {}, total[OWN / 4][2][2];
         UNROLL for (int i = 0; i < OWN; i++)
-            total[i / 4][i % 4] = -0.f;
+            total[i / 4][i / 2 % 2][i % 2] = -0.f;
         NO_UNROLL for (u32 turn = 0, span = 0; turn < SPANS * SPAN_STEPS; turn++) {
             const bool ends_span = turn % SPAN_STEPS == SPAN_STEPS - 1;
             const int column = span * SPAN + turn % SPAN_STEPS * STEP;
@@ -69,17 +81,9 @@ template <class W> struct FloatMatmul {
                         multiply(chains, w, h, values(turn % 2) + first_row * STEP + 32 * group);
                 }
             }
-            UNROLL for (int i = 0; i < 4 * OWN; i++) {
-                if (!ends_span || !ends_lane(span)) break;
-                const float lane = lanes_sum<4>(chains[i / 4][i % 4]);
-                if (in_quad() == i / 4 % 4) total[i / 16][i % 4] += lane;
-                chains[i / 4][i % 4] = 0;
-            }
+            if (ends_span && ends_lane(span)) add_lane(total, chains);
             if (ends_span) span = span_after(span);
         }
-        UNROLL for (int i = 0; i < OWN / 2; i++) {
-            const float (&sums)[4] = total[i / 2];
-            task.write(first_row + i / 2 * 4 + in_quad(), 2 * block + i % 2, sums[i % 2 * 2], sums[i % 2 * 2 + 1]);
-        }
+        task.write<W>(2 * block, total, [&](int i) { return first_row + 4 * i + share_id<W>(); });
     }
 };

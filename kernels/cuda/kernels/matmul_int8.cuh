@@ -1,20 +1,20 @@
-// A prompt's product with quantized weights, on the int8 tensor cores. The warps form TEAMS teams, each with a share of
-// the rows. A stage holds a span of every row: the codes row by row, and then each kind of scale or sum for all rows.
+// A prompt's product with quantized weights, on the int8 tensor cores. Each warp takes two tiles for all the rows.
+// A stage holds a span of every row: the codes row by row, and then each kind of scale or sum for all rows.
 //
-// As matmul.cuh; TEAMS.
+// As matmul.cuh.
 #pragma once
 #include "matmul.cuh"
 
-// A warp takes OWN rows.
-template <class W, int OWN = ROWS / TEAMS> struct Int8Matmul {
-    static constexpr int ACROSS = WARPS / TEAMS, BLOCK_TILES = 2 * ACROSS, RUNS = Dots<W>::RUNS;
+// For a block that has at most OWN rows.
+template <class W, int OWN = ROWS> struct Int8Matmul {
+    static constexpr int RUNS = Dots<W>::RUNS;
     static constexpr int FLOATS = SPAN_GROUPS * (1 + (W::BIAS ? RUNS : 0));
     // The padding puts neighbours in different banks.
     static constexpr int CODE_STRIDE = SPAN + 32, FLOAT_STRIDE = ROWS + 4;
     static constexpr int STAGE_BYTES = ROWS * CODE_STRIDE + 4 * FLOATS * FLOAT_STRIDE;
-    static constexpr int AHEAD = 2; // groups of weights that are on their way
+    static constexpr int AHEAD = RESIDENT == 2 && W::BLOCK == 32 && !W::BIAS ? 4 : 2; // groups on their way
 
-    using Sums = float[OWN / 8][2][4];
+    using Sums = float[OWN / 4][2][2]; // by row, tile and output
 
     static DEVICE u8* codes(int stage) { return shared_memory() + stage * STAGE_BYTES; }
     static DEVICE float* floats(int stage) { return reinterpret_cast<float*>(codes(stage) + ROWS * CODE_STRIDE); }
@@ -22,7 +22,7 @@ template <class W, int OWN = ROWS / TEAMS> struct Int8Matmul {
     // Eight threads copy a row. Of 16 rows' floats, the four that a thread multiplies by lie together.
     static DEVICE void copy(const Task& task, int span, int stage) {
         const u32 k = threadIdx.x % 8;
-        UNROLL for (int round = 0; round < ceil_div(8 * TEAMS * OWN, THREADS); round++) {
+        UNROLL for (int round = 0; round < ceil_div(8 * OWN, THREADS); round++) {
             const u32 row = (round * THREADS + threadIdx.x) / 8;
             if (row >= task.count) break;
             const QuantizedSpan& from = task.input.spans[task.input_row(row) * SPANS + span];
@@ -36,9 +36,9 @@ template <class W, int OWN = ROWS / TEAMS> struct Int8Matmul {
         commit_copies();
     }
 
-    static DEVICE void multiply(Sums& lane, const Group (&w)[2][2], int stage, int first_row, int group) {
-        const u8* x = codes(stage) + (first_row + quad_id()) * CODE_STRIDE + 32 * group + 8 * in_quad();
-        const float* kinds = floats(stage) + first_row + 4 * in_quad();
+    static DEVICE void multiply(Sums& lane, const Group (&w)[2][2], int stage, int group) {
+        const u8* x = codes(stage) + quad_id() * CODE_STRIDE + 32 * group + 8 * in_quad();
+        const float* kinds = floats(stage) + 4 * in_quad();
         UNROLL for (int m = 0; m < OWN / 16; m++) {
             float x_scales[4], x_sums[RUNS][4] = {};
             load_values(x_scales, kinds + group * FLOAT_STRIDE + 16 * m);
@@ -51,7 +51,7 @@ template <class W, int OWN = ROWS / TEAMS> struct Int8Matmul {
                     const Dots<W> dots(w[tile], run, eight);
                     UNROLL for (int i = 0; i < 4; i++) {
                         const int row = n % 2 * 2 + i % 2;
-                        dots.add(lane[n][tile][i], i, w[tile][i / 2], run, x_scales[row], x_sums[run][row]);
+                        dots.add(lane[2 * n + i % 2][tile][i / 2], i, w[tile][i / 2], run, x_scales[row], x_sums[run][row]);
                     }
                 }
             }
@@ -59,7 +59,7 @@ template <class W, int OWN = ROWS / TEAMS> struct Int8Matmul {
     }
 
     static DEVICE void run(const Task& task, int block) {
-        const int first_tile = block * BLOCK_TILES + warp_id() % ACROSS * 2, first_row = warp_id() / ACROSS * OWN;
+        const int first_tile = 2 * (block * WARPS + warp_id());
         const u8* const tiles[2] = {task.tile<W>(first_tile), task.tile<W>(first_tile + 1)};
         Fetched<W, false> fetched[AHEAD][2];
         const auto fetch = [&](int span, int group) {
@@ -68,8 +68,8 @@ template <class W, int OWN = ROWS / TEAMS> struct Int8Matmul {
                 fetched[group % AHEAD][i].fetch(start, group < groups_in<COLUMNS>(span) ? group : 0);
             }
         };
-        const bool busy = first_row < task.count && first_tile * TILE_ROWS < task.outputs;
-        if (first_row == 0) prefetch_span<W>(tiles, 0);
+        const bool busy = first_tile * TILE_ROWS < task.outputs;
+        prefetch_span<W>(tiles, 0);
         UNROLL for (int group = 0; group < AHEAD; group++)
             fetch(0, group);
         __syncthreads();
@@ -77,10 +77,10 @@ template <class W, int OWN = ROWS / TEAMS> struct Int8Matmul {
 
         Sums total, lane = {};
         UNROLL for (int i = 0; i < OWN; i++)
-            total[i / 8][i / 4 % 2][i % 4] = -0.f;
+            total[i / 4][i / 2 % 2][i % 2] = -0.f;
         NO_UNROLL for (int turn = 0, span = 0, next; turn < SPANS; turn++, span = next) {
             next = span_after(span);
-            if (first_row == 0 && turn + 1 < SPANS) prefetch_span<W>(tiles, next);
+            if (turn + 1 < SPANS) prefetch_span<W>(tiles, next);
             wait_copies<0>();
             __syncthreads();
             if (turn + 1 < SPANS) copy(task, next, (turn + 1) % 2);
@@ -90,16 +90,12 @@ template <class W, int OWN = ROWS / TEAMS> struct Int8Matmul {
                 UNROLL for (int i = 0; i < 4; i++)
                     w[i / 2][i % 2] = fetched[group % AHEAD][i / 2].unpack(group, i % 2);
                 fetch(group + AHEAD < SPAN_GROUPS ? span : next, (group + AHEAD) % SPAN_GROUPS);
-                if (group < groups_in<COLUMNS>(span)) multiply(lane, w, turn % 2, first_row, group);
+                if (group < groups_in<COLUMNS>(span)) multiply(lane, w, turn % 2, group);
             }
             if (!ends_lane(span)) continue;
             UNROLL for (int i = 0; i < OWN; i++)
-                total[i / 8][i / 4 % 2][i % 4] += lane[i / 8][i / 4 % 2][i % 4], lane[i / 8][i / 4 % 2][i % 4] = 0;
+                total[i / 4][i / 2 % 2][i % 2] += lane[i / 4][i / 2 % 2][i % 2], lane[i / 4][i / 2 % 2][i % 2] = 0;
         }
-        UNROLL for (int item = 0; item < OWN / 2; item++) {
-            const int n = item / 4, i = item / 2 % 2, tile = item % 2;
-            task.write(first_row + 8 * n + 2 * in_quad() + i, first_tile + tile, total[n][tile][i],
-                       total[n][tile][2 + i]);
-        }
+        task.write<W>(first_tile, total, [&](int i) { return i / 2 * 8 + 2 * in_quad() + i % 2; });
     }
 };

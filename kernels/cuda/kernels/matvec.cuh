@@ -62,7 +62,7 @@ template <class W, int FLOAT_GROUPS, bool FLOAT = W::FLOAT> struct TileSpan {
     static DEVICE float lane_sum(const float* sums, int output) { return sums[output]; }
 };
 
-// The same for float weights, of which GROUPS groups are in registers at a time. Thread t of a quad is chain t.
+// The same for float weights, of which GROUPS groups are in registers at a time. A thread's share is its chain.
 template <class W, int GROUPS> struct TileSpan<W, GROUPS, true> {
     using Input = Packed<float, SPAN>;
     Fetched<W, true> fetched[GROUPS];
@@ -80,14 +80,14 @@ template <class W, int GROUPS> struct TileSpan<W, GROUPS, true> {
         NO_UNROLL for (int first = 0; first < SPAN_GROUPS && first < groups; first += GROUPS) {
             if (first > 0) fetch(weights, groups, first);
             NO_UNROLL for (int row = 0; row < rows; row++) {
-                float sum[2] = {}, *kept = sums + row * SUMS + in_quad() * TILE_ROWS + 2 * quad_id();
+                float sum[2] = {}, *kept = sums + row * SUMS + share_id<W>() * TILE_ROWS + 2 * pair_id<W>();
                 if (resume || first > 0) load_values(sum, kept);
                 UNROLL for (int j = 0; j < GROUPS; j++) {
                     if (first + j >= groups) break;
                     const Floats w[2] = {fetched[j].unpack(0, 0), fetched[j].unpack(0, 1)};
                     HALVES {
                         float x[4];
-                        load_values(x, spans[row].items + 32 * (first + j) + 16 * h + 4 * in_quad());
+                        load_values(x, spans[row].items + 32 * (first + j) + 16 * h + 4 * share_id<W>());
                         UNROLL for (int i = 0; i < 8; i++)
                             sum[i % 2] = fmaf(w[i % 2].values[h][i / 2], x[i / 2], sum[i % 2]);
                     }
@@ -119,6 +119,7 @@ struct Matvec {
 
     u8* shared;
     int rows;
+    const Input* staged = nullptr; // the inputs by span and row, if `ready` puts them in shared memory itself
 
     DEVICE float* sums(int tile, int lane) const {
         return reinterpret_cast<float*>(shared + 8 * rows * sizeof(Input)) + (tile * LANES + lane) * rows * Work::SUMS;
@@ -148,7 +149,7 @@ struct Matvec {
             if (W::FLOAT && item == 0) prefetch(weights(i, span), span);
             if (DEPTH > 1 || SPANS > 8) prefetch(weights((item + 1) % DEPTH, next_span), next_span);
             if (item == 0) ready();
-            if (i == 0) {
+            if (i == 0 && !staged) {
                 sync_warp();
                 NO_UNROLL for (int row = 0; row < rows; row++) {
                     const u8* from = reinterpret_cast<const u8*>(Work::input(x, row_of(row), COLUMNS) + span);
@@ -162,7 +163,7 @@ struct Matvec {
                 wait_copies<0>();
                 sync_warp();
             }
-            work.add(weights(i, span), groups, spans, rows, sums(team * DEPTH + i, lane), SPANS > 8 && span >= 8);
+            work.add(weights(i, span), groups, staged ? staged + span * rows : spans, rows, sums(team * DEPTH + i, lane), SPANS > 8 && span >= 8);
         }
     }
 

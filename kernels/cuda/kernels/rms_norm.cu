@@ -49,12 +49,15 @@ DEVICE void load_row(Row& x, const float* from) {
     }
 }
 
-// What a norm multiplies the row by.
-DEVICE float norm_factor(const Row& x, float eps, float (&partial)[THREADS / 32]) {
-    float squares = 0;
-    UNROLL for (int i = 0; i < 4 * ROUNDS; i++)
-        squares = fmaf(x[i / 4][i % 4], x[i / 4][i % 4], squares);
-    return 1 / sqrtf(block_sum(squares, partial) / WIDTH + eps);
+using Squares = float[ROUNDS * THREADS / 32];
+
+DEVICE float norm_factor(const Row& x, float eps, Squares& squares) {
+    UNROLL for (int i = 0; i < ROUNDS; i++) {
+        const float sum = warp_squares(x[i]);
+        if (lane_id() == 0) squares[i * THREADS / 32 + warp_id()] = sum;
+    }
+    __syncthreads();
+    return rms_factor<WIDTH>(squares, eps);
 }
 
 template <bool WEIGHED> DEVICE void normalize(float (&x)[4], float factor, const float (&weight)[4]) {
@@ -90,8 +93,8 @@ KERNEL(THREADS, 1) rms_norm(const Args args) {
     }
 #endif
 #ifdef ADDED_WEIGHT
-    __shared__ float added_partial[THREADS / 32];
-    const float added_factor = norm_factor(x, args.added.eps, added_partial);
+    __shared__ Squares added_squares;
+    const float added_factor = norm_factor(x, args.added.eps, added_squares);
     UNROLL for (int i = 0; i < ROUNDS; i++) {
         if (column_of(i) >= WIDTH) break;
         normalize<ADDED_WEIGHT>(x[i], added_factor, added_weight[i]);
@@ -101,8 +104,8 @@ KERNEL(THREADS, 1) rms_norm(const Args args) {
     }
 #endif
 #ifdef WEIGHTS
-    __shared__ float partial[THREADS / 32];
-    const float factor = norm_factor(x, args.normed.eps, partial);
+    __shared__ Squares squares;
+    const float factor = norm_factor(x, args.normed.eps, squares);
     const int first = args.normed.column + part * (args.normed.width / PARTS);
     UNROLL for (int i = 0; i < ROUNDS; i++) {
         normalize<(WEIGHTS > 0)>(x[i], factor, weight[i]);

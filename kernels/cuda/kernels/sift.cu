@@ -1,5 +1,7 @@
 // `strata_ops::sift`: a block takes a tile of a row of logits, and a thread 16 consecutive tokens. The sieve is read from
 // the host's memory, and the results are written there.
+//
+// TILES.
 #include "common.cuh"
 
 constexpr int THREADS = 256, WARPS = THREADS / 32, OWN = 16, TILE = THREADS * OWN;
@@ -21,8 +23,7 @@ struct Tile {
 
 struct Args {
     const float* logits;
-    const Change* changes; // may be null
-    const int* starts;     // each tile's first change, and the end of the last's
+    const Change* changes;
     const u16* mask;       // may be null
     Tile* tiles;
     Scored* best; // `count` for each tile; a logit of −∞ ends them
@@ -34,6 +35,7 @@ struct Args {
     float inverse_temperature; // 0 if there is no draw
     float share;
     u32 probe;
+    int starts[TILES + 1]; // each tile's first change, and the end of the last's
 };
 
 // Keys order as tokens rank, with the best the largest.
@@ -84,8 +86,8 @@ KERNEL(THREADS, 1) sift(const Args args) {
     const u32 allowed = args.mask ? load_fresh<u16>(args.mask + first / OWN) : ~0u;
     float x[OWN] = {};
     if (first < args.vocabulary) load_values(x, args.logits + first);
-    if (args.changes) {
-        const int start = load_fresh<int>(args.starts + blockIdx.x), end = load_fresh<int>(args.starts + blockIdx.x + 1);
+    const int start = args.starts[blockIdx.x], end = args.starts[blockIdx.x + 1];
+    if (start < end) {
         store_values(changed.items + OWN * threadIdx.x, x);
         __syncthreads();
         for (int i = start + threadIdx.x; i < end; i += THREADS) {

@@ -9,6 +9,11 @@ template <class W> __host__ __device__ constexpr int tile_bytes(int columns) {
     return (W::FLOAT ? columns * (W::BYTES / W::BLOCK) : columns / W::BLOCK * W::BYTES) * TILE_ROWS;
 }
 
+// A thread's pair of rows, and its share of their columns. With float weights, which no tensor core takes, neighbours
+// share their columns, and so their loads of the input.
+template <class W> DEVICE int pair_id() { return W::FLOAT ? lane_id() % 8 : quad_id(); }
+template <class W> DEVICE int share_id() { return W::FLOAT ? lane_id() / 8 : in_quad(); }
+
 // One group of two rows, loaded but not yet unpacked, so that a kernel can start its loads long before it needs them.
 //
 // A type's one definition serves both halves of that. `fetch` runs it over a reader that loads and records each
@@ -36,7 +41,7 @@ template <class W, bool ONCE> struct Fetched {
         // Loads that differ by a constant then share the register with their address.
         template <class Pair> DEVICE Pair load(int offset) {
             const int first = *listed++;
-            const u8* address = opaque(tile + (TILE_ROWS * (offset - first) + sizeof(Pair) * quad_id())) + TILE_ROWS * (block + first);
+            const u8* address = opaque(tile + (TILE_ROWS * (offset - first) + sizeof(Pair) * pair_id<W>())) + TILE_ROWS * (block + first);
             return ONCE ? load_once<Pair>(address) : load_constant<Pair>(address);
         }
         DEVICE u32 word(int offset) { return *next++ = load<uint2>(offset), 0; }
@@ -60,11 +65,11 @@ template <class W, bool ONCE> struct Fetched {
         Lister lister = {offsets};
         W::unpack(lister, group % (W::BLOCK / 32), 0);
         Recorder recorder = {tile, offsets, group / (W::BLOCK / 32) * W::BYTES, record};
-        W::unpack(recorder, group % (W::BLOCK / 32), in_quad());
+        W::unpack(recorder, group % (W::BLOCK / 32), share_id<W>());
     }
 
     DEVICE auto unpack(u32 group, int row) const {
         Player player = {record, row};
-        return W::unpack(player, group % (W::BLOCK / 32), in_quad());
+        return W::unpack(player, group % (W::BLOCK / 32), share_id<W>());
     }
 };

@@ -35,6 +35,7 @@ sources! {
     Fetch = "fetch",
     LayerNorm = "layer_norm",
     Matmul = "matmul",
+    NormedProject = "normed_project",
     Pool = "pool",
     Project = "project",
     PromptJobs = "prompt_jobs",

@@ -190,7 +190,8 @@ pub trait Backend: Send {
     /// Waits until the last batch has finished. Once the device is of no more use, every call fails.
     fn finish(&mut self) -> Result<()>;
 
-    /// The last batch's rows of a buffer, one after another. A local buffer is whole only if the batch fits a chunk.
+    /// The last batch's rows of a buffer, one after another. A local buffer is whole only if the batch fits a chunk,
+    /// and the last layer has it.
     fn read(&mut self, buffer: Buffer) -> Result<Vec<f32>>;
 
     /// Frees the pages of a sequence that lie wholly beyond its first `cells` positions.

@@ -92,6 +92,7 @@ pub const CLAMPED: Shape = Shape {
 };
 
 pub fn add(suite: &mut Suite) {
+    suite.add("experts::after_a_norm", after_a_norm);
     let types = [Q4_K, Q4_K, Q6_K];
     let real =
         Shape { width: 2048, hidden: 512, count: 12, period: 12, used: 8, types, shared: Shared::Weighed, ..SMALL };
@@ -202,6 +203,22 @@ impl Shape {
         let op = Experts { input, stream, overwrite, scale: 0.6, router, activation, gate, up, down, shared };
         sketch.push(Op::Experts(Box::new(op)));
     }
+}
+
+/// In decode, a GPU's router may work out the norm before it. That changes no bit.
+fn after_a_norm(target: Target) -> Outcome {
+    let (mut sketch, width) = (Sketch::new(), 2304);
+    let stream = sketch.stream(width, 1.0);
+    let normed = sketch.normed(stream, 1);
+    Shape { width, hidden: 32, types: [Q8_0; 3], count: 20, period: 20, shared: Shared::Weighed, ..SMALL }.push(
+        &mut sketch,
+        normed,
+        stream,
+    );
+    let model = sketch.finish(&[stream], None);
+    let backend = &mut *target.open(&model.program, &Setup::default())?;
+    let decoded = model.run(backend, &[Pass::decode(&[(0, 0, 1)]), Pass::decode(&[(0, 1, 5)])])?;
+    Ok(identical(&decoded, &model.run(backend, &[Pass::prompt(0, 0, 6)])?, width)?)
 }
 
 fn briefly(target: Target, kind: BatchKind, shape: Shape) -> Outcome {

@@ -117,7 +117,11 @@ impl Target {
         let is_hybrid =
             test.starts_with("model::hybrid") || test.starts_with("invariance::hybrid") && test.ends_with("::f16");
         match self {
-            Self::TestDevice => is_hybrid || ["refusals", "head::sift"].contains(&test) || test.starts_with("desktop"),
+            Self::TestDevice => {
+                is_hybrid
+                    || ["refusals", "head::sift", "experts::after_a_norm"].contains(&test)
+                    || test.starts_with("desktop")
+            }
             // It is AVX2 but for the products.
             Self::Cpu(Isa::AvxVnni) if !self.is_foremost() => {
                 ["project", "experts"].iter().any(|name| test.starts_with(name))

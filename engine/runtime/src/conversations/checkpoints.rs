@@ -31,8 +31,9 @@ pub(crate) fn checkpoint_positions(
         add(last, spacing.min(PAGE_CELLS.max(length.saturating_sub(last))));
     }
     // The message before the last stays in an edit, and the first is often shared.
-    let before = boundaries.iter().nth_back(1);
-    before.into_iter().chain([&length]).chain(boundaries.first()).for_each(|&position| add(position, spacing));
+    // Without them, the next prompt may differ from this one in its last few tokens.
+    let (before, near_the_end) = (boundaries.iter().nth_back(1), (length - 1) / PAGE_CELLS * PAGE_CELLS);
+    before.into_iter().chain([&near_the_end]).chain(boundaries.first()).for_each(|&position| add(position, spacing));
     // An edit is read from about twice its distance from the end.
     let mut distance = span.max(spacing);
     while distance < length {
@@ -50,10 +51,10 @@ mod tests {
     #[test]
     fn checkpoints_are_few_and_thicken_toward_the_end() {
         let fresh = Start { slot: 0, position: 0, prompt: 0, shared: 0, last_checkpoint: 0 };
-        assert_eq!(checkpoint_positions(&fresh, 4096, &[], 4096, 64), [4095]);
+        assert_eq!(checkpoint_positions(&fresh, 4096, &[], 4096, 64), [4032]);
         assert_eq!(checkpoint_positions(&fresh, 64, &[10, usize::MAX], 4096, 64), [0; 0]);
         assert_eq!(checkpoint_positions(&fresh, 1000, &[200, 300, 500, 990], 4096, 64), [200, 500, 990]);
-        assert_eq!(checkpoint_positions(&fresh, 65536, &[], 4096, 64), [32768, 49152, 57344, 61440, 65535]);
+        assert_eq!(checkpoint_positions(&fresh, 65536, &[], 4096, 64), [32768, 49152, 57344, 61440, 65472]);
         let turn = Start { slot: 0, position: 16384, prompt: 0, shared: 16400, last_checkpoint: 16384 };
         assert_eq!(checkpoint_positions(&turn, 16600, &[100, 16590], 32768, 1024), [16590]);
         assert_eq!(checkpoint_positions(&turn, 16600, &[], 32768, 1024), [0; 0]);

@@ -104,5 +104,5 @@ fn a_conversation_in_ram_outlives_the_device() {
     break_device(&engine, usize::MAX);
     assert!(matches!(ask(&engine, 1), Err(Error::Stopped(_))));
     drop(engine);
-    assert_eq!(ask(&Engine::open(&options).unwrap(), 1).unwrap().summary.cached_tokens, 64);
+    assert_eq!(ask(&Engine::open(&options).unwrap(), 1).unwrap().summary.cached_tokens, 69);
 }

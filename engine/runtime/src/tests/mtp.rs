@@ -90,7 +90,8 @@ fn check(preset: &str, length: usize, recorded: Recorded) {
         tokens.push(known);
         for (depth, recorded) in drafts.into_iter().enumerate() {
             let logits = run(model.passes.draft.unwrap(), BatchKind::Decode, position + depth, &tokens);
-            let ten: f32 = Sieve { count: 10, ..Sieve::default() }.row(&logits).best.iter().map(|best| best.1.exp()).sum();
+            let ten: f32 =
+                Sieve { count: 10, ..Sieve::default() }.row(&logits).best.iter().map(|best| best.1.exp()).sum();
             errors.extend(recorded.map(|(token, expected)| logits[token as usize].exp() / ten - expected));
             tokens.push(recorded[0].0);
         }

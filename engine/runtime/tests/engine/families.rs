@@ -116,7 +116,9 @@ fn prefix_reuse(family: &Family) -> bool {
     let (engine, tokens) = (open(&family.model, json!({})), prompt(1, LONG));
     // The other ending is long enough to overwrite the rings, and what has left the windows.
     ask(&engine, &[&tokens[..130], &prompt(2, 55)].concat());
-    assert_eq!(ask(&engine, &tokens), (128, family.expected.clone()));
+    let (reused, answer) = ask(&engine, &tokens);
+    assert!((128..=130).contains(&reused), "{reused}");
+    assert_eq!(answer, family.expected);
     true
 }
 

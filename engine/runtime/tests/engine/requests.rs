@@ -181,7 +181,8 @@ fn a_prompt_is_scored_by_its_logits_and_reuses_only_what_was_scored() {
         let engine = open(model, options);
         let ending = |seed| [prompt(1, 140), prompt(seed, 9)].concat();
         engine.generate(request(&ending(2), 1)).unwrap();
-        for (tokens, expected) in [(ending(2), 0), (ending(3), 128), (ending(2), 128), (vec![7], 0)] {
+        let [shared, whole] = if model == LLAMA { [139, 148] } else { [128, 128] };
+        for (tokens, expected) in [(ending(2), 0), (ending(3), shared), (ending(2), whole), (vec![7], 0)] {
             let (logprobs, reused, answer) = score(&engine, &tokens);
             assert_eq!((logprobs.len(), reused), (tokens.len() - 1, expected), "{model}");
             let check = |position: usize, logits: &[f32]| {
@@ -223,6 +224,6 @@ fn a_prompt_is_copied_from_a_request_that_is_still_answering() {
                 _ => {}
             }
         }
-        assert_eq!((reused, answer), (128, fresh(&engine, &tokens, 6)), "{model}");
+        assert_eq!((reused, answer), (if model == LLAMA { 149 } else { 128 }, fresh(&engine, &tokens, 6)), "{model}");
     }
 }

@@ -29,12 +29,12 @@ fn only_what_follows_the_nearest_checkpoint_is_read_again_and_the_bits_are_the_s
             assert_eq!(ask(&engine, &tokens, &[395]), expected, "{model} with {kept} kept");
         };
         check(400, 0, [0, 0]);
-        check(400, 0, [384, 384]);
+        check(400, 0, [395, 399]);
         // A history that has lost its reasoning parts just after the last message.
-        check(396, 2, [384, 384]);
+        check(396, 2, [395, 396]);
         // An edit far from the end, and then other endings from the same place.
-        check(200, 3, [128, 192]);
-        check(200, 4, [192, 192]);
+        check(200, 3, [128, 200]);
+        check(200, 4, [200, 200]);
     }
 }
 
@@ -42,7 +42,7 @@ fn only_what_follows_the_nearest_checkpoint_is_read_again_and_the_bits_are_the_s
 fn a_short_conversation_is_reused_while_few_experts_are_on_disk() {
     let (engine, first) = (open(MOE, json!({ "cap": 14 })), prompt(1, 200));
     ask(&engine, &first, &[195]);
-    assert_eq!(ask(&engine, &[&first[..196], &prompt(2, 30)].concat(), &[]).0, 192);
+    assert_eq!(ask(&engine, &[&first[..196], &prompt(2, 30)].concat(), &[]).0, 195);
 }
 
 #[test]

@@ -257,7 +257,9 @@ fn the_billing_line_is_left_out_however_a_router_passes_it_on() {
         chat(vec![json!(format!("{} {rules}", billing(4)))]),
     ] {
         assert_eq!(server.prompt(CHAT, &body), server.prompt(CHAT, &plain));
-        assert_eq!(server.ask(CHAT, &body)["usage"]["prompt_tokens_details"]["cached_tokens"], (tokens - 1) / 64 * 64);
+        // Only the start of the reply, which follows the last message, is read again.
+        let cached = server.ask(CHAT, &body)["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap();
+        assert!((1..24).contains(&(tokens - cached)), "{cached} of {tokens}");
     }
     let routed = json!({ "instructions": format!("{}\n{rules}", billing(5)), "input": "go" });
     assert_eq!(server.prompt(RESPONSES, &routed), server.prompt(CHAT, &plain));

@@ -1,4 +1,4 @@
-//! The model is recurrent, so it can go back only to a checkpoint, and those lie on multiples of 64.
+//! The model is recurrent, so it can go back only to a checkpoint.
 
 use serde_json::{Value, json};
 
@@ -24,7 +24,7 @@ fn a_second_turn_without_its_reasoning_reads_only_what_is_new() {
     assert_eq!(cached, 0);
     messages.extend([first[0]["message"].clone(), message("user", '2', 20)]);
     let (cached, reused) = ask(&server, &messages, json!({}));
-    assert_eq!(cached, 320);
+    assert_eq!(cached, 335);
     assert_eq!(ask(&server, &messages, json!({ "cache_prompt": false })), (0, reused));
 }
 
@@ -35,7 +35,7 @@ fn one_prompt_with_changing_endings_is_read_once_though_others_come_between() {
         ask(&server, &[message("user", digit, 70)], json!({}));
         ask(&server, &[message("system", '1', 270), message("user", digit, 100)], json!({})).0
     });
-    assert_eq!(cached, [0, 256, 256]);
+    assert_eq!(cached, [0, 276, 276]);
 }
 
 #[test]
@@ -44,5 +44,5 @@ fn an_edit_far_from_the_end_keeps_what_precedes_it() {
     let mut messages = vec![message("system", '1', 530), message("user", '2', 2000), message("user", '3', 2000)];
     ask(&server, &messages, json!({}));
     messages.splice(1.., [message("user", '4', 10)]);
-    assert_eq!(ask(&server, &messages, json!({})).0, 512);
+    assert_eq!(ask(&server, &messages, json!({})).0, 536);
 }

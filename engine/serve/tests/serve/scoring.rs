@@ -43,7 +43,7 @@ fn a_list_of_prompts_shares_its_prefix_and_scores_as_each_alone() {
     let prompts = ["2", "34", "567"].map(|ending| server.tokens(&("1".repeat(270) + ending)));
     let batch = server.ask(COMPLETIONS, &scoring(json!(prompts)));
     assert_eq!(batch["usage"]["prompt_tokens"], 3 * 270 + 6);
-    assert_eq!(batch["usage"]["prompt_tokens_details"]["cached_tokens"], 2 * 256);
+    assert_eq!(batch["usage"]["prompt_tokens_details"]["cached_tokens"], 2 * 269);
     for (index, prompt) in prompts.iter().enumerate() {
         let alone = server.ask(COMPLETIONS, &with(&scoring(json!(prompt)), json!({ "cache_prompt": false })));
         assert_eq!(batch["choices"][index], with(&alone["choices"][0], json!({ "index": index })));
@@ -58,7 +58,7 @@ fn several_answers_read_their_prompt_once_and_stream_as_they_come_whole() {
         with(&hello(8), json!({ "messages": messages, "n": 3, "temperature": 2, "seed": 5, "ignore_eos": true }));
     let whole = server.ask(CHAT, &body);
     let tokens = whole["usage"]["prompt_tokens"].as_f64().unwrap();
-    assert_eq!(server.metric("prompt_tokens_total"), 3.0 * tokens - 2.0 * 256.0);
+    assert_eq!(server.metric("prompt_tokens_total"), 3.0 * tokens - 2.0 * 275.0);
     assert_eq!(whole["usage"]["completion_tokens"], 24);
     assert_ne!(whole["choices"][0]["message"], whole["choices"][1]["message"]);
 

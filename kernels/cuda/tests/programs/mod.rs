@@ -147,6 +147,7 @@ pub fn every_operation() -> (Program, Limits) {
         Op::ProjectAdd { input: out, matrix: matrix("out", 4096, WIDTH, Q8_0), scale: 1.0, stream: x },
         Op::Previous { ring, batch: Some(x), out: y },
         Op::Keep { input: x, ring, last_only: false },
+        Op::Norm(Normalize { input: x, norm: norm(WIDTH), out: u, parts: 1, column: 0, width: WIDTH }),
         Op::Experts(Box::new(experts)),
     ];
     let ops = [ops, attend(&mut program, out)].concat();

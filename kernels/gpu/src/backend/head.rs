@@ -21,8 +21,9 @@ impl GpuBackend {
             for launch in setup.target().head(head, &last.frame, rows.clone()) {
                 self.executor.launch(&launch, BatchKind::Prompt, 0)?;
             }
+        } else if !setup.tiered {
+            self.waiter.wait(&*self.executor.queue, (last.stage.index(), last.rows))?;
         }
-        self.waiter.wait(&*self.executor.queue)?;
         self.finish()?;
         self.last.iter_mut().for_each(|last| last.scored = rows.clone());
         let first =

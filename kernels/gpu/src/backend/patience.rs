@@ -4,6 +4,7 @@
 //! milliseconds at a time, while one that mostly sleeps gets it back as soon as it asks.
 
 use crate::Queue;
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 use strata_ops::Result;
 
@@ -13,25 +14,30 @@ const LOST_CORE: Duration = Duration::from_micros(700);
 /// Two of those within this time start the naps, which then last as long.
 const CROWDED: Duration = Duration::from_millis(500);
 
-const NAP: Duration = Duration::from_micros(20);
+/// The share of a step that is slept through.
+const NAP: f64 = 0.85;
 
 #[derive(Default)]
 pub struct Waiter {
+    /// How long each kind of step took last.
+    times: HashMap<(usize, usize), Duration>,
     last_loss: Option<Instant>,
     naps_since: Option<Instant>,
 }
 
 impl Waiter {
-    pub fn wait(&mut self, queue: &dyn Queue) -> Result<()> {
-        let mut before = Instant::now();
+    /// `step` is the stage and the number of rows.
+    pub fn wait(&mut self, queue: &dyn Queue, step: (usize, usize)) -> Result<()> {
+        let start = Instant::now();
+        let nap = self.times.get(&step).filter(|_| self.naps(start)).map(|time| time.mul_f64(NAP));
+        nap.into_iter().for_each(std::thread::sleep);
+        // A step that is over by now may have been shorter than the nap.
+        let (mut before, mut time) = (Instant::now(), nap.unwrap_or_default());
         while !queue.flush()? {
-            if self.naps(before) {
-                std::thread::sleep(NAP);
-                before = Instant::now();
-            } else {
-                before = self.note(before, Instant::now());
-            }
+            time = before - start;
+            before = self.note(before, Instant::now());
         }
+        self.times.insert(step, time);
         Ok(())
     }
 

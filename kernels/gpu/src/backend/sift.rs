@@ -1,7 +1,6 @@
 //! Sifts a row of logits on the device.
 
 use super::GpuBackend;
-use crate::Address;
 use crate::layout::Sifting;
 use crate::lower::sift;
 use strata_ops::sift::{Sieve, Sifted, TILE, Tile};
@@ -32,16 +31,10 @@ impl GpuBackend {
 
     fn send_sieve(&mut self, sieve: &Sieve, places: Sifting, tiles: usize) {
         let host = &mut self.host;
-        let mut write = |to: Address, len: usize, words: &mut dyn Iterator<Item = u32>| {
-            host.slice(to, len).iter_mut().zip(words).for_each(|(out, word)| *out = word);
-        };
-        if !sieve.changes.is_empty() {
-            let words = sieve
-                .changes
-                .iter()
-                .flat_map(|it| [it.token, it.bias.to_bits(), it.divisor.to_bits(), it.penalty.to_bits()]);
-            write(places.changes, 4 * sieve.changes.len(), &mut { words });
-            write(places.starts, tiles + 1, &mut (0..).map(|tile| sieve.changes_in(tile).start as u32));
+        for (words, it) in
+            host.slice(places.changes, 4 * sieve.changes.len()).as_chunks_mut().0.iter_mut().zip(sieve.changes)
+        {
+            *words = [it.token, it.bias.to_bits(), it.divisor.to_bits(), it.penalty.to_bits()];
         }
         if let Some(mask) = sieve.mask {
             let words = host.slice(places.mask, tiles * TILE / 32);

@@ -166,6 +166,10 @@ kernels! {
         input: Output, rows: usize, scale: f32, jobs: Address, pairs: Address, experts: Address,
         matrices: Vec<MatmulMatrix>,
     }
+    NormedProject {
+        stream: Address, norm: Address, normed: Output, eps: f32, rows: usize, product_bytes: usize,
+        parts: Vec<ProjectPart>,
+    }
     Pool {
         rows: Rows, pages: Pages, key: Preparation, inputs: [Address; 2], score_bias: Address, norm_weight: Address,
         norm_bias: Address, ring: Address, slot_bytes: u64, norm_eps: f32, first_row: usize, row_step: usize,
@@ -193,9 +197,9 @@ kernels! {
     SelectQueries { rows: Rows, query: Preparation, q: Address, weights: Address, queries: Address }
     SelectScores { rows: Rows, pages: Pages, queries: Address, ranks: Ranks }
     Sift {
-        logits: Address, changes: Address, starts: Address, mask: Address, tiles: Address, best: Address,
+        logits: Address, changes: Address, mask: Address, tiles: Address, best: Address,
         vocabulary: usize, count: usize, above_token: usize, above_logit: f32, has_above: bool,
-        inverse_temperature: f32, share: f32, probe: usize,
+        inverse_temperature: f32, share: f32, probe: usize, starts: Vec<usize>,
     }
     Stamp { time: Address }
     Upload { from: Address, to: Address, count: usize, places: Option<Address> }

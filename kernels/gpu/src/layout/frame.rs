@@ -3,7 +3,9 @@
 use super::scratch;
 use super::view::View;
 use crate::address::{Address, Bump};
-use strata_ops::{BatchKind, Lifetime, Limits, Op, Program};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use strata_ops::{BatchKind, BufferSpec, Lifetime, Limits, Op, Program};
 
 /// The activations of one batch.
 #[derive(Clone, Debug)]
@@ -32,14 +34,38 @@ fn meet_quantized_weights(program: &Program) -> Vec<bool> {
     meet
 }
 
+/// For each buffer, the layers that touch it, counted through all stages.
+fn layers_of_buffers(program: &Program) -> Vec<BTreeSet<usize>> {
+    let mut layers = vec![BTreeSet::new(); program.buffers.len()];
+    for (index, layer) in program.stages.iter().flat_map(|stage| &stage.layers).enumerate() {
+        layer.iter().flat_map(Op::operands).for_each(|operand| _ = layers[operand.buffer.index()].insert(index));
+    }
+    layers
+}
+
 impl Frame {
     pub fn take(bump: &mut Bump, program: &Program, limits: &Limits, kind: BatchKind, rows: usize) -> Self {
         let chunk = if kind == BatchKind::Prompt { rows.min(limits.chunk) } else { rows };
-        let buffers = program.buffers.iter().zip(meet_quantized_weights(program)).map(|(spec, meets)| {
-            let rows = if spec.lifetime == Lifetime::Stream { rows } else { chunk };
-            if meets { View::quantized(bump, rows, spec.width) } else { View::take(bump, rows, spec.width) }
+        let (meets, layers) = (meet_quantized_weights(program), layers_of_buffers(program));
+        let mut order: Vec<_> = (0..layers.len()).collect();
+        order.sort_by_key(|&buffer| {
+            (program.buffers[buffer].lifetime == Lifetime::Local, Reverse(layers[buffer].len()))
         });
-        let buffers = buffers.collect();
+        // In a prompt, local buffers that no layer has together share their memory.
+        let is_shared =
+            |buffer: usize| kind == BatchKind::Prompt && program.buffers[buffer].lifetime == Lifetime::Local;
+        let (start, mut placed) = (bump.take(0), BTreeMap::<usize, (View, usize)>::new());
+        for buffer in order {
+            let clashes = |other: usize| !is_shared(other) || !layers[buffer].is_disjoint(&layers[other]);
+            let mut own = Bump::at(start);
+            own.take(placed.iter().filter(|(other, _)| clashes(**other)).map(|(_, (_, end))| *end).max().unwrap_or(0));
+            let BufferSpec { width, lifetime } = program.buffers[buffer];
+            let take = if meets[buffer] { View::quantized } else { View::take };
+            let view = take(&mut own, if lifetime == Lifetime::Stream { rows } else { chunk }, width);
+            placed.insert(buffer, (view, own.used));
+        }
+        bump.take(placed.values().map(|&(_, end)| end).max().unwrap_or(0));
+        let buffers = placed.into_values().map(|(view, _)| view).collect();
         Self { kind, buffers, scratch: bump.take(scratch::bytes(program, limits, kind, chunk)) }
     }
 

@@ -18,7 +18,6 @@ pub const SUMMARY_BYTES: usize = 16;
 #[derive(Clone, Copy)]
 pub struct Sifting {
     pub changes: Address,
-    pub starts: Address,
     pub mask: Address,
     pub tiles: Address,
     pub best: Address,
@@ -36,7 +35,6 @@ impl Sifting {
         let tiles = vocabulary.div_ceil(TILE);
         Self {
             changes: bump.take(16 * Self::MOST_CHANGES.min(vocabulary)),
-            starts: bump.take(4 * (tiles + 1)),
             mask: bump.take(tiles * TILE / 8),
             tiles: bump.take(4 * Self::TILE_WORDS * tiles),
             best: bump.take(8 * Self::MOST_BEST * tiles),

@@ -189,7 +189,7 @@ pub struct Mixture {
 
 impl Mixture {
     /// A prompt's jobs have room for at least this many pairs.
-    pub const JOB_PAIRS: usize = 16;
+    pub const JOB_PAIRS: usize = 32;
 
     pub fn take(bump: &mut Bump, op: &Experts, Sizes { kind, rows, .. }: Sizes) -> Self {
         let pairs = rows * op.router.used;

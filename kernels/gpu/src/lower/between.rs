@@ -1,6 +1,6 @@
 //! What happens to a row between two sublayers, in one kernel.
 
-use super::Lowering;
+use super::{Lowering, Rows};
 use crate::fuse::{Between, NormAdd, Normed};
 use crate::kernel::args::{AddedNorm, NormedOut, RmsNorm};
 use crate::kernel::{Constants, Launch};
@@ -53,8 +53,11 @@ impl Lowering<'_> {
             (Some(_), _, None) => "expert_sum",
             (None, ..) => "norm",
         };
-        // The threads fix the order of the sum of squares, so they do not depend on the batch.
-        let threads = (width / 4).next_multiple_of(32).min(512);
+        let threads = (width / 4).next_multiple_of(32).min(if matches!(self.rows, Rows::Decode(_)) || width > 8192 {
+            512
+        } else {
+            256
+        });
         let constants = constants.with("WIDTH", width).with("THREADS", threads);
         let constants = constants.with("PARTS", parts).with("INPUTS", input.width / width);
         self.push(Launch::new(args, constants, [self.count(), parts, 1], threads).named(name));

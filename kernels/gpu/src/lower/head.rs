@@ -11,11 +11,11 @@ use strata_ops::sift::{Sieve, TILE};
 
 /// Sifts a row of logits. The sieve's lists are in their places.
 pub fn sift(logits: Address, vocabulary: usize, places: Sifting, sieve: &Sieve) -> Launch {
-    let (above_token, above_logit) = sieve.above.unwrap_or_default();
+    let ((above_token, above_logit), tiles) = (sieve.above.unwrap_or_default(), vocabulary.div_ceil(TILE));
     let args = Sift {
         logits,
-        changes: if sieve.changes.is_empty() { Address::NULL } else { places.changes },
-        starts: places.starts,
+        changes: places.changes,
+        starts: (0..=tiles).map(|tile| sieve.changes_in(tile).start).collect(),
         mask: sieve.mask.map_or(Address::NULL, |_| places.mask),
         tiles: places.tiles,
         best: places.best,
@@ -28,7 +28,7 @@ pub fn sift(logits: Address, vocabulary: usize, places: Sifting, sieve: &Sieve) 
         share: sieve.draw.map_or(0.0, |draw| draw.shares[1] as f32),
         probe: sieve.probe as usize,
     };
-    Launch::new(args, Constants::new(), [vocabulary.div_ceil(TILE), 1, 1], 256)
+    Launch::new(args, Constants::new().with("TILES", tiles), [tiles, 1, 1], 256)
 }
 
 impl Lowering<'_> {

@@ -14,39 +14,30 @@ use strata_ops::{Matrix, tile};
 /// How many times slower a product with float weights is than one on the tensor cores, at most.
 const FLOATS: usize = 8;
 
+/// The warps of a block.
+const WARPS: usize = 4;
+
 /// A block of the kernel.
 #[derive(Clone, Copy)]
 pub struct Block {
     /// Of the input.
     pub rows: usize,
-    warps: usize,
-    teams: usize,
-    /// How many a multiprocessor has the registers for.
+    /// How many a multiprocessor has the registers for, with quantized weights.
     resident: usize,
-    /// Whether it has a second form, for half of its rows.
-    halves: bool,
 }
 
-fn tuned(name: &str, block: Block) -> Block {
-    let Ok(text) = std::env::var(name) else { return block };
-    let n: Vec<usize> = text.split(',').map(|n| n.parse().unwrap()).collect();
-    Block { rows: n[0], warps: n[1], teams: n[2], resident: n[3], halves: n[4] > 0 }
+/// How many blocks share some rows of a product.
+fn across((matrix, out): &(&Matrix, View)) -> usize {
+    out.width.div_ceil(2 * tile::ROWS * if matrix.tensor.ty.is_float() { 1 } else { WARPS })
 }
 
 impl Block {
-    const LARGE: Self = Self { rows: 128, warps: 8, teams: 2, resident: 1, halves: false };
-    const MEDIUM: Self = Self { rows: 64, warps: 8, teams: 2, resident: 2, halves: false };
-    const SMALL: Self = Self { rows: Mixture::JOB_PAIRS, warps: 4, teams: 1, resident: 4, halves: false };
+    const LARGE: Self = Self { rows: 64, resident: 2 };
+    const SMALL: Self = Self { rows: Mixture::JOB_PAIRS, resident: 3 };
 
     /// The block for routed experts that have this many pairs each, on average.
     pub fn routed(pairs: usize) -> Self {
-        tuned("XR", if pairs < 32 { Self::SMALL } else { Self::MEDIUM })
-    }
-
-    /// How many share some rows of a product.
-    fn across(self, (matrix, out): &(&Matrix, View)) -> usize {
-        let pairs_of_tiles = if matrix.tensor.ty.is_float() { 1 } else { self.warps / self.teams };
-        out.width.div_ceil(2 * tile::ROWS * pairs_of_tiles)
+        if pairs < 3 * Self::LARGE.rows { Self::SMALL } else { Self::LARGE }
     }
 
     /// The two stages of `matmul_float.cuh` or `matmul_int8.cuh`.
@@ -90,15 +81,12 @@ impl Matmul<'_> {
             let known = types.iter().position(|&ty| ty == matrix.tensor.ty);
             let kind = known.unwrap_or(types.len());
             types.extend(known.is_none().then_some(matrix.tensor.ty));
-            let (outputs, across) = (out.width, block.across(part));
+            let (outputs, across) = (out.width, across(part));
             matrices.push(MatmulMatrix { out: out.address, weights, outputs, kind, across });
         }
         let constants = (self.groups.constants().with("COLUMNS", self.input.width).with("ADD", self.write.adds()))
-            .with("THREADS", 32 * block.warps)
             .with("ROWS", block.rows)
-            .with("TEAMS", block.teams)
-            .with("HALVES_SHORT", block.halves)
-            .with("RESIDENT", block.resident)
+            .with("RESIDENT", if self.is_float() { 3 } else { block.resident })
             .with("MATRICES", matrices.len())
             .with("PARTS", types.iter().map(|&ty| vec![Constant::from(ty)]).collect::<Vec<_>>())
             .with_some("PAIRS_PER_ROW", routed.map(|(_, pairs_per_row)| pairs_per_row));
@@ -107,12 +95,22 @@ impl Matmul<'_> {
         let (input, scale) = (self.input.output(), self.write.scale());
         let args = args::Matmul { input, rows, scale, jobs, pairs, experts, matrices };
         let shared = types.iter().map(|&ty| block.shared_bytes(ty)).max().unwrap_or(0);
-        Launch::new(args, constants, grid, 32 * block.warps).with_shared(shared)
+        Launch::new(args, constants, grid, 32 * WARPS).with_shared(shared)
+    }
+
+    fn is_float(&self) -> bool {
+        self.parts.iter().all(|(matrix, _)| matrix.tensor.ty.is_float())
+    }
+
+    /// Whether it has so few rows that decode's kernel, which shares a row's columns among warps, is the faster.
+    pub fn is_small(&self, rows: usize, cores: usize) -> bool {
+        let leaves_cores_idle = self.is_float() && self.blocks(Block::SMALL, rows) * self.groups.count < 2 * cores;
+        self.input.width.is_multiple_of(GROUP) && (rows <= Block::SMALL.rows || leaves_cores_idle)
     }
 
     /// How many one group takes.
     fn blocks(&self, block: Block, rows: usize) -> usize {
-        self.parts.iter().map(|part| block.across(part)).sum::<usize>() * rows.div_ceil(block.rows)
+        self.parts.iter().map(across).sum::<usize>() * rows.div_ceil(block.rows)
     }
 
     /// Its multiply-adds for one row of the input, as the tensor cores would count them.
@@ -138,13 +136,11 @@ impl Lowering<'_> {
     /// It takes the largest blocks that fill the card.
     pub(super) fn matmul(&mut self, name: &'static str, product: &Matmul) {
         let (rows, gpu, layout) = (self.count(), self.target.gpu, self.target.layout);
-        let fills = |block: &Block| {
-            2 * rows > block.rows && 8 * product.blocks(*block, rows) * product.groups.count >= 7 * gpu.cores
-        };
-        let block = [Block::LARGE, Block::MEDIUM].into_iter().find(fills).unwrap_or(Block::SMALL);
+        let fills = 8 * product.blocks(Block::LARGE, rows) * product.groups.count >= 7 * gpu.cores;
+        let block = if fills && rows > Block::SMALL.rows { Block::LARGE } else { Block::SMALL };
         let weights: Vec<_> = product.parts.iter().map(|(matrix, _)| layout.weights.matrix(matrix).0).collect();
         let time = gpu.time_to_multiply(rows * product.work());
-        let launch = product.launch(tuned("XD", block), &weights, rows, None).taking(time);
+        let launch = product.launch(block, &weights, rows, None).taking(time);
         self.push(launch.named(name).moving(Traffic::Fixed(product.weight_bytes())));
     }
 }

@@ -332,8 +332,8 @@ pub fn launches(program: &Program, limits: &Limits, gpu: &Gpu, tiered: bool, too
             }
         }
     }
-    if program.heads().next().is_some() {
-        add(vec![sift(Address::NULL, 1, layout.host.sifting, &Default::default())]);
+    for head in program.heads() {
+        add(vec![sift(Address::NULL, head.matrix.rows.len(), layout.host.sifting, &Default::default())]);
     }
     for op in program.ops().filter_map(Op::experts).filter(|_| tiered) {
         add(vec![scatter(Address::NULL, Address::NULL, 1, frame.buffers[op.input.index()])]);

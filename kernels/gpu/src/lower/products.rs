@@ -8,11 +8,7 @@ use crate::kernel::args::{AddSlices, SlicePart};
 use crate::kernel::{Constants, Launch};
 use crate::layout::scratch::{FEW_OUTPUTS, SLICE, slice_sums, spans_apart};
 use crate::layout::{View, is_sliced};
-use strata_ops::exact::GROUP;
 use strata_ops::{Activation, BatchKind, Buffer, Matrix, tile};
-
-/// The most rows of a prompt for which the products of decode are the faster.
-const FEW_ROWS: usize = 32;
 
 impl Lowering<'_> {
     pub(super) fn project(&mut self, name: &'static str, input: View, parts: &[(&Matrix, View)], write: Write) {
@@ -30,11 +26,12 @@ impl Lowering<'_> {
         write: Write,
     ) {
         parts.iter().for_each(|&(_, out)| self.wrote(out, false));
+        let product = Matmul { input, parts, groups, write };
         // Both have the same bits.
-        if self.frame.kind == BatchKind::Decode || (self.count() <= FEW_ROWS && input.width.is_multiple_of(GROUP)) {
+        if self.frame.kind == BatchKind::Decode || product.is_small(self.count(), self.target.gpu.cores) {
             self.matvec(name, input, parts, groups, write);
         } else {
-            self.matmul(name, &Matmul { input, parts, groups, write });
+            self.matmul(name, &product);
         }
     }
 

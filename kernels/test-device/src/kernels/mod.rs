@@ -58,6 +58,7 @@ impl<'a> Processor<'a> {
             Args::Choose(args) => rows::choose(call, args),
             Args::Sift(args) => rows::sift(call, args),
             Args::Project(args) => products::project(call, args),
+            Args::NormedProject(args) => products::normed_project(call, args),
             Args::Matmul(args) => products::matmul(call, args),
             Args::AddSlices(args) => products::add_slices(call, args),
             Args::AttentionStore(args) => attention::store(call, args),

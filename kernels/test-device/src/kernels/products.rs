@@ -1,11 +1,11 @@
 //! Products with weights.
 
-use super::call::{Call, Value};
+use super::call::{Call, Value, rms};
 use strata_cpu::{Isa, Row};
 use strata_gguf::WeightType;
 use strata_gpu::Address;
 use strata_gpu::kernel::Constant;
-use strata_gpu::kernel::args::{AddSlices, Matmul, Output, Project};
+use strata_gpu::kernel::args::{AddSlices, Matmul, NormedProject, Output, Project};
 use strata_ops::{exact, tile};
 
 /// One matrix of a launch, and where its results go.
@@ -59,6 +59,19 @@ pub fn project(call: &Call, args: &Project) {
         let (ty, outputs) = (WeightType::of(&constants[0]), usize::of(&constants[1]));
         let product = Product { ty, weights: part.weights, columns: call.int("WIDTH"), outputs, out: part.out };
         product.run(call, args.input, &same_rows(args.rows), args.scale);
+    }
+}
+
+pub fn normed_project(call: &Call, args: &NormedProject) {
+    let (memory, width, isa) = (call.memory, call.int("WIDTH"), Isa::detect().expect("the CPU has kernels"));
+    for row in 0..args.rows {
+        let normed = rms(&memory.row(args.stream, row, width), memory.vector(args.norm, width), args.eps);
+        call.store(args.normed, [row, width, 0], &normed);
+        for (part, constants) in args.parts.iter().zip(call.get::<Vec<Vec<Constant>>>("PARTS")) {
+            let (ty, outputs) = (WeightType::of(&constants[0]), usize::of(&constants[1]));
+            let tiles = memory.read(part.weights, tile::bytes(ty, width, outputs));
+            memory.set_row(part.out, row, &strata_cpu::multiply(isa, ty, &tiles, Row::Floats(&normed))[..outputs]);
+        }
     }
 }
 

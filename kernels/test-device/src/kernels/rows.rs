@@ -97,7 +97,7 @@ pub fn choose(call: &Call, args: &Choose) {
 
 pub fn sift(call: &Call, args: &Sift) {
     let (memory, tiles) = (call.memory, call.launch.grid[0]);
-    let count = if args.changes == Address::NULL { 0 } else { memory.get::<u32>(args.starts + 4 * tiles) as usize };
+    let count = args.starts[tiles];
     let change = |index: usize| {
         let [_, bias, divisor, penalty] = memory.get(args.changes + 16 * index);
         Change { token: memory.get(args.changes + 16 * index), bias, divisor, penalty }
