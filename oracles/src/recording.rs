@@ -174,7 +174,7 @@ impl Reference {
 
     /// How an engine agrees with the truth, through its prompt and its decode kernels. llama.cpp is the yardstick.
     pub fn agreement<E>(&self, on_cpu: bool, margin: f64, ask: Ask<E>) -> Result<[Agreement; 2], E> {
-        // With float weights llama.cpp rounds only the cache, and a GPU's prompts round all else to f16 as well.
+        // With float weights llama.cpp rounds only the cache, and a GPU's attention rounds its queries and weights too.
         let floor = if on_cpu { 0.001 } else { 0.005 };
         let mut through = |decoded| Ok(Agreement::new(&self.answers(decoded, ask)?, floor, margin));
         Ok([through(false)?, through(true)?])

@@ -159,6 +159,17 @@ fn invariance_holds_over_placements_and_not_over_formats() {
     let bench = Bench::with(&format!("repeats = 1{TINY}{arms}\n{oracle}"));
     assert_has(&bench.exits(1, "run m.toml"), &["identical logits at 3 steps", "logits differ from step 0"]);
     assert_eq!(column(&bench.rows("out/m/results.csv"), "oracle")[1..], ["pass", "fail"]);
+
+    // An engine whose prompts had other bits than its decode would leave this.
+    let report = bench.read("out/m/report.json");
+    assert_eq!(report.matches(r#""read":"#).count(), 3);
+    let mut report: Value = serde_json::from_str(&report).unwrap();
+    for finding in report["runs"][0]["observations"].as_array_mut().unwrap() {
+        finding["finding"]["digests"][0]["read"] = 0.into();
+    }
+    bench.write("out/m/report.json", report.to_string());
+    bench.exits(0, "render out/m");
+    assert_has(&bench.read("out/m/report.md"), &["other logits when it is read than when it is generated"]);
 }
 
 #[test]

@@ -22,13 +22,38 @@ pub enum Finding {
         ours: Vec<Continuation>,
         recorded: Option<Vec<Continuation>>,
     },
-    /// For each prompt, a hash of each step's logits.
-    Digests(Vec<Vec<u32>>),
+    Digests(Vec<Digests>),
     Quality(Quality),
     /// Against the truth, which is computed or recorded.
     Truth(Judged),
     /// Why there was nothing to compare.
     Missing(String),
+}
+
+/// Hashes of the logits of one reply.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "StoredDigests")]
+pub struct Digests {
+    pub steps: Vec<u32>,
+    /// The last step's again, with all that came before it read as a prompt.
+    pub read: Option<u32>,
+}
+
+/// Version 1 of a report has only the steps.
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum StoredDigests {
+    Steps(Vec<u32>),
+    Whole { steps: Vec<u32>, read: Option<u32> },
+}
+
+impl From<StoredDigests> for Digests {
+    fn from(stored: StoredDigests) -> Self {
+        match stored {
+            StoredDigests::Steps(steps) => Self { steps, read: None },
+            StoredDigests::Whole { steps, read } => Self { steps, read },
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

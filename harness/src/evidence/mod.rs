@@ -2,7 +2,7 @@
 
 mod finding;
 
-pub use finding::{Continuation, Finding, Judged, Quality, Stretch};
+pub use finding::{Continuation, Digests, Finding, Judged, Quality, Stretch};
 
 use crate::error::Stop;
 use crate::experiment::Arm;

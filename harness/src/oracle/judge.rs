@@ -1,7 +1,7 @@
 //! Turns findings into verdicts.
 
 use super::{quality, truth};
-use crate::evidence::{Continuation, Finding, Run, Sample};
+use crate::evidence::{Continuation, Digests, Finding, Run, Sample};
 use crate::experiment::{Against, Check, Experiment};
 use serde::{Deserialize, Serialize};
 use strata_oracles::recording::FixedAgreement;
@@ -73,11 +73,10 @@ fn compare(experiment: &Experiment, run: &Run, check: &Check) -> Result<(bool, S
             Ok(((matched + same) as f64 >= oracle.share * (theirs.len() + samples) as f64 - 1e-9, detail))
         }
         (Finding::Digests(ours), Some(Finding::Digests(theirs))) => {
-            let differing = ours.iter().zip(theirs).zip(1..).find_map(|((ours, theirs), prompt)| {
-                first_difference(ours, theirs).map(|step| format!("logits differ from step {step} of prompt {prompt}"))
-            });
-            let detail = differing.unwrap_or_else(|| format!("identical logits at {} steps", ours.concat().len()));
-            Ok((ours == theirs && same == samples, detail + &timed))
+            let fault = other_bits(ours, theirs);
+            let steps: usize = ours.iter().map(|reply| reply.steps.len()).sum();
+            let passed = fault.is_none() && ours.len() == theirs.len() && same == samples;
+            Ok((passed, fault.unwrap_or_else(|| format!("identical logits at {steps} steps")) + &timed))
         }
         (Finding::Quality(ours), Some(Finding::Quality(theirs))) => quality::judge(oracle, ours, theirs),
         (Finding::Truth(judged), _) => Ok(truth::judge(judged)),
@@ -90,6 +89,18 @@ pub fn same_outputs<'a>(ours: impl Iterator<Item = &'a Sample>, theirs: &[&Sampl
     let pairs =
         ours.filter_map(|ours| Some(theirs.iter().find(|theirs| theirs.prompt == ours.prompt)?.output == ours.output));
     pairs.fold((0, 0), |(same, all), is_same| (same + usize::from(is_same), all + 1))
+}
+
+/// Says where the logits first differ from the other arm's, or between a reply and its reading.
+fn other_bits(ours: &[Digests], theirs: &[Digests]) -> Option<String> {
+    ours.iter().zip(theirs).zip(1..).find_map(|((ours, theirs), prompt)| {
+        if let Some(step) = first_difference(&ours.steps, &theirs.steps) {
+            return Some(format!("logits differ from step {step} of prompt {prompt}"));
+        }
+        let differs = ours.read.is_some_and(|read| ours.steps.last() != Some(&read));
+        differs
+            .then(|| format!("the reply to prompt {prompt} has other logits when it is read than when it is generated"))
+    })
 }
 
 fn agreement(path: &FixedAgreement) -> String {

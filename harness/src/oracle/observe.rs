@@ -2,7 +2,7 @@
 
 use super::reference::References;
 use crate::error::Stop;
-use crate::evidence::{Continuation, Finding};
+use crate::evidence::{Continuation, Digests, Finding};
 use crate::executor::worker_client::Worker;
 use crate::executor::{Executor, Generation, Request};
 use crate::experiment::{Against, Arm, Experiment, Kind};
@@ -51,19 +51,25 @@ impl Observer<'_> {
             let is_wanted = checks().any(|check| against(&check.against) == Some(self.arm.setup));
             return self.quality(number, prompts, is_wanted, own.and_then(against));
         }
-        let replies =
-            prompts.into_iter().map(|prompt| self.reply(prompt, oracle.new_tokens, oracle.kind == Kind::Invariance));
+        if oracle.kind == Kind::Invariance {
+            let digests = prompts.into_iter().map(|prompt| self.digests(prompt, oracle.new_tokens));
+            return digests.collect::<Result<_, _>>().map(Finding::Digests);
+        }
+        let replies = prompts.into_iter().map(|prompt| self.reply(prompt, oracle.new_tokens, false));
         let replies = replies.collect::<Result<Vec<_>, _>>()?;
-        Ok(if oracle.kind == Kind::Invariance {
-            let folded =
-                |reply: Generation| reply.digests.iter().map(|digest| (digest ^ digest >> 32) as u32).collect();
-            Finding::Digests(replies.into_iter().map(folded).collect())
-        } else {
-            Finding::Continuations {
-                ours: replies.into_iter().map(|reply| self.spelt(reply.tokens)).collect(),
-                recorded: None,
-            }
-        })
+        let ours = replies.into_iter().map(|reply| self.spelt(reply.tokens)).collect();
+        Ok(Finding::Continuations { ours, recorded: None })
+    }
+
+    fn digests(&mut self, mut prompt: Vec<Token>, new_tokens: usize) -> Result<Digests, Stop> {
+        let folded = |digest: &u64| (digest ^ digest >> 32) as u32;
+        let reply = self.reply(prompt.clone(), new_tokens, true)?;
+        let mut digests = Digests { steps: reply.digests.iter().map(folded).collect(), read: None };
+        if let [before @ .., _] = &reply.tokens[..] {
+            prompt.extend(before);
+            digests.read = self.reply(prompt, 1, true)?.digests.first().map(folded);
+        }
+        Ok(digests)
     }
 
     pub(super) fn reply(&mut self, prompt: Vec<Token>, new_tokens: usize, digests: bool) -> Result<Generation, Stop> {

@@ -40,7 +40,7 @@ template <int INDEX, int OUTPUTS> DEVICE void add(const Args& args) {
 KERNEL(THREADS, 1) add_slices(const Args args) {
     release_next_kernel();
     await_earlier_kernels();
-#define ADD_PART(index, outputs)                                                                                  \
+#define ADD_PART(index, outputs)                                                                                       \
     if (blockIdx.y == index) add<index, outputs>(args);
     EACH_PART(ADD_PART)
 }

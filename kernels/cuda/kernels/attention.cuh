@@ -27,8 +27,8 @@ DEVICE int query_index(const Segment& segment, int kv_head, int query) {
     return (segment.first_row + query / SHARING) * HEADS + kv_head * SHARING + query % SHARING;
 }
 
-// Two fragments of a warp's 16 queries, for a slice of 32 columns. Thread t of a quad holds columns 8t to 8t + 7 of each
-// slice, in queries and keys alike.
+// Two fragments of a warp's 16 queries, for a slice of 32 columns. Thread t of a quad holds columns 8t to 8t + 7 of
+// each slice, in queries and keys alike.
 DEVICE void load_query_slice(half2 (&low)[4], half2 (&high)[4], const f16* first, const f16* second, int column) {
     const uint4 a = *reinterpret_cast<const uint4*>(first + column + 8 * in_quad());
     const uint4 b = *reinterpret_cast<const uint4*>(second + column + 8 * in_quad());

@@ -1,6 +1,6 @@
-// Dense attention for a chunk of a prompt. A block takes 128 queries of one KV head, 16 to a warp, and walks the cache a
-// page at a time. A page comes as CUTS tiles of keys, cut by cell, and then CUTS tiles of values, cut by column. While
-// the warps multiply one tile, the next is loaded to registers; it is then unpacked into shared memory.
+// Dense attention for a chunk of a prompt. A block takes 128 queries of one KV head, 16 to a warp, and walks the cache
+// a page at a time. A page comes as CUTS tiles of keys, cut by cell, and then CUTS tiles of values, cut by column.
+// While the warps multiply one tile, the next is loaded to registers; it is then unpacked into shared memory.
 //
 // As flash.cuh; CUTS. Shared memory: (128 + 2 · PARTS · 64 / CUTS) · HEAD f16 values.
 #include "flash.cuh"

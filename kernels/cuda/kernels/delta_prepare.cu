@@ -1,5 +1,5 @@
-// Prompts: all of the delta rule that does not depend on the state. A warp convolves one head of queries, keys or values
-// over a chunk of rows. The rows that fill up the last chunk leave the state as it is.
+// Prompts: all of the delta rule that does not depend on the state. A warp convolves one head of queries, keys or
+// values over a chunk of rows. The rows that fill up the last chunk leave the state as it is.
 //
 // As delta.cuh.
 #include "delta.cuh"

@@ -59,7 +59,8 @@ KERNEL(THREADS, 1) delta_walk(const Args args) {
         }
         sum_by_row(shares);
         const u64 row = chunk * CHUNK + quad_id();
-        if (row < segment.rows) store_values(args.delta.out.values + (row * VALUE_HEADS + head) * HEAD + value, shares[0]);
+        if (row < segment.rows)
+            store_values(args.delta.out.values + (row * VALUE_HEADS + head) * HEAD + value, shares[0]);
     }
     state.store(matrix);
 }

@@ -29,8 +29,8 @@ DEVICE Range seen(bool pooled, int position) {
     return {WINDOW ? most(position + 1 - WINDOW, 0) : 0, position};
 }
 
-// Each list is cut into pieces at fixed entries, which decode takes side by side. The pieces of a window are a step each,
-// and so are the first SINGLES of any list. Then they have eight steps, until each doubling of the list adds
+// Each list is cut into pieces at fixed entries, which decode takes side by side. The pieces of a window are a step
+// each, and so are the first SINGLES of any list. Then they have eight steps, until each doubling of the list adds
 // 2^PIECE_BITS of them.
 constexpr int SINGLES_BEYOND_EIGHTS = SINGLES - SINGLES / 8;
 

@@ -10,7 +10,7 @@ struct Matrix {
     float* out;
     u64 weights; // an address; with jobs, an offset in the expert
     int outputs;
-    int kind; // its place among the types
+    int kind;   // its place among the types
     int across; // the blocks that share some rows
 };
 

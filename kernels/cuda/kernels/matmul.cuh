@@ -1,5 +1,5 @@
-// What the two forms of a prompt's product share. A block takes ROWS rows of the input, which pass through two stages of
-// shared memory. Each warp reads two tiles of weights straight into its registers, and takes the lanes of
+// What the two forms of a prompt's product share. A block takes ROWS rows of the input, which pass through two stages
+// of shared memory. Each warp reads two tiles of weights straight into its registers, and takes the lanes of
 // `strata_ops::exact` one after another, so that a result has the bits of decode's.
 //
 // As groups.cuh; COLUMNS; ROWS; RESIDENT: blocks for an SM; ADD: add to the output.
@@ -38,11 +38,15 @@ struct Task {
 
     // A thread has two neighbouring results in each of two tiles, for N of the rows. All that they are added to is
     // loaded before anything is stored.
-    template <class W, int N, class RowOf> DEVICE void write(int first_tile, float (&sums)[N][2][2], RowOf row_of) const {
-        const auto has = [&](int i, int tile) { return row_of(i) < count && (first_tile + tile) * TILE_ROWS < outputs; };
+    template <class W, int N, class RowOf>
+    DEVICE void write(int first_tile, float (&sums)[N][2][2], RowOf row_of) const {
+        const auto has = [&](int i, int tile) {
+            return row_of(i) < count && (first_tile + tile) * TILE_ROWS < outputs;
+        };
         float* to[N];
         UNROLL for (int i = 0; i < N; i++)
-            to[i] = out + u64(u32(rows[row_of(i)])) * u32(stride_of(outputs)) + (first_tile * TILE_ROWS + 2 * pair_id<W>());
+            to[i] =
+                out + u64(u32(rows[row_of(i)])) * u32(stride_of(outputs)) + (first_tile * TILE_ROWS + 2 * pair_id<W>());
         UNROLL for (int item = 0; ADD && item < 2 * N; item++) {
             float before[2] = {}, (&sum)[2] = sums[item / 2][item % 2];
             if (has(item / 2, item % 2)) load_values(before, to[item / 2] + item % 2 * TILE_ROWS);

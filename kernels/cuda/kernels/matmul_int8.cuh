@@ -31,7 +31,8 @@ template <class W, int OWN = ROWS> struct Int8Matmul {
             float* to = floats(stage) + k * FLOAT_STRIDE + row / 16 * 16 + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
             copy_word_async(to, from.scales + k);
             UNROLL for (int at = SPAN_GROUPS; at < FLOATS; at += SPAN_GROUPS)
-                copy_word_async(to + at * FLOAT_STRIDE, (RUNS == 1 ? from.sums : from.half_sums) + at - SPAN_GROUPS + k);
+                copy_word_async(to + at * FLOAT_STRIDE,
+                                (RUNS == 1 ? from.sums : from.half_sums) + at - SPAN_GROUPS + k);
         }
         commit_copies();
     }
@@ -51,7 +52,8 @@ template <class W, int OWN = ROWS> struct Int8Matmul {
                     const Dots<W> dots(w[tile], run, eight);
                     UNROLL for (int i = 0; i < 4; i++) {
                         const int row = n % 2 * 2 + i % 2;
-                        dots.add(lane[2 * n + i % 2][tile][i / 2], i, w[tile][i / 2], run, x_scales[row], x_sums[run][row]);
+                        dots.add(lane[2 * n + i % 2][tile][i / 2], i, w[tile][i / 2], run, x_scales[row],
+                                 x_sums[run][row]);
                     }
                 }
             }

@@ -163,7 +163,8 @@ struct Matvec {
                 wait_copies<0>();
                 sync_warp();
             }
-            work.add(weights(i, span), groups, staged ? staged + span * rows : spans, rows, sums(team * DEPTH + i, lane), SPANS > 8 && span >= 8);
+            work.add(weights(i, span), groups, staged ? staged + span * rows : spans, rows,
+                     sums(team * DEPTH + i, lane), SPANS > 8 && span >= 8);
         }
     }
 

@@ -72,7 +72,8 @@ template <class W, int OUTPUTS> DEVICE bool run_part(const Args& args, int index
         args.parts[index].out[row * stride_of(OUTPUTS) + column] = sum;
     };
     const Product product = {shared_memory(), args.rows, spans};
-    product.run(args.parts[index].weights, block, {}, [](int row) { return row; }, [&] { normalize(args, spans); }, output);
+    product.run(
+        args.parts[index].weights, block, {}, [](int row) { return row; }, [&] { normalize(args, spans); }, output);
     return true;
 }
 
@@ -83,7 +84,8 @@ KERNEL(MATVEC_THREADS, 1) normed_project(const Args args) {
 #define RUN_PART(index, W, outputs, depth) run_part<W, outputs>(args, index, spans, block) ||
     (void)(EACH_PART(RUN_PART) false);
     // The last warps store first, since the first have the results to write.
-    NO_UNROLL for (int item = (7 - warp_id()) * gridDim.x + blockIdx.x; item < 2 * SPANS * args.rows; item += 8 * gridDim.x) {
+    NO_UNROLL for (int item = (7 - warp_id()) * gridDim.x + blockIdx.x; item < 2 * SPANS * args.rows;
+                   item += 8 * gridDim.x) {
         const int row = item / (2 * SPANS), column = item % (2 * SPANS) * 128 + 4 * lane_id();
         float x[4];
         load_values(x, spans[column / SPAN * args.rows + row].items + column % SPAN);

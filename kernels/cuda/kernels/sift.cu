@@ -1,5 +1,5 @@
-// `strata_ops::sift`: a block takes a tile of a row of logits, and a thread 16 consecutive tokens. The sieve is read from
-// the host's memory, and the results are written there.
+// `strata_ops::sift`: a block takes a tile of a row of logits, and a thread 16 consecutive tokens. The sieve is read
+// from the host's memory, and the results are written there.
 //
 // TILES.
 #include "common.cuh"
@@ -24,7 +24,7 @@ struct Tile {
 struct Args {
     const float* logits;
     const Change* changes;
-    const u16* mask;       // may be null
+    const u16* mask; // may be null
     Tile* tiles;
     Scored* best; // `count` for each tile; a logit of −∞ ends them
     int vocabulary;

@@ -41,7 +41,8 @@ template <class W, bool ONCE> struct Fetched {
         // Loads that differ by a constant then share the register with their address.
         template <class Pair> DEVICE Pair load(int offset) {
             const int first = *listed++;
-            const u8* address = opaque(tile + (TILE_ROWS * (offset - first) + sizeof(Pair) * pair_id<W>())) + TILE_ROWS * (block + first);
+            const u8* address = opaque(tile + (TILE_ROWS * (offset - first) + sizeof(Pair) * pair_id<W>())) +
+                                TILE_ROWS * (block + first);
             return ONCE ? load_once<Pair>(address) : load_constant<Pair>(address);
         }
         DEVICE u32 word(int offset) { return *next++ = load<uint2>(offset), 0; }

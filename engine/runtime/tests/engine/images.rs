@@ -178,9 +178,9 @@ fn reuse_and_parking_tell_images_apart_in_every_format() {
         let changes = seeing(family, json!({ "kv": kv, "park_dir": folder.path() }));
         let engine = open(&model, changes.clone());
         let (none, first) = ask(&engine, with_boundary(1));
-        // The second image starts before 128, and the first is read again from its middle.
+        // The second image starts at 97, and is later read again from its middle.
         let (shared, second) = ask(&engine, with_boundary(2));
-        assert_eq!((none, shared), (0, 64), "{family} {kv}");
+        assert_eq!((none, shared), (0, 97), "{family} {kv}");
         assert_ne!(first, second);
         assert_eq!(ask(&engine, with_boundary(1)), (128, first.clone()), "{family} {kv}, from RAM");
         drop(engine);
@@ -265,6 +265,6 @@ fn an_encoder_is_planned_or_refused_by_name() {
     assert_says(&real("synth:qwen3.5-4b", encoder).unwrap_err().to_string(), &["projection_dim", "2560"]);
     let [blind, seeing] = [None, encoder].map(|mmproj| real("synth:qwen3.6-35b", mmproj).unwrap());
     let part = seeing.memory.iter().find(|part| part.name.starts_with("image encoder")).unwrap();
-    assert!((1100 << 20..1400 << 20).contains(&part.vram_bytes), "{part:?}");
+    assert!((1200 << 20..1500 << 20).contains(&part.vram_bytes), "{part:?}");
     assert!(seeing.vram_mib <= 15360.0 && seeing.vram_expert_slots < blind.vram_expert_slots);
 }

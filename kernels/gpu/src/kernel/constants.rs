@@ -66,6 +66,10 @@ impl Constants {
         }
     }
 
+    pub(crate) fn get(&self, name: &str) -> Option<&Constant> {
+        self.iter().find_map(|(own, value)| (own == name).then_some(value))
+    }
+
     /// Each with its name.
     pub fn iter(&self) -> impl Iterator<Item = (&'static str, &Constant)> {
         self.0.iter().map(|(name, value)| (*name, value))

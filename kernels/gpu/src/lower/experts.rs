@@ -71,9 +71,7 @@ impl Lowering<'_> {
             }
         }
         self.quantize(self.view(op.input));
-        if !self.after_norm(self.view(op.router.input), &parts) {
-            self.project("router", self.view(op.router.input), &parts, Write::PLAIN);
-        }
+        self.project("router", self.view(op.router.input), &parts, Write::PLAIN);
         let form = match self.rows {
             Rows::Decode(shape) => {
                 let form = self.target.tiered.then_some(shape.form);

@@ -1,13 +1,12 @@
 //! The products of a few rows.
 
+use super::Lowering;
 use super::shapes::{Groups, Write};
-use super::{Lowering, Step};
-use crate::Address;
-use crate::kernel::args::{NormedProject, Project, ProjectPart, RmsNorm};
-use crate::kernel::{Args, Constants, Launch, Traffic};
+use crate::kernel::args::{Project, ProjectPart};
+use crate::kernel::{Launch, Traffic};
 use crate::layout::{QUANTIZED_SPAN_BYTES, View};
 use strata_ops::exact::{LANES, SPAN};
-use strata_ops::{BatchKind, MAX_WINDOW, Matrix, tile};
+use strata_ops::{MAX_WINDOW, Matrix, tile};
 
 /// The kernels' `Matvec`.
 #[derive(Clone, Copy)]
@@ -38,60 +37,6 @@ impl<'a> Matvec<'a> {
 }
 
 impl Lowering<'_> {
-    /// Has a router's product work out the norm that was launched just before it, where a kernel can, and says whether
-    /// it did. The launch takes the norm's place, so that the norm is still complete when it is said to be.
-    pub(super) fn after_norm(&mut self, input: View, parts: &[(&Matrix, View)]) -> bool {
-        let (rows, weights) = (self.count(), &self.target.layout.weights);
-        let products = || parts.iter().map(|&(matrix, _)| Matvec::whole(matrix, 1));
-        let (blocks, product_bytes) =
-            (products().map(Matvec::blocks).sum(), products().map(|it| it.shared_bytes(rows)).max());
-        let shared = product_bytes.unwrap_or(0) + rows * input.row_bytes();
-        // With fewer spans than warps, some would not reach the norm together with the others.
-        let fits = rows <= MAX_WINDOW
-            && shared + (2 << 10) <= self.target.gpu.shared_bytes
-            && input.width.is_multiple_of(SPAN)
-            && input.width >= LANES * SPAN;
-        if !fits
-            || self.frame.kind != BatchKind::Decode
-            || parts.iter().any(|(matrix, _)| !matrix.tensor.ty.is_float())
-            || std::env::var("XF").is_ok()
-        {
-            return false;
-        }
-        let [.., Step::Launch(launch), Step::Done(_)] = &mut self.steps[..] else { return false };
-        let Args::RmsNorm(RmsNorm { input: stream, sum: None, added: None, normed: Some(norm) }) = &launch.args else {
-            return false;
-        };
-        let is_whole =
-            launch.grid[1] == 1 && launch.kernel.constants.iter().any(|it| it == ("WIDTH", &input.width.into()));
-        if norm.out.values != input.address || !is_whole || norm.norm == Address::NULL {
-            return false;
-        }
-        let args = NormedProject {
-            stream: *stream,
-            norm: norm.norm,
-            normed: norm.out,
-            eps: norm.eps,
-            rows,
-            product_bytes: product_bytes.unwrap_or(0),
-            parts: parts
-                .iter()
-                .map(|(matrix, out)| ProjectPart { weights: weights.matrix(matrix), out: out.address })
-                .collect(),
-        };
-        let each: Vec<_> =
-            parts.iter().map(|(matrix, out)| vec![matrix.tensor.ty.into(), out.width.into(), 1.into()]).collect();
-        let fused = Launch::new(
-            args,
-            Constants::new().with("WIDTH", input.width).with("PARTS", each),
-            [blocks, 1, 1],
-            Matvec::THREADS,
-        );
-        let bytes = parts.iter().map(|(matrix, _)| matrix.tiled_bytes()).sum();
-        **launch = fused.with_shared(shared).named("norm_router").moving(Traffic::Fixed(bytes));
-        true
-    }
-
     pub(super) fn matvec(
         &mut self,
         name: &'static str,

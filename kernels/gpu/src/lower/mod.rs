@@ -8,6 +8,7 @@ mod experts;
 mod head;
 mod matmul;
 mod matvec;
+mod normed_router;
 mod pool;
 mod products;
 mod rings;
@@ -155,6 +156,7 @@ impl<'a> Target<'a> {
         lowering.upload_batch();
         let mut steps = lowering.runs(fuse(stage.ops(), stage.head.as_ref()));
         delta::update_ahead(&mut steps, self.gpu.cores);
+        normed_router::join_norms(&mut steps, self.gpu);
         steps
     }
 
