@@ -7,10 +7,10 @@
 use libfuzzer_sys::fuzz_target;
 use serde_json::{Map, Value, json};
 use std::sync::LazyLock;
-use strata_text::ToolFormat::{Bare, Dsml, Gemma, Glm, List, Mistral, Python, Tagged, Xml};
+use strata_text::ToolFormat::{Bare, Dsml, Gemma, Glm, List, MiniMax, Mistral, Python, Tagged, Xml};
 use strata_text::{Delta, Reasoning, ReasoningFormat, Reply, ReplyParser, Syntax, Tool, ToolFormat};
 
-const FORMS: [(ToolFormat, &str); 10] = [
+const FORMS: [(ToolFormat, &str); 11] = [
     (
         Xml,
         "<tool_call>\n<function=f>\n<parameter=s>\na\n</parameter>\n\
@@ -20,6 +20,7 @@ const FORMS: [(ToolFormat, &str); 10] = [
     (List("<|tool_call|>"), r#"<|tool_call|>[{"arguments": "{\"n\": 1}", "name": "f"}, {"name": "g"}]"#),
     (List("[TOOL_CALLS]"), r#"[TOOL_CALLS][{"name": "f", "arguments": {}}]"#),
     (Mistral, r#"[TOOL_CALLS]f[ARGS]{"s": "a"}[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"n": 1}"#),
+    (MiniMax, r#"<minimax:tool_call><invoke name="f"><parameter name="s">a</parameter></invoke></minimax:tool_call>"#),
     (Bare, r#"{"name": "f", "parameters": {"n": 1}}"#),
     (
         Python,

@@ -4,7 +4,7 @@ use crate::Rows;
 use crate::math::{add_scaled, dot, rms, sigmoid, silu, softplus, values};
 use crate::sequence::{Memory, Sequence, View};
 use rayon::prelude::*;
-use strata_ops::{DELTA_HEAD, DELTA_TAPS, Decay, DeltaRule, Gate, StateSpec};
+use strata_ops::{DELTA_HEAD, DELTA_TAPS, Decay, DeltaRule, Gate, HeadOrder, StateSpec};
 
 impl Sequence {
     pub fn delta_rule(&mut self, op: &DeltaRule, view: &View) -> Rows {
@@ -17,8 +17,15 @@ impl Sequence {
         let conv: Vec<f64> = op.conv.iter().flat_map(values).collect();
         let step = |position: usize| {
             let qkv: Vec<f64> = op.qkv.iter().flat_map(|&buffer| view.row(buffer, position)).copied().collect();
-            let gates = [op.z, op.alpha, op.beta].map(|buffer| view.row(buffer, position));
-            let out = memory.step(op, &conv, qkv, gates);
+            let [z, alpha, beta] = [op.z, op.alpha, op.beta].map(|buffer| view.row(buffer, position).to_vec());
+            let group = memory.spec.value_heads / memory.spec.key_heads;
+            let [beta, alpha] = if op.order == HeadOrder::Tiled { [beta, alpha] } else { parted(&beta, [group; 2]) };
+            let out = if op.order == HeadOrder::Joined {
+                let [q, k, v, z] = parted(&z, [1, 1, group, group].map(|heads| heads * DELTA_HEAD));
+                memory.step(op, &conv, [q, k, v].concat(), [&z, &alpha, &beta])
+            } else {
+                memory.step(op, &conv, qkv, [&z, &alpha, &beta])
+            };
             if position + 1 + view.segment.tentative >= view.positions().end {
                 copies.insert(position + 1, memory.clone());
             }
@@ -26,6 +33,17 @@ impl Sequence {
         };
         view.positions().map(step).collect()
     }
+}
+
+/// Sorts a row in which parts of these sizes take turns.
+fn parted<const N: usize>(mut row: &[f64], sizes: [usize; N]) -> [Vec<f64>; N] {
+    let mut parts = sizes.map(|_| Vec::new());
+    while !row.is_empty() {
+        for (part, size) in parts.iter_mut().zip(sizes) {
+            part.extend(row.split_off(..size).expect("a row is whole turns"));
+        }
+    }
+    parts
 }
 
 impl Memory {
@@ -47,10 +65,11 @@ impl Memory {
             let length = (dot(x, x) + f64::from(op.eps)).sqrt();
             x.iter().map(|x| x / length).collect()
         };
-        let StateSpec { key_heads, decays_by_key, .. } = self.spec;
+        let StateSpec { key_heads, value_heads, decays_by_key } = self.spec;
         let gate = if op.gate == Gate::Silu { silu } else { sigmoid };
         let step = |(n, state): (usize, &mut Vec<f64>)| -> Vec<f64> {
-            let [q, k] = [0, key_heads].map(|first| unit(head(first + n % key_heads)));
+            let key = if op.order == HeadOrder::Tiled { n % key_heads } else { n * key_heads / value_heads };
+            let [q, k] = [0, key_heads].map(|first| unit(head(first + key)));
             let v = head(2 * key_heads + n);
             let decay = |index: usize| {
                 let x = alpha[index] + dt_bias[index];

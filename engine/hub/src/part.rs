@@ -79,7 +79,7 @@ const ROLES: [(&[&str], Role); 25] = [
     (&["ffn_gate_inp_shexp"], Role::SharedGate),
     (&["ffn_down_shexp"], Role::SharedOut),
     (&["ffn_*_shexp"], Role::SharedIn),
-    (&["ssm_alpha", "ssm_beta*", "*_fn", "hc_attn_inject", "hc_ffn_inject"], Role::StateGate),
+    (&["ssm_alpha", "ssm_beta*", "ssm_ba", "*_fn", "hc_attn_inject", "hc_ffn_inject"], Role::StateGate),
     (&["indexer*"], Role::Index),
     (&["*_conv1d*", "shortconv.conv"], Role::Conv),
     (&["ssm_a"], Role::Decay),

@@ -110,6 +110,28 @@ impl Block<'_> {
         Ok(self.cut(merged, &[columns], parts)?.map(|Stack { tensor, rows }| Matrix { tensor, rows }))
     }
 
+    /// The biases of [`matrices`](Self::matrices), where the file has them.
+    pub(crate) fn biases<const N: usize>(
+        &self,
+        merged: &str,
+        parts: [(&str, usize); N],
+    ) -> Result<[Option<Tensor>; N]> {
+        let read = |name: &str, width| {
+            let name = format!("{name}.bias");
+            self.source.has(&self.name(&name)).then(|| self.vector(&name, width)).transpose()
+        };
+        let all = if self.has(merged) { read(merged, parts.iter().map(|part| part.1).sum())? } else { None };
+        let (mut biases, mut first) = ([const { None }; N], 0);
+        for (bias, (name, width)) in biases.iter_mut().zip(parts) {
+            *bias = match &all {
+                Some(all) => Some(Tensor::vector(format!("{}.{name}", all.name), &all.to_f32()[first..][..width])),
+                None => read(name, width)?,
+            };
+            first += width;
+        }
+        Ok(biases)
+    }
+
     /// As [`matrices`](Self::matrices), for tensors whose shape is `around` with the rows put second.
     pub(crate) fn cut<const N: usize>(
         &self,

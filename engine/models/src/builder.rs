@@ -160,6 +160,19 @@ impl Builder {
         outs
     }
 
+    /// As [`project`](Self::project), and then adds each bias.
+    pub(crate) fn project_biased<const N: usize>(
+        &mut self,
+        input: Buffer,
+        parts: [(Matrix, Option<Tensor>); N],
+    ) -> [Buffer; N] {
+        let outs = self.project(input, parts.each_ref().map(|(matrix, _)| matrix.clone()));
+        for ((_, bias), buffer) in parts.into_iter().zip(outs) {
+            self.ops.extend(bias.map(|bias| Op::AddBias { buffer, bias, activation: None }));
+        }
+        outs
+    }
+
     /// As [`project`](Self::project), with the block's matrices of these names and rows.
     pub(crate) fn linear<const N: usize>(
         &mut self,

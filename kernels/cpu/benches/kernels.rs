@@ -219,6 +219,7 @@ fn delta_rule(criterion: &mut Criterion) {
                 eps: 1e-6,
                 norm: Norm { weight: Some(tensor("norm", &[DELTA_HEAD], F32, 1.0)), eps: 1e-6 },
                 gate: Gate::Silu,
+                order: HeadOrder::Tiled,
             };
             draft.open(Op::DeltaRule(Box::new(op)), KvFormat::F16, 0)
         });

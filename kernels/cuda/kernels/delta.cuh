@@ -1,7 +1,8 @@
 // The shape, weights and state of one delta-rule operation.
 //
 // KEY_HEADS; VALUE_HEADS; INPUTS: 1, or 3 where queries, keys and values come apart; BY_KEY: each key
-// has a decay of its own; GATE (a function); FLOOR, if defined, bounds the logarithm of the decay.
+// has a decay of its own; GATE (a function); FLOOR, if defined, bounds the logarithm of the decay;
+// GROUPED: the order of heads is not `HeadOrder::Tiled`; JOINED: it is `HeadOrder::Joined`.
 #pragma once
 #include "quantized.cuh"
 
@@ -43,6 +44,13 @@ struct Memory {
     }
 };
 
+constexpr int GROUP = VALUE_HEADS / KEY_HEADS;
+
+DEVICE int key_of(int head) { return GROUPED ? head / GROUP : head % KEY_HEADS; }
+
+// Whether a value head is the first of its key head.
+DEVICE bool is_first(int head) { return GROUPED ? head % GROUP == 0 : head < KEY_HEADS; }
+
 struct Delta {
     Memory memory;
     const float* qkv[INPUTS];
@@ -68,14 +76,30 @@ struct Delta {
 
     DEVICE const float* taps(int channel) const { return place_of(conv, channel, TAPS); }
 
+    // In a joined buffer, the channels of z count after all others.
     template <class Row> DEVICE const float* input(Row row, int channel) const {
+        if (JOINED) {
+            const int part = channel / HEAD, head = part - 2 * KEY_HEADS;
+            const int key = head < 0 ? part % KEY_HEADS : head % VALUE_HEADS / GROUP;
+            const int within = head < 0 ? part / KEY_HEADS : 2 + head / VALUE_HEADS * GROUP + head % GROUP;
+            return qkv[0] + (((row * KEY_HEADS + key) * (2 + 2 * GROUP) + within) * HEAD + channel % HEAD);
+        }
         if (INPUTS == 1) return qkv[0] + (row * CHANNELS + channel);
         return place_of(qkv, channel, 1) + row * (channel < 2 * KEY_HEADS * HEAD ? KEY_HEADS : VALUE_HEADS) * HEAD;
     }
 
+    template <class Row> DEVICE const float* gates(Row row, int head) const {
+        return JOINED ? input(row, CHANNELS + head * HEAD) : z + (row * VALUE_HEADS + head) * HEAD;
+    }
+
+    static DEVICE int grouped_beta(int row, int head) {
+        return row * stride_of(2 * VALUE_HEADS) + head + head / GROUP * GROUP;
+    }
+
     // `index` counts the decays of all heads.
     DEVICE float decay(int row, int index, float head_a, float bias) const {
-        const float x = alpha[row * stride_of(VALUE_HEADS * DECAYS) + index] + bias;
+        const float x =
+            alpha[GROUPED ? grouped_beta(row, index) + GROUP : row * stride_of(VALUE_HEADS * DECAYS) + index] + bias;
 #ifdef FLOOR
         return expf(FLOOR / (1 + expf(head_a * x)));
 #else
@@ -83,7 +107,9 @@ struct Delta {
 #endif
     }
 
-    DEVICE float strength(int row, int head) const { return sigmoid(beta[row * stride_of(VALUE_HEADS) + head]); }
+    DEVICE float strength(int row, int head) const {
+        return sigmoid(beta[GROUPED ? grouped_beta(row, head) : row * stride_of(VALUE_HEADS) + head]);
+    }
 
     // For a query or a key, of which each lane of a warp has four values.
     DEVICE void make_unit(float (&x)[4]) const {

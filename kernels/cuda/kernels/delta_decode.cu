@@ -51,7 +51,7 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
 
     // Three quarters of the threads take a channel each.
     const int part = threadIdx.x / HEAD, column = threadIdx.x % HEAD;
-    const int channel = (part * KEY_HEADS + (part == 2 ? head : head % KEY_HEADS)) * HEAD + column;
+    const int channel = (part * KEY_HEADS + (part == 2 ? head : key_of(head))) * HEAD + column;
     float taps[TAPS], window[TAPS - 1], weight[4];
     if (part < 3) {
         load_values(taps, op.taps(channel));
@@ -67,8 +67,7 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
     await_earlier_kernels();
 
     float gate[4];
-    if (warp_id() < segment.rows)
-        load_values(gate, op.z + ((segment.first_row + warp_id()) * VALUE_HEADS + head) * HEAD + 4 * lane_id());
+    if (warp_id() < segment.rows) load_values(gate, op.gates(segment.first_row + warp_id(), head) + 4 * lane_id());
     if (part < 3) {
         float x[MAX_WINDOW];
         UNROLL for (int i = 0; i < MAX_WINDOW; i++) {
@@ -77,7 +76,7 @@ KERNEL(THREADS, 1) delta_decode(const Args args) {
         UNROLL for (int i = 0; i < MAX_WINDOW; i++) {
             if (i >= segment.rows) break;
             inputs[i][part].items[column] = convolve(window, taps, x[i]);
-            if (part == 2 || head < KEY_HEADS) state.history[(segment.position + i) % HISTORY][channel] = x[i];
+            if (part == 2 || is_first(head)) state.history[(segment.position + i) % HISTORY][channel] = x[i];
         }
     } else if (column < segment.rows) {
         strengths[column] = op.strength(segment.first_row + column, head);

@@ -18,7 +18,7 @@ KERNEL(THREADS, 1) delta_finish(const Args args) {
     for (int head = warp_id(); head < VALUE_HEADS; head += THREADS / 32) {
         const u64 at = (u64(row) * VALUE_HEADS + head) * HEAD + 4 * lane_id();
         load_values(x, op.out.values + at);
-        load_values(gate, op.z + at);
+        load_values(gate, op.gates(u64(row), head) + 4 * lane_id());
         op.finish(row, head, x, gate, weight);
     }
     if (row < args.segment.rows - (TAPS - 1)) return;

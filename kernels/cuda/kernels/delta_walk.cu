@@ -35,7 +35,7 @@ KERNEL(THREADS, 1) delta_walk(const Args args) {
     const int chunks = ceil_div(segment.rows, CHUNK);
     const auto copy_chunk = [&](u32 chunk) {
         if (chunk < chunks) {
-            copy_whole(key_stages[chunk % STAGES], args.keys[chunk * KEY_HEADS + head % KEY_HEADS]);
+            copy_whole(key_stages[chunk % STAGES], args.keys[chunk * KEY_HEADS + key_of(head)]);
             copy_whole(value_stages[chunk % STAGES], args.values[chunk * VALUE_HEADS + head]);
         }
         commit_copies();

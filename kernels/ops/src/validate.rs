@@ -1,6 +1,6 @@
 //! Checks that a program keeps the contracts of its operations, which backends then rely on.
 
-use crate::{Access, Buffer, Error, HEAD_WIDTHS, Holds, LayerNorm, Lifetime, Matrix, Op, Operand};
+use crate::{Access, Buffer, Error, HEAD_WIDTHS, HeadOrder, Holds, LayerNorm, Lifetime, Matrix, Op, Operand};
 use crate::{Program, Result, STREAMS, Stage};
 use std::collections::HashSet;
 
@@ -101,7 +101,15 @@ impl Program {
                 self.are(op.out.map(|_| op.q), heads * (1 + usize::from(op.gated))).and(self.are(op.out, heads))
             }
             Op::AttendAll(op) => self.is(op.qkv, 3 * width(op.out)),
-            Op::DeltaRule(op) => self.is(op.beta, self[op.state].value_heads).and(self.is(op.z, width(op.out))),
+            Op::DeltaRule(op) => {
+                let (spec, grouped) = (self[op.state], op.order != HeadOrder::Tiled);
+                let joined = op.order == HeadOrder::Joined;
+                if (grouped && (op.alpha != op.beta || spec.decays_by_key)) || (joined && op.qkv != [op.z]) {
+                    return Err(format!("has other buffers than the order {:?} needs", op.order));
+                }
+                self.is(op.beta, (1 + usize::from(grouped)) * spec.value_heads)?;
+                self.is(op.z, width(op.out) + usize::from(joined) * spec.channels())
+            }
             Op::Experts(op) => {
                 self.are(op.router.chosen, op.router.used)?;
                 self.are([op.input, op.router.input, op.stream], op.gate.tensor.columns())

@@ -12,7 +12,8 @@ use crate::passes::{Passes, WithMtp};
 use crate::source::{EPSILONS, Source};
 use strata_gguf::Metadata;
 use strata_ops::{
-    Blend, Cache, Cells, DELTA_HEAD, DELTA_TAPS, Decay, DeltaRule, Gate, LayerNorm, Op, PoolScores, Scoring, StateSpec,
+    Blend, Cache, Cells, DELTA_HEAD, DELTA_TAPS, Decay, DeltaRule, Gate, HeadOrder, LayerNorm, Op, PoolScores,
+    StateSpec,
 };
 
 const INDEXER_TYPES: &str = "attention.indexer.types";
@@ -40,7 +41,7 @@ pub(super) fn build(b: &mut Builder, source: &Source, mtp: WithMtp<&Source>) -> 
 
 fn body(b: &mut Builder, block: Block, residual: Residual) -> Result<()> {
     let mixer = if is_recurrent(block)? { delta_attention } else { latent_attention };
-    residual.block(b, block, |b, io| mixer(b, block, io), |b, io| network(b, block, io))
+    residual.block(b, block, |b, io| mixer(b, block, io), |b, io| feed_forward::balanced(b, block, io))
 }
 
 fn is_recurrent(block: Block) -> Result<bool> {
@@ -50,14 +51,6 @@ fn is_recurrent(block: Block) -> Result<bool> {
 /// Whether a block with attention has an indexer, and does not take the selection of the one before.
 fn selects(block: Block) -> Result<bool> {
     Ok(mtp::is_in(block) || block.optional_flag(INDEXER_TYPES)?.unwrap_or(true))
-}
-
-fn network(b: &mut Builder, block: Block, io: Io) -> Result<()> {
-    if feed_forward::is_leading_dense(block)? {
-        return feed_forward::dense(b, block, io, feed_forward::clamps(block)?[1]);
-    }
-    let router = feed_forward::biased_router(b, block, io.input, Scoring::Sigmoid)?;
-    feed_forward::clamped(b, block, io, router)
 }
 
 /// Kimi Delta Attention (Kimi Team, 2025).
@@ -92,6 +85,7 @@ fn delta_attention(b: &mut Builder, block: Block, io: Io) -> Result<()> {
         eps: 1e-6,
         norm: b.norm(block, "ssm_norm", DELTA_HEAD)?,
         gate: Gate::Sigmoid,
+        order: HeadOrder::Tiled,
     };
     b.push(Op::DeltaRule(Box::new(op)));
     b.output(block, "attn_output", out, io.sink)

@@ -2,10 +2,13 @@
 
 mod deepseek4;
 mod gemma4;
+mod glm4moe;
 mod glm5_next;
 mod granite;
 mod lfm2moe;
 mod llama;
+mod minimax_m2;
+mod qwen3;
 mod qwen35;
 mod qwen4exp;
 
@@ -16,7 +19,7 @@ use crate::source::Source;
 
 type Build = fn(&mut Builder, &Source, WithMtp<&Source>) -> Result<Passes>;
 
-const ARCHITECTURES: [(&str, Build); 9] = [
+const ARCHITECTURES: [(&str, Build); 14] = [
     ("qwen35moe", qwen35::build),
     ("qwen35", qwen35::build),
     ("qwen4exp", qwen4exp::build),
@@ -24,6 +27,11 @@ const ARCHITECTURES: [(&str, Build); 9] = [
     ("gemma4", |b, source, _| gemma4::build(b, source)),
     ("deepseek4", deepseek4::build),
     ("glm5-next", glm5_next::build),
+    ("qwen3next", qwen35::build),
+    ("qwen3moe", |b, source, _| qwen3::build(b, source)),
+    ("qwen3", |b, source, _| qwen3::build(b, source)),
+    ("glm4moe", glm4moe::build),
+    ("minimax-m2", |b, source, _| minimax_m2::build(b, source)),
     ("granitemoe", |b, source, _| granite::build(b, source)),
     ("llama", |b, source, _| llama::build(b, source)),
 ];

@@ -6,7 +6,9 @@ use crate::block::Block;
 use crate::builder::{Builder, Io, Sink};
 use crate::source::Source;
 use strata_gguf::{Metadata, Tensor};
-use strata_ops::{Attend, AttentionMask, Buffer, CacheSpec, Cells, HEAD_WIDTHS, Holds, Norm, Op, Pairing, Rope};
+use strata_ops::{
+    Attend, AttentionMask, Buffer, CacheSpec, Cells, HEAD_WIDTHS, Holds, Matrix, Norm, Op, Pairing, Rope,
+};
 
 const KV_HEADS: &str = "attention.head_count_kv";
 
@@ -96,17 +98,23 @@ impl Attention {
         self.heads * self.cache.width * (1 + usize::from(self.gated))
     }
 
-    /// The whole sublayer.
-    pub(crate) fn sublayer(self, b: &mut Builder, block: Block, io: Io) -> Result<()> {
+    /// The matrices of queries, keys and values, each with its bias if it has one.
+    pub(crate) fn inputs(&self, b: &Builder, block: Block) -> Result<[(Matrix, Option<Tensor>); 3]> {
         let kv = self.cache.heads * self.cache.width;
         let parts = [("attn_q", self.query_width()), ("attn_k", kv), ("attn_v", kv)];
-        let [q, k, v] = block.matrices("attn_qkv", b.width, parts)?;
+        let ([q, k, v], mut biases) = (block.matrices("attn_qkv", b.width, parts)?, block.biases("attn_qkv", parts)?);
+        Ok([(q, biases[0].take()), (k, biases[1].take()), (v, biases[2].take())])
+    }
+
+    /// The whole sublayer.
+    pub(crate) fn sublayer(self, b: &mut Builder, block: Block, io: Io) -> Result<()> {
+        let [q, k, v] = self.inputs(b, block)?;
         if io.sink == Sink::Nowhere {
-            let kv = b.project(io.input, [k, v]);
+            let kv = b.project_biased(io.input, [k, v]);
             self.fill(b, block, kv);
             return Ok(());
         }
-        let qkv = b.project(io.input, [q, k, v]);
+        let qkv = b.project_biased(io.input, [q, k, v]);
         let out = self.attend(b, block, qkv);
         b.output(block, "attn_output", out, io.sink)
     }

@@ -5,7 +5,7 @@ use crate::block::Block;
 use crate::builder::{Builder, Io};
 use crate::source::Source;
 use strata_gguf::Metadata;
-use strata_ops::{DELTA_HEAD, DELTA_TAPS, Decay, DeltaRule, Gate, Op, StateSpec};
+use strata_ops::{DELTA_HEAD, DELTA_TAPS, Decay, DeltaRule, Gate, HeadOrder, Op, StateSpec};
 
 /// Whether a block has a DeltaNet in place of attention. An MTP block never has.
 pub(crate) fn is_in(block: Block) -> Result<bool> {
@@ -16,14 +16,27 @@ pub(crate) fn is_in(block: Block) -> Result<bool> {
     Ok(block.optional_flag("attention.recurrent_layers")?.unwrap_or(!(block.index + 1).is_multiple_of(interval)))
 }
 
-pub(crate) fn sublayer(b: &mut Builder, block: Block, io: Io, gate: Gate) -> Result<()> {
+/// Qwen3-Next's files have their heads `grouped`, as the checkpoint does. The converter tiles those of later models.
+pub(crate) fn sublayer(b: &mut Builder, block: Block, io: Io, gate: Gate, grouped: bool) -> Result<()> {
     let (source, spec) = (block.source, state(block.source)?);
     let (head, taps) = (source.expect("ssm.state_size", DELTA_HEAD)?, source.expect("ssm.conv_kernel", DELTA_TAPS)?);
     let (heads, inner) = (spec.value_heads, source.expect("ssm.inner_size", spec.value_heads * head)?);
     let channels = 2 * spec.key_heads * head + inner;
-    let [qkv, z] = block.matrices("attn_qkv_gate", b.width, [("attn_qkv", channels), ("attn_gate", inner)])?;
-    let [beta, alpha] = block.matrices("ssm_beta_alpha", b.width, [("ssm_beta", heads), ("ssm_alpha", heads)])?;
-    let [qkv, z, beta, alpha] = b.project(io.input, [qkv, z, beta, alpha]);
+    let inputs = || block.matrices("attn_qkv_gate", b.width, [("attn_qkv", channels), ("attn_gate", inner)]);
+    let (order, [qkv, z, beta, alpha]) = if !grouped {
+        let tiled = source.get("ssm.v_head_reordered", Metadata::optional_bool)?.unwrap_or(true);
+        source.require("ssm.v_head_reordered", tiled, tiled, "true: only llama.cpp's order of heads is implemented")?;
+        let [qkv, z] = inputs()?;
+        let [beta, alpha] = block.matrices("ssm_beta_alpha", b.width, [("ssm_beta", heads), ("ssm_alpha", heads)])?;
+        (HeadOrder::Tiled, b.project(io.input, [qkv, z, beta, alpha]))
+    } else if block.has("ssm_in") {
+        let [all, rates] = b.linear(block, io.input, [("ssm_in", channels + inner), ("ssm_ba", 2 * heads)])?;
+        (HeadOrder::Joined, [all, all, rates, rates])
+    } else {
+        let [qkv, z] = inputs()?;
+        let [qkv, z, rates] = b.project(io.input, [qkv, z, block.matrix("ssm_ba", b.width, 2 * heads)?]);
+        (HeadOrder::Grouped, [qkv, z, rates, rates])
+    };
     let out = b.local(inner);
     let op = DeltaRule {
         qkv: vec![qkv],
@@ -39,6 +52,7 @@ pub(crate) fn sublayer(b: &mut Builder, block: Block, io: Io, gate: Gate) -> Res
         eps: b.eps,
         norm: b.norm(block, "ssm_norm", head)?,
         gate,
+        order,
     };
     b.push(Op::DeltaRule(Box::new(op)));
     b.output(block, "ssm_out", out, io.sink)
@@ -48,7 +62,5 @@ fn state(source: &Source) -> Result<StateSpec> {
     let (key_heads, value_heads) = (source.size("ssm.group_count")?, source.size("ssm.time_step_rank")?);
     let rule = format_args!("a divisor of the {value_heads} value heads");
     source.require("ssm.group_count", key_heads, value_heads.is_multiple_of(key_heads), rule)?;
-    let tiled = source.get("ssm.v_head_reordered", Metadata::optional_bool)?.unwrap_or(true);
-    source.require("ssm.v_head_reordered", tiled, tiled, "true: only llama.cpp's order of heads is implemented")?;
     Ok(StateSpec { key_heads, value_heads, decays_by_key: false })
 }

@@ -29,6 +29,15 @@ pub(crate) fn usual(b: &mut Builder, block: Block, io: Io, shared_gate: bool) ->
     routed(b, block, io, router, Activation::Silu, shared.map(|shared| SharedExpert { weight, ..shared }))
 }
 
+/// GLM's sublayer: dense in the first blocks, and then routed by a sigmoid with a bias.
+pub(crate) fn balanced(b: &mut Builder, block: Block, io: Io) -> Result<()> {
+    if is_leading_dense(block)? {
+        return dense(b, block, io, clamps(block)?[1]);
+    }
+    let router = biased_router(b, block, io.input, Scoring::Sigmoid)?;
+    clamped(b, block, io, router)
+}
+
 /// The routed sublayer of DeepSeek's relatives, with clamped activations and a shared expert that has no gate.
 pub(crate) fn clamped(b: &mut Builder, block: Block, io: Io, router: Router) -> Result<()> {
     let source = block.source;

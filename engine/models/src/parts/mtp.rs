@@ -41,12 +41,36 @@ pub(crate) fn find<'a>(source: &'a Source, mtp: WithMtp<&'a Source>, index: usiz
     }
 }
 
+/// Builds one block, of the trunk or for drafts.
+pub(crate) type Body = fn(&mut Builder, Block, Residual) -> Result<()>;
+
+/// A whole model with one residual stream, and its MTP block if it has one.
+pub(crate) fn plain_model(
+    b: &mut Builder,
+    source: &Source,
+    mtp: WithMtp<&Source>,
+    ffn_norm: &'static str,
+    body: Body,
+) -> Result<Passes> {
+    let (blocks, scheme) = (trunk_blocks(source)?, Scheme::Plain { ffn_norm, scale: 1.0 });
+    let residual = Residual::embed(b, scheme, 1.0);
+    for block in source.blocks(blocks) {
+        body(b, block, residual)?;
+        b.end_layer();
+    }
+    let head = b.head(source, Some("output_norm"), residual.stream)?;
+    match find(source, mtp, blocks) {
+        Some(block) => Mtp { block, scheme, body }.passes(b, residual, head),
+        None => Ok(b.finish(head)),
+    }
+}
+
 /// An MTP block, and how its architecture builds it.
 pub(crate) struct Mtp<'a> {
     pub(crate) block: Block<'a>,
     /// A plain block takes what the trunk's head reads, after its norm. Parallel streams take the trunk's own.
     pub(crate) scheme: Scheme,
-    pub(crate) body: fn(&mut Builder, Block, Residual) -> Result<()>,
+    pub(crate) body: Body,
 }
 
 impl Mtp<'_> {

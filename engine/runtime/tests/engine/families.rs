@@ -7,8 +7,22 @@ use std::collections::HashSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use strata_runtime::{Completion, Engine, KvFormat, Picture, Plan, Request, Token};
 
-const FAMILIES: [&str; 9] =
-    ["qwen35moe", "qwen35", "qwen4exp", "lfm2moe", "gemma4", "deepseek4", "glm5-next", "granitemoe", "llama"];
+pub const FAMILIES: [&str; 14] = [
+    "qwen35moe",
+    "qwen35",
+    "qwen4exp",
+    "lfm2moe",
+    "gemma4",
+    "deepseek4",
+    "glm5-next",
+    "qwen3next",
+    "qwen3moe",
+    "qwen3",
+    "glm4moe",
+    "minimax-m2",
+    "granitemoe",
+    "llama",
+];
 
 /// Checks a feature, and says whether the family has a use for it.
 type Check = fn(&Family) -> bool;

@@ -233,8 +233,8 @@ fn the_mtp_file_of_a_wider_model_is_named() {
 #[test]
 fn a_tensor_too_many_or_too_few_is_named() {
     let mut edit = Edit::of(LLAMA);
-    edit.put("blk.1.attn_q.bias", &[768], WeightType::F32, &[0.1; 768]);
-    assert_says(&refusal(&edit.write().path, json!({})), &["blk.1.attn_q.bias", "change the answers"]);
+    edit.put("blk.1.attn_output.bias", &[256], WeightType::F32, &[0.1; 256]);
+    assert_says(&refusal(&edit.write().path, json!({})), &["blk.1.attn_output.bias", "change the answers"]);
     edit.take("blk.0.ffn_up.weight");
     assert_says(&refusal(&edit.write().path, json!({})), &["`blk.0.ffn_up.weight` is missing"]);
 }

@@ -1,12 +1,10 @@
 //! On one device, logits depend on the model, the KV format and the tokens alone.
 
+use crate::families::FAMILIES;
 use crate::support::*;
 use serde_json::json;
 use strata_gguf::Rng;
 use strata_runtime::{Engine, KvFormat, Token};
-
-const FAMILIES: [&str; 9] =
-    ["qwen35moe", "qwen35", "qwen4exp", "gemma4", "deepseek4", "glm5-next", "lfm2moe", "granitemoe", "llama"];
 
 /// Requests continue, repeat, edit and leave earlier conversations at random, and the engine is sometimes started
 /// again. Each answer is that of an engine that keeps nothing.

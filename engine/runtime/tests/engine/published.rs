@@ -104,7 +104,7 @@ fn rope_scale_does_what_the_keys_do() {
         assert_eq!(answer(&short.path, stretched), expected, "{family}");
         assert_ne!(answer(&short.path, json!({})), expected, "{family}");
     }
-    for family in ["llama", "granitemoe", "lfm2moe", "gemma4", "glm5-next"] {
+    for family in ["llama", "granitemoe", "lfm2moe", "gemma4", "glm5-next", "glm4moe", "minimax-m2"] {
         assert_says(&refusal(&small(family), json!({ "rope_scale": 2 })), &["--rope-scale", family]);
     }
 }

@@ -24,6 +24,7 @@ pub(super) fn calls(rules: &mut Rules, tools: &[(&Tool, Hold)], format: ToolForm
         ToolFormat::Bare => ("", "", ""),
         ToolFormat::Python => ("<|tool_call_start|>[", ", ", "]<|tool_call_end|>"),
         ToolFormat::Dsml => ("<｜DSML｜tool_calls>\n", "", "</｜DSML｜tool_calls>"),
+        ToolFormat::MiniMax => ("<minimax:tool_call>\n", "", "</minimax:tool_call>"),
         ToolFormat::Gemma | ToolFormat::Glm | ToolFormat::Mistral => ("", "", ""),
         _ => ("", "\n", ""),
     };
@@ -36,7 +37,11 @@ pub(super) fn calls(rules: &mut Rules, tools: &[(&Tool, Hold)], format: ToolForm
     let call = rules.add("", &each.join(" | "));
     let more =
         if several && format != ToolFormat::Bare { format!("({} {call})*", literal(between)) } else { "".into() };
-    let lead = if format == ToolFormat::Dsml { r#""\n\n"?"# } else { "" };
+    let lead = match format {
+        ToolFormat::Dsml => r#""\n\n"?"#,
+        ToolFormat::MiniMax => r#""\n"?"#,
+        _ => "",
+    };
     format!("{lead} {} {call} {more} {}", literal(open), literal(close))
 }
 
@@ -88,7 +93,7 @@ impl Writer<'_> {
         let (head, tail) = match self.format {
             ToolFormat::Bare => (object("parameters"), "}"),
             ToolFormat::List(_) | ToolFormat::Python => (object("arguments"), "}"),
-            ToolFormat::Dsml => (object("arguments"), "}\n"),
+            ToolFormat::Dsml | ToolFormat::MiniMax => (object("arguments"), "}\n"),
             ToolFormat::Gemma if is_plain(name) => (format!("<|tool_call>call:{name}"), "<tool_call|>"),
             ToolFormat::Gemma => (format!("<|tool_call>{}", object("arguments")), "}<tool_call|>"),
             ToolFormat::Mistral if is_plain(name) => (format!("[TOOL_CALLS]{name}[ARGS]"), ""),
@@ -117,6 +122,7 @@ impl Writer<'_> {
             ToolFormat::Xml => (format!("<tool_call>\n<function={name}>\n"), "\n</tool_call>"),
             ToolFormat::Glm => (format!("<tool_call>{name}"), ""),
             ToolFormat::Dsml => (format!("<｜DSML｜invoke name=\"{name}\">\n"), "\n"),
+            ToolFormat::MiniMax => (format!("<invoke name=\"{name}\">\n"), "\n"),
             ToolFormat::Python => (name.to_owned(), ""),
             ToolFormat::Gemma => (format!("<|tool_call>call:{name}"), "<tool_call|>"),
             _ => return None,
@@ -136,6 +142,7 @@ impl Writer<'_> {
             ToolFormat::Xml => ("", self.members(root, "", Self::xml)?, "</function>"),
             ToolFormat::Glm => ("", self.members(root, "", Self::glm)?, "</tool_call>"),
             ToolFormat::Dsml => ("", self.members(root, "", Self::dsml)?, "</｜DSML｜invoke>"),
+            ToolFormat::MiniMax => ("", self.members(root, "", Self::minimax)?, "</invoke>"),
             ToolFormat::Python => ("(", self.members(root, ", ", Self::python)?, ")"),
             ToolFormat::Gemma => ("{", self.members(root, ",", Self::gemma)?, "}"),
             _ => return None,
@@ -192,6 +199,10 @@ impl Writer<'_> {
 
     fn glm(&mut self, key: &str, schema: &Value) -> Option<String> {
         self.bare(&format!("<arg_key>{key}</arg_key><arg_value>"), schema, "</arg_value>")
+    }
+
+    fn minimax(&mut self, key: &str, schema: &Value) -> Option<String> {
+        self.bare(&format!("<parameter name=\"{key}\">"), schema, "</parameter>\n")
     }
 
     /// A value between tags. Nothing says whether it is a string, so its schema must.

@@ -16,7 +16,7 @@ use crate::Token;
 const GEMMA_RESULT: &str = "<|tool_response>";
 
 /// Files often name only one of their model's end tokens, so these end a generation wherever they exist.
-const END_SPELLINGS: [&str; 17] = [
+const END_SPELLINGS: [&str; 18] = [
     "<|im_end|>",
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -29,6 +29,7 @@ const END_SPELLINGS: [&str; 17] = [
     "<turn|>",
     GEMMA_RESULT,
     "<｜end▁of▁sentence｜>",
+    "[e~[",
     "<EOT>",
     "<|fim_pad|>",
     "<fim_pad>",

@@ -78,7 +78,9 @@ impl Pre {
             "glm4" | "glm5" => Self { add_bos: false, ..whole(LLAMA3) },
             "llama-bpe" | "llama3" | "llama-v3" | "falcon3" | "lfm2" => whole(LLAMA3),
             "tekken" | "pixtral" => whole(&[Gpt4 { word: Word::Cased { contractions: false }, digits: 1 }]),
-            "gpt-4o" | "llama4" => plain(&[Gpt4 { word: Word::Cased { contractions: true }, digits: 3 }]),
+            "gpt-4o" | "llama4" | "minimax-m2" => {
+                plain(&[Gpt4 { word: Word::Cased { contractions: true }, digits: 3 }])
+            }
             "deepseek-v3" | "joyai-llm" => plain(&[Digits { max: 3 }, HanAndKana, DeepSeek]),
             "gemma4" => Self { alphabet: Alphabet::Characters, add_bos: true, ..plain(&[LineBreaks]) },
             _ => return None,

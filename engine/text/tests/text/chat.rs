@@ -195,6 +195,7 @@ fn the_form_of_calls_is_told_from_the_template() {
         ("<|tool_call>call:", ToolFormat::Gemma),
         ("'<' + '｜DSML｜' + 'tool_calls>'", ToolFormat::Dsml),
         ("'<' + '｜DSML｜' + 'function_calls>'", ToolFormat::Tagged),
+        ("<minimax:tool_call>", ToolFormat::MiniMax),
         ("List of tools: [", ToolFormat::Python),
         ("[TOOL_CALLS]name[ARGS]", ToolFormat::Mistral),
     ] {

@@ -2,7 +2,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 use strata_text::Reasoning::{Off, Open, Optional};
-use strata_text::ToolFormat::{Bare, Dsml, Gemma, Glm, Mistral, Python, Tagged, Xml};
+use strata_text::ToolFormat::{Bare, Dsml, Gemma, Glm, MiniMax, Mistral, Python, Tagged, Xml};
 use strata_text::{Reasoning, ReasoningFormat, Reply, ReplyParser, Syntax, Tool, ToolFormat};
 
 use crate::written::{FORMS, GRANITE};
@@ -134,6 +134,8 @@ fn fragments() -> impl Strategy<Value = (ToolFormat, String)> {
             Dsml => "<｜DSML｜tool_calls>¦</｜DSML｜tool_calls>¦<｜DSML｜invoke¦<｜DSML｜invoke name=\"f\">¦</｜DSML｜invoke>¦\
                      <｜DSML｜invoke name=\"f\"><｜DSML｜parameter name=\"s\" string=\"true\">¦</｜DSML｜parameter>¦\
                      <｜DSML｜parameter name=\"n\" string=\"false\">¦<｜DSML｜parameter",
+            MiniMax => "<minimax:tool_call>¦</minimax:tool_call>¦<invoke¦<invoke name=\"f\">¦</invoke>¦</parameter>¦\
+                        <invoke name=\"f\"><parameter name=\"s\">¦<parameter name=\"n\">¦<parameter",
             Glm => "<tool_call>f<arg_key>s</arg_key><arg_value>¦<arg_key>n</arg_key>¦<arg_key>¦<arg_value>¦</arg_value>",
             Mistral => "[THINK]¦[/THINK]¦[TOOL_CALLS]¦[ARGS]¦[CALL_ID]¦[TOOL_CALLS]f[ARGS]{¦[TOOL_CALLS]f[ARGS]{}¦\"s\":",
             _ => "<|tool_call|>¦<function=f>¦<function=¦</function>¦<parameter=s>¦<parameter=n>¦<parameter=¦\

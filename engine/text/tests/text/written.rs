@@ -1,11 +1,11 @@
 //! Calls as each form's template writes them.
 
 use serde_json::{Map, Value, json};
-use strata_text::ToolFormat::{self, Bare, Dsml, Gemma, Glm, List, Mistral, Python, Tagged, Xml};
+use strata_text::ToolFormat::{self, Bare, Dsml, Gemma, Glm, List, MiniMax, Mistral, Python, Tagged, Xml};
 
 pub const GRANITE: ToolFormat = List("<|tool_call|>");
 pub const NEMO: ToolFormat = List("[TOOL_CALLS]");
-pub const FORMS: [ToolFormat; 10] = [Xml, Tagged, GRANITE, NEMO, Bare, Python, Gemma, Dsml, Glm, Mistral];
+pub const FORMS: [ToolFormat; 11] = [Xml, Tagged, GRANITE, NEMO, Bare, Python, Gemma, Dsml, Glm, Mistral, MiniMax];
 
 pub type Arguments = Map<String, Value>;
 
@@ -32,6 +32,7 @@ pub fn written(format: ToolFormat, name: &str, calls: &[Arguments]) -> String {
         List(marker) => format!("{marker}[{}]", each(", ")),
         Python => python(&each(", ")),
         Dsml => dsml(&each("")),
+        MiniMax => format!("<minimax:tool_call>\n{}</minimax:tool_call>", each("")),
         _ => each(""),
     }
 }
@@ -56,6 +57,10 @@ fn one(format: ToolFormat, name: &str, arguments: &Arguments) -> String {
                 format!("<§parameter name=\"{key}\" string=\"{}\">{text}</§parameter>\n", value.is_string())
             });
             format!("<§invoke name=\"{name}\">\n{values}</§invoke>\n")
+        }
+        MiniMax => {
+            let values = each("", |key, _, text| format!("<parameter name=\"{key}\">{text}</parameter>\n"));
+            format!("<invoke name=\"{name}\">\n{values}</invoke>\n")
         }
         Glm => {
             let values = each("", |key, _, text| format!("<arg_key>{key}</arg_key><arg_value>{text}</arg_value>"));

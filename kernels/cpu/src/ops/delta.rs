@@ -11,7 +11,9 @@ use crate::memory::{Parts, Region};
 use crate::prefetch::prefetch;
 use crate::sequences::Sequences;
 use crate::simd::{Floats, Line, Simd, WIDTH, with_simd};
-use strata_ops::{DELTA_HEAD, DELTA_TAPS, Decay, DeltaRule, Gate, Program, Result, Segment, StateSpec, exact};
+use strata_ops::{
+    DELTA_HEAD, DELTA_TAPS, Decay, DeltaRule, Gate, HeadOrder, Program, Result, Segment, StateSpec, exact,
+};
 
 const STRIPS: usize = DELTA_HEAD / WIDTH;
 
@@ -30,6 +32,43 @@ pub struct Delta {
 
 fn mixed_len(program: &Program, rows: usize) -> usize {
     rows * program.states.iter().map(StateSpec::channels).max().unwrap_or(0)
+}
+
+/// Where heads lie in the operation's buffers.
+#[derive(Clone, Copy)]
+struct Heads {
+    spec: StateSpec,
+    order: HeadOrder,
+}
+
+impl Heads {
+    /// The value heads of a key head.
+    fn group(self) -> usize {
+        self.spec.value_heads / self.spec.key_heads
+    }
+
+    fn key_of(self, head: usize) -> usize {
+        if self.order == HeadOrder::Tiled { head % self.spec.key_heads } else { head / self.group() }
+    }
+
+    /// Where a value head's beta and alpha are, and how many there are in a row.
+    fn rates(self, head: usize) -> [usize; 3] {
+        let (heads, before) = (self.spec.value_heads, head / self.group() * self.group());
+        match self.order {
+            HeadOrder::Tiled => [head, head, heads],
+            _ => [head + before, head + before + self.group(), 2 * heads],
+        }
+    }
+
+    /// Where a head is in a joined buffer, if queries, keys, values and `z` are counted in turn, and how many it has.
+    fn joined(self, head: usize) -> [usize; 2] {
+        let (StateSpec { key_heads, value_heads, .. }, group) = (self.spec, self.group());
+        let (key, within) = match head.checked_sub(2 * key_heads) {
+            None => (head % key_heads, head / key_heads),
+            Some(head) => (head % value_heads / group, 2 + head / value_heads * group + head % group),
+        };
+        [key * (2 + 2 * group) + within, 2 * (key_heads + value_heads)]
+    }
 }
 
 impl Delta {
@@ -75,6 +114,10 @@ impl Delta {
             let earlier = |back| position.checked_sub(back).map_or(&[0.0; DELTA_HEAD], |at| &history[at % HISTORY]);
             let mut window: [&Head; DELTA_TAPS] = std::array::from_fn(|tap| earlier(DELTA_TAPS - tap));
             let taps: [&Head; DELTA_TAPS] = std::array::from_fn(|tap| &taps[tap * heads + head]);
+            let [head, heads] = match op.order {
+                HeadOrder::Joined => Heads { spec, order: op.order }.joined(head),
+                _ => [head, heads],
+            };
             with_simd!(isa, |s| for (row, out) in mixed.iter_mut().enumerate() {
                 window = [window[1], window[2], window[3], &qkv[row * heads + head]];
                 prefetch(qkv.as_ptr().wrapping_add((row + 4) * heads + head).cast(), STRIPS);
@@ -101,9 +144,10 @@ impl Delta {
         let (isa, rows, width) = (pass.cores.isa, piece.segment.rows, value_heads * DELTA_HEAD);
         let ([a, dt_bias], norm) =
             ([&op.a, &op.dt_bias].map(|tensor| pass.weights.vector(tensor)), pass.weights.norm(&op.norm));
-        let (z, alpha, beta, mut out) = (pass.read(op.z), pass.read(op.alpha), pass.read(op.beta), pass.write(op.out));
-        let (alpha, beta) = (&alpha[piece.values(value_heads * D)], &beta[piece.values(value_heads)]);
-        let (z, out, states) = (&z[piece.values(width)], Parts::new(&mut out[piece.values(width)]), Parts::new(states));
+        let [z, alpha, beta] = [op.z, op.alpha, op.beta].map(|buffer| pass.read_piece(buffer, piece));
+        let (z, alpha, beta, mut out) = (&*z, &*alpha, &*beta, pass.write(op.out));
+        let (out, states) = (Parts::new(&mut out[piece.values(width)]), Parts::new(states));
+        let heads = Heads { spec, order: op.order };
         let mixed = self.mixed.as_chunks::<DELTA_HEAD>().0;
         pass.cores.pool.run(value_heads, &|head| {
             // SAFETY: each task has its own head.
@@ -112,6 +156,11 @@ impl Delta {
             if piece.segment.position == 0 {
                 state.fill(0.0);
             }
+            let (key, [beta_at, alpha_at, rates]) = (heads.key_of(head), heads.rates(head));
+            let [z_at, z_heads] = match op.order {
+                HeadOrder::Joined => heads.joined(2 * key_heads + value_heads + head),
+                _ => [head, value_heads],
+            };
             let strips = lines_mut(state).as_chunks_mut().0;
             let (mut steps, mut outputs) = ([Step::<D>::NONE; BLOCK], [[0.0; DELTA_HEAD]; BLOCK]);
             with_simd!(isa, |s| {
@@ -119,19 +168,24 @@ impl Delta {
                 for first in (0..rows).step_by(BLOCK) {
                     let steps = &mut steps[..BLOCK.min(rows - first)];
                     for (row, step) in (first..).zip(&mut *steps) {
-                        let at = row * value_heads + head;
-                        step.query = &mixed[head % key_heads * rows + row];
-                        step.key = &mixed[(key_heads + head % key_heads) * rows + row];
+                        step.query = &mixed[key * rows + row];
+                        step.key = &mixed[(key_heads + key) * rows + row];
                         step.value = &mixed[(2 * key_heads + head) * rows + row];
-                        step.beta = exact::sigmoid(beta[at]);
-                        step.set_decays(s, op.decay, a[head], &alpha[at * D..], &dt_bias[head * D..]);
+                        step.beta = exact::sigmoid(beta[row * rates + beta_at]);
+                        step.set_decays(
+                            s,
+                            op.decay,
+                            a[head],
+                            &alpha[(row * rates + alpha_at) * D..],
+                            &dt_bias[head * D..],
+                        );
                     }
                     // Only a decode window has tentative rows, and it fits one block.
                     advance_head(s, strips, steps, piece.segment.tentative, &mut outputs, log);
                     for (row, output) in (first..).zip(&mut outputs[..steps.len()]) {
-                        let at = row * width + head * DELTA_HEAD;
+                        let (at, z) = (row * width + head * DELTA_HEAD, &z[(row * z_heads + z_at) * DELTA_HEAD..]);
                         // SAFETY: each task has its own head.
-                        finish(s, output, norm, op.gate, &z[at..], unsafe { out.take(at, DELTA_HEAD) });
+                        finish(s, output, norm, op.gate, z, unsafe { out.take(at, DELTA_HEAD) });
                     }
                 }
             });

@@ -52,6 +52,7 @@ pub fn decay_by_key() -> (Program, Limits) {
         eps: 1e-6,
         norm: norm(DELTA_HEAD),
         gate: Gate::Sigmoid,
+        order: HeadOrder::Tiled,
     };
     let ops = vec![embed(&program, input), embed(&program, beta), Op::DeltaRule(Box::new(op))];
     finish(program, ops, None, KvFormat::F16)

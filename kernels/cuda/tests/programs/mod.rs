@@ -142,6 +142,7 @@ pub fn every_operation() -> (Program, Limits) {
             eps: 1e-6,
             norm: norm(128),
             gate: Gate::Silu,
+            order: HeadOrder::Tiled,
         })),
         Op::Activate { activation: Activation::Silu, scale: 1.0, gate: z, up: Some(out), out: gated },
         Op::ProjectAdd { input: out, matrix: matrix("out", 4096, WIDTH, Q8_0), scale: 1.0, stream: x },

@@ -5,7 +5,7 @@ use crate::kernel::args::{self, Delta, DeltaDecode, DeltaFinish, DeltaMemory, De
 use crate::kernel::{Args, Constants, Launch, Traffic};
 use crate::layout::MATRIX_BYTES;
 use crate::layout::scratch::DeltaChunks;
-use strata_ops::{DELTA_HEAD, Decay, DeltaRule, Gate};
+use strata_ops::{DELTA_HEAD, Decay, DeltaRule, Gate, HeadOrder};
 
 /// Has each delta rule of a decode step bring the next one's state up to date, where `cores` are idle meanwhile.
 pub fn update_ahead(steps: &mut [Step], cores: usize) {
@@ -92,6 +92,8 @@ impl Lowering<'_> {
             .with("VALUE_HEADS", spec.value_heads)
             .with("INPUTS", op.qkv.len())
             .with("BY_KEY", spec.decays_by_key)
+            .with("GROUPED", op.order != HeadOrder::Tiled)
+            .with("JOINED", op.order == HeadOrder::Joined)
             .with("GATE", if op.gate == Gate::Silu { "silu" } else { "sigmoid" })
             .with_some("FLOOR", if let Decay::Bounded { floor } = op.decay { Some(floor) } else { None })
     }

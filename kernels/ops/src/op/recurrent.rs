@@ -11,7 +11,7 @@ pub const DELTA_TAPS: usize = 4;
 /// ```text
 /// c_t[ch] = silu(Σ_j conv[4·ch + j] · qkv_{t−3+j}[ch])       zeros before position 0
 /// q | k | v = c_t;  each q and k head is divided by sqrt(Σ squares + eps)
-/// for value head n, with key head n mod key_heads, and state S[key][value]:
+/// for value head n, with the key head that `order` gives it, and state S[key][value]:
 ///     S = exp(decay(a_n, alpha_n + dt_bias_n)) ∘ S
 ///     δ = σ(beta_n) · (v − Sᵀk);  S += k δᵀ
 ///     out_n = rms(Sᵀq / sqrt(128), norm) ∘ gate(z_n)
@@ -38,6 +38,20 @@ pub struct DeltaRule {
     /// It has a weight.
     pub norm: Norm,
     pub gate: Gate,
+    pub order: HeadOrder,
+}
+
+/// How a delta rule's value heads belong to its key heads, of which each has `r`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HeadOrder {
+    /// Value head `n` has key head `n mod key_heads`.
+    Tiled,
+    /// It has key head `n div r`. `alpha` and `beta` are one buffer, with `r` betas and then `r` alphas for each key head.
+    /// The state does not decay by key.
+    Grouped,
+    /// As `Grouped`, and `z` and `qkv` are one buffer too. For each key head it has the query, the key, `r` values and
+    /// then `r` of `z`. The convolution's channels keep their order.
+    Joined,
 }
 
 /// The logarithm of a delta rule's decay, from the negative `a` and the input `x`.

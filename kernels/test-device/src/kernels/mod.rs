@@ -23,7 +23,7 @@ pub fn has(launch: &Launch) -> bool {
     let more = [Pool, ReadStreams, Recall, SelectBest, SelectQueries, SelectScores, WindowCopy, WriteStreams];
     let is_beyond = |constant: (_, &Constant)| match constant {
         (_, Constant::Encoding(encoding)) => *encoding != Encoding::F16,
-        (name, value) => name == "BY_KEY" && *value == Constant::Flag(true),
+        (name, value) => ["BY_KEY", "GROUPED"].contains(&name) && *value == Constant::Flag(true),
     };
     !lacking.iter().chain(&more).any(|&source| source == launch.kernel.source)
         && !launch.kernel.constants.iter().any(is_beyond)

@@ -1,13 +1,13 @@
 //! Whatever a grammar lets a model write, the parser reads as calls that fit their schemas.
 
 use serde_json::{Value, json};
-use strata_text::ToolFormat::{Bare, Dsml, Gemma, Glm, List, Mistral, Python, Tagged, Xml};
+use strata_text::ToolFormat::{Bare, Dsml, Gemma, Glm, List, MiniMax, Mistral, Python, Tagged, Xml};
 use strata_text::{Reasoning, Reply, Tool, ToolFormat};
 
 use super::{Constraints, Model, grammars, syntax, tool};
 
 /// Each form, and how a call of `f` starts in it.
-const FORMATS: [(ToolFormat, &str); 9] = [
+const FORMATS: [(ToolFormat, &str); 10] = [
     (Xml, "<tool_call>\n<function=f>"),
     (Tagged, "<tool_call>\n{\"name\": \"f\", \"arguments\":"),
     (List("[TOOL_CALLS]"), "[TOOL_CALLS][{\"name\": \"f\", \"arguments\":"),
@@ -17,6 +17,7 @@ const FORMATS: [(ToolFormat, &str); 9] = [
     (Dsml, "<§tool_calls>\n<§invoke name=\"f\">"),
     (Glm, "<tool_call>f<arg_key>"),
     (Mistral, "[TOOL_CALLS]f[ARGS]"),
+    (MiniMax, "<minimax:tool_call>\n<invoke name=\"f\">"),
 ];
 
 fn tools() -> Vec<Tool> {
@@ -168,7 +169,7 @@ fn a_custom_tools_text_follows_its_grammar() {
     tools[0].grammar =
         Some("start: \"Begin\" LF line line \"End\" LF?\nline: /[+-][ab]{1,3}/ LF\n%import common.LF".into());
     let mut seed = 1;
-    for (format, start) in FORMATS.into_iter().filter(|(format, _)| [Xml, Gemma, Dsml, Glm].contains(format)) {
+    for (format, start) in FORMATS.into_iter().filter(|(format, _)| [Xml, Gemma, Dsml, Glm, MiniMax].contains(format)) {
         for must_call in [false, true] {
             let constraints = Constraints { tools: &tools, must_call, ..Constraints::default() };
             let mut model = Model::new(&grammars(format), &constraints, syntax(Reasoning::Off, format)).unwrap();
@@ -230,6 +231,11 @@ fn a_model_may_think_and_then_write_calls_as_its_template_does() {
             Glm,
             "<think>hm</think><tool_call>f<arg_key>text</arg_key><arg_value>a</arg_value><arg_key>days</arg_key>\
              <arg_value>3</arg_value></tool_call><tool_call>f2</tool_call>",
+        ),
+        (
+            MiniMax,
+            "<think>hm</think>\n\n\n<minimax:tool_call>\n<invoke name=\"f\">\n<parameter name=\"text\">a</parameter>\n\
+             <parameter name=\"days\">3</parameter>\n</invoke>\n<invoke name=\"f2\">\n</invoke>\n</minimax:tool_call>",
         ),
         (Mistral, "[THINK]hm[/THINK][TOOL_CALLS]f2[ARGS]{\"a\": true}[TOOL_CALLS]none[ARGS]{}"),
         (Xml, "<tool_call>\n<function=f2>\n<parameter=a>\ntrue\n</parameter>\n</function>\n</tool_call>"),

@@ -50,7 +50,7 @@ fn key<'a>(scan: &mut Scan<'a>) -> Found<(&'a str, Written)> {
     Ok((key, written))
 }
 
-fn name_attribute<'a>(scan: &mut Scan<'a>) -> Found<&'a str> {
+pub(super) fn name_attribute<'a>(scan: &mut Scan<'a>) -> Found<&'a str> {
     let name = scan.spaces().expect("name=\"")?.name("\"")?;
     scan.expect("\"")?.spaces();
     Ok(name)

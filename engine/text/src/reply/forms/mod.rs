@@ -4,6 +4,7 @@ mod dsml;
 mod gemma;
 mod glm;
 pub(super) mod json;
+mod minimax;
 mod mistral;
 mod python;
 mod xml;
@@ -34,6 +35,8 @@ pub enum ToolFormat {
     Glm,
     /// Mistral Small 3.2 and later: `[TOOL_CALLS]NAME[ARGS]{...}`.
     Mistral,
+    /// MiniMax-M2: `invoke` and `parameter` tags inside `<minimax:tool_call>`.
+    MiniMax,
 }
 
 impl ToolFormat {
@@ -50,6 +53,7 @@ impl ToolFormat {
             Self::Dsml => dsml::FORM,
             Self::Glm => glm::FORM,
             Self::Mistral => mistral::FORM,
+            Self::MiniMax => minimax::FORM,
         }
     }
 
@@ -57,6 +61,7 @@ impl ToolFormat {
         let has = |text| source.contains(text);
         let list = |marker| (Self::List(marker), has(marker));
         let signs = [
+            (Self::MiniMax, has(minimax::FORM.open)),
             (Self::Xml, has(CALL) && has(xml::FUNCTION) && has(xml::PARAMETER)),
             (Self::Glm, has(CALL) && has(glm::KEY)),
             (Self::Tagged, has(CALL)),
