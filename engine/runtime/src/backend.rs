@@ -32,6 +32,8 @@ pub(crate) fn open(program: &Program, layout: &Layout, options: &Options, gpu: &
                 kv_vram_pages,
                 kv_whole,
                 cpu_share: options.cpu_share.given().map(|share| (share.0 / 100.0) as f32),
+                // A share that suits one row would give the CPU far too many of a prompt's.
+                prompt_share: options.cpu_share.given().filter(|share| share.0 == 0.0).map(|_| 0.0),
                 step_form: options.decode_step.given().map(|form| match form {
                     DecodeStep::Whole => StepForm::Whole,
                     DecodeStep::Cut => StepForm::Cut,

@@ -1,9 +1,8 @@
 //! Gated feed-forward networks, each spread over all threads.
 //!
 //! One run of the pool holds both halves. The first tasks make groups of 32 hidden values and quantize them. The later
-//! ones multiply tiles of `down`, as soon as their own network's hidden values are whole. The first tasks of each are
-//! long runs of memory, since a core takes microseconds to bring a stream up to speed. The last are short, so that a slow
-//! core keeps the others waiting little.
+//! ones multiply tiles of `down`, as soon as their own network's hidden values are whole. A task's weights are as long
+//! a run of memory as the threads allow, since a core takes microseconds to bring a stream up to speed.
 
 use crate::Cores;
 use crate::math::{activate, lines_mut};
@@ -18,8 +17,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use strata_ops::Activation;
 use strata_ops::exact::GROUP;
 
-/// The least weights in a task, where threads allow, and the most. They count once for each row.
-const TASK_BYTES: [usize; 2] = [64 << 10, 1 << 20];
+/// The most weights in a task, counted once for each row.
+const TASK_BYTES: usize = 1 << 20;
 
 /// The bytes of each stream that a waiting task asks for between two looks at what it waits for.
 const WAITING_STEP: usize = 1024;
@@ -49,37 +48,18 @@ struct Unit {
     groups_made: AtomicUsize,
 }
 
-/// A split among tasks of some units, which have `each` items.
+/// An even split among tasks of some units, which have `each` items.
 struct Share {
+    units: usize,
     each: usize,
-    /// Where each task starts among all items, and where the last ends.
-    bounds: Vec<usize>,
+    tasks: usize,
 }
 
 impl Share {
-    /// Tasks come in rounds, with one for each thread. A round takes half of what is left, within the bounds on a
-    /// task's `work`, which is given for all items together.
-    fn new(units: usize, each: usize, work: usize, threads: usize) -> Self {
-        let (items, mut bounds, mut done) = (units * each, vec![0], 0);
-        let [least, most] = TASK_BYTES.map(|bytes| (bytes * items / work.max(1)).max(1));
-        while done < items {
-            let even = (items - done).div_ceil(threads);
-            let size = if even < 2 * least || threads == 1 { even } else { even.div_ceil(2) }.min(most);
-            for _ in 0..threads.min((items - done).div_ceil(size)) {
-                done = items.min(done + size);
-                bounds.push(done);
-            }
-        }
-        Self { each, bounds }
-    }
-
-    fn tasks(&self) -> usize {
-        self.bounds.len() - 1
-    }
-
     /// A task's units, and its items of each.
     fn of(&self, task: usize) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
-        let (each, start, end) = (self.each, self.bounds[task], self.bounds[task + 1]);
+        let each = self.each;
+        let [start, end] = [task, task + 1].map(|task| task * self.units * each / self.tasks);
         (start / each..end.div_ceil(each))
             .map(move |unit| (unit, start.saturating_sub(unit * each)..each.min(end - unit * each)))
     }
@@ -142,9 +122,12 @@ impl Ffn {
             outputs: Parts::new(outputs),
         };
         let (units, groups, threads) = (&self.units, down.columns / GROUP, cores.pool.threads());
-        let share = |each: usize, bytes: usize| Share::new(units.len(), each, run.rows.len() * bytes, threads);
+        let share = |each: usize, bytes: usize| {
+            let tasks = (run.rows.len() * bytes).div_ceil(TASK_BYTES).next_multiple_of(threads);
+            Share { units: units.len(), each, tasks: tasks.min(units.len() * each) }
+        };
         let (hidden, tiles) = (share(groups, shapes[0].bytes() + shapes[1].bytes()), share(down.tiles(), down.bytes()));
-        cores.pool.run(hidden.tasks() + tiles.tasks(), &|task| match task.checked_sub(hidden.tasks()) {
+        cores.pool.run(hidden.tasks + tiles.tasks, &|task| match task.checked_sub(hidden.tasks) {
             None => {
                 let _made = Made(hidden.of(task), units);
                 for (unit, groups) in hidden.of(task) {
@@ -271,19 +254,4 @@ impl Run<'_> {
             }
         });
     }
-}
-
-#[test]
-fn a_core_at_half_speed_delays_a_run_little() {
-    const THREADS: usize = 16;
-    let share = Share::new(8, 128, 8 * (720 << 10), THREADS);
-    // Each task goes to the thread that is free first, and half of the threads are slow.
-    let mut ends = [0; THREADS];
-    for items in share.bounds.windows(2).map(|bounds| bounds[1] - bounds[0]) {
-        let thread = (0..THREADS).min_by_key(|&thread| ends[thread]).unwrap();
-        ends[thread] += items * (1 + thread % 2);
-    }
-    let ideal = 8 * 128 * 4 / (3 * THREADS);
-    assert_eq!(share.bounds.last(), Some(&(8 * 128)));
-    assert!(ends.iter().all(|&end| 100 * end < 115 * ideal), "{ends:?} for {ideal}");
 }

@@ -28,8 +28,10 @@ pub struct Options {
     pub kv_vram_pages: usize,
     /// Whether VRAM is set aside for those pages from the start.
     pub kv_whole: bool,
-    /// The share of misses that the CPU computes, from 0 to 1. With `None` it follows the measured rates.
+    /// The share of decode's misses that the CPU computes, from 0 to 1. With `None` it follows the measured rates.
     pub cpu_share: Option<f32>,
+    /// The same for a short prompt's.
+    pub prompt_share: Option<f32>,
     /// With `None`, steps are whole if the GPU may wait and no expert is on disk.
     pub step_form: Option<StepForm>,
     /// Threads for loading, and for the CPU's share.
@@ -51,6 +53,7 @@ impl Options {
             kv_vram_pages: usize::MAX,
             kv_whole: false,
             cpu_share: None,
+            prompt_share: None,
             step_form: None,
             threads,
             isa,

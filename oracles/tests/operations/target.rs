@@ -74,6 +74,7 @@ impl Setup {
             kv_vram_pages: self.kv_vram_pages.unwrap_or(limits.kv_pages),
             kv_whole: self.kv_whole,
             cpu_share: Some(self.cpu_share),
+            prompt_share: Some(self.cpu_share),
             step_form: self.step_form,
             ..strata_gpu::Options::resident(arena_bytes, self.threads, Isa::detect()?)
         };

@@ -29,6 +29,9 @@ fn attention(b: &mut Builder, block: Block, io: Io) -> Result<()> {
 }
 
 fn network(b: &mut Builder, block: Block, io: Io) -> Result<()> {
+    // Files give the experts' width twice, and llama.cpp takes this key's.
+    let (key, width) = ("feed_forward_length", block.size("expert_feed_forward_length")?);
+    block.source.expect(key, width)?;
     let router = feed_forward::biased_router(b, block, io.input, Scoring::Sigmoid)?;
     feed_forward::routed(b, block, io, router, Activation::Silu, None)
 }

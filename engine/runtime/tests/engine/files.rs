@@ -179,7 +179,12 @@ fn keys_that_cannot_be_honoured_are_named() {
 #[test]
 fn no_key_of_any_family_takes_an_impossible_value() {
     // The converter writes these, and llama.cpp has no use for them either.
-    const UNUSED: [&str; 2] = ["glm5-next.attention.value_length", "glm5-next.rope.freq_base"];
+    const UNUSED: [&str; 4] = [
+        "glm5-next.attention.value_length",
+        "glm5-next.rope.freq_base",
+        "qwen3moe.feed_forward_length",
+        "qwen3next.feed_forward_length",
+    ];
     for preset in strata_hub::presets().filter(|name| name.ends_with("-small")) {
         let model = resolve(&format!("synth:{preset}:q8_0"));
         let metadata = Gguf::open(&model).unwrap().metadata().clone();

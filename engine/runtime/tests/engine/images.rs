@@ -178,19 +178,23 @@ fn reuse_and_parking_tell_images_apart_in_every_format() {
         let changes = seeing(family, json!({ "kv": kv, "park_dir": folder.path() }));
         let engine = open(&model, changes.clone());
         let (none, first) = ask(&engine, with_boundary(1));
-        // The second image starts at 97, and is later read again from its middle.
+        // The second image starts at 97.
         let (shared, second) = ask(&engine, with_boundary(2));
         assert_eq!((none, shared), (0, 97), "{family} {kv}");
         assert_ne!(first, second);
-        assert_eq!(ask(&engine, with_boundary(1)), (128, first.clone()), "{family} {kv}, from RAM");
+        assert_eq!(ask(&engine, with_boundary(1)), (97, first.clone()), "{family} {kv}, from RAM");
         drop(engine);
 
         let engine = open(&model, changes);
-        assert_eq!(ask(&engine, with_boundary(1)), (128, first), "{family} {kv}, from disk");
+        assert_eq!(ask(&engine, with_boundary(1)), (97, first.clone()), "{family} {kv}, from disk");
         let mut uncached = illustrated(2);
         uncached.cache_prompt = false;
         assert_eq!(ask(&engine, uncached).1, second);
-        assert!(ask(&engine, with_boundary(3)).0 < 128);
+
+        // With no boundary, the one checkpoint lies in the middle of the second image.
+        let engine = open(&model, seeing(family, json!({ "kv": kv })));
+        assert_eq!([(); 2].map(|()| ask(&engine, illustrated(1))), [(0, first.clone()), (128, first)]);
+        assert_eq!(ask(&engine, illustrated(2)), (0, second));
     }
 }
 

@@ -78,7 +78,7 @@ impl Tiers {
             threads: options.threads.min(crate::upload::MAX_THREADS),
             profile: options.expert_profile.clone(),
         };
-        let split = options.cpu_share.map_or_else(Split::measured, |share| Split::fixed(share.into()));
+        let split = |share: Option<f32>| share.map_or_else(Split::measured, |share| Split::fixed(share.into()));
         let mut tiers = Self {
             side: device.queue()?.into(),
             pinning: None,
@@ -92,8 +92,8 @@ impl Tiers {
             promoting: false,
             misses: (0, 0),
             last_rows: 0,
-            split: split.clone(),
-            prompt_split: split,
+            split: split(options.cpu_share),
+            prompt_split: split(options.prompt_share),
             share: Vec::new(),
             cpu_time: Duration::ZERO,
             staged: [None, None],
