@@ -16,10 +16,14 @@ pub enum Isa {
     AvxVnni,
     /// AVX-512 F, BW, DQ, VL and VNNI.
     Avx512,
+    /// NEON, which every 64-bit Arm core has.
+    Neon,
+    /// That and the dot-product extension, `dotprod`.
+    NeonDot,
 }
 
 impl Isa {
-    const ALL: [Self; 4] = [Self::Portable, Self::Avx2, Self::AvxVnni, Self::Avx512];
+    const ALL: [Self; 6] = [Self::Portable, Self::Avx2, Self::AvxVnni, Self::Avx512, Self::Neon, Self::NeonDot];
 
     /// The set that `STRATA_CPU_ISA` names, or else the best that this processor has.
     pub fn detect() -> Result<Self> {
@@ -59,9 +63,18 @@ impl Isa {
                     let base = has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl");
                     base && has!("avx512vnni") && Self::Avx2.is_available()
                 }
+                Self::Neon | Self::NeonDot => false,
             }
         }
-        #[cfg(not(target_arch = "x86_64"))]
+        #[cfg(target_arch = "aarch64")]
+        {
+            match self {
+                Self::Portable | Self::Neon => true,
+                Self::NeonDot => std::arch::is_aarch64_feature_detected!("dotprod"),
+                Self::Avx2 | Self::AvxVnni | Self::Avx512 => false,
+            }
+        }
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
         {
             self == Self::Portable
         }
@@ -94,6 +107,6 @@ mod tests {
         assert_eq!(choose(""), Ok(Isa::Avx2));
         assert_eq!(choose("Portable"), Ok(Isa::Portable));
         assert!(choose("avx512").unwrap_err().contains("`avx512`, which this processor lacks"));
-        assert!(choose("neon").unwrap_err().contains("portable, avx2, avxvnni, avx512"));
+        assert!(choose("sve").unwrap_err().contains("portable, avx2, avxvnni, avx512, neon, neondot"));
     }
 }

@@ -18,7 +18,7 @@ pub fn prefetch_far(address: *const u8, lines: usize) {
 }
 
 #[inline(always)]
-#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+#[cfg_attr(not(any(target_arch = "x86_64", target_arch = "aarch64")), allow(unused_variables))]
 fn request<const NEAR: bool>(address: *const u8, lines: usize) {
     #[cfg(target_arch = "x86_64")]
     for line in 0..lines {
@@ -26,6 +26,19 @@ fn request<const NEAR: bool>(address: *const u8, lines: usize) {
         let address = address.wrapping_add(line * CACHE_LINE).cast();
         // SAFETY: a prefetch never faults, and SSE is part of x86-64.
         unsafe { if NEAR { _mm_prefetch::<_MM_HINT_T0>(address) } else { _mm_prefetch::<_MM_HINT_T1>(address) } }
+    }
+    #[cfg(target_arch = "aarch64")]
+    for line in 0..lines {
+        use std::arch::asm;
+        let address = address.addr().wrapping_add(line * CACHE_LINE);
+        // SAFETY: a prefetch never faults, and changes nothing that the program can see.
+        unsafe {
+            if NEAR {
+                asm!("prfm pldl1keep, [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
+            } else {
+                asm!("prfm pldl2keep, [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
+            }
+        }
     }
 }
 

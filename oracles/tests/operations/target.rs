@@ -90,13 +90,15 @@ impl Default for Setup {
 impl Target {
     pub const PORTABLE: Self = Self::Cpu(Isa::Portable);
 
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 8] = [
         Self::Cuda,
         Self::TestDevice,
         Self::PORTABLE,
         Self::Cpu(Isa::Avx2),
         Self::Cpu(Isa::AvxVnni),
         Self::Cpu(Isa::Avx512),
+        Self::Cpu(Isa::Neon),
+        Self::Cpu(Isa::NeonDot),
     ];
 
     pub fn fastest_cpu() -> Self {
@@ -122,8 +124,8 @@ impl Target {
                     || ["refusals", "head::sift", "experts::after_a_norm"].contains(&test)
                     || test.starts_with("desktop")
             }
-            // It is AVX2 but for the products.
-            Self::Cpu(Isa::AvxVnni) if !self.is_foremost() => {
+            // They are AVX2 and NEON but for the products.
+            Self::Cpu(Isa::AvxVnni | Isa::NeonDot) if !self.is_foremost() => {
                 ["project", "experts"].iter().any(|name| test.starts_with(name))
             }
             // Without an FMA instruction the large shapes take minutes.

@@ -90,9 +90,10 @@ impl<S: Simd> Weights<S> for Unpacked<S> {
     }
 }
 
-/// What [`Weights::codes`] adds to a code. A wide dot takes signed codes as unsigned bytes, 128 higher.
+/// What [`Weights::codes`] adds to a code. A wide dot of unsigned bytes takes signed codes 128 higher.
 const fn offset<S: Simd, C: Coding>() -> u8 {
-    if C::LARGEST == SIGNED && !S::NARROW_DOT { 128 } else { C::OFFSET }
+    assert!(C::LARGEST < 128 || C::LARGEST == SIGNED, "a signed dot would take the largest bytes as negative");
+    if C::LARGEST == SIGNED && !S::NARROW_DOT && !S::SIGNED_DOT { 128 } else { C::OFFSET }
 }
 
 /// How many vectors a dot may take before it must widen: a power of two that divides a run.

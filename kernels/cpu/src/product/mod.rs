@@ -140,6 +140,8 @@ pub fn product<'s>(isa: Verified, tiles: &[Tile], input: Input, rows: Rows, sums
             // Nothing else gains from it, so nothing else is built for it.
             #[cfg(target_arch = "x86_64")]
             crate::Isa::AvxVnni => integer_product(crate::simd::Avx2::<true>::new(isa), tiles, &operands, out),
+            #[cfg(target_arch = "aarch64")]
+            crate::Isa::NeonDot => integer_product(crate::simd::Neon::<true>::new(isa), tiles, &operands, out),
             _ => select_simd!(isa, |s| integer_product(s, tiles, &operands, out)),
         }
     }

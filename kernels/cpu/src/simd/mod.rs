@@ -8,8 +8,14 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
+#[cfg(test)]
+mod tests;
 
+#[cfg(target_arch = "aarch64")]
+pub use neon::Neon;
 pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
@@ -32,6 +38,8 @@ pub trait Simd: Copy {
     const BLOCK: usize;
     /// Whether [`Ints::dot`] sums in 16 bits, two sums to a lane.
     const NARROW_DOT: bool;
+    /// Whether [`Ints::dot`] takes its codes as signed bytes.
+    const SIGNED_DOT: bool = false;
 
     /// Calls `kernel`, which must be `#[inline(always)]`, with the instructions enabled.
     fn enable<R>(self, kernel: impl FnOnce() -> R) -> R;
@@ -101,7 +109,8 @@ pub trait Ints<S: Simd>:
     fn store_bytes(self, bytes: &mut [u32; WIDTH / 4]);
     /// The largest lane, as u32.
     fn largest(self) -> u32;
-    /// Adds the products of each lane's four unsigned bytes in `codes` and four signed bytes in `x`.
+    /// Adds the products of each lane's four bytes in `codes`, which are unsigned unless [`Simd::SIGNED_DOT`], and four
+    /// signed bytes in `x`. Those are above −128, and the same in all lanes but for [moved signs](Self::move_signs).
     fn dot(self, codes: Self, x: Self) -> Self;
 
     /// Turns what [`dot`](Self::dot) has summed into one i32 a lane.
@@ -120,7 +129,7 @@ pub trait Ints<S: Simd>:
     /// Moves the signs of the bytes of `codes` to those of `x`, which are above −128, so that [`dot`](Self::dot) can
     /// take them. Only a [narrow](Simd::NARROW_DOT) dot needs it.
     fn move_signs(_codes: Self, _x: Self) -> (Self, Self) {
-        unreachable!("a wide dot takes codes with an offset")
+        unreachable!("a wide dot takes codes with their signs or with an offset")
     }
 }
 
@@ -150,6 +159,11 @@ macro_rules! select_simd {
                 let $s = $crate::simd::Avx2::<false>::new($isa);
                 $body
             }
+            #[cfg(target_arch = "aarch64")]
+            $crate::Isa::Neon | $crate::Isa::NeonDot => {
+                let $s = $crate::simd::Neon::<false>::new($isa);
+                $body
+            }
             _ => {
                 let $s = $crate::simd::Portable;
                 $body
@@ -159,7 +173,7 @@ macro_rules! select_simd {
 }
 
 /// Defines methods that are one expression of intrinsics each.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($parameters:tt)*) $(-> $result:ty)? $body:block)*) => {$(
         #[inline(always)]
@@ -172,7 +186,7 @@ macro_rules! intrinsics {
 }
 
 /// The count of a shift. It is below 32, and knowing so spares the compiler a test in every shift.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 #[inline(always)]
 fn shift(count: usize) -> u32 {
     count as u32 % u32::BITS
@@ -197,7 +211,7 @@ macro_rules! operators {
     };
 }
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;
 use operators;
 pub(crate) use {select_simd, with_simd};
