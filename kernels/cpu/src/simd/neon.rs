@@ -279,7 +279,9 @@ impl<const DOT: bool> Ints<Neon<DOT>> for I<DOT> {
             if const { DOT } {
                 I(each!(|at| sdot(self.0[at], codes.0[at], vgetq_lane_u32::<0>(x.0[0]))))
             } else {
-                I(each!(|at| long_dot(self.0[at], codes.0[at], x.0[at])))
+                // If the compiler sees that the halves of `x` are equal, it moves those of the codes to use just one.
+                let x = pin(x.0[0]);
+                I(each!(|at| long_dot(self.0[at], codes.0[at], x)))
             }
         }
     }
