@@ -18,7 +18,10 @@ pub(crate) struct PartialFile {
 impl PartialFile {
     pub(crate) fn create(path: &Path, header: &[u8], len: u64) -> Result<Self> {
         let partial = Self::open(path).map_err(|cause| Error::Write { path: path.into(), cause })?;
-        partial.file.set_len(0).and_then(|()| partial.file.set_len(len)).map_err(|cause| partial.error(cause))?;
+        let emptied = partial.file.set_len(0);
+        emptied
+            .and_then(|()| strata_system::set_len_sparse(&partial.file, len))
+            .map_err(|cause| partial.error(cause))?;
         partial.write_at(header, 0)?;
         Ok(partial)
     }

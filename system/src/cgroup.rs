@@ -2,9 +2,12 @@
 
 use std::path::Path;
 
+/// What messages call the limit behind [`memory_room`].
+pub const MEMORY_LIMIT: &str = "the container's limit";
+
 /// The RAM that this process's control groups leave it, if any has a limit. Cached files count as room, since the kernel
-/// drops them. Systems without control groups list none.
-pub fn cgroup_room() -> Option<usize> {
+/// drops them.
+pub fn memory_room() -> Option<usize> {
     room_under(Path::new("/sys/fs/cgroup"), &std::fs::read_to_string("/proc/self/cgroup").ok()?)
 }
 

@@ -10,7 +10,7 @@ pub fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize>
     #[cfg(unix)]
     return std::os::unix::fs::FileExt::read_at(file, buffer, offset);
     #[cfg(windows)]
-    return std::os::windows::fs::FileExt::seek_read(file, buffer, offset);
+    return crate::os::read_at(file, buffer, offset);
 }
 
 fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<usize> {
@@ -42,6 +42,14 @@ fn whole(len: usize, stalled: ErrorKind, mut transfer: impl FnMut(usize) -> io::
         }
     }
     Ok(())
+}
+
+/// Sets the length of a file that is then written in any order. Unless it is sparse, NTFS first fills all that lies
+/// before a write with zeros.
+pub fn set_len_sparse(file: &File, len: u64) -> io::Result<()> {
+    #[cfg(windows)]
+    crate::os::mark_sparse(file);
+    file.set_len(len)
 }
 
 /// Makes a symbolic link to a file. Windows allows that only to some users, so callers need another way too.
@@ -81,4 +89,15 @@ fn a_read_past_the_end_is_an_error() {
     read_exact_at(&file, &mut buffer, 2).unwrap();
     assert_eq!(&buffer, b"rata");
     assert_eq!(read_exact_at(&file, &mut buffer, 3).unwrap_err().kind(), ErrorKind::UnexpectedEof);
+}
+
+#[test]
+fn a_sparse_file_is_written_and_read_beyond_4_gib() {
+    let (file, mut buffer) = (tempfile::tempfile().unwrap(), [1; 8]);
+    set_len_sparse(&file, 5 << 30).unwrap();
+    write_all_at(&file, b"end", (4 << 30) + 5).unwrap();
+    read_exact_at(&file, &mut buffer, 4 << 30).unwrap();
+    assert_eq!((&buffer, file.metadata().unwrap().len()), (b"\0\0\0\0\0end", 5 << 30));
+    read_exact_at(&file, &mut buffer, 0).unwrap();
+    assert_eq!(buffer, [0; 8]);
 }

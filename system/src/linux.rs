@@ -1,5 +1,6 @@
-//! The calls that only Linux has.
+//! The calls of Linux.
 
+pub use crate::cgroup::{MEMORY_LIMIT, memory_room};
 pub(crate) use crate::faults::FaultGuard;
 use crate::{HUGE_PAGE, MappedFile};
 use std::ffi::CString;

@@ -34,13 +34,10 @@ pub struct MappedFile {
 impl MappedFile {
     /// Maps a regular file.
     pub fn open(path: &Path) -> io::Result<Self> {
-        let mut options = File::options();
         #[cfg(windows)]
-        {
-            const SHARE_READ_AND_DELETE: u32 = 1 | 4;
-            std::os::windows::fs::OpenOptionsExt::share_mode(&mut options, SHARE_READ_AND_DELETE);
-        }
-        let file = options.read(true).open(path)?;
+        let file = crate::os::open_unchanging(path)?;
+        #[cfg(not(windows))]
+        let file = File::open(path)?;
         let stamp = Stamp::of(&file)?;
         // SAFETY: the map is read-only, and any bytes are valid. Whoever reads them asks `check` before trusting them.
         let map = unsafe { Mmap::map(&file) }?;
@@ -55,7 +52,8 @@ impl MappedFile {
         &self.path
     }
 
-    /// The file, for reads at an offset. Unlike the mapping's, they add nothing to the resident set.
+    /// The file, only for [`read_at`](crate::read_at) and its like. Unlike the mapping's, their reads add nothing to the
+    /// resident set.
     pub fn handle(&self) -> &File {
         &self.file
     }

@@ -36,7 +36,7 @@ pub fn cached_share(_: &File) -> Option<f64> {
 }
 
 pub fn evict(_: &File) -> io::Result<()> {
-    Err(io::ErrorKind::Unsupported.into())
+    Err(io::Error::new(io::ErrorKind::Unsupported, "only Linux can drop a file from it"))
 }
 
 pub fn prefer_huge_pages(_: &[u8]) {}
@@ -48,6 +48,12 @@ pub unsafe fn drop_pages(_: &[u8]) {}
 pub fn tie_to_parent(_: &mut Command) {}
 
 pub fn survive_large_files() {}
+
+pub const MEMORY_LIMIT: &str = "the system's limit";
+
+pub fn memory_room() -> Option<usize> {
+    None
+}
 
 pub fn resident_bytes(_: u32) -> Option<u64> {
     None

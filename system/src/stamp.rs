@@ -22,25 +22,7 @@ impl Stamp {
             [found.ino() as i64, found.ctime(), found.ctime_nsec()]
         };
         #[cfg(windows)]
-        let status = windows_status(file);
+        let status = crate::os::status(file);
         Ok(Self { len: found.len(), modified: found.modified()?, status })
     }
-}
-
-/// The times of creation and of the last change, or zeros where the file system does not tell.
-#[cfg(windows)]
-fn windows_status(file: &File) -> [i64; 3] {
-    use std::os::windows::io::{AsRawHandle, RawHandle};
-    #[link(name = "kernel32")]
-    unsafe extern "system" {
-        fn GetFileInformationByHandleEx(file: RawHandle, class: i32, info: *mut [i64; 5], bytes: u32) -> i32;
-    }
-    const FILE_BASIC_INFO: i32 = 0;
-    let mut info = [0; 5];
-    // SAFETY: the handle is open, and the array has the size and alignment of that structure.
-    unsafe {
-        GetFileInformationByHandleEx(file.as_raw_handle(), FILE_BASIC_INFO, &mut info, size_of_val(&info) as u32)
-    };
-    let [created, _accessed, _written, changed, _attributes] = info;
-    [created, changed, 0]
 }

@@ -6,6 +6,7 @@ use crate::{Device, Result};
 use std::fmt::{self, Display, Formatter};
 use strata_cpu::Isa;
 use strata_gpu::Gpu;
+use strata_system::MEMORY_LIMIT;
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
 /// Stands for the available RAM on a system that does not tell.
@@ -17,8 +18,8 @@ pub struct Machine {
     pub(crate) cores: usize,
     /// The RAM that the host could give without swapping.
     pub(crate) available: usize,
-    /// What the limits of the process's control groups leave of RAM.
-    pub(crate) cgroup_room: Option<usize>,
+    /// What the system's limits on the process leave of RAM.
+    pub(crate) room: Option<usize>,
     /// The `RAM_GB` variable.
     pub(crate) ram_gb: Option<String>,
     /// The GPU, or why there is none.
@@ -48,7 +49,7 @@ impl Machine {
             // A core's second thread only competes with the first, unless there are very few.
             cores: System::physical_core_count().map_or(allowed, |physical| allowed.min(physical.max(4))),
             available: system.as_ref().map_or(ASSUMED_RAM, |system| system.available_memory() as usize),
-            cgroup_room: strata_system::cgroup_room(),
+            room: strata_system::memory_room(),
             ram_gb: std::env::var_os("RAM_GB").map(|value| value.to_string_lossy().into()),
             gpu: gpu.as_ref().map(|device| device.gpu().clone()).map_err(String::clone),
         }
@@ -60,8 +61,8 @@ impl Display for Machine {
         let isa = Isa::detect().map_or_else(|error| error.to_string(), |isa| format!("{isa} kernels"));
         writeln!(f, "CPU       {}, {} threads, {isa}", self.cpu, self.cores)?;
         write!(f, "RAM       {:.0} MiB available", mib(self.available))?;
-        let room = self.cgroup_room.filter(|&room| room < self.available);
-        room.iter().try_for_each(|&room| write!(f, ", {:.0} within the container's limit", mib(room)))?;
+        let room = self.room.filter(|&room| room < self.available);
+        room.iter().try_for_each(|&room| write!(f, ", {:.0} within {MEMORY_LIMIT}", mib(room)))?;
         self.ram_gb.iter().try_for_each(|value| write!(f, ", RAM_GB={value}"))?;
         match &self.gpu {
             Ok(gpu) => {

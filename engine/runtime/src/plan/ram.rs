@@ -26,9 +26,11 @@ pub(super) struct Budget {
 
 impl Planner<'_> {
     pub(super) fn ram_budget(&mut self) -> Result<Budget> {
-        let (ceiling, limit) = match self.machine.cgroup_room {
-            Some(room) if room < self.machine.available => (room, "that the container's limit leaves"),
-            _ => (self.machine.available, "available"),
+        let (ceiling, limit) = match self.machine.room {
+            Some(room) if room < self.machine.available => {
+                (room, format!("that {} leaves", strata_system::MEMORY_LIMIT))
+            }
+            _ => (self.machine.available, "available".into()),
         };
         let given = match (self.options.ram_gb, self.machine.ram_gb.as_deref().map(str::trim)) {
             (Some(gb), _) => Some((format!("--ram-gb {gb}"), Some(gb))),

@@ -17,7 +17,7 @@ static LARGE: LazyLock<Model> = LazyLock::new(|| model("synth:qwen3.6-35b", With
 
 fn machine(vram_gib: Option<usize>, ram_gib: usize) -> Machine {
     let gpu = vram_gib.map(|gib| Gpu::assumed(gib * GIB)).ok_or("there is an AMD GPU, and no NVIDIA one".into());
-    Machine { cpu: "CPU".into(), cores: 8, available: ram_gib * GIB, cgroup_room: None, ram_gb: None, gpu }
+    Machine { cpu: "CPU".into(), cores: 8, available: ram_gib * GIB, room: None, ram_gb: None, gpu }
 }
 
 fn plan_of(model: &Model, machine: &Machine, options: Value) -> Result<Plan> {
@@ -166,8 +166,11 @@ fn ram_follows_its_budget_down_to_one_slot_a_layer() {
 
 #[test]
 fn a_containers_limit_is_the_budget() {
-    let plan = plan(&Machine { cgroup_room: Some(8 * GIB), ..machine(None, 512) }, json!({})).unwrap();
-    assert!((6144.0..8192.0).contains(&plan.ram_mib) && plan.notes.iter().any(|note| note.contains("container")));
+    let plan = plan(&Machine { room: Some(8 * GIB), ..machine(None, 512) }, json!({})).unwrap();
+    assert!(
+        (6144.0..8192.0).contains(&plan.ram_mib)
+            && plan.notes.iter().any(|note| note.contains(strata_system::MEMORY_LIMIT))
+    );
 }
 
 #[test]
