@@ -1,4 +1,4 @@
-//! Stamps the programs with the commit that they are built from, if they are built in a checkout.
+//! Stamps the programs with the commit that they are built from, if they are built in a checkout, and sizes their stack.
 
 use std::path::Path;
 use std::process::Command;
@@ -14,6 +14,10 @@ fn main() {
     let history = git(&["rev-parse", "--git-path", "logs/HEAD"]).filter(|path| Path::new(path).exists());
     for path in SOURCES.into_iter().chain(history.as_deref()) {
         println!("cargo::rerun-if-changed={path}");
+    }
+    // MSVC gives the main thread 1 MiB of stack, less than any thread that the tests run on. Linux gives it 8.
+    if std::env::var("CARGO_CFG_TARGET_ENV").is_ok_and(|env| env == "msvc") {
+        println!("cargo::rustc-link-arg-bins=/STACK:{}", 8 << 20);
     }
     // Sources that were unpacked inside some other repository must not take its commit.
     if let (true, Some(commit)) = (Path::new(".git").exists(), git(&["rev-parse", "HEAD"])) {

@@ -1,9 +1,10 @@
 //! The `strata` program, from the command line.
 
+#[cfg(windows)]
+mod console;
+
 use serde_json::Value;
-use std::io::Write;
-#[cfg(unix)]
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -211,11 +212,9 @@ fn a_closed_pipe_ends_a_command_quietly() {
 }
 
 /// Options that leave two files when the engine ends.
-#[cfg(unix)]
 const SAVING: &str = "--park-dir parked --expert-profile parked/usage";
 
 #[test]
-#[cfg(unix)]
 fn a_signal_ends_a_run_or_a_server_after_it_has_saved() {
     let message = "some words ".repeat(20) + "\n";
     // What to run, the line of its log after which it gets a signal, the signal, the exit code and the files.
@@ -225,12 +224,20 @@ fn a_signal_ends_a_run_or_a_server_after_it_has_saved() {
         ("serve --port 0", "serving", "-INT", 0, 1),
         ("serve --port 0", "serving", "-TERM", 0, 1),
     ] {
+        if cfg!(windows) && signal == "-TERM" {
+            continue;
+        }
         let folder = tempfile::tempdir().unwrap();
         let mut command = command(folder.path(), &format!("{arguments} {SMALL} {SAVING}"));
+        #[cfg(windows)]
+        console::own_console(&mut command);
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
         let (mut input, mut log) = (child.stdin.take().unwrap(), BufReader::new(child.stderr.take().unwrap()));
         input.write_all(message.as_bytes()).unwrap();
         assert!(log.by_ref().lines().any(|line| line.unwrap().starts_with(ready)));
+        #[cfg(windows)]
+        console::press_ctrl_c(&child);
+        #[cfg(unix)]
         assert!(Command::new("sh").args(["-c", &format!("kill {signal} {}", child.id())]).status().unwrap().success());
         let rest = std::io::read_to_string(log).unwrap();
         assert!(child.wait().unwrap().code() == Some(code) && !rest.contains("error"), "{arguments}: {rest}");
@@ -325,17 +332,35 @@ fn a_chat_reads_utf_16_as_a_file_is_read() {
 }
 
 #[test]
-#[cfg(unix)]
 fn a_tilde_is_the_home_folder_in_every_path() {
     let [home, folder] = [(); 2].map(|()| tempfile::tempdir().unwrap());
     std::fs::write(home.path().join("prompt"), "some words ".repeat(20)).unwrap();
     std::fs::write(home.path().join("c.toml"), "expert_profile = '~/usage'").unwrap();
     let run = "run -m ~/a.gguf --file=~/prompt --park-dir=~/park --config=~/c.toml -n 1";
     for arguments in ["import synth:qwen35moe-small:q8_0 --output=~/a.gguf", run] {
-        let done = finish(command(folder.path(), arguments).env("HOME", home.path()), "");
+        let homes = ["HOME", "USERPROFILE"].map(|name| (name, home.path()));
+        let done = finish(command(folder.path(), arguments).envs(homes), "");
         assert_eq!(done.code, Some(0), "{}", done.log);
     }
     assert!(home.path().join("park").is_dir() && home.path().join("usage").is_file());
+    assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn a_whole_path_with_spaces_works_in_options_and_in_a_config_file() {
+    let [home, folder] = [(); 2].map(|()| tempfile::Builder::new().prefix("My Files é").tempdir().unwrap());
+    let [model, prompt, config, park, usage] =
+        ["new a.gguf", "t 1.txt", "c 1.toml", "park 1", "usage 1"].map(|name| home.path().join(name));
+    std::fs::write(&prompt, "some words ".repeat(20)).unwrap();
+    std::fs::write(&config, format!("model = '{}'\nexpert_profile = '{}'", model.display(), usage.display())).unwrap();
+    let [mut import, mut run] =
+        ["import synth:qwen35moe-small:q8_0 -o", "run -n 1"].map(|arguments| command(folder.path(), arguments));
+    run.arg("--file").arg(&prompt).arg("--config").arg(&config).arg(format!("--park-dir={}", park.display()));
+    for command in [import.arg(&model), &mut run] {
+        let done = finish(command, "");
+        assert_eq!(done.code, Some(0), "{}", done.log);
+    }
+    assert!(park.is_dir() && usage.is_file());
     assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 0);
 }
 

@@ -35,6 +35,8 @@ pub fn postpone() -> MutexGuard<'static, String> {
     let farewell = FAREWELL.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some((signal, _)) = SIGNALS.iter().find(|(_, has_come)| has_come.load(Ordering::SeqCst)) {
         note!("\n{farewell}");
+        // On Windows this would exit with 3, as an abort does.
+        #[cfg(unix)]
         signal_hook::low_level::emulate_default_handler(*signal).ok();
         std::process::exit(128 + signal);
     }

@@ -1,5 +1,10 @@
 //! `strata-bench`, driven as a user would. No test depends on how long anything takes.
 
+#[cfg(windows)]
+#[path = "../console/mod.rs"]
+mod console;
+#[cfg(windows)]
+mod ctrl_c;
 mod folders;
 mod formats;
 #[cfg(unix)]
@@ -8,6 +13,7 @@ mod gate;
 mod interruptions;
 mod manifests;
 mod oracles;
+mod paths;
 mod peers;
 mod quality;
 mod runs;

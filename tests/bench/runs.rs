@@ -163,7 +163,7 @@ fn each_kind_of_workload_counts_what_it_reads() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", windows))]
 fn prompts_of_varied_length_show_whether_memory_grows() {
     let gate = "[[gate]]\nmetric = 'rss_growth_mib'\nmax = 8";
     let bench = Bench::with(&format!("repeats = 8\nsamples_per_load = 8{TINY}min_prompt_tokens = 2\n{gate}"));

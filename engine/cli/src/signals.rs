@@ -1,4 +1,4 @@
-//! Ctrl-C and SIGTERM.
+//! Ctrl-C and SIGTERM. On Windows, Ctrl-Break and the closing of the console stand for SIGTERM.
 
 use std::io;
 use std::task::{Context, Poll};
@@ -9,7 +9,6 @@ pub(crate) enum Signal {
     #[error("interrupted")]
     Interrupt,
     #[error("terminated")]
-    #[cfg_attr(not(unix), expect(dead_code))]
     Terminate,
 }
 
@@ -47,6 +46,12 @@ fn listen() -> io::Result<impl FnMut(&mut Context) -> Poll<Signal>> {
 
 #[cfg(windows)]
 fn listen() -> io::Result<impl FnMut(&mut Context) -> Poll<Signal>> {
-    let mut interrupt = tokio::signal::windows::ctrl_c()?;
-    Ok(move |context: &mut Context| interrupt.poll_recv(context).map(|_| Signal::Interrupt))
+    use tokio::signal::windows::{ctrl_break, ctrl_c, ctrl_close};
+    let (mut interrupt, mut stop, mut close) = (ctrl_c()?, ctrl_break()?, ctrl_close()?);
+    Ok(move |context: &mut Context| {
+        if stop.poll_recv(context).is_ready() || close.poll_recv(context).is_ready() {
+            return Poll::Ready(Signal::Terminate);
+        }
+        interrupt.poll_recv(context).map(|_| Signal::Interrupt)
+    })
 }

@@ -49,7 +49,9 @@ pub(crate) fn get_or_make(root: &Path, name: &str, make: impl FnOnce(&Path) -> R
 /// Waits for a lock, which the system frees when the file is dropped or the process dies.
 pub(crate) fn lock(path: &Path) -> Result<File> {
     create_parent(path)?;
-    let file = File::options().append(true).create(true).open(path).map_err(Error::io("create", path))?;
+    // Windows does not lock a file that is open only for appending.
+    let file =
+        File::options().write(true).create(true).truncate(false).open(path).map_err(Error::io("create", path))?;
     match file.try_lock() {
         Ok(()) => {}
         Err(TryLockError::WouldBlock) => {

@@ -112,17 +112,17 @@ pub fn filter(only: &[String], views: &[Table]) -> Result<Selector, BadInput> {
         }
     };
     for item in only {
-        let pairs: Option<Vec<_>> = item.split_whitespace().map(|pair| pair.split_once('=')).collect();
-        let Some(pairs) = pairs else {
+        let is_an_arm = views.iter().any(|view| view.get("arm").is_some_and(|name| name == item));
+        let Some(pairs) = pairs(item, !is_an_arm) else {
             add("arm".to_owned(), item.as_str().into());
             continue;
         };
-        for (key, text) in pairs.into_iter().map(|(key, text)| (key_name(key), text)) {
+        for (key, text) in pairs {
             let picks_an_arm = |value: &Value| {
                 let selector = Selector(Table::from_iter([(key.clone(), value.clone())]));
                 views.iter().any(|view| selector.matches(view))
             };
-            let mut value = commas::value(&format!("--only {key}"), text, picks_an_arm).map_err(BadInput)?;
+            let mut value = commas::value(&format!("--only {key}"), &text, picks_an_arm).map_err(BadInput)?;
             add(key.clone(), value.clone());
             // A path may have come from the manifest as it is typed here, or from the command line.
             anchor(&key, &mut value);
@@ -130,4 +130,18 @@ pub fn filter(only: &[String], views: &[Table]) -> Result<Selector, BadInput> {
         }
     }
     Ok(Selector(table))
+}
+
+/// The words of `text` as KEY=VALUE, if they all are. With `spaced_paths`, a word without a key continues a path.
+fn pairs(text: &str, spaced_paths: bool) -> Option<Vec<(String, String)>> {
+    let mut pairs: Vec<(String, String)> = Vec::new();
+    for word in text.split_inclusive(char::is_whitespace) {
+        match (word.split_once('='), pairs.last_mut()) {
+            (Some((key, value)), _) => pairs.push((key_name(key), value.into())),
+            (None, Some((key, value))) if spaced_paths && is_path(key, value.trim()) => *value += word,
+            _ if word.trim().is_empty() => {}
+            _ => return None,
+        }
+    }
+    Some(pairs)
 }

@@ -1,7 +1,7 @@
 //! A manifest's text as a tree of values, read as people type them, with errors that name the line.
 
 use crate::error::BadInput;
-use crate::table::Table;
+use crate::table::{Table, is_path};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use std::collections::HashMap;
@@ -24,7 +24,8 @@ impl Source {
         let root = DeTable::parse(text).map_err(|error| {
             let line = error.span().map_or(1, |span| source.line_of(span.start));
             let written = text.lines().nth(line - 1).unwrap_or_default().trim();
-            BadInput(format!("{file}, line {line}: this is not TOML: {}\n    {written}", error.message()))
+            let advice = if written.contains('\\') { "\nPut a path with backslashes in single quotes." } else { "" };
+            BadInput(format!("{file}, line {line}: this is not TOML: {}\n    {written}{advice}", error.message()))
         })?;
         let table = source.table("", root.get_ref())?;
         Ok((source, table))
@@ -48,6 +49,12 @@ impl Source {
 
     fn value(&mut self, path: &str, value: &DeValue) -> Result<Value, BadInput> {
         let scalar = match value {
+            DeValue::String(text)
+                if text.contains(char::is_control) && path.split('.').any(|key| is_path(key, text)) =>
+            {
+                let problem = format!("in {text:?} a backslash began an escape; put the path in single quotes");
+                return Err(self.error(path, problem));
+            }
             DeValue::String(string) => Some(string.as_ref().into()),
             DeValue::Boolean(boolean) => Some((*boolean).into()),
             DeValue::Datetime(date) => Some(date.to_string().into()),

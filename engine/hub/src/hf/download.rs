@@ -36,11 +36,10 @@ pub(super) fn fetch(client: &Client, url: &str, name: &str, blob: &Blob, path: &
         }
         let found = hex::encode(partial.hash.clone().finish());
         if found == blob.hash {
-            return partial
-                .file
-                .sync_data()
-                .and_then(|()| fs::rename(&partial.path, path))
-                .map_err(Error::io("write", path));
+            let synced = partial.file.sync_data();
+            // On Windows nobody could open the model while it is open for writing.
+            drop(partial.file);
+            return synced.and_then(|()| fs::rename(&partial.path, path)).map_err(Error::io("write", path));
         }
         // What an earlier run left may be the damaged part, so it is worth one more try without it.
         if !std::mem::take(&mut was_resumed) {
