@@ -17,9 +17,7 @@ static FAREWELL: Mutex<String> = Mutex::new(String::new());
 /// From now on a signal prints `farewell`, and then ends the process as it would have. Children end with the process.
 pub fn watch(farewell: String) -> std::io::Result<()> {
     *postpone() = farewell;
-    for (signal, has_come) in &*SIGNALS {
-        signal_hook::flag::register(*signal, Arc::clone(has_come))?;
-    }
+    listen()?;
     std::thread::spawn(|| {
         loop {
             std::thread::sleep(Duration::from_millis(100));
@@ -27,6 +25,29 @@ pub fn watch(farewell: String) -> std::io::Result<()> {
         }
     });
     Ok(())
+}
+
+#[cfg(not(windows))]
+fn listen() -> std::io::Result<()> {
+    SIGNALS
+        .iter()
+        .try_for_each(|(signal, has_come)| signal_hook::flag::register(*signal, Arc::clone(has_come)).map(drop))
+}
+
+/// Takes Ctrl-C from the console itself. `signal_hook` would go through the C library, where it crashes under Wine.
+#[cfg(windows)]
+fn listen() -> std::io::Result<()> {
+    use windows_sys::Win32::System::Console::{CTRL_C_EVENT, SetConsoleCtrlHandler};
+    extern "system" fn handle(event: u32) -> i32 {
+        let ([(_, interrupted), _], is_ours) = (&*SIGNALS, event == CTRL_C_EVENT);
+        interrupted.fetch_or(is_ours, Ordering::SeqCst);
+        is_ours.into()
+    }
+    // SAFETY: the handler runs on a thread of its own, and only sets a flag.
+    match unsafe { SetConsoleCtrlHandler(Some(handle), 1) } {
+        0 => Err(std::io::Error::last_os_error()),
+        _ => Ok(()),
+    }
 }
 
 /// Ends the process if a signal has come, and otherwise keeps it alive for as long as the guard. A terminal sends
