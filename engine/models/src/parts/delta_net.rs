@@ -22,10 +22,11 @@ pub(crate) fn sublayer(b: &mut Builder, block: Block, io: Io, gate: Gate, groupe
     let (head, taps) = (source.expect("ssm.state_size", DELTA_HEAD)?, source.expect("ssm.conv_kernel", DELTA_TAPS)?);
     let (heads, inner) = (spec.value_heads, source.expect("ssm.inner_size", spec.value_heads * head)?);
     let channels = 2 * spec.key_heads * head + inner;
+    let tiled = source.get("ssm.v_head_reordered", Metadata::optional_bool)?.unwrap_or(!grouped);
+    let rule = format_args!("{}: only llama.cpp's order of heads is implemented", !grouped);
+    source.require("ssm.v_head_reordered", tiled, tiled != grouped, rule)?;
     let inputs = || block.matrices("attn_qkv_gate", b.width, [("attn_qkv", channels), ("attn_gate", inner)]);
     let (order, [qkv, z, beta, alpha]) = if !grouped {
-        let tiled = source.get("ssm.v_head_reordered", Metadata::optional_bool)?.unwrap_or(true);
-        source.require("ssm.v_head_reordered", tiled, tiled, "true: only llama.cpp's order of heads is implemented")?;
         let [qkv, z] = inputs()?;
         let [beta, alpha] = block.matrices("ssm_beta_alpha", b.width, [("ssm_beta", heads), ("ssm_alpha", heads)])?;
         (HeadOrder::Tiled, b.project(io.input, [qkv, z, beta, alpha]))

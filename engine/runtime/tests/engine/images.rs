@@ -186,7 +186,8 @@ fn reuse_and_parking_tell_images_apart_in_every_format() {
         drop(engine);
 
         let engine = open(&model, changes);
-        assert_eq!(ask(&engine, with_boundary(1)), (97, first.clone()), "{family} {kv}, from disk");
+        // The repeat left a checkpoint before its last token.
+        assert_eq!(ask(&engine, with_boundary(1)), (168, first.clone()), "{family} {kv}, from disk");
         let mut uncached = illustrated(2);
         uncached.cache_prompt = false;
         assert_eq!(ask(&engine, uncached).1, second);
