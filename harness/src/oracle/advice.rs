@@ -67,7 +67,7 @@ fn command(experiment: &Experiment, check: &Check, root: &Path) -> Option<String
 
 /// One word for a POSIX shell, or on Windows for PowerShell.
 fn quoted(word: &str) -> String {
-    if word.chars().all(|c| c.is_ascii_alphanumeric() || "-_=:/.%".contains(c)) {
+    if word.chars().all(|c| c.is_ascii_alphanumeric() || "-_=:/.%".contains(c) || c == std::path::MAIN_SEPARATOR) {
         return word.to_owned();
     }
     format!("'{}'", word.replace('\'', if cfg!(windows) { "''" } else { r"'\''" }))

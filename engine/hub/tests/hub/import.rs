@@ -251,6 +251,8 @@ fn a_folder_that_is_renamed_or_touched_is_imported_once() {
     fs::rename(first, &second).unwrap();
     let weights = fs::File::options().write(true).open(second.join("model-0.safetensors")).unwrap();
     weights.set_modified(std::time::UNIX_EPOCH).unwrap();
+    // Windows lets nobody map a model that is open for writing.
+    drop(weights);
     assert_eq!(hub(dir.path()).resolve(text(&second)).unwrap(), imported);
     assert_eq!(fs::read_dir(imported.parent().unwrap()).unwrap().count(), 1);
 }
