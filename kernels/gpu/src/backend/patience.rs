@@ -17,6 +17,9 @@ const CROWDED: Duration = Duration::from_millis(500);
 /// The share of a step that is slept through.
 const NAP: f64 = 0.85;
 
+/// How much later than asked a sleep may end.
+const LATENESS: Duration = Duration::from_millis(if cfg!(windows) { 1 } else { 0 });
+
 #[derive(Default)]
 pub struct Waiter {
     /// How long each kind of step took last.
@@ -29,7 +32,8 @@ impl Waiter {
     /// `step` is the stage and the number of rows.
     pub fn wait(&mut self, queue: &dyn Queue, step: (usize, usize)) -> Result<()> {
         let start = Instant::now();
-        let nap = self.times.get(&step).filter(|_| self.naps(start)).map(|time| time.mul_f64(NAP));
+        let nap =
+            self.times.get(&step).filter(|_| self.naps(start)).and_then(|time| time.mul_f64(NAP).checked_sub(LATENESS));
         nap.into_iter().for_each(std::thread::sleep);
         // A step that is over by now may have been shorter than the nap.
         let (mut before, mut time) = (Instant::now(), nap.unwrap_or_default());
