@@ -10,8 +10,10 @@ use strata_gpu::StepForm;
 use strata_models::Model;
 use strata_ops::{Backend, Program};
 
-fn device(gpu: &Found) -> Result<&Arc<dyn strata_gpu::Device>> {
-    gpu.as_ref().map_err(|why| Error::Refused(why.clone()))
+fn device<'a>(found: &'a Found, layout: &Layout) -> Result<&'a Arc<dyn strata_gpu::Device>> {
+    let name = layout.plan.device;
+    let mut named = found.iter().filter(|(own, _)| (own.kind(), own.index()) == (name.kind(), name.index()));
+    named.find_map(|(_, gpu)| gpu.as_ref().ok()).ok_or_else(|| Error::Refused(format!("{name} was not found")))
 }
 
 pub(crate) fn open(program: &Program, layout: &Layout, options: &Options, gpu: &Found) -> Result<Box<dyn Backend>> {
@@ -42,7 +44,7 @@ pub(crate) fn open(program: &Program, layout: &Layout, options: &Options, gpu: &
                 isa,
                 expert_profile,
             };
-            strata_gpu::open(device(gpu)?, program, &layout.limits, &options)?
+            strata_gpu::open(device(gpu, layout)?, program, &layout.limits, &options)?
         }
     })
 }
@@ -58,7 +60,7 @@ pub(crate) fn open_encoder(model: &Model, layout: &Layout, gpu: &Found) -> Resul
         }
         Target::Gpu { .. } => {
             let options = strata_gpu::Options::resident(encoder.arena_bytes, threads, isa);
-            strata_gpu::open(device(gpu)?, program, limits, &options)?
+            strata_gpu::open(device(gpu, layout)?, program, limits, &options)?
         }
     };
     Ok(Some(Encoder::new(vision.clone(), backend)))

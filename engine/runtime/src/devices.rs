@@ -1,21 +1,36 @@
-//! Finding a GPU. This is the one place that knows which drivers there are.
+//! Finding GPUs. This is the one place that knows which drivers there are.
 
 use crate::Device;
 use std::sync::Arc;
-use strata_cuda::KernelCache;
+pub(crate) use strata_cuda::KernelCache;
 
-/// A GPU, or why there is none to use.
-pub(crate) type Found = Result<Arc<dyn strata_gpu::Device>, String>;
+/// A GPU, or why it cannot be used.
+pub(crate) type Opened = Result<Arc<dyn strata_gpu::Device>, String>;
 
-/// The GPU that `--device` allows. It takes nothing on the card.
+/// The GPUs that were looked for, each under the name that `--device` has for it.
+pub(crate) type Found = Vec<(Device, Opened)>;
+
+/// The GPUs that `--device` names, each once. It takes nothing on the cards.
 pub(crate) fn find(device: Device) -> Found {
     match device {
-        Device::Cpu => Err("--device is cpu".into()),
-        Device::Auto | Device::Cuda => strata_cuda::open(0, KernelCache::On),
+        Device::Cpu => Vec::new(),
+        Device::Auto => all(),
+        named => vec![(named, open(named, KernelCache::On))],
     }
 }
 
-/// As [`find`] by default, but every kernel is compiled anew.
-pub(crate) fn find_uncached() -> Found {
-    strata_cuda::open(0, KernelCache::Off)
+/// What `auto` chooses among: each card once, under the driver that suits it best, and the best card first. A card that
+/// cannot be used is listed with the reason. With no card at all, the one entry says why.
+fn all() -> Found {
+    let numbered = (0..=u8::MAX).map(Device::CudaAt).map(|device| (device, open(device, KernelCache::On)));
+    numbered.take_while(|(device, gpu)| device.index() == 0 || gpu.is_ok()).collect()
+}
+
+/// One GPU.
+pub(crate) fn open(device: Device, cache: KernelCache) -> Opened {
+    match device.kind() {
+        Device::Cuda => strata_cuda::open(device.index(), cache),
+        Device::Vulkan => Err("this build has no Vulkan backend".into()),
+        _ => Err(format!("{device} is no GPU")),
+    }
 }

@@ -83,8 +83,10 @@ impl Engine {
 
     pub(crate) fn open_on(options: &Options, gpu: Found) -> Result<Self> {
         let machine = Machine::with(&gpu);
-        if let (crate::Device::Cuda, Err(why)) = (options.device, &machine.gpu) {
-            refuse!("--device cuda cannot be used: {why}");
+        if let Some((name, Err(why))) = machine.gpus.iter().find(|(_, gpu)| gpu.is_err())
+            && options.device != crate::Device::Auto
+        {
+            refuse!("--device {name} cannot be used: {why}");
         }
         // What cannot run is refused before a download that may take hours.
         if !Path::new(&options.model).exists() {
@@ -100,7 +102,7 @@ impl Engine {
             // Parked files are named by this, so it must come out the same in every release.
             let (outline, contents) = files.identity()?;
             let stretched = options.rope_scale.map(|scale| format!(" {scale}")).unwrap_or_default();
-            let identity = format!("{outline} {} {} {}{stretched}", plan.device, plan.kv, plan.mtp);
+            let identity = format!("{outline} {} {} {}{stretched}", plan.device.kind(), plan.kv, plan.mtp);
             let limit = options.park_disk_mib.unwrap_or(DEFAULT_PARK_DISK_MIB) * MIB;
             Disk::open(
                 &strata_system::expand_home(folder),

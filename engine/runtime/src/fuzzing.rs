@@ -14,8 +14,8 @@ fn options(path: &Path) -> Options {
 }
 
 fn machine(gpu: Option<Gpu>) -> Machine {
-    let gpu = gpu.ok_or("none is described".into());
-    Machine { cpu: "CPU".into(), cores: 1, available: 16 << 30, room: None, ram_gb: None, gpu }
+    let gpus = vec![(Device::Cuda, gpu.ok_or("none is described".into()))];
+    Machine { cpu: "CPU".into(), cores: 1, available: 16 << 30, room: None, ram_gb: None, gpus }
 }
 
 /// Builds the model in a file, and plans it without a GPU and with one.

@@ -1,8 +1,10 @@
 //! The options of the engine.
 
+mod device;
 mod values;
 
-pub use self::values::{Auto, Count, DecodeStep, Device, ExpertCache, Mtp, Percent, PleIo};
+pub use self::device::Device;
+pub use self::values::{Auto, Count, DecodeStep, ExpertCache, Mtp, Percent, PleIo};
 use crate::error::refuse;
 use crate::{KvFormat, Result};
 use serde::{Deserialize, Serialize};
@@ -33,7 +35,7 @@ pub struct Options {
     #[arg(long, value_name = "N", help_heading = "Model")]
     pub image_max_tokens: Option<usize>,
     /// Where the model runs
-    #[arg(long, value_name = "auto|cpu|cuda", default_value_t, help_heading = "Model")]
+    #[arg(long, value_name = "auto|cpu|cuda[:N]|vulkan[:N]", default_value_t, help_heading = "Model")]
     pub device: Device,
     /// Threads that compute on the CPU; by default one for each core
     #[arg(long, value_name = "N", help_heading = "Model")]

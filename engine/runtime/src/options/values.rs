@@ -1,25 +1,12 @@
 //! The values of options, read as people type them.
 
+use super::Device;
 use serde::de::{Error, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::fmt::{self, Display, Formatter};
 use std::path::PathBuf;
 use std::str::FromStr;
 use strum::VariantArray;
-
-/// Where the model runs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, VariantArray)]
-#[strum(serialize_all = "lowercase")]
-#[non_exhaustive]
-pub enum Device {
-    /// An NVIDIA GPU if there is one, else the CPU.
-    #[default]
-    Auto,
-    /// The CPU alone.
-    Cpu,
-    /// An NVIDIA GPU, with the CPU's help for experts that it does not hold.
-    Cuda,
-}
 
 /// A number of things: `4096`, `32K` (32,768), `1M` or `262,144`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -109,15 +96,6 @@ impl From<usize> for Auto<Count> {
 /// The value of this name, in either case.
 fn named<T: VariantArray + Display + Copy>(text: &str) -> Option<T> {
     T::VARIANTS.iter().copied().find(|value| text.trim().eq_ignore_ascii_case(&value.to_string()))
-}
-
-impl FromStr for Device {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let found = named(text).or(text.trim().eq_ignore_ascii_case("gpu").then_some(Self::Cuda));
-        found.ok_or_else(|| format!("unknown device `{text}`; the devices are auto, cpu and cuda"))
-    }
 }
 
 impl FromStr for Count {

@@ -1,7 +1,7 @@
 //! What the machine has.
 
 use super::mib;
-use crate::devices::{self, Found};
+use crate::devices::{self, Found, KernelCache};
 use crate::{Device, Result};
 use std::fmt::{self, Display, Formatter};
 use strata_cpu::Isa;
@@ -22,8 +22,8 @@ pub struct Machine {
     pub(crate) room: Option<usize>,
     /// The `RAM_GB` variable.
     pub(crate) ram_gb: Option<String>,
-    /// The GPU, or why there is none.
-    pub(crate) gpu: std::result::Result<Gpu, String>,
+    /// The GPUs that were looked for, or why each cannot be used.
+    pub(crate) gpus: Vec<(Device, std::result::Result<Gpu, String>)>,
 }
 
 impl Machine {
@@ -32,14 +32,26 @@ impl Machine {
         Self::with(&devices::find(Device::Auto))
     }
 
-    /// Compiles a kernel for its GPU, runs it, and checks the results. It gives `None` if there is no GPU.
+    /// Compiles a kernel for each GPU, runs it, and checks the results. It gives `None` if there is no GPU.
     pub fn test_gpu(&self) -> Option<Result<()>> {
-        let device = self.gpu.as_ref().ok().and_then(|_| devices::find_uncached().ok())?;
-        Some(strata_gpu::self_test(&device).map_err(Into::into))
+        let opened = self.usable().filter_map(|(name, _)| devices::open(name, KernelCache::Off).ok());
+        opened.map(|device| strata_gpu::self_test(&device).map_err(Into::into)).reduce(Result::and)
     }
 
-    /// This machine, with this GPU.
-    pub(crate) fn with(gpu: &Found) -> Self {
+    /// The GPUs that can be used, the best first.
+    pub(crate) fn usable(&self) -> impl Iterator<Item = (Device, &Gpu)> {
+        self.gpus.iter().filter_map(|(name, gpu)| Some((*name, gpu.as_ref().ok()?)))
+    }
+
+    /// Why no GPU is used.
+    pub(crate) fn why_no_gpu(&self) -> String {
+        let reasons: Vec<_> = self.gpus.iter().filter_map(|(_, gpu)| gpu.clone().err()).collect();
+        if reasons.is_empty() { "--device is cpu".into() } else { reasons.join("; ") }
+    }
+
+    /// This machine, with these GPUs.
+    pub(crate) fn with(found: &Found) -> Self {
+        let describe = |(name, gpu): &(Device, devices::Opened)| (*name, gpu.clone().map(|gpu| gpu.gpu().clone()));
         let wanted = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
         let system = System::new_with_specifics(wanted.with_cpu(CpuRefreshKind::nothing())).ok();
         let cpu = system.as_ref().and_then(|system| system.cpus().first());
@@ -51,7 +63,7 @@ impl Machine {
             available: system.as_ref().map_or(ASSUMED_RAM, |system| system.available_memory() as usize),
             room: strata_system::memory_room(),
             ram_gb: std::env::var_os("RAM_GB").map(|value| value.to_string_lossy().into()),
-            gpu: gpu.as_ref().map(|device| device.gpu().clone()).map_err(String::clone),
+            gpus: found.iter().map(describe).collect(),
         }
     }
 }
@@ -64,13 +76,17 @@ impl Display for Machine {
         let room = self.room.filter(|&room| room < self.available);
         room.iter().try_for_each(|&room| write!(f, ", {:.0} within {MEMORY_LIMIT}", mib(room)))?;
         self.ram_gb.iter().try_for_each(|value| write!(f, ", RAM_GB={value}"))?;
-        match &self.gpu {
+        writeln!(f)?;
+        if self.usable().next().is_none() {
+            return writeln!(f, "GPU       none is used, so models run on the CPU: {}", self.why_no_gpu());
+        }
+        self.gpus.iter().try_for_each(|(name, gpu)| match gpu {
             Ok(gpu) => {
                 let [free, total] = [gpu.free_bytes, gpu.total_bytes].map(mib);
-                writeln!(f, "\nGPU       {}, {free:.0} of {total:.0} MiB free", gpu.name)?;
+                writeln!(f, "GPU       {}, {free:.0} of {total:.0} MiB free, as {name}", gpu.name)?;
                 writeln!(f, "kernels   {}", gpu.toolchain)
             }
-            Err(why) => writeln!(f, "\nGPU       none is used, so models run on the CPU: {why}"),
-        }
+            Err(why) => writeln!(f, "GPU       {name} is not used: {why}"),
+        })
     }
 }

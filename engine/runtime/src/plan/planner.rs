@@ -90,7 +90,7 @@ impl Layout {
                 .map(|key| format!("the key `{key}` has no effect in this architecture"))
                 .collect(),
         };
-        let gpu = planner.choose_gpu()?;
+        let (device, gpu) = planner.choose_gpu()?;
         let encoder = model.vision.as_ref().map(|it| EncoderLayout::new(it, gpu.as_ref(), planner.threads, sequences));
         if let Some(encoder) = &encoder {
             (planner.encoder.vram_bytes, planner.encoder.ram_bytes) = (encoder.vram_bytes, encoder.ram_bytes);
@@ -120,7 +120,7 @@ impl Layout {
         let plan = Plan {
             format: "strata-plan/1",
             architecture: model.architecture.clone(),
-            device: if gpu.is_some() { Device::Cuda } else { Device::Cpu },
+            device,
             device_name: gpu.map_or_else(|| machine.cpu.clone(), |gpu| gpu.name),
             threads: planner.threads,
             parallel: sequences,
@@ -149,23 +149,25 @@ impl Layout {
 }
 
 impl Planner<'_> {
-    fn choose_gpu(&mut self) -> Result<Option<Gpu>> {
-        match (self.options.device, &self.machine.gpu, self.options.vram_budget_mib) {
-            (Device::Cpu, ..) => Ok(None),
-            (Device::Cuda, Ok(gpu), _) => Ok(Some(gpu.clone())),
-            (Device::Auto, Ok(gpu), _) => {
-                self.notes.push(format!("the device is cuda, as {} is there", gpu.name));
-                Ok(Some(gpu.clone()))
+    fn choose_gpu(&mut self) -> Result<(Device, Option<Gpu>)> {
+        let why = self.machine.why_no_gpu();
+        match (self.options.device, self.machine.usable().next(), self.options.vram_budget_mib) {
+            (Device::Cpu, ..) => Ok((Device::Cpu, None)),
+            (Device::Auto, Some((name, gpu)), _) => {
+                let name = if name.index() == 0 { name.kind() } else { name };
+                self.notes.push(format!("the device is {name}, as {} is there", gpu.name));
+                Ok((name, Some(gpu.clone())))
             }
-            (Device::Auto, Err(why), _) => {
+            (Device::Auto, None, _) => {
                 self.notes.push(format!("the device is cpu: {why}"));
-                Ok(None)
+                Ok((Device::Cpu, None))
             }
-            (Device::Cuda, Err(why), Some(budget)) => {
+            (name, Some((_, gpu)), _) => Ok((name, Some(gpu.clone()))),
+            (name, None, Some(budget)) => {
                 self.warnings.push(format!("this plan assumes a GPU of {budget} MiB, and cannot run here: {why}"));
-                Ok(Some(Gpu::assumed(budget * super::MIB)))
+                Ok((name, Some(Gpu::assumed(budget * super::MIB))))
             }
-            (Device::Cuda, Err(why), None) => refuse!("--device cuda cannot be used: {why}"),
+            (name, None, None) => refuse!("--device {name} cannot be used: {why}"),
         }
     }
 

@@ -168,7 +168,7 @@ impl Planner<'_> {
             options.decode_step.given().map(|form| format!("--decode-step {form}")),
         ];
         if let Some(option) = asked.into_iter().flatten().next() {
-            let why = self.machine.gpu.as_ref().err().map_or("--device is cpu", String::as_str);
+            let why = self.machine.why_no_gpu();
             refuse!("{option} needs a GPU, and none is used: {why}");
         }
         Ok(())

@@ -10,7 +10,7 @@ impl Plan {
         let Self { architecture, device, device_name, threads, max_context, kv, experts, .. } = self;
         let mut line = format!("{architecture} on {device} ({device_name}, {threads} threads), ");
         line += &format!("context {max_context} in {kv} ({:.0} MiB), ", self.kv_mib);
-        let on_gpu = |text: String| if *device == Device::Cuda { text } else { String::new() };
+        let on_gpu = |text: String| if *device != Device::Cpu { text } else { String::new() };
         if *experts > 0 {
             let vram = on_gpu(format!("{} in VRAM and ", self.vram_expert_slots));
             line += &format!("{experts} experts: {vram}{} in RAM, ", self.ram_expert_slots);

@@ -17,7 +17,14 @@ static LARGE: LazyLock<Model> = LazyLock::new(|| model("synth:qwen3.6-35b", With
 
 fn machine(vram_gib: Option<usize>, ram_gib: usize) -> Machine {
     let gpu = vram_gib.map(|gib| Gpu::assumed(gib * GIB)).ok_or("there is an AMD GPU, and no NVIDIA one".into());
-    Machine { cpu: "CPU".into(), cores: 8, available: ram_gib * GIB, room: None, ram_gb: None, gpu }
+    Machine {
+        cpu: "CPU".into(),
+        cores: 8,
+        available: ram_gib * GIB,
+        room: None,
+        ram_gb: None,
+        gpus: vec![(Device::Cuda, gpu)],
+    }
 }
 
 fn plan_of(model: &Model, machine: &Machine, options: Value) -> Result<Plan> {

@@ -9,7 +9,7 @@ fn open(device: &Arc<TestDevice>, step: Auto<DecodeStep>) -> crate::Result<Engin
     let mut options = super::options("synth:qwen35moe-small:q8_0");
     (options.max_context, options.decode_step) = (256.into(), step);
     options.expert_cache = ExpertCache::Slots(20).into();
-    Engine::open_on(&options, Ok(device.clone()))
+    Engine::open_on(&options, vec![(crate::Device::Cuda, Ok(device.clone()))])
 }
 
 /// Each token, with the hash of its logits.
