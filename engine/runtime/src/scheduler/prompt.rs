@@ -32,7 +32,8 @@ impl Scheduler {
         }
         let (task, limits) = (&mut active.task, &self.layout.limits);
         // A whole span would hold up the answers of the others for seconds.
-        let rows = if self.active.iter().all(Active::is_reading) { limits.span } else { limits.chunk };
+        let rows =
+            if self.active.iter().all(Active::is_reading) { self.layout.overlap.turn_rows() } else { limits.chunk };
         // A row that is scored costs a pass through the head, and a request can be cancelled only between batches.
         let rows = if task.request.prompt_logprobs.is_some() { limits.chunk } else { rows };
         let rows = self.encoder.as_ref().map_or(rows, |encoder| rows.min(task.images.reach(active.held, encoder)));
@@ -41,7 +42,10 @@ impl Scheduler {
         if let Some(encoder) = &mut self.encoder {
             task.images.prepare(&range, encoder)?;
         }
-        self.run_rows(BatchKind::Prompt, active.slot, &task.request.tokens, &task.images, range.clone())?;
+        // The head reaches only the rows of the last batch.
+        let is_scored = task.request.prompt_logprobs.is_some();
+        let batches = if is_scored { vec![range.clone()] } else { self.layout.overlap.batches(range.clone()) };
+        self.run_batches(active.slot, &task.request.tokens, &task.images, &batches)?;
         task.images.release(range.end);
         (active.held, active.prompt) = (range.end, range.end);
         self.shared.stats().prompt_tokens += range.len() as u64;
@@ -62,7 +66,7 @@ impl Scheduler {
                 task.outcome = Some(Ok(Finish::Length));
             }
         } else {
-            let row = range.len() - 1;
+            let row = batches[batches.len() - 1].len() - 1;
             let choice = self.head(row..row + 1)?[0];
             let ends = Ends { tokens: &self.end_tokens, context: self.layout.limits.context };
             let token = task.advance(&mut *self.backend, row, choice, ends);
@@ -71,14 +75,8 @@ impl Scheduler {
         Ok(())
     }
 
-    fn run_rows(
-        &mut self,
-        kind: BatchKind,
-        slot: usize,
-        tokens: &[Token],
-        images: &Images,
-        range: Range<usize>,
-    ) -> Result<()> {
+    fn run_rows(&mut self, kind: BatchKind, slot: usize, tokens: &[Token], range: Range<usize>) -> Result<()> {
+        let images = &Images::default();
         let segment = Segment { slot, position: range.start, rows: range.len(), tentative: 0 };
         self.run_pass(self.model.passes.main, kind, &[Piece { segment, tokens, images }], &tokens[range])
     }
@@ -103,7 +101,7 @@ impl Scheduler {
                 } else {
                     (BatchKind::Decode, start + 1)
                 };
-                self.run_rows(kind, slot, tokens, &Images::default(), start..end)?;
+                self.run_rows(kind, slot, tokens, start..end)?;
                 for from in (first.max(start)..end).step_by(head_rows) {
                     let choices = self.head(from - start..end.min(from + head_rows) - start)?;
                     for (position, choice) in (from..).zip(choices) {
