@@ -1,24 +1,21 @@
 //! Gated feed-forward networks, each spread over all threads.
 //!
 //! One run of the pool holds both halves. The first tasks make groups of 32 hidden values and quantize them. The later
-//! ones multiply tiles of `down`, as soon as their own network's hidden values are whole. A task's weights are as long
-//! a run of memory as the threads allow, since a core takes microseconds to bring a stream up to speed.
+//! ones multiply tiles of `down`, as soon as their own network's hidden values are whole. Each half is one [`Deal`].
 
 use crate::Cores;
+use crate::deal::{Deal, Turn};
 use crate::math::{activate, lines_mut};
 use crate::memory::Parts;
 use crate::pool::wait_until;
 use crate::prefetch::{CACHE_LINE, Lookahead, prefetch_far};
-use crate::product::{Group, Input, MAX_ROWS, Rows, Shape, Sums, Tiled, product, quantize, streams};
+use crate::product::{Group, Input, MAX_ROWS, Rows, STREAMS, Shape, Streams, Sums, Tiled, product, quantize};
 use crate::simd::{Floats, Simd, WIDTH, with_simd};
 use std::ops::Range;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::atomic::Ordering::{Acquire, Release};
 use strata_ops::Activation;
 use strata_ops::exact::GROUP;
-
-/// The most weights in a task, counted once for each row.
-const TASK_BYTES: usize = 1 << 20;
 
 /// The bytes of each stream that a waiting task asks for between two looks at what it waits for.
 const WAITING_STEP: usize = 1024;
@@ -48,30 +45,13 @@ struct Unit {
     groups_made: AtomicUsize,
 }
 
-/// An even split among tasks of some units, which have `each` items.
-struct Share {
-    units: usize,
-    each: usize,
-    tasks: usize,
-}
+/// Raises a flag if its task panics, so that none is left waiting for that task's groups.
+struct Alarm<'a>(&'a AtomicBool);
 
-impl Share {
-    /// A task's units, and its items of each.
-    fn of(&self, task: usize) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
-        let each = self.each;
-        let [start, end] = [task, task + 1].map(|task| task * self.units * each / self.tasks);
-        (start / each..end.div_ceil(each))
-            .map(move |unit| (unit, start.saturating_sub(unit * each)..each.min(end - unit * each)))
-    }
-}
-
-/// Counts a task's groups as made when dropped, so that a task that panics leaves none waiting.
-struct Made<'a, I: Iterator<Item = (usize, Range<usize>)>>(I, &'a [Unit]);
-
-impl<I: Iterator<Item = (usize, Range<usize>)>> Drop for Made<'_, I> {
+impl Drop for Alarm<'_> {
     fn drop(&mut self) {
-        for (unit, groups) in &mut self.0 {
-            self.1[unit].groups_made.fetch_add(groups.len(), Release);
+        if std::thread::panicking() {
+            self.0.store(true, Release);
         }
     }
 }
@@ -85,6 +65,8 @@ pub struct Ffn {
     values: Vec<f32>,
     groups: Vec<Group>,
     taken: Vec<bool>,
+    /// Of the groups of hidden values, and of the steps of `down`.
+    deals: [Deal; 2],
 }
 
 impl Ffn {
@@ -120,25 +102,24 @@ impl Ffn {
             values: Parts::new(&mut self.values),
             groups: Parts::new(&mut self.groups),
             outputs: Parts::new(outputs),
+            streams: Streams::new(0..down.tiles(), STREAMS),
+            failed: AtomicBool::new(false),
         };
-        let (units, groups, threads) = (&self.units, down.columns / GROUP, cores.pool.threads());
-        let share = |each: usize, bytes: usize| {
-            let tasks = (run.rows.len() * bytes).div_ceil(TASK_BYTES).next_multiple_of(threads);
-            Share { units: units.len(), each, tasks: tasks.min(units.len() * each) }
-        };
-        let (hidden, tiles) = (share(groups, shapes[0].bytes() + shapes[1].bytes()), share(down.tiles(), down.bytes()));
-        cores.pool.run(hidden.tasks + tiles.tasks, &|task| match task.checked_sub(hidden.tasks) {
+        let (units, groups, [hidden, steps]) = (&self.units, down.columns / GROUP, &mut self.deals);
+        hidden.reset(units.len() * groups, cores.pool.threads());
+        steps.reset(units.len() * run.streams.steps, cores.pool.threads());
+        cores.pool.run(hidden.hands() + steps.hands(), &|task| match task.checked_sub(hidden.hands()) {
             None => {
-                let _made = Made(hidden.of(task), units);
-                for (unit, groups) in hidden.of(task) {
-                    // SAFETY: a share gives each group to one task, which counts it as made only when it ends.
-                    unsafe { run.make_hidden(&units[unit], network(units[unit].network).weights, groups) };
+                let _alarm = Alarm(&run.failed);
+                for (unit, turn) in hidden.turns(task).map(|turn| turn.split(groups)) {
+                    // SAFETY: a deal gives each group to one task.
+                    unsafe { run.make_group(&units[unit], network(units[unit].network).weights, turn) };
                 }
             }
-            Some(task) => {
-                for (unit, tiles) in tiles.of(task) {
-                    // SAFETY: a share gives each tile to one task.
-                    unsafe { run.project_down(&units[unit], network(units[unit].network).weights[2], tiles) };
+            Some(hand) => {
+                for (unit, turn) in steps.turns(hand).map(|turn| turn.split(run.streams.steps)) {
+                    // SAFETY: a deal gives each step to one task.
+                    unsafe { run.project_down(&units[unit], network(units[unit].network).weights[2], turn) };
                 }
             }
         });
@@ -177,27 +158,21 @@ struct Run<'a> {
     values: Parts<'a, f32>,
     groups: Parts<'a, Group>,
     outputs: Parts<'a, f32>,
+    /// The tiles of `down`.
+    streams: Streams,
+    failed: AtomicBool,
 }
 
 impl Run<'_> {
-    /// # Safety
-    /// Nothing else may use these groups of the unit's hidden values.
-    unsafe fn make_hidden(&self, unit: &Unit, weights: [&[u8]; 3], groups: Range<usize>) {
-        let matrices = [0, 1].map(|matrix| Tiled { shape: self.shapes[matrix], bytes: weights[matrix] });
-        for matrix in matrices {
-            Lookahead::of_this_processor().start(matrix.bytes_of(2 * groups.start..2 * groups.end));
-        }
-        for group in groups.clone() {
-            // SAFETY: the caller has the group alone.
-            unsafe { self.make_group(unit, matrices, group..groups.end) };
-        }
-    }
-
-    /// Makes the first of a task's remaining groups.
+    /// Makes a turn's group of the unit's hidden values, and counts it as made.
     ///
     /// # Safety
-    /// Nothing else may use that group of the unit's hidden values.
-    unsafe fn make_group(&self, unit: &Unit, matrices: [Tiled; 2], groups: Range<usize>) {
+    /// Nothing else may use that group.
+    unsafe fn make_group(&self, unit: &Unit, weights: [&[u8]; 3], Turn { items: groups, starts_run }: Turn) {
+        let matrices = [0, 1].map(|matrix| Tiled { shape: self.shapes[matrix], bytes: weights[matrix] });
+        for matrix in matrices.iter().filter(|_| starts_run) {
+            Lookahead::of_this_processor().start(matrix.bytes_of(2 * groups.start..2 * groups.end));
+        }
         let (isa, down, group, rows) = (self.cores.isa, self.shapes[2], groups.start, &self.rows[unit.rows.clone()]);
         let half = |tile, sums| {
             let tiles = matrices.map(|matrix| matrix.first_of(tile..2 * groups.end));
@@ -222,22 +197,26 @@ impl Run<'_> {
                 }
             }
         });
+        unit.groups_made.fetch_add(1, Release);
     }
 
     /// # Safety
-    /// No other thread may have any of these tiles of the unit, and a group that is counted as made must stay as it is.
-    unsafe fn project_down(&self, unit: &Unit, weights: &[u8], tiles: Range<usize>) {
+    /// No other thread may have this step of the unit, and a group that is counted as made must stay as it is.
+    unsafe fn project_down(&self, unit: &Unit, weights: &[u8], turn: Turn) {
         let down = Tiled { shape: self.shapes[2], bytes: weights };
         let (width, pairs) = (down.shape.columns, &self.rows[unit.rows.clone()]);
         // Tasks start in order, so those awaited are under way. Meanwhile the weights come.
         let ready = || unit.groups_made.load(Acquire) == width / GROUP;
-        let streams = streams(tiles.clone()).map(|tiles| down.bytes_of(tiles));
+        let streams = self.streams.of(&turn).map(|tiles| down.bytes_of(tiles));
         for offset in (0..streams[0].len()).step_by(WAITING_STEP).take_while(|_| !ready()) {
             for stream in streams {
                 prefetch_far(stream.as_ptr().wrapping_add(offset), WAITING_STEP / CACHE_LINE);
             }
         }
-        wait_until(ready);
+        wait_until(|| ready() || self.failed.load(Acquire));
+        if !ready() {
+            return;
+        }
         let (start, len) = (unit.rows.start * width, pairs.len() * width);
         // SAFETY: every task that writes the unit's hidden values has finished.
         let hidden = unsafe {
@@ -247,7 +226,7 @@ impl Run<'_> {
                 Input { values: &[], groups: self.groups.view(start / GROUP, len / GROUP), width }
             }
         };
-        down.products(self.cores.isa, tiles, hidden, Rows::Consecutive(0..pairs.len()), |tile, lines| {
+        down.step(self.cores.isa, &self.streams, &turn, (hidden, Rows::Consecutive(0..pairs.len())), |tile, lines| {
             for (line, &(_, output)) in lines.iter().zip(pairs) {
                 // SAFETY: no other unit has this output row, and the caller has this tile of the unit alone.
                 unsafe { self.outputs.take(output * down.shape.rows + tile * WIDTH, WIDTH) }.copy_from_slice(line);

@@ -9,6 +9,7 @@ mod bandwidth;
 mod buffers;
 mod cache;
 mod cells;
+mod deal;
 mod delta_state;
 mod ffn;
 mod isa;

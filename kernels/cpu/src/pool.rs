@@ -20,7 +20,7 @@ type Job<'a> = &'a (dyn Fn(usize, usize) + Sync);
 /// Keeps a value off the cache lines of its neighbours.
 #[derive(Default)]
 #[repr(align(128))]
-struct Apart<T>(T);
+pub(crate) struct Apart<T>(pub T);
 
 #[derive(Default)]
 struct Shared {

@@ -1,19 +1,20 @@
 //! Products of whole matrices that share an input.
 
 use crate::Cores;
+use crate::deal::{Deal, Turn};
 use crate::math::add_scaled;
 use crate::memory::{Parts, Region};
-use crate::product::{Group, Input, MAX_ROWS, Rows, STREAMS, Tiled, quantize};
+use crate::product::{Group, Input, MAX_ROWS, Rows, STREAMS, Streams, Tiled, quantize};
 use crate::simd::{Line, Simd, WIDTH, with_simd};
 use std::ops::Range;
 use strata_ops::exact::GROUP;
 use strata_ops::{Op, Program, Result};
 
-/// Tasks for each thread. More even out the end of a run, and fewer keep the streams of weights long.
-const TASKS_A_THREAD: usize = 16;
+/// The least weights that are worth another thread.
+const LEAST_BYTES: usize = 16 << 10;
 
-/// The least and the most weights in a task, where tiles allow.
-const TASK_BYTES: (usize, usize) = (16 << 10, 256 << 10);
+/// The least tiles for each thread at which they are read in several streams. With fewer, the shares would be too coarse.
+const STREAMED_TILES: usize = 2 * STREAMS;
 
 /// What becomes of a product, times a factor.
 #[derive(Clone, Copy)]
@@ -40,26 +41,34 @@ impl<'a> Target<'a> {
         Self { groups, ..self }
     }
 
+    /// The tiles of a group, in `count` streams.
+    fn streams(&self, group: usize, count: usize) -> Streams {
+        let each = self.matrix.shape.tiles() / self.groups;
+        Streams::new(group * each..(group + 1) * each, count)
+    }
+
+    /// Takes one step, of those of all groups.
+    ///
     /// # Safety
-    /// No other thread may have any of these tiles with any of these rows.
-    unsafe fn compute(&self, cores: &Cores, tiles: Range<usize>, input: Input, rows: Range<usize>) {
+    /// No other thread may have this step with any of these rows.
+    unsafe fn compute(&self, cores: &Cores, streams: usize, turn: &Turn, input: Input, rows: Range<usize>) {
         let width = self.matrix.shape.rows;
-        let mut take = |tile: usize, lines: &[Line]| {
+        let take = |tile: usize, lines: &[Line]| {
             let (column, len) = (tile * WIDTH, WIDTH.min(width - tile * WIDTH));
             with_simd!(cores.isa, |s| for (row, line) in rows.clone().zip(lines) {
                 // SAFETY: the caller has this tile of this row alone.
                 write(s, self.write, line, unsafe { self.out.take(row * width + column, len) });
             });
         };
-        if self.groups == 1 {
-            return self.matrix.products(cores.isa, tiles, input, Rows::Consecutive(rows.clone()), &mut take);
-        }
-        let each = self.matrix.shape.tiles() / self.groups;
-        for group in tiles.start / each..tiles.end.div_ceil(each) {
-            let listed: Vec<_> = rows.clone().map(|row| (row * self.groups + group, row)).collect();
-            let tiles = tiles.start.max(group * each)..tiles.end.min((group + 1) * each);
-            self.matrix.products(cores.isa, tiles, input, Rows::Listed(&listed), &mut take);
-        }
+        let (group, turn) = turn.split(self.streams(0, streams).steps);
+        let listed: Vec<_>;
+        let rows = if self.groups == 1 {
+            Rows::Consecutive(rows.clone())
+        } else {
+            listed = rows.clone().map(|row| (row * self.groups + group, row)).collect();
+            Rows::Listed(&listed)
+        };
+        self.matrix.step(cores.isa, &self.streams(group, streams), &turn, (input, rows), take);
     }
 }
 
@@ -82,24 +91,26 @@ pub fn multiply(cores: &Cores, input: Input, rows: usize, targets: &mut [Target]
     let blocks = rows.div_ceil(MAX_ROWS);
     let block_rows = rows.div_ceil(blocks).next_multiple_of(8);
     let work = blocks * targets.iter().map(|target| target.matrix.bytes.len()).sum::<usize>();
-    let task_bytes = (work / (TASKS_A_THREAD * cores.pool.threads())).clamp(TASK_BYTES.0, TASK_BYTES.1);
-    let tiles_in_task = |target: &Target| (task_bytes / target.matrix.shape.tile_bytes() / STREAMS * STREAMS).max(1);
-    let tasks_of = |target: &Target| target.matrix.shape.tiles().div_ceil(tiles_in_task(target));
-    let tasks: usize = targets.iter().map(tasks_of).sum();
-    // All threads work on one block of rows at a time, which stays in their caches while the weights stream past.
-    cores.pool.run(blocks * tasks, &|task| {
-        let (first_row, mut task) = (task / tasks * block_rows, task % tasks);
+    let threads = cores.pool.threads().min(work.div_ceil(LEAST_BYTES));
+    let tiles = blocks * targets.iter().map(|target| target.matrix.shape.tiles()).sum::<usize>();
+    let streams = if tiles >= STREAMED_TILES * threads { STREAMS } else { 1 };
+    let steps_of = |target: &Target| target.groups * target.streams(0, streams).steps;
+    let (steps, mut deal) = (targets.iter().map(steps_of).sum::<usize>(), Deal::default());
+    deal.reset(blocks * steps, threads);
+    // A block of rows stays in a thread's caches while the weights stream past.
+    let take = |turn: Turn| {
+        let ((block, turn), mut first) = (turn.split(steps), 0);
+        let rows = block * block_rows..rows.min((block + 1) * block_rows);
         for target in targets {
-            if let Some(later) = task.checked_sub(tasks_of(target)) {
-                task = later;
-                continue;
+            let own = first..first + steps_of(target);
+            if own.contains(&turn.items.start) {
+                // SAFETY: this call has the targets alone, and its turns differ in their target, step or rows.
+                return unsafe { target.compute(cores, streams, &turn.within(own), input, rows) };
             }
-            let first = task * tiles_in_task(target);
-            let tiles = first..target.matrix.shape.tiles().min(first + tiles_in_task(target));
-            // SAFETY: this call has the targets alone, and its tasks differ in their target, tiles or rows.
-            return unsafe { target.compute(cores, tiles, input, first_row..rows.min(first_row + block_rows)) };
+            first = own.end;
         }
-    });
+    };
+    cores.pool.run(deal.hands(), &|hand| deal.turns(hand).for_each(take));
 }
 
 /// Holds the quantized form of the last input.

@@ -14,6 +14,7 @@ mod tests;
 pub use input::{Group, Input, Rows, quantize};
 pub use single::{Row, multiply};
 
+use crate::deal::Turn;
 use crate::isa::Verified;
 use crate::prefetch::Lookahead;
 use crate::simd::{Line, Simd, WIDTH, select_simd};
@@ -100,7 +101,29 @@ impl<'a> Tiled<'a> {
         Tile { ty: self.shape.ty, bytes: &stream[..self.shape.tile_bytes()], reach: stream.len() }
     }
 
-    /// Multiplies some tiles by up to [`MAX_ROWS`] rows, and shows `take` each one's index and its line for each row.
+    /// Multiplies the tiles of one step by up to [`MAX_ROWS`] rows, and shows `take` each one's index and its line for
+    /// each row.
+    pub fn step(
+        self,
+        isa: Verified,
+        streams: &Streams,
+        turn: &Turn,
+        (input, rows): (Input, Rows),
+        mut take: impl FnMut(usize, &[Line]),
+    ) {
+        let (mut sums, [low, high]) = (Sums::new(), streams.of(turn));
+        if turn.starts_run {
+            for tiles in [&low, &high] {
+                Lookahead::of_this_processor().start(self.bytes_of(tiles.clone()));
+            }
+        }
+        let (indexes, tile, len) = ([low.start, high.start], self.first_of(low), rows.len());
+        let tiles: &[_] = if high.is_empty() { &[tile] } else { &[tile, self.first_of(high)] };
+        let lines = product(isa, tiles, input, rows, &mut sums).chunks(len);
+        indexes.into_iter().zip(lines).for_each(|(index, lines)| take(index, lines));
+    }
+
+    /// The same for all of some tiles.
     pub fn products(
         self,
         isa: Verified,
@@ -109,21 +132,27 @@ impl<'a> Tiled<'a> {
         rows: Rows,
         mut take: impl FnMut(usize, &[Line]),
     ) {
-        let (mut sums, [low, high]) = (Sums::new(), streams(tiles));
-        [&low, &high].into_iter().for_each(|tiles| Lookahead::of_this_processor().start(self.bytes_of(tiles.clone())));
-        for (first, second) in low.clone().zip(high.start..) {
-            let tile = self.first_of(first..low.end);
-            let pair: &[_] = if second < high.end { &[tile, self.first_of(second..high.end)] } else { &[tile] };
-            let lines = product(isa, pair, input, rows.clone(), &mut sums).chunks(rows.len());
-            [first, second].into_iter().zip(lines).for_each(|(index, lines)| take(index, lines));
-        }
+        let streams = Streams::new(tiles, STREAMS);
+        Turn::all(0..streams.steps).for_each(|turn| self.step(isa, &streams, &turn, (input, rows.clone()), &mut take));
     }
 }
 
-/// The streams in which [`Tiled::products`] reads some tiles.
-pub fn streams(tiles: Range<usize>) -> [Range<usize>; STREAMS] {
-    let middle = tiles.start + tiles.len().div_ceil(STREAMS);
-    [tiles.start..middle, middle..tiles.end]
+/// Some tiles, cut into up to [`STREAMS`] streams. A step takes the next tile of each.
+pub struct Streams {
+    tiles: Range<usize>,
+    pub steps: usize,
+}
+
+impl Streams {
+    pub fn new(tiles: Range<usize>, count: usize) -> Self {
+        Self { steps: tiles.len().div_ceil(count), tiles }
+    }
+
+    /// Each stream's tiles in the steps of a turn.
+    pub fn of(&self, Turn { items, .. }: &Turn) -> [Range<usize>; STREAMS] {
+        let tile = |stream: usize, step: usize| self.tiles.end.min(self.tiles.start + stream * self.steps + step);
+        std::array::from_fn(|stream| tile(stream, items.start)..tile(stream, items.end))
+    }
 }
 
 /// Multiplies up to [`STREAMS`] tiles by up to [`MAX_ROWS`] rows. Gives a line for each row, tile after tile.

@@ -1,0 +1,139 @@
+//! Shares out items among threads of any speed, in runs that are as long as can be.
+//!
+//! A core takes microseconds to bring a stream of weights up to speed, so each thread gets one run of neighbouring
+//! items. A thread that has finished its own takes the far half of the longest that is left. A slow core, or one that
+//! another program has taken, then holds the others up by one item at most.
+
+use crate::pool::Apart;
+use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// One item, as a thread takes it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Turn {
+    /// It is the first of these. The thread will take the others next, unless another gets there before.
+    pub items: Range<usize>,
+    /// Whether the thread did not come from the item before.
+    pub starts_run: bool,
+}
+
+impl Turn {
+    /// All of a run, in order.
+    pub fn all(items: Range<usize>) -> impl Iterator<Item = Self> {
+        items.clone().map(move |item| Self { items: item..items.end, starts_run: item == items.start })
+    }
+
+    /// The same as a turn among some items that hold it, counted from their start.
+    pub fn within(&self, part: Range<usize>) -> Self {
+        let items = self.items.start - part.start..self.items.end.min(part.end) - part.start;
+        Self { starts_run: self.starts_run || items.start == 0, items }
+    }
+
+    /// Where the items are parts of `each`: its part, and its turn in that.
+    pub fn split(&self, each: usize) -> (usize, Self) {
+        let part = self.items.start / each;
+        (part, self.within(part * each..(part + 1) * each))
+    }
+}
+
+/// The items that each hand has yet to take. A hand belongs to one task of the pool.
+#[derive(Default)]
+pub struct Deal(Vec<Apart<AtomicU64>>);
+
+fn pack(items: Range<usize>) -> u64 {
+    (items.end as u64) << 32 | items.start as u64
+}
+
+fn unpack(word: u64) -> Range<usize> {
+    word as u32 as usize..(word >> 32) as usize
+}
+
+impl Deal {
+    /// Deals `0..items` out evenly, among at most `hands`.
+    pub fn reset(&mut self, items: usize, hands: usize) {
+        assert!(items <= u32::MAX as usize, "{items} items are too many for one deal");
+        let hands = hands.min(items);
+        self.0.clear();
+        self.0.extend((0..hands).map(|hand| Apart(pack(hand * items / hands..(hand + 1) * items / hands).into())));
+    }
+
+    pub fn hands(&self) -> usize {
+        self.0.len()
+    }
+
+    /// What one hand takes. Every item is in the turns of exactly one.
+    pub fn turns(&self, hand: usize) -> impl Iterator<Item = Turn> {
+        let (own, mut next) = (&self.0[hand].0, None);
+        std::iter::from_fn(move || {
+            let kept = own.try_update(Relaxed, Relaxed, |word| (!unpack(word).is_empty()).then_some(word + 1));
+            let items = kept.map(unpack).ok().or_else(|| {
+                self.steal().inspect(|items| own.store(pack(items.start + 1..items.end), Relaxed))
+            })?;
+            Some(Turn { starts_run: next.replace(items.start + 1) != Some(items.start), items })
+        })
+    }
+
+    fn steal(&self) -> Option<Range<usize>> {
+        loop {
+            let hands = self.0.iter().map(|hand| (&hand.0, hand.0.load(Relaxed)));
+            let (hand, word) = hands.max_by_key(|&(_, word)| unpack(word).len())?;
+            let left = Some(unpack(word)).filter(|left| !left.is_empty())?;
+            let middle = left.start + left.len() / 2;
+            if hand.compare_exchange(word, pack(left.start..middle), Relaxed, Relaxed).is_ok() {
+                return Some(middle..left.end);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Pool;
+    use std::sync::atomic::AtomicUsize;
+
+    /// Gives the time at which the last hand ends, and how many runs were started. A hand takes `costs[hand]` for an item.
+    fn simulate(items: usize, costs: &[usize]) -> (usize, usize) {
+        let mut deal = Deal::default();
+        deal.reset(items, costs.len());
+        let mut hands: Vec<_> = costs.iter().enumerate().map(|(hand, cost)| (0, cost, deal.turns(hand))).collect();
+        let (mut end, mut runs) = (0, 0);
+        while let Some(first) = (0..hands.len()).min_by_key(|&hand| hands[hand].0) {
+            let (time, cost, turns) = &mut hands[first];
+            match turns.next() {
+                Some(turn) => (*time, runs) = (*time + *cost, runs + usize::from(turn.starts_run)),
+                None => end = end.max(hands.remove(first).0),
+            }
+        }
+        (end, runs)
+    }
+
+    #[test]
+    fn equal_cores_take_one_run_each() {
+        assert_eq!(simulate(48, &[1; 6]), (8, 6));
+    }
+
+    #[test]
+    fn slow_cores_hold_the_others_up_by_one_item_at_most() {
+        // Six fast cores and eight at a third of their speed take 26 items in 3 units of time.
+        let costs = [[1; 6].as_slice(), &[3; 8]].concat();
+        for thirds in [2, 10, 100] {
+            let (end, _) = simulate(26 * thirds, &costs);
+            assert!(end <= 3 * thirds + 3, "{end} for {thirds}");
+        }
+    }
+
+    #[test]
+    fn every_item_is_taken_once() {
+        let (pool, mut deal) = (Pool::new(8), Deal::default());
+        for items in (0..300).map(|round| round * 7 % 201) {
+            let takings: Vec<_> = (0..items).map(|_| AtomicUsize::new(0)).collect();
+            deal.reset(items, 8);
+            pool.run(deal.hands(), &|hand| {
+                deal.turns(hand).for_each(|turn| _ = takings[turn.items.start].fetch_add(1, Relaxed));
+            });
+            assert!(takings.iter().all(|takings| takings.load(Relaxed) == 1));
+        }
+    }
+}
