@@ -49,7 +49,7 @@ template <class W, int FLOAT_GROUPS, bool FLOAT = W::FLOAT> struct TileSpan {
                 UNROLL for (int h = 0; h < RUNS; h++) {
                     const Dots<W> dots(w[j], h, x);
                     UNROLL for (int r = 0; r < 2 && j < groups; r++)
-                        dots.add(sum[r], 2 * r + i, own[i][r], h, x_scales[i], x_sums[RUNS * i + h]);
+                        dots.template add<false>(sum[r], 2 * r + i, own[i][r], h, x_scales[i], x_sums[RUNS * i + h]);
                 }
                 UNROLL for (int r = 0; r < 2 && i == 1; r++)
                     sum[r] = shuffle(sum[r], 4 * quad_id() + j / 2);

@@ -24,8 +24,11 @@ template <class W> struct Dots {
     }
 
     // No scale has more than 19 bits, so its product with the offset is exact, and the inner FMA gives scale · dot.
+    // That saves an instruction where a scale is REUSED for many rows, and otherwise only costs a register.
+    template <bool REUSED>
     DEVICE void add(float& lane, int item, const Group& w, int run, float x_scale, float x_sum) const {
-        lane = fmaf(fmaf(float_of(items[item]), w.scale[run], -float_of(OFFSET) * w.scale[run]), x_scale, lane);
+        const float dot = float_of(items[item]), scale = w.scale[run], offset = float_of(OFFSET);
+        lane = fmaf(REUSED ? fmaf(dot, scale, -offset * scale) : (dot - offset) * scale, x_scale, lane);
         if (W::BIAS) lane = fmaf(w.bias[run], x_sum, lane);
     }
 };

@@ -20,7 +20,8 @@ template <int N> DEVICE void store_quantized(QuantizedSpan* row, u32 column, con
     u32 bits = 0;
     UNROLL for (int i = 0; i < N; i++)
         bits = most(bits, bits_of(x[i]) & 0x7fffffff);
-    UNROLL for (int mask = 1; mask < 32 / N; mask *= 2)
+    if (N == 1) bits = warp_max(bits);
+    UNROLL for (int mask = 1; N > 1 && mask < 32 / N; mask *= 2)
         bits = most(bits, shuffle_xor(bits, mask));
     const float largest = float_of(bits), inverse = largest > 1e-30f ? 127 / largest : 0, scale = largest / 127;
     Packed<signed char, N> codes;

@@ -6,6 +6,13 @@ use crate::simd::{Floats, Ints, Simd};
 use std::ops::Range;
 use strata_ops::exact::GROUP;
 
+/// An integer below 2²² that is added to the bits of this float gives those of their sum, with no conversion.
+pub(super) const WHOLE: f32 = (3 << 22) as f32;
+
+fn signed_start(sum: f32) -> u32 {
+    (WHOLE - 128.0 * sum).to_bits()
+}
+
 /// A group of activations as int8, with the sums that offsets and biases of weights multiply.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -16,6 +23,8 @@ pub struct Group {
     pub(super) sum: f32,
     pub(super) scaled_sum: f32,
     pub(super) half_sums: [f32; 2],
+    /// Where a dot starts whose codes are 128 too high: [`WHOLE`] less what that adds.
+    pub(super) signed_start: u32,
 }
 
 impl Group {
@@ -23,7 +32,7 @@ impl Group {
         let half_sums = [0, GROUP / 2].map(|first| codes[first..][..GROUP / 2].iter().copied().map(f32::from).sum());
         let sum: f32 = half_sums.iter().sum();
         let codes = std::array::from_fn(|word| u32::from_le_bytes(codes.as_chunks().0[word].map(i8::cast_unsigned)));
-        Self { codes, scale, sum, scaled_sum: scale * sum, half_sums }
+        Self { codes, scale, sum, scaled_sum: scale * sum, half_sums, signed_start: signed_start(sum) }
     }
 }
 
@@ -47,6 +56,7 @@ pub fn quantize<S: Simd>(s: S, values: &[f32], groups: &mut [Group]) {
         group.scale = largest / 127.0;
         group.sum = group.half_sums[0] + group.half_sums[1];
         group.scaled_sum = group.scale * group.sum;
+        group.signed_start = signed_start(group.sum);
     }
 }
 

@@ -3,6 +3,7 @@
 //! A few rows unpack weights straight into registers. More rows unpack a span into a panel, which they all then read.
 
 use super::format::{Block, Coding, Format, SIGNED, each_byte};
+use super::input::WHOLE;
 use super::{Group, MAX_ROWS, Operands, STREAMS, Sums, Tile, for_row_blocks};
 use crate::prefetch::{CACHE_LINE, prefetch};
 use crate::simd::{Floats, Ints, Line, Simd, WIDTH};
@@ -96,6 +97,11 @@ const fn offset<S: Simd, C: Coding>() -> u8 {
     if C::LARGEST == SIGNED && !S::NARROW_DOT && !S::SIGNED_DOT { 128 } else { C::OFFSET }
 }
 
+/// Whether a dot starts so much lower that it ends without the [`offset`].
+const fn starts_lower<S: Simd, C: Coding>() -> bool {
+    !S::NARROW_DOT && offset::<S, C>() == 128 && C::RUN == GROUP
+}
+
 /// How many vectors a dot may take before it must widen: a power of two that divides a run.
 const fn depth<S: Simd, C: Coding>() -> usize {
     let largest = if C::LARGEST == SIGNED { 128 } else { C::LARGEST as usize };
@@ -116,6 +122,12 @@ fn accumulate<S: Simd, C: Coding, const T: usize>(
     macro_rules! take {
         ($($eighth:literal)*) => {$(
             let codes = weights.codes($eighth);
+            if const { !S::NARROW_DOT && (8 * $eighth as usize).is_multiple_of(C::RUN) } {
+                for row in 0..T {
+                    let lower = const { starts_lower::<S, C>() };
+                    narrow[row] = s.splat_int(if lower { x[row].signed_start } else { WHOLE.to_bits() });
+                }
+            }
             if const { depth::<S, C>() == 2 } {
                 // A row's narrow sum then needs no register of its own.
                 for row in 0..T {
@@ -161,16 +173,19 @@ fn add_run<S: Simd, C: Coding, const T: usize>(
     lanes: &mut [S::F; T],
 ) {
     let scale = weights.scale(run);
+    // A wide dot holds `WHOLE` too. No scale has more than 19 bits, so this is exact, and takes that off again.
+    let less_whole = scale * s.splat(-WHOLE);
     let bias = if C::BIASED { weights.bias(run) } else { scale };
     for row in 0..T {
         let x = x[row];
         let sum = s.splat(if C::RUN == GROUP { x.sum } else { x.half_sums[run] });
-        let mut dot = dots[row].to_floats();
-        if const { offset::<S, C>() > 0 } {
+        let mut dot = if S::NARROW_DOT { dots[row].to_floats() } else { dots[row].cast() };
+        if const { offset::<S, C>() > 0 && !starts_lower::<S, C>() } {
             // Exact, as all three are integers below 2^24.
             dot = sum.mul_add(s.splat(-f32::from(offset::<S, C>())), dot);
         }
-        lanes[row] = (scale * dot).mul_add(s.splat(x.scale), lanes[row]);
+        let scaled = if S::NARROW_DOT { scale * dot } else { dot.mul_add(scale, less_whole) };
+        lanes[row] = scaled.mul_add(s.splat(x.scale), lanes[row]);
         if C::BIASED {
             let scaled_sum = if C::RUN == GROUP { s.splat(x.scaled_sum) } else { s.splat(x.scale) * sum };
             lanes[row] = bias.mul_add(scaled_sum, lanes[row]);
