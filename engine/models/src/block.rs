@@ -121,10 +121,11 @@ impl Block<'_> {
             self.source.has(&self.name(&name)).then(|| self.vector(&name, width)).transpose()
         };
         let all = if self.has(merged) { read(merged, parts.iter().map(|part| part.1).sum())? } else { None };
+        let all = all.map(|all| (all.to_f32(), all.name));
         let (mut biases, mut first) = ([const { None }; N], 0);
         for (bias, (name, width)) in biases.iter_mut().zip(parts) {
             *bias = match &all {
-                Some(all) => Some(Tensor::vector(format!("{}.{name}", all.name), &all.to_f32()[first..][..width])),
+                Some((values, whole)) => Some(Tensor::vector(format!("{whole}.{name}"), &values[first..][..width])),
                 None => read(name, width)?,
             };
             first += width;

@@ -24,10 +24,7 @@ pub(super) fn build(b: &mut Builder, source: &Source, mtp: WithMtp<&Source>) -> 
     let blocks = if all_trunk { last.index + 1 } else { mtp::trunk_blocks(source)? };
     let scheme = Scheme::sinkhorn(source)?;
     let residual = Residual::embed(b, scheme, 1.0);
-    for block in source.blocks(blocks) {
-        body(b, block, residual)?;
-        b.end_layer();
-    }
+    residual.trunk(b, source, blocks, body)?;
     let merged = residual.merged(b, source, "output_hc")?;
     let head = b.head(source, Some("output_norm"), merged)?;
     match mtp::find(source, mtp, blocks) {

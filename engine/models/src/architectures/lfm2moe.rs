@@ -4,24 +4,22 @@ use crate::Result;
 use crate::block::Block;
 use crate::builder::{Builder, Io};
 use crate::parts::attention::Attention;
-use crate::parts::residual::{Residual, Scheme};
+use crate::parts::residual::{Residual, plain_model};
 use crate::parts::{MAX_TAPS, feed_forward};
 use crate::passes::Passes;
 use crate::source::Source;
 use strata_ops::{Activation, Convolve, Convolved, Matrix, Op, Pairing, RingSpec, Scoring};
 
 pub(super) fn build(b: &mut Builder, source: &Source) -> Result<Passes> {
-    let residual = Residual::embed(b, Scheme::PLAIN, 1.0);
-    for block in source.blocks(source.size("block_count")?) {
-        let mixer = |b: &mut Builder, io: Io| match block.count("attention.head_count_kv")? {
-            0 => convolution(b, block, io),
-            _ => Attention::read(b, block, Pairing::Halves)?.with_norms(b, block)?.sublayer(b, block, io),
-        };
-        residual.block(b, block, mixer, |b, io| network(b, block, io))?;
-        b.end_layer();
-    }
-    let head = b.head(source, Some("token_embd_norm"), residual.stream)?;
-    Ok(b.finish(head))
+    plain_model(b, source, "token_embd_norm", body)
+}
+
+fn body(b: &mut Builder, block: Block, residual: Residual) -> Result<()> {
+    let mixer = |b: &mut Builder, io: Io| match block.count("attention.head_count_kv")? {
+        0 => convolution(b, block, io),
+        _ => Attention::read(b, block, Pairing::Halves)?.with_norms(b, block)?.sublayer(b, block, io),
+    };
+    residual.block(b, block, mixer, |b, io| network(b, block, io))
 }
 
 fn convolution(b: &mut Builder, block: Block, io: Io) -> Result<()> {

@@ -24,14 +24,13 @@ pub(super) fn build(b: &mut Builder, source: &Source) -> Result<Passes> {
 
 pub(super) fn build_scaled(b: &mut Builder, source: &Source, scales: Scales) -> Result<Passes> {
     let residual = Residual::embed(b, Scheme::Plain { ffn_norm: "ffn_norm", scale: scales.residual }, scales.embedding);
-    for block in source.blocks(source.size("block_count")?) {
+    residual.trunk(b, source, source.size("block_count")?, |b, block, residual| {
         let mixer = |b: &mut Builder, io: Io| {
             let plain = Attention::read(b, block, Pairing::Adjacent)?;
             Attention { scale: scales.attention.unwrap_or(plain.scale), ..plain }.sublayer(b, block, io)
         };
-        residual.block(b, block, mixer, |b, io| feed_forward::usual(b, block, io, false))?;
-        b.end_layer();
-    }
+        residual.block(b, block, mixer, |b, io| feed_forward::usual(b, block, io, false))
+    })?;
     let head = b.head(source, Some("output_norm"), residual.stream)?;
     Ok(b.finish(Head { scale: scales.logits, ..head }))
 }

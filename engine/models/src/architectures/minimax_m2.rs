@@ -5,19 +5,17 @@ use crate::block::Block;
 use crate::builder::{Builder, Io};
 use crate::parts::attention::Attention;
 use crate::parts::feed_forward;
-use crate::parts::residual::{Residual, Scheme};
+use crate::parts::residual::{Residual, plain_model};
 use crate::passes::Passes;
 use crate::source::Source;
 use strata_ops::{Activation, Pairing, Scoring};
 
 pub(super) fn build(b: &mut Builder, source: &Source) -> Result<Passes> {
-    let residual = Residual::embed(b, Scheme::PLAIN, 1.0);
-    for block in source.blocks(source.size("block_count")?) {
-        residual.block(b, block, |b, io| attention(b, block, io), |b, io| network(b, block, io))?;
-        b.end_layer();
-    }
-    let head = b.head(source, Some("output_norm"), residual.stream)?;
-    Ok(b.finish(head))
+    plain_model(b, source, "output_norm", body)
+}
+
+fn body(b: &mut Builder, block: Block, residual: Residual) -> Result<()> {
+    residual.block(b, block, |b, io| attention(b, block, io), |b, io| network(b, block, io))
 }
 
 fn attention(b: &mut Builder, block: Block, io: Io) -> Result<()> {

@@ -4,21 +4,19 @@ use crate::Result;
 use crate::block::Block;
 use crate::builder::{Builder, Io};
 use crate::parts::attention::{Attention, head_width};
-use crate::parts::residual::{Residual, Scheme};
+use crate::parts::residual::{Residual, plain_model};
 use crate::parts::{feed_forward, rope};
 use crate::passes::Passes;
 use crate::source::Source;
 use strata_ops::Pairing;
 
 pub(super) fn build(b: &mut Builder, source: &Source) -> Result<Passes> {
-    let residual = Residual::embed(b, Scheme::PLAIN, 1.0);
-    for block in source.blocks(source.size("block_count")?) {
-        let mixer = |b: &mut Builder, io: Io| attention(b, block)?.sublayer(b, block, io);
-        residual.block(b, block, mixer, |b, io| feed_forward::usual(b, block, io, false))?;
-        b.end_layer();
-    }
-    let head = b.head(source, Some("output_norm"), residual.stream)?;
-    Ok(b.finish(head))
+    plain_model(b, source, "output_norm", body)
+}
+
+fn body(b: &mut Builder, block: Block, residual: Residual) -> Result<()> {
+    let mixer = |b: &mut Builder, io: Io| attention(b, block)?.sublayer(b, block, io);
+    residual.block(b, block, mixer, |b, io| feed_forward::usual(b, block, io, false))
 }
 
 pub(super) fn attention(b: &Builder, block: Block) -> Result<Attention> {

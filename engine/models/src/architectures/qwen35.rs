@@ -1,12 +1,13 @@
-//! `qwen35moe`, its dense sibling `qwen35` and their forerunner `qwen3next`: gated DeltaNet and gated attention, and an MTP block that drafts.
+//! `qwen35moe`, its dense sibling `qwen35` and their forerunner `qwen3next`: gated DeltaNet and gated attention, and an
+//! MTP block that drafts.
 
 use crate::Result;
 use crate::block::Block;
 use crate::builder::{Builder, Io};
 use crate::parts::attention::Attention;
-use crate::parts::mtp;
+use crate::parts::delta_net::{self, Heads};
 use crate::parts::residual::Residual;
-use crate::parts::{delta_net, feed_forward};
+use crate::parts::{feed_forward, mtp};
 use crate::passes::{Passes, WithMtp};
 use crate::source::Source;
 use strata_ops::Gate;
@@ -14,12 +15,21 @@ use strata_ops::Gate;
 pub(super) fn build(b: &mut Builder, source: &Source, with_mtp: WithMtp<&Source>) -> Result<Passes> {
     // Ollama's files hold the encoder of images, and an MTP block in the checkpoint's own form.
     source.skip_starting(&["v.", "mm.", "mtp."]);
-    mtp::plain_model(b, source, with_mtp, "post_attention_norm", body)
+    mtp::plain_model(b, source, with_mtp, "post_attention_norm", |b, block, residual| {
+        body(b, block, residual, Heads::Tiled)
+    })
 }
 
-fn body(b: &mut Builder, block: Block, residual: Residual) -> Result<()> {
+pub(super) fn build_next(b: &mut Builder, source: &Source, with_mtp: WithMtp<&Source>) -> Result<Passes> {
+    source.skip_starting(&["mtp."]);
+    mtp::plain_model(b, source, with_mtp, "post_attention_norm", |b, block, residual| {
+        body(b, block, residual, Heads::Grouped)
+    })
+}
+
+fn body(b: &mut Builder, block: Block, residual: Residual, heads: Heads) -> Result<()> {
     let mixer = |b: &mut Builder, io: Io| match delta_net::is_in(block)? {
-        true => delta_net::sublayer(b, block, io, Gate::Silu, block.source.architecture == "qwen3next"),
+        true => delta_net::sublayer(b, block, io, Gate::Silu, heads),
         false => gated_attention(b, block)?.sublayer(b, block, io),
     };
     residual.block(b, block, mixer, |b, io| feed_forward::usual(b, block, io, true))

@@ -34,7 +34,7 @@ pub(super) fn build(b: &mut Builder, source: &Source, mtp: WithMtp<&Source>) -> 
 
 fn body(b: &mut Builder, block: Block, residual: Residual) -> Result<()> {
     let mixer = |b: &mut Builder, io: Io| match delta_net::is_in(block)? {
-        true => delta_net::sublayer(b, block, io, Gate::Sigmoid, false),
+        true => delta_net::sublayer(b, block, io, Gate::Sigmoid, delta_net::Heads::Tiled),
         false => {
             let dense = gated_attention(b, block)?;
             Attention { mask: select(b, block, io, dense.rope.clone())?, ..dense }.sublayer(b, block, io)

@@ -16,8 +16,17 @@ pub(crate) fn is_in(block: Block) -> Result<bool> {
     Ok(block.optional_flag("attention.recurrent_layers")?.unwrap_or(!(block.index + 1).is_multiple_of(interval)))
 }
 
-/// Qwen3-Next's files have their heads `grouped`, as the checkpoint does. The converter tiles those of later models.
-pub(crate) fn sublayer(b: &mut Builder, block: Block, io: Io, gate: Gate, grouped: bool) -> Result<()> {
+/// The order of a file's value heads.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Heads {
+    /// As in the checkpoint. Qwen3-Next's files have this.
+    Grouped,
+    /// As the converter leaves those of later models.
+    Tiled,
+}
+
+pub(crate) fn sublayer(b: &mut Builder, block: Block, io: Io, gate: Gate, stored: Heads) -> Result<()> {
+    let grouped = stored == Heads::Grouped;
     let (source, spec) = (block.source, state(block.source)?);
     let (head, taps) = (source.expect("ssm.state_size", DELTA_HEAD)?, source.expect("ssm.conv_kernel", DELTA_TAPS)?);
     let (heads, inner) = (spec.value_heads, source.expect("ssm.inner_size", spec.value_heads * head)?);

@@ -1,6 +1,6 @@
 //! The MTP block. It reads a token and the trunk's state for the position before, and predicts the next token.
 
-use super::residual::{Residual, Scheme, norm_of_each};
+use super::residual::{Body, Residual, Scheme, norm_of_each};
 use crate::Result;
 use crate::block::Block;
 use crate::builder::Builder;
@@ -41,9 +41,6 @@ pub(crate) fn find<'a>(source: &'a Source, mtp: WithMtp<&'a Source>, index: usiz
     }
 }
 
-/// Builds one block, of the trunk or for drafts.
-pub(crate) type Body = fn(&mut Builder, Block, Residual) -> Result<()>;
-
 /// A whole model with one residual stream, and its MTP block if it has one.
 pub(crate) fn plain_model(
     b: &mut Builder,
@@ -54,10 +51,7 @@ pub(crate) fn plain_model(
 ) -> Result<Passes> {
     let (blocks, scheme) = (trunk_blocks(source)?, Scheme::Plain { ffn_norm, scale: 1.0 });
     let residual = Residual::embed(b, scheme, 1.0);
-    for block in source.blocks(blocks) {
-        body(b, block, residual)?;
-        b.end_layer();
-    }
+    residual.trunk(b, source, blocks, body)?;
     let head = b.head(source, Some("output_norm"), residual.stream)?;
     match find(source, mtp, blocks) {
         Some(block) => Mtp { block, scheme, body }.passes(b, residual, head),

@@ -3,6 +3,7 @@
 use crate::Result;
 use crate::block::Block;
 use crate::builder::{Builder, Io, Sink};
+use crate::passes::Passes;
 use crate::source::{EPSILONS, Source};
 use strata_ops::{Activation, Blend, Buffer, Matrix, Norm, Op, ReadStreams, STREAMS, Sinkhorn, WriteStreams};
 
@@ -37,6 +38,17 @@ impl Scheme {
     }
 }
 
+/// Builds one block, of the trunk or for drafts.
+pub(crate) type Body = fn(&mut Builder, Block, Residual) -> Result<()>;
+
+/// A whole model with one residual stream and no MTP block. Its head reads the stream through `last_norm`.
+pub(crate) fn plain_model(b: &mut Builder, source: &Source, last_norm: &str, body: Body) -> Result<Passes> {
+    let residual = Residual::embed(b, Scheme::PLAIN, 1.0);
+    residual.trunk(b, source, source.size("block_count")?, body)?;
+    let head = b.head(source, Some(last_norm), residual.stream)?;
+    Ok(b.finish(head))
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Residual {
     pub(crate) stream: Buffer,
@@ -51,6 +63,17 @@ impl Residual {
         let stream = b.stream("residual", scheme.streams() * b.width);
         b.push(Op::Embed { table: b.embedding.clone(), scale, out: stream });
         Self { stream, scheme, unread: false }
+    }
+
+    /// The first `count` blocks, a layer each.
+    pub(crate) fn trunk(
+        self,
+        b: &mut Builder,
+        source: &Source,
+        count: usize,
+        body: impl Fn(&mut Builder, Block, Self) -> Result<()>,
+    ) -> Result<()> {
+        source.blocks(count).try_for_each(|block| body(b, block, self).map(|()| b.end_layer()))
     }
 
     /// A whole block: a sublayer that mixes positions, and then a feed-forward one.
