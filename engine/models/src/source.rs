@@ -15,6 +15,8 @@ pub(crate) const MAX_SIZE: usize = 1 << 28;
 pub(crate) const EPSILONS: RangeInclusive<f32> = 1e-30..=0.1;
 pub(crate) const FACTORS: RangeInclusive<f32> = 1e-6..=1e6;
 
+const ROTATED: &str = "prism.hadamard.version";
+
 /// Keys that change the answers of the architectures that have them. Others, in llama.cpp too, do not read them.
 const TELLING_KEYS: [&str; 9] = [
     "attention.sliding_window",
@@ -89,6 +91,10 @@ impl<'a> Source<'a> {
         // Every message about the file prints it.
         if !(1..=64).contains(&architecture.len()) || architecture.contains(char::is_control) {
             return Err(metadata.error(key, format!("is {}, which is no name", Value::from(architecture))).into());
+        }
+        // Such weights have the usual names, shapes and types, and mean something else.
+        if metadata.get(ROTATED).is_some() {
+            return Err(metadata.error(ROTATED, "says that the weights are rotated, which is not implemented").into());
         }
         Ok(Self {
             metadata,

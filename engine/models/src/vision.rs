@@ -176,6 +176,9 @@ fn tokens(source: &Source, patch: usize, given: Option<usize>) -> Result<RangeIn
 pub(crate) fn feed_positions(program: &mut Program, source: &Source) -> Result<Buffer> {
     let sections = rope::sections(source)?.unwrap_or_default();
     source.require_stored(rope::SECTIONS, sections[0] > 0, "three counts of pairs, for a model that takes images")?;
+    let key = "rope.section_order";
+    let order = source.get(key, Metadata::optional_string)?.unwrap_or("tyxz");
+    source.require_stored(key, order == "tyxz", "\"tyxz\": no other order of an image's axes is implemented")?;
     // The axes take the pairs in turn. Time takes those of an axis that has had its share.
     let all: usize = sections.iter().sum();
     let axis = |pair: usize| Some(pair % all % AXES).filter(|&axis| pair % all / AXES < sections[axis]);

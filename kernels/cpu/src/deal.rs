@@ -67,9 +67,10 @@ impl Deal {
         let (own, mut next) = (&self.0[hand].0, None);
         std::iter::from_fn(move || {
             let kept = own.try_update(Relaxed, Relaxed, |word| (!unpack(word).is_empty()).then_some(word + 1));
-            let items = kept.map(unpack).ok().or_else(|| {
-                self.steal().inspect(|items| own.store(pack(items.start + 1..items.end), Relaxed))
-            })?;
+            let items = kept
+                .map(unpack)
+                .ok()
+                .or_else(|| self.steal().inspect(|items| own.store(pack(items.start + 1..items.end), Relaxed)))?;
             Some(Turn { starts_run: next.replace(items.start + 1) != Some(items.start), items })
         })
     }

@@ -12,8 +12,8 @@ use crate::prefetch::{CACHE_LINE, Lookahead, prefetch_far};
 use crate::product::{Group, Input, MAX_ROWS, Rows, STREAMS, Shape, Streams, Sums, Tiled, product, quantize};
 use crate::simd::{Floats, Simd, WIDTH, with_simd};
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use strata_ops::Activation;
 use strata_ops::exact::GROUP;
 

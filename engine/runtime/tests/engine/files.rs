@@ -164,6 +164,7 @@ fn keys_that_cannot_be_honoured_are_named() {
         ("qwen35moe.attention.layer_norm_rms_epsilon", 1f32.into(), "epsilon` is 1.0"),
         ("qwen35moe.rope.dimension_sections", vec![6, -5, 5, 0].into(), "three counts of pairs"),
         ("qwen35moe.rope.dimension_sections", vec![1; 9999].into(), "...] (9999 items)"),
+        ("prism.hadamard.version", 1u32.into(), "`prism.hadamard.version` says that the weights are rotated"),
         ("general.architecture", "\u{1b}[2J".into(), "is \"\\u{1b}[2J\""),
         ("tokenizer.ggml.pre", "klingon".into(), "klingon"),
         ("tokenizer.chat_template", 7u32.into(), "must be a string"),

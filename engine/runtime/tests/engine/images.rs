@@ -259,6 +259,10 @@ fn an_encoder_is_planned_or_refused_by_name() {
     edit.put("v.deepstack.0.norm.weight", &[32], strata_gguf::WeightType::F32, &[1.0; 32]);
     let deep = edit.write();
     assert_says(&refusal(MOE, json!({ "mmproj": deep.path })), &["v.deepstack.0.norm.weight"]);
+    let mut edit = Edit::of(MOE);
+    edit.metadata.set("qwen35moe.rope.section_order", "zyxt");
+    let encoder = json!({ "mmproj": "synth:qwen35moe-small-mmproj" });
+    assert_says(&refusal(&edit.write().path, encoder), &["rope.section_order", "zyxt"]);
 
     let real = |model: &str, mmproj: Option<&str>| {
         let table = json!({
