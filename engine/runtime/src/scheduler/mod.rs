@@ -1,16 +1,19 @@
 //! Continuous batching, on the engine's own thread.
 //!
 //! Each turn admits what has a slot, moves a part of a conversation to or from disk, reads one batch of one prompt,
-//! and decodes one step for every request that is past its prompt.
+//! and decodes one step for every request that is past its prompt. While any decodes, a batch is [kept short](stall),
+//! and a prompt of several batches leaves a fifth of the time to decoding.
 
 mod admit;
 mod decode;
 mod feed;
 mod prompt;
 mod scores;
+mod stall;
 mod task;
 
 use self::scores::ScoreCache;
+use self::stall::StallLimit;
 pub(crate) use self::task::Task;
 use self::task::guarded;
 use crate::conversations::{Conversations, Disk, History, Restore};
@@ -95,12 +98,13 @@ pub(crate) struct Scheduler {
     scores: ScoreCache,
     /// One for each number of sequences in a step.
     pacers: Vec<Pacer>,
+    stall_limit: StallLimit,
+    /// Until then, requests that decode have the model to themselves.
+    decodes_until: Instant,
     queue: VecDeque<Job>,
     /// The request whose slot is being emptied to disk, or filled from there.
     restoring: Option<(Task, Restore)>,
     active: Vec<Active>,
-    /// The steps that the earlier stages have begun, oldest first.
-    under_way: VecDeque<decode::Drafted>,
     /// What the disk gets of the next turn.
     disk_time: Duration,
     shared: Arc<Shared>,
@@ -129,6 +133,8 @@ impl Scheduler {
             ),
             scores: ScoreCache::default(),
             pacers: vec![Pacer::new(); plan.parallel],
+            stall_limit: StallLimit::default(),
+            decodes_until: Instant::now(),
             backend,
             encoder,
             model,
@@ -138,7 +144,6 @@ impl Scheduler {
             queue: VecDeque::new(),
             restoring: None,
             active: Vec::new(),
-            under_way: VecDeque::new(),
             disk_time: Duration::ZERO,
             shared,
             counted: Instant::now(),
@@ -157,7 +162,6 @@ impl Scheduler {
                 Err(TryRecvError::Disconnected) => break,
             }
         }
-        (0..self.under_way.len()).for_each(|_| self.end_a_step());
         self.use_disk(Duration::MAX);
         self.retire(|_| true);
         let saved = self
@@ -214,9 +218,8 @@ impl Scheduler {
 
     /// Closes the requests that are `over`, active or queued. The statistics count each before its caller hears of it.
     fn retire(&mut self, over: impl Fn(&Task) -> bool) {
-        let (mut closed, busy) = (Vec::new(), self.slots_under_way());
-        let ended: Vec<_> =
-            self.active.extract_if(.., |active| over(&active.task) && !busy.contains(&active.slot)).collect();
+        let mut closed = Vec::new();
+        let ended: Vec<_> = self.active.extract_if(.., |active| over(&active.task)).collect();
         for Active { task, slot, held, prompt, .. } in ended {
             let keep = task.request.cache_prompt && !matches!(task.outcome, Some(Err(_)));
             let history = keep.then(|| History { tokens: task.images.marked(&task.request.tokens[..held]), prompt });

@@ -7,18 +7,40 @@ use crate::drafts::Pacer;
 use crate::images::Images;
 use crate::{Finish, Result, Token};
 use std::ops::{ControlFlow, Range};
+use std::time::Instant;
 use strata_ops::{BatchKind, Segment};
+
+/// Between two batches of a prompt, the others decode for the time of the first divided by this.
+const PROMPT_OVER_DECODE: u32 = 4;
 
 impl Scheduler {
     /// Reads one batch for the request that has waited longest for one. A checkpoint takes RAM, so it waits until the
     /// disk is done.
     pub(super) fn read_a_prompt(&mut self) {
+        if self.is_decoding() && Instant::now() < self.decodes_until {
+            return;
+        }
         let must_wait = |active: &Active| {
             self.waits_for_disk() && (active.is_at_a_checkpoint() || self.conversations.is_overfull())
         };
         let is_due = |active: &&Active| active.is_reading() && !active.task.is_over() && !must_wait(active);
         let slot = self.active.iter().find(is_due).map(|active| active.slot);
         self.work_on(|active| Some(active.slot) == slot, |this, batch| this.read(&mut batch[0]));
+    }
+
+    fn is_decoding(&self) -> bool {
+        !self.active.iter().all(Active::is_reading)
+    }
+
+    /// The most rows of a batch that starts at `position`.
+    fn batch_rows(&self, position: usize) -> usize {
+        let limits = &self.layout.limits;
+        match (self.is_decoding(), self.layout.streams) {
+            (false, _) => limits.span,
+            // Each batch fetches most of the missing experts again, so a shorter one would take nearly as long.
+            (true, true) => limits.chunk,
+            (true, false) => limits.chunk.min(self.stall_limit.rows(position)),
+        }
     }
 
     fn read(&mut self, active: &mut Active) -> Result<()> {
@@ -30,22 +52,16 @@ impl Scheduler {
                 return Ok(());
             }
         }
-        let (task, limits) = (&mut active.task, &self.layout.limits);
-        // A whole span would hold up the answers of the others for seconds.
-        let rows =
-            if self.active.iter().all(Active::is_reading) { self.layout.overlap.turn_rows() } else { limits.chunk };
+        let (task, rows, started) = (&mut active.task, self.batch_rows(active.held), Instant::now());
         // A row that is scored costs a pass through the head, and a request can be cancelled only between batches.
-        let rows = if task.request.prompt_logprobs.is_some() { limits.chunk } else { rows };
+        let rows = if task.request.prompt_logprobs.is_some() { rows.min(self.layout.limits.chunk) } else { rows };
         let rows = self.encoder.as_ref().map_or(rows, |encoder| rows.min(task.images.reach(active.held, encoder)));
         let length = task.summary.prompt_tokens;
         let range = active.held..active.checkpoints.front().copied().unwrap_or(length).min(active.held + rows);
         if let Some(encoder) = &mut self.encoder {
             task.images.prepare(&range, encoder)?;
         }
-        // The head reaches only the rows of the last batch.
-        let is_scored = task.request.prompt_logprobs.is_some();
-        let batches = if is_scored { vec![range.clone()] } else { self.layout.overlap.batches(range.clone()) };
-        self.run_batches(active.slot, &task.request.tokens, &task.images, &batches)?;
+        self.run_rows(BatchKind::Prompt, active.slot, &task.request.tokens, &task.images, range.clone())?;
         task.images.release(range.end);
         (active.held, active.prompt) = (range.end, range.end);
         self.shared.stats().prompt_tokens += range.len() as u64;
@@ -66,17 +82,27 @@ impl Scheduler {
                 task.outcome = Some(Ok(Finish::Length));
             }
         } else {
-            let row = batches[batches.len() - 1].len() - 1;
+            let row = range.len() - 1;
             let choice = self.head(row..row + 1)?[0];
             let ends = Ends { tokens: &self.end_tokens, context: self.layout.limits.context };
             let token = task.advance(&mut *self.backend, row, choice, ends);
             self.shared.stats().generated_tokens += u64::from(token.is_some());
         }
+        self.stall_limit.learn(range.start, range.len(), started.elapsed());
+        if range.end < length {
+            self.decodes_until = Instant::now() + started.elapsed() / PROMPT_OVER_DECODE;
+        }
         Ok(())
     }
 
-    fn run_rows(&mut self, kind: BatchKind, slot: usize, tokens: &[Token], range: Range<usize>) -> Result<()> {
-        let images = &Images::default();
+    fn run_rows(
+        &mut self,
+        kind: BatchKind,
+        slot: usize,
+        tokens: &[Token],
+        images: &Images,
+        range: Range<usize>,
+    ) -> Result<()> {
         let segment = Segment { slot, position: range.start, rows: range.len(), tentative: 0 };
         self.run_pass(self.model.passes.main, kind, &[Piece { segment, tokens, images }], &tokens[range])
     }
@@ -101,7 +127,7 @@ impl Scheduler {
                 } else {
                     (BatchKind::Decode, start + 1)
                 };
-                self.run_rows(kind, slot, tokens, start..end)?;
+                self.run_rows(kind, slot, tokens, &Images::default(), start..end)?;
                 for from in (first.max(start)..end).step_by(head_rows) {
                     let choices = self.head(from - start..end.min(from + head_rows) - start)?;
                     for (position, choice) in (from..).zip(choices) {

@@ -3,7 +3,6 @@
 mod desktop;
 mod failing;
 mod mtp;
-mod stages;
 
 use crate::Options;
 

@@ -3,7 +3,6 @@
 //! `STRATA_TEST_DEVICE=cuda` runs these on a GPU, where `--include-ignored` adds those that need one. The binary needs
 //! nothing else, so it can be carried to another machine.
 
-mod blocks;
 mod drafts;
 mod families;
 mod family_files;
@@ -14,5 +13,4 @@ mod one_answer;
 mod published;
 mod requests;
 mod reuse;
-mod stages;
 mod support;
