@@ -36,3 +36,9 @@ jobs:
         with:
           name: gate-cpu
           path: out/gate
+      # For gate-comment.yml.
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: summary
+          path: out/gate/summary.md

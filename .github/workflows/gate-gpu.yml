@@ -39,3 +39,9 @@ jobs:
         with:
           name: gate-gpu
           path: out/gate
+      # For gate-comment.yml.
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: summary
+          path: out/gate/summary.md
