@@ -1,6 +1,6 @@
 //! The command line.
 
-use crate::commands::{compare, gate, locate, merge, run, verify};
+use crate::commands::{bisect, calibrate, compare, gate, history, locate, merge, run, tune, verify};
 use crate::console::note;
 use crate::error::BadInput;
 use crate::evidence::Build;
@@ -25,10 +25,18 @@ struct Cli {
 enum Command {
     /// Run a manifest's arms, and write a report
     Run(run::Args),
+    /// Find the fastest settings for this machine and a model
+    Tune(Box<tune::Args>),
     /// Judge this build against another, in interleaved rounds
     Gate(gate::Args),
     /// Judge one finished run against another
     Compare(compare::Args),
+    /// Find the commit that slowed a manifest, or broke one of its oracles
+    Bisect(bisect::Args),
+    /// Plot many runs over their commits, and mark the change points
+    History(history::Args),
+    /// Measure a gate's false alarms and misses on the machine that recorded some rounds
+    Calibrate(calibrate::Args),
     /// Name the first operation that leaves the truth, or that differs between two settings
     Locate(Box<locate::Args>),
     /// Join the shards of a run
@@ -85,6 +93,10 @@ pub fn main(commit: Option<&str>) -> ExitCode {
 fn dispatch(command: Command, commit: Option<&str>) -> Result<bool> {
     match command {
         Command::Run(args) => return run::run(&args),
+        Command::Tune(args) => return tune::tune(&args),
+        Command::Bisect(args) => return bisect::bisect(&args),
+        Command::History(args) => return history::history(&args),
+        Command::Calibrate(args) => return calibrate::calibrate(&args),
         Command::Gate(args) => return gate::gate(&args),
         Command::Compare(args) => return compare::compare(&args),
         Command::Locate(args) => return locate::locate(&args),

@@ -85,6 +85,14 @@ pub fn markdown(text: &str) -> String {
     out
 }
 
+/// One word for a POSIX shell, or on Windows for PowerShell.
+pub fn quoted(word: &str) -> String {
+    if word.chars().all(|c| c.is_ascii_alphanumeric() || "-_=:/.%".contains(c) || c == std::path::MAIN_SEPARATOR) {
+        return word.to_owned();
+    }
+    format!("'{}'", word.replace('\'', if cfg!(windows) { "''" } else { r"'\''" }))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -11,3 +11,8 @@ pub fn load_manifest(path: &Path, set: Vec<String>, only: Vec<String>, gate: boo
         assert!(error.is::<BadInput>(), "{error:#}");
     }
 }
+
+/// Reads a task's questions, or refuses them.
+pub fn parse_task(text: &str) {
+    drop(crate::oracle::task::parse(text));
+}

@@ -14,7 +14,12 @@ const VARIABLES: [&str; 5] =
 /// Those of them that the children inherit.
 pub fn environment() -> BTreeMap<String, String> {
     let value = |name: &str| Some((name.to_owned(), std::env::var_os(name)?.to_string_lossy().into_owned()));
-    VARIABLES.into_iter().filter_map(value).collect()
+    // A card's UUID names one card in the world.
+    let concealed = |(name, value): (String, String)| match value.contains("GPU-") || value.contains("MIG-") {
+        true => (name, format!("sha256:{:.12}", hash::of_bytes(value.as_bytes()))),
+        false => (name, value),
+    };
+    VARIABLES.into_iter().filter_map(value).map(concealed).collect()
 }
 
 /// The hash of each file, by its name in the manifest. `library` has read the texts of these arms. An expert profile

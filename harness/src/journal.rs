@@ -2,9 +2,9 @@
 
 use crate::assess::ArmResult;
 use crate::error::{BadInput, Stop, refuse};
-use crate::evidence::{Entry, Provenance, Run, Sample};
+use crate::evidence::{Entry, Finding, Observation, Provenance, Run, Sample};
 use crate::experiment::Experiment;
-use crate::host::files;
+use crate::host::{files, privacy};
 use crate::report::{self, Report, csv};
 use crate::{interrupt, version};
 use anyhow::{Context, Result};
@@ -109,8 +109,14 @@ impl<'a> Journal<'a> {
         self.file.write_all(line.as_bytes()).with_context(|| format!("cannot write to {}", self.folder.display()))
     }
 
-    pub fn add(&mut self, entry: Entry) -> Result<()> {
+    pub fn add(&mut self, mut entry: Entry) -> Result<()> {
         let _alive = interrupt::postpone();
+        match &mut entry {
+            Entry::Stop(_, Stop::Refused(words) | Stop::Failed(words))
+            | Entry::Observation(Observation { finding: Finding::Missing(words), .. }) => privacy::conceal(words),
+            Entry::Setup(setup) => privacy::conceal_in(&mut setup.resolved),
+            _ => {}
+        }
         if let Entry::Stop(_, Stop::Failed(_)) = entry {
             self.check_room()?;
         }

@@ -31,6 +31,7 @@ mod oracle;
 mod programs;
 mod progress;
 mod report;
+mod revisions;
 mod runner;
 mod stats;
 mod stock;

@@ -18,7 +18,7 @@ pub enum Fold {
     Peak,
     /// The mean.
     Mean,
-    /// Not from samples, but from the positions that a quality oracle scored: a figure with an interval.
+    /// Not from samples, but from what a quality or task oracle scored: a figure with an interval.
     Scored,
 }
 
@@ -106,6 +106,20 @@ metrics! {
     Top1 "top1" Scored Higher "same best token";
     Perplexity "perplexity" Scored Lower "perplexity";
     PerplexityRatio "perplexity_ratio" Scored Lower "perplexity change";
+    TaskAccuracy "task_accuracy" Scored Higher "task accuracy";
+    TtftP50 "ttft_p50_ms" Timed Lower "TTFT p50 ms";
+    TtftP90 "ttft_p90_ms" Timed Lower "TTFT p90 ms";
+    TtftP99 "ttft_p99_ms" Timed Lower "TTFT p99 ms";
+    GapMax "itl_max_ms" Peak Lower "longest token gap ms";
+    WaitP99 "wait_p99_ms" Timed Lower "wait p99 ms";
+    Requests "requests_s" Timed Higher "requests/s";
+    WithinLimits "within_limits" Mean Higher "within limits";
+    Elapsed "elapsed_s" Timed Lower "elapsed s";
+    Misses "expert_misses" Counted Lower "expert misses";
+    Allocations "allocations" Counted Lower "allocations";
+    Allocated "allocated_mib" Counted Lower "allocated MiB";
+    Launches "launches" Counted Lower "launches";
+    KernelRead "kernel_read_mib" Counted Lower "MiB read by kernels";
 }
 
 impl Metric {
@@ -114,7 +128,7 @@ impl Metric {
 
     /// Whether each sample has its own value.
     pub fn is_sampled(self) -> bool {
-        self.fold() != Fold::Scored && self != Self::ModelSize
+        self.fold() != Fold::Scored && ![Self::ModelSize, Self::Launches, Self::KernelRead].contains(&self)
     }
 
     /// Whether two runs of one build may differ in it.
@@ -137,6 +151,14 @@ impl Metrics {
 
     pub fn get(&self, metric: Metric) -> Option<f64> {
         self.0.get(&metric).copied()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Metric, f64)> {
+        self.0.iter().map(|(&metric, &value)| (metric, value))
     }
 
     pub fn extend(&mut self, other: &Self) {

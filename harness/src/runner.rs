@@ -4,10 +4,10 @@ use crate::assess::{self, Change};
 use crate::error::{Stop, refuse};
 use crate::evidence::{Entry, Observation, Sample};
 use crate::executor::Executor;
-use crate::experiment::{Against, Arm, Experiment, Kind, Program, Schedule};
+use crate::experiment::{Against, Arm, Experiment, Kind, Program};
 use crate::footprint::Footprint;
 use crate::journal::Journal;
-use crate::metric::{Metric, Metrics};
+use crate::metric::{Fold, Metric, Metrics};
 use crate::model::{Model, Models};
 use crate::oracle::Observer;
 use crate::oracle::reference::References;
@@ -19,6 +19,9 @@ use serde::Deserialize;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use std::time::{Duration, Instant};
+
+/// The further profiles of each side of a slowdown.
+const PROFILES: usize = 4;
 
 pub struct Runner<'a, 'j> {
     pub experiment: &'a Experiment,
@@ -46,8 +49,9 @@ struct Loaded<'a> {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Task {
     Sample(usize),
-    Oracle(usize),
+    /// Before the oracles, which leave the caches of two builds in different states.
     Profile,
+    Oracle(usize),
 }
 
 /// What the oracles ask of the arms.
@@ -65,7 +69,7 @@ impl<'a> Duties<'a> {
         let setup = |name: &String| experiment.arm(name).map(|arm| arm.setup);
         for check in &experiment.checks {
             let (oracle, other) = (&experiment.oracles[check.oracle], check.against.arm());
-            if check.against != Against::Absent || oracle.only_measures() {
+            if check.against != Against::Absent || oracle.only_measures() || oracle.kind == Kind::Task {
                 for arm in other.into_iter().chain([&check.arm]) {
                     duties.oracles.entry(arm).or_default().insert(check.oracle);
                 }
@@ -98,26 +102,39 @@ impl<'a> Runner<'a, '_> {
         for (round, first) in (0..schedule.repeats).step_by(schedule.samples_per_load).enumerate() {
             self.round(&duties, round, &arms, first..schedule.repeats.min(first + schedule.samples_per_load))?;
         }
-        self.until_sure(&duties, &arms)
+        self.until_sure(&duties, &arms)?;
+        self.explain()
     }
 
-    /// Gives more rounds to the arms of a gate's inconclusive comparisons.
+    /// Gives more rounds to the arms of a gate's inconclusive comparisons, up to each of its looks in turn.
     fn until_sure(&mut self, duties: &Duties, arms: &[&'a Arm]) -> Result<()> {
-        let Schedule { repeats, max_repeats, samples_per_load, .. } = self.experiment.schedule;
-        for round in repeats.div_ceil(samples_per_load)..max_repeats / samples_per_load {
-            let repeats = round * samples_per_load..(round + 1) * samples_per_load;
-            let mut unsure = assess::comparisons(self.experiment, &self.journal.run);
-            if unsure.iter().any(|comparison| comparison.change == Change::Regressed) {
-                break;
-            }
-            unsure.retain(|comparison| comparison.change == Change::Inconclusive && comparison.metric.is_noisy());
-            let unsure: HashSet<_> = unsure.iter().flat_map(|unsure| [&unsure.arm, &unsure.against]).collect();
+        let (looks, per_load) = (self.experiment.schedule.looks(), self.experiment.schedule.samples_per_load);
+        for rounds in looks.windows(2).map(|pair| pair[0]..pair[1]) {
+            // A run that is resumed does not judge between two looks.
+            let begun = self.journal.run.samples.iter().filter(|sample| sample.repeat >= rounds.start * per_load);
+            let mut unsure: HashSet<_> = begun.map(|sample| sample.arm.clone()).collect();
+            unsure.extend(assess::unsettled(&assess::comparisons(self.experiment, &self.journal.run)).cloned());
             let arms: Vec<_> = arms.iter().copied().filter(|arm| unsure.contains(&arm.name)).collect();
             if arms.is_empty() {
                 break;
             }
-            self.progress.expect(arms.len() * repeats.len());
-            self.round(duties, round, &arms, repeats)?;
+            self.progress.expect(arms.len() * rounds.len() * per_load);
+            for round in rounds {
+                self.round(duties, round, &arms, round * per_load..(round + 1) * per_load)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Profiles both sides of each slowdown a few more times, so that the report can name what slowed.
+    fn explain(&mut self) -> Result<()> {
+        let mut slower = assess::comparisons(self.experiment, &self.journal.run);
+        slower.retain(|comparison| comparison.change == Change::Regressed && comparison.metric.fold() == Fold::Timed);
+        let names: BTreeSet<_> = slower.iter().flat_map(|slower| [&slower.arm, &slower.against]).collect();
+        for name in std::iter::repeat_n(&names, PROFILES).flatten() {
+            if let Some(arm) = self.experiment.arm(name).filter(|_| !self.journal.run.stops.contains_key(*name)) {
+                self.load(&[(Task::Profile, arm)])?;
+            }
         }
         Ok(())
     }
@@ -260,6 +277,7 @@ impl<'a> Runner<'a, '_> {
                     on_cpu: self.journal.run.setup(arm.setup).is_some_and(|setup| setup.device == "cpu"),
                     references: self.references,
                     library: &mut self.library,
+                    progress: &self.progress,
                     scratch: &self.journal.scratch(),
                 };
                 observer
@@ -272,7 +290,7 @@ impl<'a> Runner<'a, '_> {
                 let switch = |loaded: &mut Loaded, on| loaded.executor.as_worker().ok_or_else(not_ours)?.profile(on);
                 let timed =
                     switch(loaded, true).and_then(|_| loaded.measure(&script)).and_then(|_| switch(loaded, false));
-                timed.map(|profile| Entry::Profile(arm.name.clone(), profile))
+                timed.map(|profile| Entry::Profile(arm.name.clone(), profile.with_counts()))
             }
         })
     }

@@ -37,6 +37,14 @@ pub fn locate(typed: &Path) -> Result<PathBuf> {
     Ok(root.join("manifests").join(format!("{name}.toml")))
 }
 
+/// A file with all the stock texts, one after another.
+pub fn all_texts() -> Result<PathBuf> {
+    let texts = FILES.iter().filter(|(path, _)| path.starts_with("manifests/texts/") && path.ends_with(".txt"));
+    let text: String = texts.map(|(_, text)| *text).collect();
+    let path = files::cache().join(format!("texts-{:.12}.txt", hash::of_bytes(text.as_bytes())));
+    files::write(&path, text).map(|()| path)
+}
+
 /// Writes them all under `root`, unless that would change a file.
 pub fn init(root: &Path) -> Result<()> {
     let differs =

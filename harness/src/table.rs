@@ -19,3 +19,11 @@ pub fn is_path(key: &str, value: &str) -> bool {
         _ => false,
     }
 }
+
+/// An option as a word of a command line. A switch that is off has none.
+pub fn flag(key: &str, value: &Value) -> Option<String> {
+    let name = key.replace('_', "-");
+    value
+        .as_bool()
+        .map_or_else(|| Some(format!("--{name}={}", shown(value))), |is_on| is_on.then(|| format!("--{name}")))
+}

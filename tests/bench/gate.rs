@@ -107,3 +107,40 @@ fn compare_judges_like_runs_and_names_what_makes_others_unlike() {
     assert_has(&bench.exits(2, "compare a elsewhere"), &["the machine differs", "an abacus"]);
     assert_has(&bench.exits(2, "compare a nowhere"), &["no finished run"]);
 }
+
+#[test]
+fn more_work_is_a_regression_at_once_and_the_operations_are_named() {
+    let counts = ["launches", "kernel_read_mib", "allocations"]
+        .map(|name| format!("[[gate]]\nmetric = '{name}'\ntolerance = '2%'\n"));
+    let bench =
+        Bench::with(&format!("repeats = 1{}{}", TINY.replace("threads", "no_draft = true\nthreads"), counts.concat()));
+    write_base(&bench, "");
+    assert_has(&bench.exits(0, "gate m.toml --base base --allow-changed-tokens"), &["Against the base: no change"]);
+    write_base(&bench, "s/\"new_tokens\":4/\"new_tokens\":2/");
+    bench.exits(1, "gate m.toml --base base --allow-changed-tokens --out more");
+    let regressions = ["regressed in launches", "regressed in kernel_read_mib", "regressed in allocations"];
+    assert_has(&bench.read("more/summary.md"), &regressions);
+    assert_has(&bench.read("more/summary.md"), &["Operations that slowed in `build=head`", "| decode | "]);
+    bench.exits(0, "verify more");
+}
+
+#[test]
+fn calibration_resamples_a_gate_of_one_build() {
+    let bench = Bench::with(&format!("repeats = 12\nmax_repeats = 24{TINY}"));
+    bench.exits(0, &format!("gate m.toml --base {PROGRAM} --set repeats=1 --set max_repeats=1 --allow-changed-tokens"));
+    assert_has(&bench.exits(2, "calibrate m.toml out/m-gate"), &["needs 24 rounds"]);
+    let mut report = bench.report("out/m-gate");
+    let sample = |index: usize| {
+        let mut sample = report["runs"][0]["samples"][index % 2].clone();
+        sample["repeat"] = (index / 2).into();
+        for metric in ["decode_tok_s", "prefill_tok_s"] {
+            sample["metrics"][metric] = (100.0 + (index * index % 7) as f64 / 10.0).into();
+        }
+        sample
+    };
+    report["runs"][0]["samples"] = (0..60).map(sample).collect();
+    bench.write("quiet/report.json", report.to_string());
+    let output =
+        bench.exits(0, "calibrate m.toml quiet --gates 20 --loss 10%").split_whitespace().collect::<Vec<_>>().join(" ");
+    assert_has(&output, &["identical 0 0 20 0 12", "10.0% slower 20 0 0 0 12"]);
+}

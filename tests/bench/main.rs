@@ -1,5 +1,7 @@
 //! `strata-bench`, driven as a user would. No test depends on how long anything takes.
 
+#[cfg(unix)]
+mod bisect;
 #[cfg(windows)]
 #[path = "../console/mod.rs"]
 mod console;
@@ -9,8 +11,10 @@ mod folders;
 mod formats;
 #[cfg(unix)]
 mod gate;
+mod history;
 #[cfg(target_os = "linux")]
 mod interruptions;
+mod load;
 mod manifests;
 mod oracles;
 mod paths;
@@ -18,5 +22,7 @@ mod peers;
 mod quality;
 mod runs;
 mod support;
+mod tasks;
 mod truth;
+mod tune;
 mod verdicts;

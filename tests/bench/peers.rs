@@ -47,6 +47,21 @@ fn an_openai_server_runs_the_same_arms() {
 }
 
 #[test]
+fn a_peer_takes_the_same_load() {
+    let (url, requests) = mock_server();
+    let load = "request_rate = 100\nrequests = 3\ntemperature = 0.5\ntop_k = 7";
+    let bench = Bench::with(&format!("repeats = 1{TINY}{load}\n[[peer]]\nname = 'mock'\nmodel = 'm'\nurl = '{url}'"));
+    bench.exits(0, "run m.toml");
+    let rows = bench.rows("out/m/requests.csv");
+    assert_eq!(column(&rows[..3], "sent_s"), column(&rows[3..], "sent_s"));
+    // It does not tell how long a request waited.
+    assert_eq!(column(&rows[3..], "wait_ms"), [""; 3]);
+    let request = requests.try_iter().last().unwrap();
+    assert_eq!([&request["temperature"], &request["top_k"], &request["min_p"]], [&json!(0.5), &json!(7), &json!(0.0)]);
+    bench.exits(0, "verify out/m");
+}
+
+#[test]
 fn a_missing_llama_server_is_bad_input() {
     let bench = Bench::with(&format!("{TINY}[[peer]]\n[[oracle]]\nkind = 'reference'"));
     for command in ["run", "record"] {

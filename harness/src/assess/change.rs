@@ -80,21 +80,41 @@ impl Comparison {
     }
 }
 
+/// The confidence of a gate's intervals. Each look at each noisy comparison has an equal part of the false alarms that
+/// are allowed, and only one end of an interval can raise one.
+fn level(experiment: &Experiment) -> f64 {
+    let heads = experiment.arms.iter().filter(|arm| arm.base.is_some()).count();
+    let noisy = heads * experiment.tolerances.keys().filter(|metric| metric.is_noisy()).count();
+    match experiment.schedule.false_alarms {
+        Some(share) => 1.0 - 2.0 * share / (noisy * experiment.schedule.looks().len()).max(2) as f64,
+        None => 1.0 - 0.02 / noisy.max(2) as f64,
+    }
+}
+
+/// The arms that need more rounds. One regression settles the verdict.
+pub fn unsettled(comparisons: &[Comparison]) -> impl Iterator<Item = &String> {
+    let is_open = comparisons.iter().all(|comparison| comparison.change != Change::Regressed);
+    let unsure =
+        comparisons.iter().filter(move |it| is_open && it.change == Change::Inconclusive && it.metric.is_noisy());
+    unsure.flat_map(|unsure| [&unsure.arm, &unsure.against])
+}
+
 /// Head against base. The samples of one load share its luck, so a round is one pair.
 pub fn comparisons(experiment: &Experiment, run: &Run) -> Vec<Comparison> {
     let measured = Measured::new(experiment, run);
     let heads: Vec<_> = experiment.arms.iter().filter(|arm| arm.base.is_some() && run.covers(&arm.name)).collect();
-    // The gate looks again after every round, at every comparison, and each look is a chance of a false alarm.
-    let looks = heads.len() * experiment.tolerances.keys().filter(|metric| metric.is_noisy()).count();
-    let level = 1.0 - 0.02 / looks.max(2) as f64;
+    let level = level(experiment);
     let mut comparisons = Vec::new();
     for arm in heads.iter().filter(|arm| !run.stops.contains_key(&arm.name)) {
         let Some(against) = opponent(run, arm) else { continue };
         for (&metric, &tolerance) in &experiment.tolerances {
             let names = [arm.name.as_str(), against];
-            let ratio = stats::paired_ratio(&pairs(run, metric, names, experiment.schedule.samples_per_load), level);
+            let rounds = metric.is_noisy().then(|| pairs(run, metric, names, experiment.schedule.samples_per_load));
+            let ratio = rounds.and_then(|rounds| stats::paired_ratio(&rounds, level));
             let [head, base] = names.map(|name| measured.values(name, metric));
-            if !head.is_empty() || !base.is_empty() {
+            // A build may be older than the counting of allocations.
+            let counted = usize::from(matches!(metric, Metric::Allocations | Metric::Allocated));
+            if [&head, &base].iter().filter(|values| !values.is_empty()).count() > counted {
                 comparisons.push(Comparison::new(metric, names, [&head, &base], ratio, level, tolerance));
             }
         }
@@ -113,28 +133,36 @@ pub fn opponent<'a>(run: &Run, arm: &'a Arm) -> Option<&'a str> {
 mod tests {
     use super::*;
     use crate::evidence::Sample;
+    use crate::experiment::Schedule;
     use strata_gguf::Rng;
 
-    /// The gate's rounds, on a machine that drifts, has 5% of noise, and halves one sample in ten.
+    /// The gate's rounds, on a machine that drifts, has 2% of noise, and halves one sample in twenty.
     fn gate(speed: f64, seed: u64) -> Change {
         let names = ["base", "head"].map(str::to_owned);
         let head = Arm { name: names[1].clone(), base: Some(names[0].clone()), ..Arm::default() };
         let experiment = Experiment {
             arms: [head].into_iter().collect(),
-            tolerances: [(Metric::Decode, 0.05)].into(),
+            tolerances: [(Metric::Decode, 0.02)].into(),
+            schedule: Schedule {
+                repeats: 12,
+                max_repeats: 96,
+                samples_per_load: 1,
+                false_alarms: Some(0.01),
+                ..Schedule::default()
+            },
             ..Experiment::default()
         };
         let (mut run, mut rng, mut drift) = (Run::default(), Rng::new(seed), 100.0);
         run.provenance.arms = names.iter().cloned().collect();
-        let verdicts = (0..40).map(|repeat| {
+        let verdicts = (0..96).filter_map(|repeat| {
             drift *= 1.0 + 0.05 * f64::from(rng.normal());
             for (arm, speed) in names.iter().zip([1.0, speed]) {
-                let luck = (1.0 + 0.05 * f64::from(rng.normal())) * if rng.below(10) == 0 { 0.5 } else { 1.0 };
+                let luck = (1.0 + 0.02 * f64::from(rng.normal())) * if rng.below(20) == 0 { 0.5 } else { 1.0 };
                 let mut sample = Sample { arm: arm.clone(), repeat, ..Sample::default() };
                 sample.metrics.set(Metric::Decode, drift * speed * luck);
                 run.samples.push(sample);
             }
-            comparisons(&experiment, &run)[0].change
+            experiment.schedule.looks().contains(&(repeat + 1)).then(|| comparisons(&experiment, &run)[0].change)
         });
         { verdicts }.find(|&change| change != Change::Inconclusive).unwrap_or(Change::Inconclusive)
     }
@@ -142,8 +170,8 @@ mod tests {
     #[test]
     fn the_gate_tells_a_slowdown_from_noise() {
         let count = |speed, change| (0..100).filter(|&seed| gate(speed, seed) == change).count();
-        assert!(count(1.0, Change::Regressed) + count(1.0, Change::Improved) <= 5);
-        assert!(count(0.8, Change::Regressed) >= 95);
+        assert!(count(1.0, Change::Regressed) + count(1.0, Change::Improved) <= 1);
+        assert!(count(0.97, Change::Regressed) >= 90);
         assert!(count(1.25, Change::Improved) >= 95);
     }
 

@@ -1,11 +1,12 @@
 //! Turns samples into figures, and pairs of arms into ratios.
 
 use super::quality::Qualities;
+use super::tasks;
 use crate::evidence::Run;
 use crate::experiment::{Arm, Experiment};
 use crate::metric::{Figures, Fold, MIB, Metric, Metrics};
 use crate::stats::{self, Estimate};
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 /// The confidence of every interval but a gate's.
 pub const LEVEL: f64 = 0.95;
@@ -33,12 +34,15 @@ pub fn figures(samples: &[&Metrics]) -> Figures {
 
 /// The medians of two arms in each stretch of `step` repeats that both have.
 pub fn pairs(run: &Run, metric: Metric, arms: [&str; 2], step: usize) -> Vec<(f64, f64)> {
-    let median = |arm, stretch| {
-        let samples = run.samples_of(arm).filter(|sample| sample.repeat / step.max(1) == stretch);
-        stats::median(samples.filter_map(|sample| sample.metrics.get(metric)))
-    };
-    let stretches: BTreeSet<_> = run.samples_of(arms[0]).map(|sample| sample.repeat / step.max(1)).collect();
-    stretches.into_iter().filter_map(|stretch| median(arms[0], stretch).zip(median(arms[1], stretch))).collect()
+    let [ours, theirs] = arms.map(|arm| {
+        let mut stretches = BTreeMap::<_, Vec<_>>::new();
+        for sample in run.samples_of(arm) {
+            stretches.entry(sample.repeat / step.max(1)).or_default().extend(sample.metrics.get(metric));
+        }
+        stretches
+    });
+    let median = |values: &Vec<f64>| stats::median(values.iter().copied());
+    ours.iter().filter_map(|(stretch, values)| median(values).zip(median(theirs.get(stretch)?))).collect()
 }
 
 /// One run of an experiment, as figures.
@@ -58,6 +62,9 @@ impl<'a> Measured<'a> {
         let mut figures = self.qualities.overall(arm);
         let size = self.run.provenance.models.get(&arm.model).map(|model| Estimate::point(model.bytes as f64 / MIB));
         figures.extend(size.map(|size| (Metric::ModelSize, size)));
+        let counts = self.run.profiles.get(&arm.name).into_iter().flat_map(|profile| profile.counts.iter());
+        figures.extend(counts.map(|(metric, count)| (metric, Estimate::point(count))));
+        figures.extend(tasks::overall(self.experiment, self.run, arm).map(|share| (Metric::TaskAccuracy, share)));
         figures
     }
 

@@ -5,12 +5,14 @@ mod change;
 mod earlier;
 mod figures;
 mod quality;
+mod tasks;
 mod verdict;
 
-pub use change::{Change, Comparison, comparisons};
+pub use change::{Change, Comparison, comparisons, unsettled};
 pub use earlier::Earlier;
 pub use figures::LEVEL;
 pub use quality::TextResult;
+pub use tasks::TaskResult;
 pub use verdict::{Noise, Ruling, Verdict};
 
 use crate::error::Stop;
@@ -39,6 +41,8 @@ pub struct Assessment {
     pub comparisons: Vec<Comparison>,
     #[serde(default)]
     pub quality: Vec<TextResult>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tasks: Vec<TaskResult>,
 }
 
 impl Assessment {
@@ -132,6 +136,7 @@ pub fn assess(experiment: &Experiment, runs: &[Run], earlier: Option<&Earlier>) 
         assessment.failures.extend(arm_failure(shard.run, arm));
         assessment.results.push(arm_result(shard, arm, *outcomes.get(&arm.name).unwrap_or(&Outcome::NoReference)));
         assessment.quality.extend(shard.qualities.by_text(arm));
+        assessment.tasks.extend(tasks::results(experiment, shard.run, arm));
     }
     let is_ours = |result: &&ArmResult| experiment.arm(&result.arm).is_some_and(|arm| arm.program == Program::Head);
     let mut ours = assessment.results.iter().filter(is_ours).peekable();
@@ -191,8 +196,11 @@ fn checks(experiment: &Experiment, run: &Run) -> Vec<CheckResult> {
         let (outcome, detail) = oracle::judge(experiment, run, check);
         // An oracle without a bound passes nothing. It has a row only to say why it could not measure.
         let stands_alone = check.against == Against::Absent && !check.required;
-        let has_measured = matches!(run.finding(check.oracle, arm.setup), Some(Finding::Quality(_)));
-        if oracle.only_measures() && (outcome == Outcome::Pass || stands_alone && has_measured) {
+        let has_measured =
+            matches!(run.finding(check.oracle, arm.setup), Some(Finding::Quality(_) | Finding::Answers(_)));
+        let has_no_bound =
+            oracle.only_measures() || stands_alone && oracle.kind == Kind::Task && oracle.min_accuracy.is_none();
+        if has_no_bound && (outcome == Outcome::Pass || stands_alone && has_measured) {
             continue;
         }
         let at = *places.entry((check.oracle, arm.setup, detail.clone())).or_insert(results.len());

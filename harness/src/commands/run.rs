@@ -4,7 +4,7 @@ use super::destination::Destination;
 use crate::console::note;
 use crate::error::{BadInput, refuse};
 use crate::evidence::Provenance;
-use crate::experiment::{Against, Experiment, Program};
+use crate::experiment::{Against, Experiment, Kind, Program};
 use crate::format::{count, number};
 use crate::host::files;
 use crate::host::machine::{self, Machine};
@@ -172,7 +172,11 @@ fn rehearse(experiment: &Experiment, arms: &[String], models: &Models) -> Result
         library.script(&models[&arm.model], &arm.workload, 0)?;
         for check in experiment.checks.with(&arm.name).filter(|check| check.against != Against::Recording) {
             let oracle = &experiment.oracles[check.oracle];
-            if tried.insert((check.oracle, &arm.model)) {
+            if !tried.insert((check.oracle, &arm.model)) {
+                continue;
+            } else if oracle.kind == Kind::Task {
+                oracle.task(&mut library)?;
+            } else {
                 oracle.prompt(&mut library, &models[&arm.model], oracle.prompts - 1)?;
             }
         }

@@ -26,8 +26,20 @@ pub enum Finding {
     Quality(Quality),
     /// Against the truth, which is computed or recorded.
     Truth(Judged),
+    Answers(Vec<Answer>),
     /// Why there was nothing to compare.
     Missing(String),
+}
+
+/// What an arm made of one question of a task.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Answer {
+    pub id: String,
+    pub given: String,
+    pub right: bool,
+    /// That of each choice, if the question has choices.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub logprobs: Vec<f64>,
 }
 
 /// Hashes of the logits of one reply.

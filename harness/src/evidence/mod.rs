@@ -2,13 +2,13 @@
 
 mod finding;
 
-pub use finding::{Continuation, Digests, Finding, Judged, Quality, Stretch};
+pub use finding::{Answer, Continuation, Digests, Finding, Judged, Quality, Stretch};
 
 use crate::error::Stop;
 use crate::experiment::Arm;
 use crate::host::machine::Machine;
 use crate::indexed::{Indexed, keyed};
-use crate::metric::{Metric, Metrics};
+use crate::metric::{MIB, Metric, Metrics};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
@@ -81,6 +81,21 @@ pub struct Sample {
     /// Each turn's own figures, if there were several.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub turns: Vec<Metrics>,
+    /// Under load, each request's own times.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub requests: Vec<Timing>,
+}
+
+/// One request. The times in milliseconds count from when it was due, which was `sent_s` into its sample.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Timing {
+    pub sent_s: f64,
+    pub prompt_tokens: usize,
+    pub tokens_generated: usize,
+    pub wait_ms: Option<f64>,
+    pub ttft_ms: f64,
+    pub itl_max_ms: Option<f64>,
+    pub total_ms: f64,
 }
 
 /// How a program came up.
@@ -98,6 +113,33 @@ pub struct Profile {
     /// What the device reads from its own memory, as measured.
     pub bytes_per_s: f64,
     pub operations: Vec<Operation>,
+    /// The totals that are metrics of the arm.
+    #[serde(default, skip_serializing_if = "Metrics::is_empty")]
+    pub counts: Metrics,
+}
+
+impl Profile {
+    pub fn with_counts(mut self) -> Self {
+        let total = |part: fn(&Operation) -> u64| self.operations.iter().map(part).sum::<u64>() as f64;
+        let (launches, bytes) = (total(|operation| operation.calls), total(|operation| operation.bytes));
+        self.counts.set(Metric::Launches, launches);
+        self.counts.set(Metric::KernelRead, bytes / MIB);
+        self
+    }
+
+    /// The row of the same operation as one of another profile.
+    pub fn row_of(&self, other: &Operation) -> Option<&Operation> {
+        self.operations.iter().find(|own| (&own.phase, &own.name) == (&other.phase, &other.name))
+    }
+
+    /// Takes the times of another profile of the same sample where they are shorter, as noise only adds time.
+    fn take_faster(&mut self, other: &Self) {
+        for own in &mut self.operations {
+            if let Some(other) = other.row_of(own).filter(|other| other.calls == own.calls) {
+                own.seconds = own.seconds.min(other.seconds);
+            }
+        }
+    }
 }
 
 /// All calls of one kind of kernel.
@@ -157,7 +199,9 @@ impl Run {
             Entry::Setup(setup) => self.setups.push(setup),
             Entry::Sample(sample) => self.samples.push(sample),
             Entry::Observation(observation) => self.observations.push(observation),
-            Entry::Profile(arm, profile) => self.profiles.extend([(arm, profile)]),
+            Entry::Profile(arm, profile) => {
+                self.profiles.entry(arm).and_modify(|first| first.take_faster(&profile)).or_insert(profile);
+            }
             Entry::Stop(arm, stop) => self.stops.extend([(arm, stop)]),
         }
     }

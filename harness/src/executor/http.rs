@@ -55,13 +55,29 @@ impl Client {
         serde_json::from_reader(BufReader::new(self.send(path, body)?.into_reader())).map_err(|error| self.stop(error))
     }
 
-    /// Posts all the bodies at once. For each it returns the events, with the seconds at which they came.
-    pub fn streams(&self, path: &str, bodies: &[Value]) -> Result<Vec<Vec<(f64, Value)>>, Stop> {
+    /// Posts each request when it is due. For each it returns the events, with the seconds since then.
+    pub fn streams(
+        &self,
+        path: &str,
+        requests: &[Request],
+        body: impl Fn(&Request) -> Value,
+    ) -> Result<Vec<Vec<(f64, Value)>>, Stop> {
+        let with_sampling = |request: &Request| {
+            let mut body = body(request);
+            for (key, value) in json!(request.sampling).as_object().into_iter().flatten() {
+                body[key] = value.clone();
+            }
+            body
+        };
+        let bodies: Vec<_> = requests.iter().map(with_sampling).collect();
         let start = Instant::now();
-        let stream = |body| {
+        if requests.last().is_some_and(|last| last.delay > (self.deadline - start).as_secs_f64()) {
+            return Err(out_of_time());
+        }
+        let stream = |body, due: Instant| {
             let mut events = Vec::new();
             for line in BufReader::new(self.send(path, Some(body))?.into_reader()).lines() {
-                let (line, seconds) = (line.map_err(|error| self.stop(error))?, start.elapsed().as_secs_f64());
+                let (line, seconds) = (line.map_err(|error| self.stop(error))?, due.elapsed().as_secs_f64());
                 let Some(data) = line.strip_prefix("data:").map(str::trim).filter(|data| *data != "[DONE]") else {
                     continue;
                 };
@@ -74,7 +90,11 @@ impl Client {
             Ok(events)
         };
         std::thread::scope(|scope| {
-            let threads: Vec<_> = bodies.iter().map(|body| scope.spawn(move || stream(body))).collect();
+            let post = |(request, body): (&Request, _)| {
+                let due = request.wait_until_due(start);
+                scope.spawn(move || stream(body, due))
+            };
+            let threads: Vec<_> = requests.iter().zip(&bodies).map(post).collect();
             threads.into_iter().map(|thread| thread.join().expect("a client does not panic")).collect()
         })
     }
@@ -133,7 +153,7 @@ impl Executor for OpenAi<'_> {
                 "ignore_eos": true, "cache_prompt": request.reuse,
             })
         };
-        let streams = self.client.streams("/v1/completions", &requests.iter().map(body).collect::<Vec<_>>())?;
+        let streams = self.client.streams("/v1/completions", requests, body)?;
         streams.into_iter().map(|events| self.reply(events)).collect()
     }
 

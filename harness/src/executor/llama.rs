@@ -95,7 +95,9 @@ fn reply(events: Vec<(f64, Value)>) -> Result<Generation, Stop> {
         return Err(Stop::failed("llama-server's stream was cut short"));
     };
     let timing = |name: &str| count(&end["timings"], name).unwrap_or(0);
+    let reading = end["timings"]["prompt_ms"].as_f64().zip(reply.arrivals.first());
     Ok(Generation {
+        queued: reading.map(|(ms, first)| (first - ms / 1e3).max(0.0)),
         prompt_tokens: timing("/prompt_n") + timing("/cache_n"),
         cached_tokens: timing("/cache_n"),
         generated: reply.arrivals.len(),
@@ -113,7 +115,7 @@ impl Executor for LlamaServer {
                 "temperature": 0, "top_k": 1, "ignore_eos": true, "stream": true, "return_tokens": true,
             })
         };
-        let streams = self.client.streams("/completion", &requests.iter().map(body).collect::<Vec<_>>());
+        let streams = self.client.streams("/completion", requests, body);
         streams
             .map_err(|stop| self.child.death(Duration::from_millis(200)).unwrap_or(stop))?
             .into_iter()

@@ -1,6 +1,7 @@
 //! The programs that answer prompts: a build of our engine in a child process, or a peer over HTTP.
 
 pub mod child;
+mod heap;
 pub mod http;
 pub mod inspect;
 pub mod llama;
@@ -10,13 +11,14 @@ pub mod worker;
 pub mod worker_client;
 
 use crate::error::Stop;
+use crate::experiment::Sampling;
 use serde::{Deserialize, Serialize};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use strata_text::Token;
 
-/// Something that continues prompts greedily, past any end token.
+/// Something that continues prompts, past any end token.
 pub trait Executor {
-    /// Sends all the requests at once, and waits for every reply.
+    /// Sends each request when it is due, and waits for every reply.
     fn generate(&mut self, requests: &[Request]) -> Result<Vec<Generation>, Stop>;
 
     /// Calls that are not done by then fail.
@@ -49,11 +51,22 @@ pub struct Request {
     pub boundaries: Vec<usize>,
     /// Whether to hash each step's logits.
     pub digests: bool,
+    /// The seconds after the first request at which it is due. Requests are in that order.
+    pub delay: f64,
+    /// By default it is greedy.
+    pub sampling: Option<Sampling>,
 }
 
 impl Request {
     pub fn new(tokens: Vec<Token>, new_tokens: usize) -> Self {
         Self { tokens, new_tokens, ..Self::default() }
+    }
+
+    /// Sleeps until it is due, and returns that time. A reply is timed from then, so a late sender hides no delay.
+    fn wait_until_due(&self, start: Instant) -> Instant {
+        let due = start + Duration::from_secs_f64(self.delay);
+        std::thread::sleep(due.saturating_duration_since(Instant::now()));
+        due
     }
 }
 
@@ -62,8 +75,10 @@ impl Request {
 #[serde(default)]
 pub struct Generation {
     pub tokens: Vec<Token>,
-    /// For each piece of the reply, the seconds since the request was sent.
+    /// For each piece of the reply, the seconds since the request was due.
     pub arrivals: Vec<f64>,
+    /// The seconds before the program took it up, if the program tells.
+    pub queued: Option<f64>,
     pub digests: Vec<u64>,
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
@@ -72,7 +87,7 @@ pub struct Generation {
     pub accepted: usize,
 }
 
-/// Running totals of the expert tiers, and their present sizes.
+/// Running totals of the expert tiers and the heap, and the tiers' present sizes.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Counters {
@@ -85,6 +100,7 @@ pub struct Counters {
     pub disk_seconds: f64,
     pub vram_slots: f64,
     pub ram_slots: f64,
+    pub heap: Option<heap::Totals>,
 }
 
 fn out_of_time() -> Stop {

@@ -38,6 +38,9 @@ pub enum Reply {
     Hello {
         version: u32,
         build: Build,
+        /// Whether it honours a request's `delay` and `sampling`. One that does not would pass over them.
+        #[serde(default)]
+        takes_load: bool,
     },
     Loaded {
         plan: serde_json::Value,

@@ -2,7 +2,7 @@
 
 use super::protocol::{Command, Reply, Score, Scored, VERSION};
 use super::sketch::Sketches;
-use super::{Counters, Generation, Request};
+use super::{Counters, Generation, Request, heap};
 use crate::error::Stop;
 use crate::evidence::{Build, Operation, Profile};
 use std::io::Write;
@@ -27,7 +27,7 @@ fn send(reply: &Reply) {
 
 /// Answers commands until the input ends.
 pub fn serve(build: Build) {
-    send(&Reply::Hello { version: VERSION, build });
+    send(&Reply::Hello { version: VERSION, build, takes_load: true });
     let mut engine = None;
     for line in std::io::stdin().lines().map_while(Result::ok) {
         let command = serde_json::from_str(&line).map_err(|error| Stop::failed(format!("unknown command: {error}")));
@@ -46,7 +46,7 @@ fn answer(engine: &mut Option<Engine>, command: Command) -> Result<Reply, Stop> 
         }
         (_, None) => Err(Stop::failed("no model is loaded")),
         (Command::Generate { requests, stream }, Some(engine)) => {
-            generate(engine, requests, stream).map(Reply::Generated)
+            heap::counting(|| generate(engine, requests, stream)).map(Reply::Generated)
         }
         (Command::Counters, Some(engine)) => Ok(Reply::Counters(counters(engine))),
         (Command::Score(request), Some(engine)) => score(engine, &request).map(Reply::Scored),
@@ -61,15 +61,17 @@ fn generate(engine: &Engine, requests: Vec<Request>, stream: bool) -> Result<Vec
     let mut tickets = Vec::new();
     let start = Instant::now();
     for (index, request) in requests.into_iter().enumerate() {
+        let due = request.wait_until_due(start);
         let mut asked = strata_runtime::Request::new(request.tokens, request.new_tokens);
         (asked.ignore_eos, asked.cache_prompt) = (true, request.reuse);
         (asked.boundaries, asked.digests) = (request.boundaries, request.digests);
+        asked.sampling = request.sampling.map(Into::into).unwrap_or_default();
         let (sender, mut reply) = (sender.clone(), Generation::default());
         // No other thread is woken for a token unless it is streamed: that would take a core from the engine.
         tickets.push(engine.submit(asked, move |event| {
             match event {
                 Event::Token(token) => {
-                    reply.arrivals.push(start.elapsed().as_secs_f64());
+                    reply.arrivals.push(due.elapsed().as_secs_f64());
                     reply.tokens.push(token.id);
                     reply.digests.extend(token.digest);
                     if stream {
@@ -94,7 +96,8 @@ fn generate(engine: &Engine, requests: Vec<Request>, stream: bool) -> Result<Vec
             )));
         }
         let (cached_tokens, drafted, accepted) = (summary.cached_tokens, summary.drafted, summary.accepted);
-        replies[index] = Generation { prompt_tokens, cached_tokens, generated, drafted, accepted, ..reply };
+        let queued = Some(summary.queue_seconds);
+        replies[index] = Generation { queued, prompt_tokens, cached_tokens, generated, drafted, accepted, ..reply };
     }
     Ok(replies)
 }
@@ -111,6 +114,7 @@ fn counters(engine: &Engine) -> Counters {
         disk_seconds: experts.disk_time.as_secs_f64(),
         vram_slots: experts.vram_slots as f64,
         ram_slots: experts.ram_slots as f64,
+        heap: Some(heap::totals()),
     }
 }
 
@@ -123,7 +127,8 @@ fn profile(engine: &Engine, on: bool) -> Result<Profile, Stop> {
         bytes: time.bytes,
     };
     let operations = engine.profile(on)?.into_iter().map(operation).collect();
-    Ok(if on { Profile::default() } else { Profile { operations, bytes_per_s: engine.measure_bandwidth()? } })
+    let bytes_per_s = if on { 0.0 } else { engine.measure_bandwidth()? };
+    Ok(Profile { operations, bytes_per_s, ..Profile::default() })
 }
 
 fn score(engine: &Engine, request: &Score) -> Result<Vec<Scored>, Stop> {

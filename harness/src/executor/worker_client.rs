@@ -20,6 +20,7 @@ pub struct Worker {
     replies: Receiver<(Instant, String)>,
     deadline: Instant,
     pub build: Build,
+    takes_load: bool,
     /// Whether tokens are timed as they reach this process, like a peer's, and not as they leave the engine.
     pub client_clock: bool,
 }
@@ -50,9 +51,12 @@ impl Worker {
         let (sender, replies) = mpsc::channel();
         let mut lines = BufReader::new(output).lines().map_while(Result::ok);
         std::thread::spawn(move || lines.try_for_each(|line| sender.send((Instant::now(), line))));
-        let mut worker = Self { child, commands, replies, deadline, build: Build::default(), client_clock: false };
+        let build = Build::default();
+        let mut worker = Self { child, commands, replies, deadline, build, takes_load: false, client_clock: false };
         match worker.receive()?.1 {
-            Reply::Hello { version: VERSION, build } => worker.build = build,
+            Reply::Hello { version: VERSION, build, takes_load } => {
+                (worker.build, worker.takes_load) = (build, takes_load)
+            }
             Reply::Hello { version, .. } => {
                 return Err(Stop::failed(format!("its protocol is {version}, not {VERSION}")));
             }
@@ -111,13 +115,16 @@ impl Worker {
 
 impl Executor for Worker {
     fn generate(&mut self, requests: &[Request]) -> Result<Vec<Generation>, Stop> {
+        if !self.takes_load && requests.iter().any(|request| request.delay > 0.0 || request.sampling.is_some()) {
+            return Err(Stop::Refused("this build knows neither `request_rate` nor the keys of sampling".to_owned()));
+        }
         let start = Instant::now();
         self.send(&Command::Generate { requests: requests.to_vec(), stream: self.client_clock });
         let mut arrivals = vec![Vec::new(); requests.len()];
         loop {
             match self.receive()? {
                 (time, Reply::Token(index)) if index < arrivals.len() => {
-                    arrivals[index].push((time - start).as_secs_f64())
+                    arrivals[index].push((time - start).as_secs_f64() - requests[index].delay)
                 }
                 (_, Reply::Generated(mut replies)) if replies.len() == requests.len() => {
                     if self.client_clock {

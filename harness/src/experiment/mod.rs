@@ -4,7 +4,7 @@ mod oracle;
 mod workload;
 
 pub use oracle::{Kind, Oracle};
-pub use workload::{MOST_TOKENS, PageCache, Prompt, Workload};
+pub use workload::{MOST_TOKENS, PageCache, Prompt, Sampling, Workload};
 
 use crate::indexed::{Indexed, keyed};
 use crate::metric::Metric;
@@ -112,6 +112,18 @@ pub struct Schedule {
     pub time_limit_s: f64,
     pub warmup_prompt_tokens: usize,
     pub warmup_new_tokens: usize,
+    /// The most that the chance may be that a gate calls an equal build slower. A report without it had no such bound.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub false_alarms: Option<f64>,
+}
+
+impl Schedule {
+    /// The numbers of rounds after which a gate judges. Each look is a chance of a false alarm, so they double.
+    pub fn looks(&self) -> Vec<usize> {
+        let first = self.repeats.div_ceil(self.samples_per_load.max(1)).max(1);
+        let last = self.max_repeats / self.samples_per_load.max(1);
+        std::iter::successors(Some(first), |&rounds| (rounds < last).then(|| last.min(2 * rounds))).collect()
+    }
 }
 
 /// One combination of a program, a model, options and a workload.

@@ -18,18 +18,23 @@ pub enum Kind {
     Quality,
     /// Every operation, and the logits, against the naive operations in f64.
     Truth,
+    /// Answers to questions against the right ones, and against another arm's.
+    Task,
 }
 
 impl Kind {
-    /// The keys that only this kind has.
-    pub fn keys(self) -> &'static [&'static str] {
-        match self {
+    /// The keys that it takes, beside those that pick its arms.
+    pub fn keys(self) -> Vec<&'static str> {
+        let own: &[_] = match self {
             Self::Reference => &["bound", "margin", "new_tokens", "seconds"],
             Self::Exact => &["share", "new_tokens"],
             Self::Invariance => &["new_tokens"],
             Self::Quality => &["max_kl", "min_top1", "max_perplexity_ratio"],
             Self::Truth => &["new_tokens", "seconds"],
-        }
+            Self::Task => &["questions", "new_tokens", "stop", "pattern", "min_accuracy", "max_accuracy_loss"],
+        };
+        let prompts: &[_] = if self == Self::Task { &[] } else { &["prompt", "prompts", "prompt_tokens"] };
+        [&["file", "seed"], prompts, own].concat()
     }
 }
 
@@ -56,6 +61,14 @@ pub struct Oracle {
     pub max_kl: Option<f64>,
     pub min_top1: Option<f64>,
     pub max_perplexity_ratio: Option<f64>,
+    /// How many of a task's first questions are asked.
+    pub questions: Option<usize>,
+    /// The text at which a generated answer ends; by default the end of the line.
+    pub stop: Option<String>,
+    /// Finds the answer in a reply, for questions without a pattern of their own.
+    pub pattern: Option<String>,
+    pub min_accuracy: Option<f64>,
+    pub max_accuracy_loss: Option<f64>,
 }
 
 impl Default for Oracle {
@@ -75,22 +88,32 @@ impl Default for Oracle {
             max_kl: None,
             min_top1: None,
             max_perplexity_ratio: None,
+            questions: None,
+            stop: None,
+            pattern: None,
+            min_accuracy: None,
+            max_accuracy_loss: None,
         }
     }
 }
 
 impl Oracle {
-    /// The keys that describe any oracle's prompts.
-    pub const PROBE_KEYS: &[&str] = &["prompt", "file", "prompts", "prompt_tokens", "seed"];
-
     pub fn check(&self) -> Result<(), String> {
         self.workload(self.prompt_tokens).check().map_err(|(_, problem)| problem)?;
-        let limits = [self.max_kl, self.min_top1, self.max_perplexity_ratio];
+        self.pattern
+            .as_deref()
+            .map(regex_lite::Regex::new)
+            .transpose()
+            .map_err(|error| format!("`pattern`: {error}"))?;
+        let shares = [self.min_top1, self.min_accuracy, self.max_accuracy_loss];
+        let limits = [self.max_kl, self.max_perplexity_ratio, self.bound, self.margin];
         let problem = if !(1..=1000).contains(&self.prompts) || self.prompt_tokens < 4 {
             "an oracle needs 1 to 1000 `prompts` of at least 4 tokens"
-        } else if self.share <= 0.0 || self.share > 1.0 || self.min_top1.is_some_and(|share| share > 1.0) {
+        } else if self.questions.is_some_and(|count| !(1..=100_000).contains(&count)) {
+            "`questions` must be from 1 to 100000"
+        } else if self.share <= 0.0 || self.share > 1.0 || shares.iter().flatten().any(|&share| share > 1.0) {
             "a share is above 0 and at most 1, or a percentage such as \"90%\""
-        } else if limits.iter().chain([&self.bound, &self.margin]).flatten().any(|&limit| limit < 0.0) {
+        } else if limits.iter().chain(&shares).flatten().any(|&limit| limit < 0.0) {
             "a limit cannot be negative"
         } else if self.seconds.is_nan() || self.seconds <= 0.0 || self.seconds > 1e6 {
             "`seconds` must be above 0, and at most 1000000"

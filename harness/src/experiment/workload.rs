@@ -29,6 +29,45 @@ pub struct Workload {
     pub reuse: Option<bool>,
     pub page_cache: PageCache,
     pub seed: u64,
+    /// Requests a second. They come at random times, and wait for no reply.
+    pub request_rate: Option<f64>,
+    /// How many of them a sample has.
+    pub requests: Option<usize>,
+    /// A request is within the limits if its first token, and each later one, comes this soon.
+    pub ttft_limit_ms: Option<f64>,
+    pub itl_limit_ms: Option<f64>,
+    pub temperature: f64,
+    /// 0 keeps every token.
+    pub top_k: usize,
+    pub top_p: f64,
+    pub min_p: f64,
+    pub repeat_penalty: f64,
+    pub presence_penalty: f64,
+    pub frequency_penalty: f64,
+}
+
+/// How a request's tokens are chosen. The names are those of llama-server's requests.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sampling {
+    pub temperature: f64,
+    pub top_k: usize,
+    pub top_p: f64,
+    pub min_p: f64,
+    pub repeat_penalty: f64,
+    pub presence_penalty: f64,
+    pub frequency_penalty: f64,
+    pub seed: u32,
+}
+
+impl From<Sampling> for strata_runtime::Sampling {
+    fn from(given: Sampling) -> Self {
+        let mut own = Self::default();
+        (own.temperature, own.top_p, own.min_p) = (given.temperature as f32, given.top_p as f32, given.min_p as f32);
+        (own.top_k, own.seed) = (Some(given.top_k).filter(|&count| count > 0), Some(given.seed.into()));
+        own.repeat_penalty = given.repeat_penalty as f32;
+        (own.presence_penalty, own.frequency_penalty) = (given.presence_penalty as f32, given.frequency_penalty as f32);
+        own
+    }
 }
 
 impl Default for Workload {
@@ -47,6 +86,17 @@ impl Default for Workload {
             reuse: None,
             page_cache: PageCache::Any,
             seed: 0,
+            request_rate: None,
+            requests: None,
+            ttft_limit_ms: None,
+            itl_limit_ms: None,
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            repeat_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
         }
     }
 }
@@ -78,6 +128,52 @@ pub enum PageCache {
 }
 
 impl Workload {
+    /// The conversations of one sample.
+    pub fn conversations(&self) -> usize {
+        if self.request_rate.is_some() { self.requests.unwrap_or(32) } else { self.streams }
+    }
+
+    /// `None` is greedy.
+    pub fn sampling(&self) -> Option<Sampling> {
+        let of = |workload: &Self| {
+            let Self { temperature, top_k, top_p, min_p, repeat_penalty, presence_penalty, frequency_penalty, .. } =
+                *workload;
+            Sampling { temperature, top_k, top_p, min_p, repeat_penalty, presence_penalty, frequency_penalty, seed: 0 }
+        };
+        Some(of(self)).filter(|sampling| *sampling != of(&Self::default()))
+    }
+
+    fn check_load(&self) -> Result<(), (&'static str, String)> {
+        let ranges = [
+            ("request_rate", self.request_rate, 1e-3..=1e6),
+            ("ttft_limit_ms", self.ttft_limit_ms, 0.0..=1e9),
+            ("itl_limit_ms", self.itl_limit_ms, 0.0..=1e9),
+            ("temperature", Some(self.temperature), 0.0..=1e3),
+            ("top_p", Some(self.top_p), 0.0..=1.0),
+            ("min_p", Some(self.min_p), 0.0..=1.0),
+            ("repeat_penalty", Some(self.repeat_penalty), 1e-3..=1e3),
+            ("presence_penalty", Some(self.presence_penalty), -1e3..=1e3),
+            ("frequency_penalty", Some(self.frequency_penalty), -1e3..=1e3),
+        ];
+        for (key, value, range) in ranges {
+            if let Some(value) = value.filter(|value| !range.contains(value)) {
+                return Err((key, format!("{key} is {value}, but must be from {} to {}", range.start(), range.end())));
+            }
+        }
+        let (key, problem) = match self.request_rate {
+            None if self.requests.is_some() => ("requests", "`requests` needs a `request_rate`"),
+            Some(_) if self.streams > 1 => ("streams", "with a `request_rate`, give `requests` in place of `streams`"),
+            Some(_) if self.turns > 1 || self.prompt == Prompt::Conversations => {
+                ("request_rate", "requests at a `request_rate` wait for no reply, so each has one turn")
+            }
+            Some(_) if self.conversations() * (self.prefix_tokens + self.prompt_tokens) > 16 * MOST_TOKENS => {
+                ("requests", "the prompts of a sample may have 256M tokens in all")
+            }
+            _ => return Ok(()),
+        };
+        Err((key, problem.to_owned()))
+    }
+
     /// The key that is wrong, and why.
     pub fn check(&self) -> Result<(), (&'static str, String)> {
         let ranges = [
@@ -88,6 +184,7 @@ impl Workload {
             ("turns", self.turns, 1..=1000),
             ("turn_tokens", self.turn_tokens, 1..=MOST_TOKENS / self.turns.max(1)),
             ("streams", self.streams, 1..=256),
+            ("requests", self.requests.unwrap_or(1), 1..=1000),
         ];
         if let Some((key, value, range)) = ranges.into_iter().find(|(_, value, range)| !range.contains(value)) {
             return Err((key, format!("{key} is {value}, but must be from {} to {}", range.start(), range.end())));
@@ -104,7 +201,7 @@ impl Workload {
             }
             Prompt::Needle if self.prompt_tokens < 128 => ("prompt_tokens", "a needle needs at least 128 tokens"),
             _ if self.reuse == Some(false) && self.prefix_tokens > 0 => ("reuse", "`prefix_tokens` needs reuse"),
-            _ => return Ok(()),
+            _ => return self.check_load(),
         };
         Err((key, problem.to_owned()))
     }
@@ -116,7 +213,9 @@ impl Workload {
             prompt: if is_ids { self.prompt } else { Prompt::Runs },
             prompt_tokens: prompt_tokens.min(self.prompt_tokens),
             new_tokens: new_tokens.min(self.new_tokens),
-            streams: self.streams,
+            streams: if self.request_rate.is_some() { self.conversations().min(8) } else { self.streams },
+            temperature: self.temperature,
+            top_k: self.top_k,
             seed: !self.seed,
             ..Self::default()
         }

@@ -4,3 +4,4 @@ pub mod files;
 pub mod hash;
 pub mod machine;
 pub mod monitor;
+pub mod privacy;

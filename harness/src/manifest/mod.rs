@@ -8,6 +8,8 @@ mod rules;
 mod selector;
 mod source;
 
+pub use rules::TOLERANCE;
+
 use crate::error::{BadInput, refuse};
 use crate::experiment::{Experiment, Peer, Schedule};
 use crate::host::{files, hash};
@@ -74,6 +76,7 @@ struct Manifest {
 }
 
 const MOST_REPEATS: usize = 1000;
+const FALSE_ALARMS: f64 = 0.01;
 
 pub fn load(request: &Request, builds: Builds) -> Result<Experiment> {
     load_with_largest(request, builds, None)
@@ -144,6 +147,7 @@ fn schedule(manifest: &Manifest, source: &Source) -> Result<Schedule, BadInput> 
         time_limit_s,
         warmup_prompt_tokens: count("warmup_prompt_tokens", manifest.warmup_prompt_tokens, 128, 1 << 20)?,
         warmup_new_tokens: count("warmup_new_tokens", manifest.warmup_new_tokens, 8, 1 << 20)?,
+        false_alarms: Some(FALSE_ALARMS),
     })
 }
 

@@ -14,7 +14,7 @@ use serde_json::Value;
 use std::collections::BTreeMap;
 
 /// The change that `gate` and `compare` take for none, unless a `[[gate]]` says otherwise.
-const TOLERANCE: f64 = 0.05;
+pub const TOLERANCE: f64 = 0.05;
 
 /// The arms that a rule covers, and whom they answer to.
 #[derive(Default)]
@@ -84,10 +84,10 @@ impl Reader<'_> {
         let Some(kind) = table.get("kind") else {
             return Err(self
                 .source
-                .error(path, "an oracle needs a `kind`: truth, reference, exact, invariance or quality"));
+                .error(path, "an oracle needs a `kind`: truth, reference, exact, invariance, quality or task"));
         };
         let kind = self.source.typed::<Oracle>(path, &Table::from_iter([("kind".to_owned(), kind.clone())]))?.kind;
-        self.check_keys(path, &table, &[&["kind", "required"], Oracle::PROBE_KEYS, kind.keys()].concat())?;
+        self.check_keys(path, &table, &[vec!["kind", "required"], kind.keys()].concat())?;
         let scope = self.scope(path, &mut table)?;
         let required = match table.remove("required") {
             Some(Value::Bool(required)) => required.then(Selector::default),
@@ -101,7 +101,9 @@ impl Reader<'_> {
         let recorded = scope.against.as_ref().map(|against| against.is_word("reference"));
         if matches!(
             (kind, recorded),
-            (Kind::Truth, Some(_)) | (Kind::Reference, Some(false)) | (Kind::Invariance | Kind::Quality, Some(true))
+            (Kind::Truth, Some(_))
+                | (Kind::Reference, Some(false))
+                | (Kind::Invariance | Kind::Quality | Kind::Task, Some(true))
         ) {
             return Err(self.source.error(&join(path, "against"), format!("the {kind} oracle cannot answer to this")));
         }
@@ -157,13 +159,15 @@ impl Rules {
             }
         }
         let on_base = |scope: &Scope| scope.against.as_ref().is_some_and(|against| against.is_word("base"));
+        let holds_tokens = |(oracle, scope, _): &(Oracle, Scope, _)| oracle.kind != Kind::Task && on_base(scope);
         match builds {
-            Builds::BaseWithSameTokens if !rules.oracles.iter().any(|(_, scope, _)| on_base(scope)) => {
+            Builds::BaseWithSameTokens if !rules.oracles.iter().any(holds_tokens) => {
                 let scope = Scope { against: Selector::try_from(Value::from("base")).ok(), ..Scope::default() };
                 rules.oracles.push((Oracle { kind: Kind::Exact, ..Oracle::default() }, scope, None));
             }
             Builds::BaseWithSameTokens => {}
-            _ => rules.oracles.retain(|(_, scope, _)| !on_base(scope)),
+            Builds::BaseWithAnyTokens => rules.oracles.retain(|rule| !holds_tokens(rule)),
+            Builds::Head => rules.oracles.retain(|(_, scope, _)| !on_base(scope)),
         }
         for (index, table) in manifest.gate.iter().enumerate() {
             let (metric, limits, tolerance, scope) = reader.gate(&join("gate", index), table.clone())?;
@@ -211,13 +215,14 @@ impl Rules {
                     (None, Kind::Truth) => Against::Truth,
                     (None, Kind::Invariance) => other(equals.get(&index).copied()),
                     (None, Kind::Quality) => other(counterparts.with_f16(index)),
+                    (None, Kind::Task) => other(counterparts.base(index).or(counterparts.of(index, &self.baseline))),
                 };
                 let arm = grid.arms[index].name.clone();
                 let required = required.as_ref().is_some_and(|required| required.matches(&grid.views[index]));
                 if against != Against::Arm(arm.clone()) {
                     experiment.checks.push(Check { oracle: number, arm, against, required });
-                } else if oracle.only_measures() {
-                    // Its perplexity is worth having, even if no arm answers to it.
+                } else if oracle.only_measures() || oracle.kind == Kind::Task {
+                    // Its perplexity or accuracy is worth having, even if no arm answers to it.
                     experiment.checks.push(Check { oracle: number, arm, against: Against::Absent, required: false });
                 }
             }

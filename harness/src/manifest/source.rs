@@ -150,7 +150,7 @@ pub fn key_name(typed: &str) -> String {
 }
 
 fn unit_of(key: &str) -> Option<&'static str> {
-    let units = [("time_limit", "seconds"), ("_mib", "MiB"), ("_gib", "GiB"), ("_gb", "GB")];
+    let units = [("time_limit", "seconds"), ("_ms", "milliseconds"), ("_mib", "MiB"), ("_gib", "GiB"), ("_gb", "GB")];
     units.into_iter().find_map(|(end, unit)| key.ends_with(end).then_some(unit))
 }
 

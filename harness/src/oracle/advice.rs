@@ -3,8 +3,9 @@
 use super::{Outcome, judge};
 use crate::evidence::Run;
 use crate::experiment::{Arm, Check, Experiment, Kind, Oracle, Program};
+use crate::format::quoted;
 use crate::host::files;
-use crate::table::{Table, is_path, shown};
+use crate::table::{Table, flag, is_path, shown};
 use serde_json::Value;
 use std::path::Path;
 
@@ -37,13 +38,13 @@ fn settings(arm: &Arm, root: &Path) -> Table {
 
 fn command(experiment: &Experiment, check: &Check, root: &Path) -> Option<String> {
     let (arm, oracle) = (experiment.arm(&check.arm)?, &experiment.oracles[check.oracle]);
+    if oracle.kind == Kind::Task {
+        return None;
+    }
     let (ours, mut words) = (settings(arm, root), Vec::new());
     for (key, value) in &ours {
-        words.extend(match (key.strip_prefix("env."), value) {
-            (Some(name), _) => Some(format!("--env={name}={}", shown(value))),
-            (None, Value::Bool(given)) => given.then(|| format!("--{}", key.replace('_', "-"))),
-            (None, _) => Some(format!("--{}={}", key.replace('_', "-"), shown(value))),
-        });
+        let variable = key.strip_prefix("env.").map(|name| format!("--env={name}={}", shown(value)));
+        words.extend(variable.or_else(|| flag(key, value)));
     }
     let Oracle { prompts, prompt_tokens, new_tokens, seed, .. } = oracle;
     let prompt = format!("{:?}", oracle.workload(*prompt_tokens).prompt).to_lowercase();
@@ -63,12 +64,4 @@ fn command(experiment: &Experiment, check: &Check, root: &Path) -> Option<String
         words.extend(keys.filter(|key| ours.get(*key) != theirs.get(*key)).map(against));
     }
     Some(words.iter().fold("strata-bench locate".to_owned(), |line, word| line + " " + &quoted(word)))
-}
-
-/// One word for a POSIX shell, or on Windows for PowerShell.
-fn quoted(word: &str) -> String {
-    if word.chars().all(|c| c.is_ascii_alphanumeric() || "-_=:/.%".contains(c) || c == std::path::MAIN_SEPARATOR) {
-        return word.to_owned();
-    }
-    format!("'{}'", word.replace('\'', if cfg!(windows) { "''" } else { r"'\''" }))
 }

@@ -1,6 +1,6 @@
 //! Turns findings into verdicts.
 
-use super::{quality, truth};
+use super::{quality, task, truth};
 use crate::evidence::{Continuation, Digests, Finding, Run, Sample};
 use crate::experiment::{Against, Check, Experiment};
 use serde::{Deserialize, Serialize};
@@ -41,6 +41,7 @@ fn compare(experiment: &Experiment, run: &Run, check: &Check) -> Result<(bool, S
         None => Err(format!("`{name}` did not run")),
     };
     let other = match &check.against {
+        Against::Absent if oracle.min_accuracy.is_some() => None,
         Against::Absent => return Err("there is no arm to compare it with".to_owned()),
         Against::Recording | Against::Truth => None,
         Against::Arm(name) => Some(finding(name)?),
@@ -79,6 +80,8 @@ fn compare(experiment: &Experiment, run: &Run, check: &Check) -> Result<(bool, S
             Ok((passed, fault.unwrap_or_else(|| format!("identical logits at {steps} steps")) + &timed))
         }
         (Finding::Quality(ours), Some(Finding::Quality(theirs))) => quality::judge(oracle, ours, theirs),
+        (Finding::Answers(ours), None) => Ok(task::judge(oracle, ours, None)),
+        (Finding::Answers(ours), Some(Finding::Answers(theirs))) => Ok(task::judge(oracle, ours, Some(theirs))),
         (Finding::Truth(judged), _) => Ok(truth::judge(judged)),
         _ => Err("the other arm left nothing to compare with".to_owned()),
     }

@@ -10,6 +10,7 @@ pub mod quality;
 pub mod record;
 mod recorded;
 pub mod reference;
+pub mod task;
 pub mod truth;
 
 pub use advice::locate_commands;

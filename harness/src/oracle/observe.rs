@@ -7,6 +7,7 @@ use crate::executor::worker_client::Worker;
 use crate::executor::{Executor, Generation, Request};
 use crate::experiment::{Against, Arm, Experiment, Kind};
 use crate::model::Model;
+use crate::progress::Progress;
 use crate::workload::Library;
 use std::path::Path;
 use strata_text::Token;
@@ -20,6 +21,7 @@ pub struct Observer<'a> {
     pub on_cpu: bool,
     pub references: &'a References,
     pub library: &'a mut Library,
+    pub progress: &'a Progress,
     /// A folder in which one arm leaves its distributions for another.
     pub scratch: &'a Path,
 }
@@ -40,6 +42,9 @@ impl Observer<'_> {
         let own = checks().find(|check| setup_of(&check.arm) == Some(self.arm.setup)).map(|check| &check.against);
         if own == Some(&Against::Recording) {
             return self.recorded(oracle);
+        }
+        if oracle.kind == Kind::Task {
+            return self.task(oracle);
         }
         let prompts = (0..oracle.prompts).map(|index| oracle.prompt(self.library, self.model, index));
         let prompts = prompts.collect::<anyhow::Result<Vec<_>>>().map_err(Stop::failed)?;

@@ -54,7 +54,8 @@ impl Stretch {
 impl Oracle {
     /// Whether it has no bound, so that it cannot fail and is no check.
     pub fn only_measures(&self) -> bool {
-        self.kind == Kind::Quality && [self.max_kl, self.min_top1, self.max_perplexity_ratio] == [None; 3]
+        let bounds = [self.max_kl, self.min_top1, self.max_perplexity_ratio, self.min_accuracy, self.max_accuracy_loss];
+        matches!(self.kind, Kind::Quality | Kind::Task) && bounds == [None; 5]
     }
 
     /// What a report calls its text.

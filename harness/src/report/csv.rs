@@ -139,3 +139,38 @@ pub fn quality(report: &Report) -> Result<String> {
     });
     text([header].into_iter().chain(rows))
 }
+
+pub fn requests(report: &Report) -> Result<String> {
+    let keys = report.experiment.keys();
+    let names = "repeat request sent_s prompt_tokens tokens_generated wait_ms ttft_ms itl_max_ms total_ms";
+    let mut rows = vec![header(&keys, &names.split(' ').collect::<Vec<_>>())];
+    for sample in report.runs.iter().flat_map(|run| &run.samples) {
+        let Some(arm) = report.experiment.arm(&sample.arm) else { continue };
+        for (index, it) in sample.requests.iter().enumerate() {
+            let counts = [sample.repeat as f64, index as f64, it.sent_s, it.prompt_tokens as f64];
+            let rest =
+                [Some(it.tokens_generated as f64), it.wait_ms, Some(it.ttft_ms), it.itl_max_ms, Some(it.total_ms)];
+            let figures = counts.map(Some).into_iter().chain(rest).map(figure);
+            rows.push(identity(&keys, arm).into_iter().chain(figures).collect());
+        }
+    }
+    text(rows)
+}
+
+pub fn answers(report: &Report) -> Result<String> {
+    let (experiment, keys) = (&report.experiment, report.experiment.keys());
+    let mut rows = vec![header(&keys, &["task", "question", "answer", "right", "against", "flipped", "logprobs"])];
+    for result in &report.assessment.tasks {
+        let Some((arm, run)) = experiment.arm(&result.arm).zip(report.run_of(&result.arm)) else { continue };
+        let task = experiment.oracles.get(result.oracle).map_or("", |oracle| oracle.task_name());
+        for (ours, theirs) in result.answers(experiment, run) {
+            let mut row = identity(&keys, arm);
+            row.extend([cell(task), cell(&ours.id), cell(&ours.given), ours.right.to_string()]);
+            row.push(cell(result.against.as_deref().unwrap_or_default()));
+            row.push(theirs.map(|theirs| (theirs.right != ours.right).to_string()).unwrap_or_default());
+            row.push(if ours.logprobs.is_empty() { String::new() } else { serde_json::to_string(&ours.logprobs)? });
+            rows.push(row);
+        }
+    }
+    text(rows)
+}

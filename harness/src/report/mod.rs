@@ -5,6 +5,8 @@ pub mod document;
 mod junit;
 pub mod plots;
 pub mod sections;
+mod slower;
+mod tasks;
 mod verdict;
 
 use crate::assess::{self, Assessment, Earlier};
@@ -18,7 +20,7 @@ use anyhow::Result;
 use document::Block;
 use plots::Plot;
 use serde::{Deserialize, Serialize};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// The file that has everything; the others are made from it.
 pub const FILE: &str = "report.json";
@@ -26,12 +28,15 @@ pub const FILE: &str = "report.json";
 pub const SAMPLES: &str = "samples.csv";
 const RESULTS: &str = "results.csv";
 const QUALITY: &str = "quality.csv";
+const REQUESTS: &str = "requests.csv";
+const ANSWERS: &str = "answers.csv";
 pub const WHOLE: &str = "report.md";
 pub const SUMMARY: &str = "summary.md";
 const JUNIT: &str = "junit.xml";
 
 /// All that a report may put in its folder.
-pub const NAMES: [&str; 8] = [FILE, SAMPLES, RESULTS, QUALITY, WHOLE, SUMMARY, JUNIT, plots::FOLDER];
+pub const NAMES: [&str; 10] =
+    [FILE, SAMPLES, RESULTS, QUALITY, REQUESTS, ANSWERS, WHOLE, SUMMARY, JUNIT, plots::FOLDER];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {
@@ -94,7 +99,13 @@ impl Report {
         if !self.assessment.quality.is_empty() {
             files.push((QUALITY, csv::quality(self)?));
         }
-        if self.earlier.is_some() || self.experiment.arms.iter().any(|arm| arm.base.is_some()) {
+        if self.has_load() {
+            files.push((REQUESTS, csv::requests(self)?));
+        }
+        if !self.assessment.tasks.is_empty() {
+            files.push((ANSWERS, csv::answers(self)?));
+        }
+        if self.earlier.is_some() || self.is_gate() {
             files.extend([(SUMMARY, page(sections::brief(self))), (JUNIT, junit::junit(self))]);
         }
         let plots = Plot::all(self).map(|plot| Ok((plot.file(), plot.draw(self)?)));
@@ -115,13 +126,41 @@ impl Report {
         verdict::line(&self.assessment.verdict)
     }
 
+    fn is_gate(&self) -> bool {
+        self.experiment.arms.iter().any(|arm| arm.base.is_some())
+    }
+
+    fn has_load(&self) -> bool {
+        self.experiment.arms.iter().any(|arm| arm.workload.request_rate.is_some())
+    }
+
     /// Whether a metric is worth showing. With one stream, the total of all streams is only the decode speed again.
     fn shows(&self, metric: Metric) -> bool {
-        metric != Metric::Total || self.experiment.arms.iter().any(|arm| arm.workload.streams > 1)
+        metric != Metric::Total || self.experiment.arms.iter().any(|arm| arm.workload.conversations() > 1)
     }
 
     /// What must be said wherever the figures of a seeded model appear.
     fn stand_in_note(&self) -> Option<&'static str> {
         self.experiment.arms.iter().any(|arm| arm.stand_in).then_some("stand-in: seeded weights, not a trained model")
     }
+}
+
+/// The folders of the reports under a folder. There is at least one.
+pub fn all_under(root: &Path) -> Result<Vec<PathBuf>> {
+    let found = reports_under(root);
+    if found.is_empty() {
+        refuse!("there is no {FILE} under {}", root.display());
+    }
+    Ok(found)
+}
+
+fn reports_under(folder: &Path) -> Vec<PathBuf> {
+    if folder.join(FILE).exists() {
+        return vec![folder.to_owned()];
+    }
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    let mut found: Vec<_> = folders.flat_map(|entry| reports_under(&entry.path())).collect();
+    found.sort();
+    found
 }

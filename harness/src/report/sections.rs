@@ -1,8 +1,8 @@
 //! What a report says, section by section, below its verdict.
 
-use super::Report;
 use super::document::Block;
 use super::plots::Plot;
+use super::{Report, slower, tasks};
 use crate::assess::{ArmResult, RELATIVE};
 use crate::evidence::{Build, Profile, Provenance};
 use crate::format::{change, estimate, fraction, number, percent};
@@ -26,12 +26,20 @@ const TIERS: [Metric; 7] = {
 
 const LATENCY: [Metric; 5] = [Metric::GapP50, Metric::GapP90, Metric::GapP99, Metric::Load, Metric::FirstToken];
 
+const LOAD: [Metric; 11] = {
+    use Metric::*;
+    [Requests, Total, WithinLimits, TtftP50, TtftP90, TtftP99, Wait, WaitP99, GapP50, GapP99, GapMax]
+};
+
 /// For the terminal, and for a pull request.
 pub fn brief(report: &Report) -> Vec<Block> {
     let mut blocks = opening(report);
     let comparisons = comparisons(report);
     blocks.extend(if comparisons.is_empty() { results(report) } else { comparisons });
-    blocks.extend(quality(report).into_iter().chain(checks(report)).chain(bounds(report)).chain(profiles(report)));
+    blocks.extend(judged(report));
+    if !report.is_gate() {
+        blocks.extend(profiles(report));
+    }
     blocks
 }
 
@@ -40,10 +48,11 @@ pub fn whole(report: &Report) -> Vec<Block> {
     blocks.extend(comparisons(report).into_iter().chain(results(report)));
     blocks
         .push(Block::Text("Timings are medians, with 95% intervals; under six samples, with their range.".to_owned()));
-    blocks.extend(relative(report).into_iter().chain(quality(report)).chain(checks(report)).chain(bounds(report)));
+    blocks.extend(relative(report).into_iter().chain(judged(report)));
     blocks.extend(Plot::all(report).map(|plot| Block::Image(plot.title().to_owned(), plot.file())));
-    let shown = |metric: &&Metric| [&MAIN[..], &TIERS, &LATENCY, &Metric::QUALITY].concat().contains(metric);
-    let rest: Vec<_> = Metric::ALL.iter().filter(|metric| !shown(metric)).copied().collect();
+    let load = if report.has_load() { &LOAD[..] } else { &[] };
+    let shown = [&MAIN[..], &TIERS, &LATENCY, &Metric::QUALITY, &[Metric::TaskAccuracy], load].concat();
+    let rest: Vec<_> = Metric::ALL.iter().filter(|metric| !shown.contains(metric)).copied().collect();
     for (heading, metrics) in [("Expert tiers", &TIERS[..]), ("Latency", &LATENCY), ("Sizes and conditions", &rest)] {
         let measured = |result: &&ArmResult| metrics.iter().any(|metric| result.figures.contains_key(metric));
         let rows = report.assessment.results.iter().filter(measured);
@@ -62,8 +71,17 @@ pub fn whole(report: &Report) -> Vec<Block> {
     blocks
 }
 
+fn judged(report: &Report) -> impl Iterator<Item = Block> {
+    [slower::blocks, load, quality, tasks::blocks, checks, bounds].into_iter().flat_map(|blocks| blocks(report))
+}
+
 /// A heading and a table, or nothing if there are no rows.
-fn section(heading: &str, names: &[&str], metrics: &[Metric], rows: impl Iterator<Item = Vec<String>>) -> Vec<Block> {
+pub(super) fn section(
+    heading: &str,
+    names: &[&str],
+    metrics: &[Metric],
+    rows: impl Iterator<Item = Vec<String>>,
+) -> Vec<Block> {
     let header = names.iter().copied().chain(metrics.iter().map(|metric| metric.title())).map(str::to_owned).collect();
     let rows: Vec<_> = [header].into_iter().chain(rows).collect();
     if rows.len() > 1 { vec![Block::Heading(heading.to_owned()), Block::Table(rows)] } else { Vec::new() }
@@ -73,7 +91,7 @@ fn row<const N: usize>(names: [&str; N], figures: &Figures, metrics: &[Metric]) 
     let shown = |metric: Metric, figure: &Estimate| match metric {
         Metric::DecodeBandwidth => number(figure.value),
         Metric::KlMean | Metric::KlTail => estimate(figure, fraction),
-        Metric::Top1 => estimate(figure, percent),
+        Metric::Top1 | Metric::WithinLimits => estimate(figure, percent),
         Metric::PerplexityRatio => estimate(figure, change),
         _ => estimate(figure, number),
     };
@@ -130,6 +148,16 @@ fn results(report: &Report) -> Vec<Block> {
         blocks.push(Block::Note(note.to_owned()));
     }
     blocks
+}
+
+fn load(report: &Report) -> Vec<Block> {
+    let loaded = report.assessment.results.iter().filter(|result| result.figures.contains_key(&Metric::Requests));
+    let rows = loaded.map(|result| {
+        // Intervals would make the table too wide. They are in results.csv.
+        let medians = result.figures.iter().map(|(&metric, figure)| (metric, Estimate::point(figure.value)));
+        row([&result.arm], &medians.collect(), &LOAD)
+    });
+    section("Under load", &["arm"], &LOAD, rows)
 }
 
 fn quality(report: &Report) -> Vec<Block> {

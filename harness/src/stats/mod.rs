@@ -3,6 +3,8 @@
 //! The methods are those of Hollander, Wolfe and Chicken, *Nonparametric Statistical Methods*, chapters 3 and 4.
 
 pub mod batches;
+pub mod shares;
+pub mod steps;
 
 use serde::{Deserialize, Serialize};
 
@@ -35,7 +37,7 @@ pub fn tidy(value: f64) -> f64 {
 
 fn sorted(values: impl IntoIterator<Item = f64>) -> Vec<f64> {
     let mut values: Vec<f64> = values.into_iter().collect();
-    values.sort_by(f64::total_cmp);
+    values.sort_unstable_by(f64::total_cmp);
     values
 }
 
@@ -75,9 +77,12 @@ fn estimate(values: Vec<f64>, chance: &[f64], level: f64, unscale: fn(f64) -> f6
 
 /// The distribution of a sum to which each weight belongs with even odds.
 fn coin_sum(weights: impl Iterator<Item = usize>) -> Vec<f64> {
-    weights.fold(vec![1.0], |chance, weight| {
-        let at = |sum: Option<usize>| sum.and_then(|sum| chance.get(sum)).map_or(0.0, |chance| chance / 2.0);
-        (0..chance.len() + weight).map(|sum| at(Some(sum)) + at(sum.checked_sub(weight))).collect()
+    weights.fold(vec![1.0], |mut chance, weight| {
+        chance.resize(chance.len() + weight, 0.0);
+        for sum in (0..chance.len()).rev() {
+            chance[sum] = (chance[sum] + if sum >= weight { chance[sum - weight] } else { 0.0 }) / 2.0;
+        }
+        chance
     })
 }
 

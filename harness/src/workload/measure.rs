@@ -1,10 +1,11 @@
 //! Plays a script to a program, and turns the times at which tokens arrive into figures. It is the same for every
 //! program.
 
-use super::Script;
+use super::{Script, requests};
 use crate::error::Stop;
 use crate::evidence::Sample;
 use crate::executor::{Counters, Executor, Generation, Request};
+use crate::experiment::Sampling;
 use crate::host::hash;
 use crate::metric::{MIB, Metric, Metrics};
 use crate::stats;
@@ -42,10 +43,10 @@ pub fn measure(
     }
     let before = executor.counters()?;
     let mut histories = vec![script.prefix.clone(); script.streams.len()];
-    let mut turns: Vec<Vec<Generation>> = Vec::new();
+    let (mut turns, mut timings) = (Vec::<Vec<Generation>>::new(), Vec::new());
     for turn in 0..script.streams.iter().map(|stream| stream.turns.len()).max().unwrap_or(0) {
         let (mut requests, mut speakers) = (Vec::new(), Vec::new());
-        for (stream, history) in script.streams.iter().zip(&mut histories) {
+        for (index, (stream, history)) in script.streams.iter().zip(&mut histories).enumerate() {
             let Some(turn) = stream.turns.get(turn) else { continue };
             let mut boundaries = turn.boundaries.clone();
             if turn.follows {
@@ -57,24 +58,40 @@ pub fn measure(
             requests.push(Request {
                 reuse: script.reuse,
                 boundaries,
+                delay: script.schedule.as_ref().map_or(0.0, |times| times[index]),
+                sampling: script.sampling.map(|given| Sampling { seed: given.seed + index as u32, ..given }),
                 ..Request::new(history.clone(), script.new_tokens)
             });
             speakers.push(history);
         }
         let replies = executor.generate(&requests)?;
         speakers.into_iter().zip(&replies).for_each(|(history, reply)| history.extend(&reply.tokens));
+        timings.extend(requests.iter().zip(&replies).map(|(request, reply)| requests::timing(request.delay, reply)));
         turns.push(replies);
     }
 
     let all = turns.concat();
-    let speeds = |turns: &[Vec<Generation>]| speeds(turns, sizes.parallel, script.streams.len() > 1);
+    let queued = |turns: &[Vec<Generation>]| match script.schedule {
+        Some(_) => turns.iter().flatten().map(|reply| reply.queued).sum(),
+        None => Some(turns.iter().map(|turn| waits(turn, sizes.parallel)).sum()),
+    };
+    let speeds = |turns: &[Vec<Generation>]| speeds(&turns.concat(), queued(turns), script.streams.len() > 1);
     let mut metrics = speeds(&turns);
     metrics.set(Metric::Total, joint_rate(&turns));
+    metrics.set(Metric::Elapsed, turns.iter().map(|turn| turn.iter().map(last).fold(0.0, f64::max)).sum::<f64>());
+    metrics.extend(&requests::spread(&timings, script.limits));
+    if script.schedule.is_some() {
+        metrics.extend(&requests::under_load(&timings));
+    }
     let needles = script.streams.iter().zip(&all).filter_map(|(stream, reply)| Some((stream.needle.as_ref()?, reply)));
     metrics
         .set(Metric::Needle, stats::mean(needles.map(|(needle, reply)| text(&reply.tokens).contains(needle).into())));
     if let Some((before, after)) = before.zip(executor.counters()?) {
         tiers(&mut metrics, &before, &after, sizes);
+        if let Some((before, after)) = before.heap.zip(after.heap) {
+            metrics.set(Metric::Allocations, after.allocations - before.allocations);
+            metrics.set(Metric::Allocated, (after.bytes - before.bytes) / MIB);
+        }
     }
     memory(&mut metrics, sizes, &all, script.streams.len());
     Ok(Sample {
@@ -82,6 +99,7 @@ pub fn measure(
         output: hash::short(all.iter().flat_map(|reply| reply.tokens.iter().copied())),
         metrics,
         turns: if turns.len() > 1 { turns.chunks(1).map(speeds).collect() } else { Vec::new() },
+        requests: if script.schedule.is_some() { timings } else { Vec::new() },
         ..Sample::default()
     })
 }
@@ -113,17 +131,17 @@ fn waits(replies: &[Generation], slots: Option<usize>) -> f64 {
     (1..replies.len()).map(wait).sum()
 }
 
-/// The first token of a reply comes from its prompt, and a token that was reused was not read.
-fn speeds(turns: &[Vec<Generation>], slots: Option<usize>, has_streams: bool) -> Metrics {
-    let (replies, queued) = (&turns.concat(), turns.iter().map(|turn| waits(turn, slots)).sum::<f64>());
+/// The first token of a reply comes from its prompt, and a token that was reused was not read. `queued` is the seconds
+/// that they waited in all, if that is known.
+fn speeds(replies: &[Generation], queued: Option<f64>, has_streams: bool) -> Metrics {
     let read = total(replies, |reply| reply.prompt_tokens.saturating_sub(reply.cached_tokens) as f64);
     let generated = total(replies, |reply| reply.generated as f64);
     let (waited, count) = (total(replies, first), replies.len() as f64);
     let mut metrics = Metrics::default();
     metrics.set(Metric::Decode, (generated - count) / (total(replies, last) - waited));
-    metrics.set(Metric::Prefill, Some(read / (waited - queued)).filter(|&rate| rate > 0.0));
+    metrics.set(Metric::Prefill, queued.map(|queued| read / (waited - queued)).filter(|&rate| rate > 0.0));
     metrics.set(Metric::Ttft, 1e3 * waited / count);
-    metrics.set(Metric::Wait, has_streams.then(|| 1e3 * queued / count));
+    metrics.set(Metric::Wait, queued.filter(|_| has_streams).map(|queued| 1e3 * queued / count));
     let gaps = || replies.iter().flat_map(|reply| reply.arrivals.windows(2).map(|pair| 1e3 * (pair[1] - pair[0])));
     for (metric, share) in [(Metric::GapP50, 0.5), (Metric::GapP90, 0.9), (Metric::GapP99, 0.99)] {
         metrics.set(metric, stats::quantile(gaps(), share));
@@ -149,6 +167,7 @@ fn tiers(metrics: &mut Metrics, before: &Counters, after: &Counters, sizes: Size
     }
     let rise = |part: fn(&Counters) -> f64| part(after) - part(before);
     metrics.set(Metric::HitRate, rise(|count| count.hits) / rise(|count| count.lookups));
+    metrics.set(Metric::Misses, rise(|count| count.lookups - count.hits));
     metrics.set(Metric::Replacements, rise(|count| count.replacements));
     metrics.set(Metric::RamSlots, after.ram_slots);
     metrics.set(Metric::Disk, rise(|count| count.disk_bytes) / MIB);
@@ -210,6 +229,7 @@ mod tests {
             streams: (0..streams).map(stream).collect(),
             new_tokens: 5,
             reuse: streams == 1,
+            ..Script::default()
         }
     }
 
@@ -247,9 +267,10 @@ mod tests {
             ..Generation::default()
         };
         let wanted = [Metric::Prefill, Metric::Wait, Metric::Ttft];
-        let at_once = speeds(&[[3.0, 1.0, 4.0, 2.0].map(reply).into()], None, true);
+        let speeds = |replies: [Generation; 4], slots| speeds(&replies, Some(waits(&replies, slots)), true);
+        let at_once = speeds([3.0, 1.0, 4.0, 2.0].map(reply), None);
         assert_eq!(figures(&at_once, wanted), [100.0, 1500.0, 2500.0]);
-        let in_two_slots = speeds(&[[1.0, 2.0, 4.0, 5.0].map(reply).into()], Some(2), true);
+        let in_two_slots = speeds([1.0, 2.0, 4.0, 5.0].map(reply), Some(2));
         assert_eq!(figures(&in_two_slots, wanted), [100.0, 2000.0, 3000.0]);
     }
 

@@ -1,7 +1,7 @@
 //! Makes the tokens of a sample. They depend on the model, the workload and the repeat, and never on the program.
 
 use crate::error::{BadInput, refuse};
-use crate::experiment::{Prompt, Workload};
+use crate::experiment::{Prompt, Sampling, Workload};
 use crate::host::{files, hash};
 use crate::model::Model;
 use anyhow::Result;
@@ -15,12 +15,18 @@ const STOCK_TEXT: &str =
     concat!(include_str!("../../../manifests/texts/prose.txt"), include_str!("../../../manifests/texts/code.txt"));
 
 /// The prompts of one sample.
+#[derive(Default)]
 pub struct Script {
     /// Read before the clock starts; every first turn begins with it.
     pub prefix: Vec<Token>,
     pub streams: Vec<Stream>,
     pub new_tokens: usize,
     pub reuse: bool,
+    pub sampling: Option<Sampling>,
+    /// Under load, the seconds at which each stream sends its request.
+    pub schedule: Option<Vec<f64>>,
+    /// The limits on the time to the first token and on the gaps after it, in milliseconds.
+    pub limits: [Option<f64>; 2],
 }
 
 /// One conversation.
@@ -52,7 +58,10 @@ impl Script {
 
     pub fn hash(&self) -> String {
         let turns = self.streams.iter().flat_map(|stream| &stream.turns);
-        hash::short(self.prefix.iter().chain(turns.flat_map(|turn| &turn.tokens)).copied())
+        // Samples with the same hash must give the same tokens.
+        let sampling = self.sampling.map(|sampling| serde_json::json!(sampling).to_string()).unwrap_or_default();
+        let tokens = self.prefix.iter().chain(turns.flat_map(|turn| &turn.tokens)).copied();
+        hash::short(tokens.chain(sampling.bytes().map(Token::from)))
     }
 }
 
@@ -82,6 +91,13 @@ fn prompt_length(workload: &Workload, index: usize) -> usize {
     (longest * (shortest / longest).powf(fraction(0.0, index))).round() as usize
 }
 
+/// The times of a Poisson process. They are the same at every rate but for their scale, so that rates compare well.
+fn schedule(workload: &Workload, rate: f64, repeat: usize) -> Vec<f64> {
+    let mut rng = Rng::new(workload.seed).fork(repeat as u64);
+    let times = std::iter::successors(Some(0.0), |time| Some(time - (1.0 - f64::from(rng.uniform())).ln() / rate));
+    times.take(workload.conversations()).collect()
+}
+
 impl Library {
     pub fn new(root: &Path) -> Self {
         Self { root: root.to_owned(), files: BTreeMap::new(), texts: HashMap::new() }
@@ -92,7 +108,7 @@ impl Library {
         self.files.iter()
     }
 
-    fn read(&mut self, file: &str) -> Result<&str> {
+    pub fn read(&mut self, file: &str) -> Result<&str> {
         if !self.files.contains_key(file) {
             self.files.insert(file.to_owned(), files::read_text(&files::resolve(&self.root, file))?);
         }
@@ -103,13 +119,14 @@ impl Library {
         // Workloads that share a process must not warm its expert cache for each other.
         let labels = [workload.prompt_tokens, workload.new_tokens, workload.prefix_tokens, workload.streams];
         let rng = labels.iter().fold(Rng::new(workload.seed), |rng, &label| rng.fork(label as u64));
-        let first = if workload.same_prompt { 0 } else { repeat * workload.streams };
+        let rng = workload.request_rate.iter().fold(rng, |rng, rate| rng.fork(rate.to_bits()));
+        let (repeat, count) = (if workload.same_prompt { 0 } else { repeat }, workload.conversations());
         let prefix = match workload.prefix_tokens {
             0 => Vec::new(),
             length => self.stretch(model, workload, &rng.fork(0), 0, length, true)?,
         };
         let mut streams = Vec::new();
-        for index in first..first + workload.streams {
+        for index in repeat * count..(repeat + 1) * count {
             streams.push(match workload.prompt {
                 Prompt::Conversations => self.conversation(model, workload, index)?,
                 Prompt::Needle => self.needle(model, workload, &rng, index)?,
@@ -117,7 +134,16 @@ impl Library {
             });
         }
         let has_history = !prefix.is_empty() || streams.iter().any(|stream| stream.turns.len() > 1);
-        Ok(Script { prefix, streams, new_tokens: workload.new_tokens, reuse: workload.reuse.unwrap_or(has_history) })
+        let seed = rng.fork(repeat as u64).below(1 << 30) as u32;
+        Ok(Script {
+            prefix,
+            streams,
+            new_tokens: workload.new_tokens,
+            reuse: workload.reuse.unwrap_or(has_history),
+            sampling: workload.sampling().map(|sampling| Sampling { seed, ..sampling }),
+            schedule: workload.request_rate.map(|rate| schedule(workload, rate, repeat)),
+            limits: [workload.ttft_limit_ms, workload.itl_limit_ms],
+        })
     }
 
     fn turns(&mut self, model: &Model, workload: &Workload, rng: &Rng, index: usize) -> Result<Stream> {
@@ -250,4 +276,20 @@ fn conversations(path: &Path, text: &str) -> Result<Vec<Vec<Message>>> {
         refuse!("{} has no conversations", path.display());
     }
     Ok(conversations)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn requests_come_as_in_a_poisson_process() {
+        let workload = Workload { request_rate: Some(4.0), requests: Some(1000), ..Workload::default() };
+        let gaps: Vec<_> = schedule(&workload, 4.0, 0).windows(2).map(|pair| pair[1] - pair[0]).collect();
+        let share_above = |seconds: f64| gaps.iter().filter(|&&gap| gap > seconds).count() as f64 / 999.0;
+        for seconds in [0.0, 0.05, 0.25, 0.75] {
+            assert!((share_above(seconds) - (-4.0 * seconds).exp()).abs() < 0.04, "{seconds}");
+        }
+        assert_ne!(schedule(&workload, 4.0, 0), schedule(&workload, 4.0, 1));
+    }
 }

@@ -3,13 +3,13 @@
 mod version_1;
 
 use crate::console::say;
-use crate::error::refuse;
 use crate::evidence::{Run, Sample};
 use crate::experiment::{Arm, Experiment};
 use crate::host::files;
 use crate::metric::Metric;
 use crate::report::{self, Report, plots};
 use crate::version;
+use crate::workload::requests;
 use anyhow::Result;
 use serde_json::Value;
 use std::path::{Path, PathBuf};
@@ -17,11 +17,7 @@ use std::path::{Path, PathBuf};
 pub fn verify(folders: &[PathBuf]) -> Result<bool> {
     let mut all_add_up = true;
     for root in folders {
-        let found = reports_under(root);
-        if found.is_empty() {
-            refuse!("there is no {} under {}", report::FILE, root.display());
-        }
-        for folder in found {
+        for folder in report::all_under(root)? {
             let report = Report::read(&folder)?;
             let problems = problems(&report, &folder)?;
             if problems.is_empty() {
@@ -32,17 +28,6 @@ pub fn verify(folders: &[PathBuf]) -> Result<bool> {
         }
     }
     Ok(all_add_up)
-}
-
-fn reports_under(folder: &Path) -> Vec<PathBuf> {
-    if folder.join(report::FILE).exists() {
-        return vec![folder.to_owned()];
-    }
-    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
-    let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-    let mut found: Vec<_> = folders.flat_map(|entry| reports_under(&entry.path())).collect();
-    found.sort();
-    found
 }
 
 /// What in a report and its folder is not what its samples give.
@@ -99,12 +84,21 @@ fn incomplete(run: &Run, arm: &Arm, repeats: usize) -> Option<String> {
         let [rate, wait, read] =
             [Metric::Prefill, Metric::Ttft, Metric::TokensRead].map(|metric| sample.metrics.get(metric));
         let implied = rate.zip(wait).map(|(rate, wait)| rate * wait / 1e3 * sample.turns.len().max(1) as f64);
-        arm.workload.streams == 1
+        (arm.workload.streams == 1 && arm.workload.request_rate.is_none())
             && implied.zip(read).is_some_and(|(implied, read)| (implied / read - 1.0).abs() > 1e-4)
     };
+    let leaves_its_requests = |sample: &&Sample| {
+        let mut figures = requests::spread(&sample.requests, [arm.workload.ttft_limit_ms, arm.workload.itl_limit_ms]);
+        figures.extend(&requests::under_load(&sample.requests));
+        sample.requests.len() != arm.workload.conversations()
+            || figures.iter().any(|(metric, value)| sample.metrics.get(metric) != Some(value))
+    };
+    let loaded = run.samples_of(&arm.name).filter(|_| arm.workload.request_rate.is_some());
+    let astray = { loaded }.find(leaves_its_requests).map(|sample| sample.repeat);
     let at_odds = run.samples_of(&arm.name).find(is_at_odds).map(|sample| sample.repeat);
     [(missing, "is missing"), (twice, "is there twice"), (at_odds, "has a prompt speed that its TTFT does not give")]
         .into_iter()
+        .chain([(astray, "has figures that its requests do not give")])
         .find_map(|(repeat, problem)| Some(format!("repeat {} of `{}` {problem}", repeat?, arm.name)))
 }
 

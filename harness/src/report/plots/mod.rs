@@ -2,6 +2,7 @@
 
 mod bars;
 pub mod canvas;
+mod load;
 mod tradeoff;
 
 use super::Report;
@@ -16,18 +17,22 @@ pub enum Plot {
     Bars(Metric),
     /// What each arm loses in quality, against what it takes.
     Tradeoff(tradeoff::Cost),
+    /// A latency against the throughput, as the rate of requests rises.
+    Load(load::Latency),
 }
 
 impl Plot {
     /// Those that the report has the figures for.
     pub fn all(report: &Report) -> impl Iterator<Item = Self> {
-        tradeoff::drawn(report).map(Self::Tradeoff).chain(bars::drawn(report).map(Self::Bars))
+        let curves = tradeoff::drawn(report).map(Self::Tradeoff).chain(load::drawn(report).map(Self::Load));
+        curves.chain(bars::drawn(report).map(Self::Bars))
     }
 
     pub fn title(self) -> &'static str {
         match self {
             Self::Bars(metric) => metric.title(),
             Self::Tradeoff(cost) => cost.title(),
+            Self::Load(latency) => latency.title,
         }
     }
 
@@ -35,6 +40,7 @@ impl Plot {
         let name = match self {
             Self::Bars(metric) => metric.name(),
             Self::Tradeoff(cost) => cost.name(),
+            Self::Load(latency) => latency.name,
         };
         format!("{FOLDER}/{name}.svg")
     }
@@ -44,6 +50,7 @@ impl Plot {
         match self {
             Self::Bars(metric) => bars::draw(report, metric, titles),
             Self::Tradeoff(cost) => tradeoff::draw(report, cost, titles),
+            Self::Load(latency) => load::draw(report, latency, titles),
         }
     }
 }
