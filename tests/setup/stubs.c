@@ -7,6 +7,7 @@ int nvrtcGetNumSupportedArchs(int* count) { return *count = 1, 0; }
 int nvrtcGetSupportedArchs(int* archs) { return *archs = 86, 0; }
 #else
 int cuDriverGetVersion(int* version) { return *version = 1000 * MAJOR + 40, 0; }
+int cuDeviceGetCount(int* count) { return *count = 1, 0; }
 int cuDeviceGetName(char* name) { return strcpy(name, "a stub"), 0; }
 int cuDeviceTotalMem_v2(size_t* bytes) { return *bytes = 1ul << 33, 0; }
 int cuMemGetInfo_v2(size_t* free, size_t* total) { return *free = *total = 1ul << 32, 0; }

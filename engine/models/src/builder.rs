@@ -84,6 +84,11 @@ impl Builder {
         }
     }
 
+    /// How many layers of the stage under construction are complete.
+    pub(crate) fn ended_layers(&self) -> usize {
+        self.layers.len()
+    }
+
     /// Makes a stage of the layers since the last one.
     pub(crate) fn end_stage(&mut self, head: Head, prompts: bool) -> StageId {
         self.end_layer();
@@ -92,7 +97,7 @@ impl Builder {
 
     /// Ends a model that has no MTP block.
     pub(crate) fn finish(&mut self, head: Head) -> Passes {
-        Passes { main: self.end_stage(head, true), draft: None }
+        Passes { blocks: self.ended_layers(), main: self.end_stage(head, true), draft: None }
     }
 
     /// A local buffer that nothing else uses until the sublayer ends.

@@ -18,6 +18,8 @@ pub enum WithMtp<File> {
 pub struct Passes {
     /// Reads prompts, and decodes.
     pub main: StageId,
+    /// How many of its first layers are the model's blocks. The others prepare the head and the drafts.
+    pub blocks: usize,
     /// Takes the token that follows all that `main` has read, or its own last draft, and drafts the next.
     pub draft: Option<StageId>,
 }

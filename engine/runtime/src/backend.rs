@@ -2,28 +2,68 @@
 
 use crate::devices::Found;
 use crate::images::Encoder;
-use crate::plan::{Layout, Target};
-use crate::{DecodeStep, Error, Options, Result};
+use crate::pipeline::{Pipeline, Stage, blame};
+use crate::plan::{Layout, StageLayout, Target};
+use crate::{DecodeStep, Options, Result};
 use std::sync::Arc;
-use strata_cpu::Isa;
+use strata_cpu::{Cores, Isa};
+use strata_experts::ProfileFile;
 use strata_gpu::StepForm;
 use strata_models::Model;
-use strata_ops::{Backend, Program};
+use strata_ops::{Backend, Error};
 
-fn device<'a>(found: &'a Found, layout: &Layout) -> Result<&'a Arc<dyn strata_gpu::Device>> {
-    let name = layout.plan.device;
-    let mut named = found.iter().filter(|(own, _)| (own.kind(), own.index()) == (name.kind(), name.index()));
-    named.find_map(|(_, gpu)| gpu.as_ref().ok()).ok_or_else(|| Error::Refused(format!("{name} was not found")))
+fn gpu<'a>(found: &'a Found, stage: &StageLayout) -> strata_ops::Result<&'a Arc<dyn strata_gpu::Device>> {
+    let mut named = found.iter().filter(|(name, _)| name.is(stage.device));
+    named.find_map(|(_, gpu)| gpu.as_ref().ok()).ok_or_else(|| Error::Refused(format!("{} is not there", stage.device)))
 }
 
-pub(crate) fn open(program: &Program, layout: &Layout, options: &Options, gpu: &Found) -> Result<Box<dyn Backend>> {
-    let (threads, ram_slots, isa) = (layout.plan.threads, layout.plan.ram_expert_slots, Isa::detect()?);
-    let (kv_whole, expert_profile) =
-        (options.kv_whole, options.expert_profile.as_ref().map(strata_system::expand_home));
-    Ok(match layout.target {
+/// A backend that starts once all have been loaded.
+type Loaded = Box<dyn FnOnce() -> Box<dyn Backend>>;
+
+/// The backend of the model's blocks, with the encoder of its images if it has one.
+pub(crate) fn open(
+    model: &Model,
+    layout: &Layout,
+    options: &Options,
+    found: &Found,
+) -> Result<(Box<dyn Backend>, Option<Encoder>)> {
+    let cores = Cores::new(layout.plan.threads, Isa::detect()?)?;
+    // The encoder comes first, as the experts take all the RAM that the driver will pin.
+    let encoder = open_encoder(model, layout, &cores, found)?;
+    let load = |stage| load(stage, layout, options, cores.clone(), found);
+    if let [only] = &layout.stages[..] {
+        return Ok((load(only)?(), encoder));
+    }
+    let loaded = layout.stages.iter().map(|stage| load(stage).map_err(blame(&stage.name)));
+    let loaded = loaded.collect::<strata_ops::Result<Vec<_>>>()?;
+    let stages = layout
+        .stages
+        .iter()
+        .zip(loaded)
+        .zip(1..)
+        .map(|((stage, start), number)| Stage::new(stage, &layout.limits, start(), number < layout.stages.len()));
+    Ok((Box::new(Pipeline::new(stages.collect(), model.passes.main)?), encoder))
+}
+
+fn load(
+    stage: &StageLayout,
+    layout: &Layout,
+    options: &Options,
+    cores: Cores,
+    found: &Found,
+) -> strata_ops::Result<Loaded> {
+    let (program, limits, ram_slots) = (&stage.slice.program, &layout.limits, stage.ram_slots);
+    let (threads, isa, kv_whole) = (layout.plan.threads, Isa::detect()?, options.kv_whole);
+    let profile = options.expert_profile.as_ref().filter(|_| program.ops().any(|op| op.experts().is_some()));
+    let expert_profile = profile.map(|path| ProfileFile {
+        path: strata_system::expand_home(path),
+        earlier_layers: stage.slice.earlier_experts,
+    });
+    Ok(match stage.target {
         Target::Cpu => {
             let options = strata_cpu::Options { threads, isa, ram_slots, kv_whole, expert_profile };
-            strata_cpu::open(program, &layout.limits, &options)?
+            let backend = strata_cpu::open_on(cores, program, limits, &options)?;
+            Box::new(|| backend)
         }
         Target::Gpu { arena_bytes, most_slots, kv_vram_pages } => {
             let options = strata_gpu::Options {
@@ -44,23 +84,24 @@ pub(crate) fn open(program: &Program, layout: &Layout, options: &Options, gpu: &
                 isa,
                 expert_profile,
             };
-            strata_gpu::open(device(gpu, layout)?, program, &layout.limits, &options)?
+            let loaded = strata_gpu::load(gpu(found, stage)?, cores, program, limits, &options)?;
+            Box::new(|| loaded.start())
         }
     })
 }
 
-/// The model's encoder of images, if it has one, on the same device.
-pub(crate) fn open_encoder(model: &Model, layout: &Layout, gpu: &Found) -> Result<Option<Encoder>> {
+fn open_encoder(model: &Model, layout: &Layout, cores: &Cores, found: &Found) -> Result<Option<Encoder>> {
     let Some((vision, encoder)) = model.vision.as_ref().zip(layout.encoder.as_ref()) else { return Ok(None) };
     let (program, limits, threads, isa) = (&vision.program, &encoder.limits, layout.plan.threads, Isa::detect()?);
-    let backend = match layout.target {
+    let stage = &layout.stages[encoder.stage];
+    let backend = match stage.target {
         Target::Cpu => {
             let options = strata_cpu::Options { threads, isa, ram_slots: 0, kv_whole: false, expert_profile: None };
-            strata_cpu::open(program, limits, &options)?
+            strata_cpu::open_on(cores.clone(), program, limits, &options)?
         }
         Target::Gpu { .. } => {
             let options = strata_gpu::Options::resident(encoder.arena_bytes, threads, isa);
-            strata_gpu::open(device(gpu, layout)?, program, limits, &options)?
+            strata_gpu::load(gpu(found, stage)?, cores.clone(), program, limits, &options)?.start()
         }
     };
     Ok(Some(Encoder::new(vision.clone(), backend)))

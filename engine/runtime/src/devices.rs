@@ -13,17 +13,23 @@ pub(crate) type Found = Vec<(Device, Opened)>;
 /// The GPUs that `--device` names, each once. It takes nothing on the cards.
 pub(crate) fn find(device: Device) -> Found {
     match device {
-        Device::Cpu => Vec::new(),
         Device::Auto => all(),
-        named => vec![(named, open(named, KernelCache::On))],
+        named => {
+            named.stages().into_iter().filter(|&stage| stage != Device::Cpu).fold(Vec::new(), |mut found, stage| {
+                if !found.iter().any(|(name, _): &(Device, _)| name.is(stage)) {
+                    found.push((stage, open(stage, KernelCache::On)));
+                }
+                found
+            })
+        }
     }
 }
 
 /// What `auto` chooses among: each card once, under the driver that suits it best, and the best card first. A card that
 /// cannot be used is listed with the reason. With no card at all, the one entry says why.
 fn all() -> Found {
-    let numbered = (0..=u8::MAX).map(Device::CudaAt).map(|device| (device, open(device, KernelCache::On)));
-    numbered.take_while(|(device, gpu)| device.index() == 0 || gpu.is_ok()).collect()
+    let numbered = (0..=u8::MAX).take(strata_cuda::count().max(1)).map(Device::CudaAt);
+    numbered.map(|device| (device, open(device, KernelCache::On))).collect()
 }
 
 /// One GPU.

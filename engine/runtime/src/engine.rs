@@ -83,11 +83,7 @@ impl Engine {
 
     pub(crate) fn open_on(options: &Options, gpu: Found) -> Result<Self> {
         let machine = Machine::with(&gpu);
-        if let Some((name, Err(why))) = machine.gpus.iter().find(|(_, gpu)| gpu.is_err())
-            && options.device != crate::Device::Auto
-        {
-            refuse!("--device {name} cannot be used: {why}");
-        }
+        machine.require(options.device)?;
         // What cannot run is refused before a download that may take hours.
         if !Path::new(&options.model).exists() {
             Layout::new(&Files::outline(options)?, options, &machine)?;
@@ -102,7 +98,7 @@ impl Engine {
             // Parked files are named by this, so it must come out the same in every release.
             let (outline, contents) = files.identity()?;
             let stretched = options.rope_scale.map(|scale| format!(" {scale}")).unwrap_or_default();
-            let identity = format!("{outline} {} {} {}{stretched}", plan.device.kind(), plan.kv, plan.mtp);
+            let identity = format!("{outline} {} {} {}{stretched}", plan.arithmetic(), plan.kv, plan.mtp);
             let limit = options.park_disk_mib.unwrap_or(DEFAULT_PARK_DISK_MIB) * MIB;
             Disk::open(
                 &strata_system::expand_home(folder),
@@ -112,9 +108,7 @@ impl Engine {
             )
         });
         let disk = disk.transpose()?;
-        plan.notes.iter().for_each(|note| tracing::info!("{note}"));
-        plan.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        tracing::info!("{}", plan.summary());
+        plan.log();
 
         let table = model.ngrams.as_ref().map(|ngrams| NgramTable::open(ngrams, options.ple_io.unwrap_or_default()));
         let table = table.transpose()?;
@@ -124,10 +118,7 @@ impl Engine {
         let ((jobs, inbox), (report, loaded)) = (mpsc::channel(), mpsc::channel());
         let shared = Arc::new(Shared::new(files.all()));
         let (options, published, ends) = (options.clone(), shared.clone(), tokenizer.end_tokens().to_vec());
-        // The encoder comes first, as the experts take all the RAM that the driver will pin.
-        let work = move || match backend::open_encoder(&model, &layout, &gpu)
-            .and_then(|encoder| Ok((backend::open(&model.program, &layout, &options, &gpu)?, encoder)))
-        {
+        let work = move || match backend::open(&model, &layout, &options, &gpu) {
             Ok(backends) => {
                 let scheduler = Scheduler::new(backends, model, table, layout, ends, disk, published);
                 let _ = report.send(Ok(()));

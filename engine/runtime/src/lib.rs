@@ -15,6 +15,7 @@
 //! ```
 
 mod backend;
+mod blocks;
 mod conversations;
 mod devices;
 mod drafts;
@@ -27,6 +28,7 @@ mod hash;
 mod images;
 mod ngram_table;
 mod options;
+mod pipeline;
 mod plan;
 mod request;
 mod sampling;
@@ -35,11 +37,12 @@ mod stats;
 #[cfg(test)]
 mod tests;
 
+pub use blocks::Blocks;
 pub use engine::{Engine, Ticket};
 pub use error::{Error, Result};
 pub use images::MAX_PICTURE_BYTES;
-pub use options::{Auto, Count, DecodeStep, Device, ExpertCache, Mtp, Options, Percent, PleIo};
-pub use plan::{Machine, MemoryPart, Plan};
+pub use options::{Auto, Count, DecodeStep, Device, ExpertCache, Mtp, Options, PerStage, Percent, PleIo, Stages};
+pub use plan::{Machine, MemoryPart, Plan, StagePlan};
 pub use request::{Completion, Constraint, Event, Finish, Generated, Request, Summary};
 pub use sampling::Sampling;
 pub use stats::{ExpertStats, OpTime, Phase, Stats};

@@ -1,11 +1,10 @@
 //! The backend: it checks batches, cuts them into chunks and hands each operation to its kernel.
 
-use crate::Options;
 use crate::buffers::{Buffers, chunk_rows};
 use crate::ops::{Kernels, Pass, Piece};
 use crate::sequences::Sequences;
 use crate::weights::Weights;
-use crate::{Cores, Pool};
+use crate::{Cores, Options};
 use std::ops::Range;
 use std::time::Instant;
 use strata_ops::sift::{Sieve, Sifted, TILE};
@@ -31,13 +30,22 @@ pub fn footprint(program: &Program, limits: &Limits, threads: usize) -> Footprin
     }
 }
 
+/// The size of what [`Backend::save_state`] gives.
+pub fn saved_state_bytes(program: &Program, limits: &Limits) -> usize {
+    Sequences::saved_bytes(program, limits)
+}
+
 /// Loads a program's weights, and starts the threads that run it.
 pub fn open(program: &Program, limits: &Limits, options: &Options) -> Result<Box<dyn Backend>> {
+    open_on(Cores::new(options.threads, options.isa)?, program, limits, options)
+}
+
+/// As [`open`], on threads that other backends may have too.
+pub fn open_on(cores: Cores, program: &Program, limits: &Limits, options: &Options) -> Result<Box<dyn Backend>> {
     program.validate()?;
     if chunk_rows(limits) == 0 {
         return Err(Error::Refused(format!("no row fits {limits:?}")));
     }
-    let cores = Cores { isa: options.isa.verify()?, pool: Pool::new(options.threads) };
     Ok(Box::new(Cpu {
         weights: Weights::load(program, &cores.pool)?,
         buffers: Buffers::new(program, limits)?,
@@ -118,6 +126,7 @@ impl Cpu {
                 let (tokens, feed) = (&batch.tokens[rows.clone()], batch.feed);
                 let pass = Pass { cores, program, weights, buffers, kind, rows: rows.clone(), pieces, tokens, feed };
                 for (op, place) in layer.iter().zip(earlier_ops..) {
+                    let _turn = cores.turn();
                     let start = self.times.is_some().then(Instant::now);
                     let (name, bytes) = self.kernels.run(op, &pass, &mut self.sequences)?;
                     if let Some((times, start)) = self.times.as_mut().zip(start) {
@@ -169,7 +178,7 @@ impl Backend for Cpu {
             let (batch, most) = (last.rows, self.limits.decode_rows);
             return Err(Error::Refused(format!("rows {rows:?} are not 1 to {most} of the last batch's {batch}")));
         }
-        let start = Instant::now();
+        let (_turn, start) = (self.cores.turn(), Instant::now());
         let input = self.buffers.read(head.input, rows.clone());
         let choices = self.kernels.head(&self.cores, &self.weights, head, &input);
         last.headed = rows;
@@ -186,6 +195,7 @@ impl Backend for Cpu {
     fn sift(&mut self, row: usize, sieve: &Sieve) -> Result<Sifted> {
         let logits = self.logits_of(row)?;
         let mut tiles = vec![None; logits.len().div_ceil(TILE)];
+        let _turn = self.cores.turn();
         self.cores.for_rows(&mut tiles, 1, |index, out| out[0] = Some(sieve.tile(logits, index)));
         Ok(sieve.merge(tiles.into_iter().flatten().collect()))
     }

@@ -1,7 +1,7 @@
 //! What a plan tells the backend.
 
 use crate::Isa;
-use std::path::PathBuf;
+use strata_experts::ProfileFile;
 
 /// How the CPU backend runs.
 #[derive(Clone, Debug)]
@@ -15,5 +15,5 @@ pub struct Options {
     /// Whether all KV pages are allocated at once, and not as sequences grow.
     pub kv_whole: bool,
     /// The file that the experts' usage is loaded from, if it exists, and saved to.
-    pub expert_profile: Option<PathBuf>,
+    pub expert_profile: Option<ProfileFile>,
 }

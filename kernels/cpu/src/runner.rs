@@ -3,7 +3,7 @@
 use crate::ffn::{Ffn, Form, Network};
 use crate::product::{Group, Input, Shape, quantize};
 use crate::simd::with_simd;
-use crate::{Cores, Isa, Pool};
+use crate::{Cores, Isa};
 use strata_ops::Activation;
 use strata_ops::exact::GROUP;
 use strata_ops::experts::ExpertLayer;
@@ -29,7 +29,7 @@ pub(crate) fn shapes(layer: &ExpertLayer) -> [Shape; 3] {
     stacks.map(|stack| Shape { ty: stack.tensor.ty, columns: stack.tensor.columns(), rows: stack.rows.len() })
 }
 
-/// Computes experts on a pool of its own. It allocates only when a run is larger than all before it.
+/// Computes experts. It allocates only when a run is larger than all before it.
 pub struct ExpertRunner {
     cores: Cores,
     ffn: Ffn,
@@ -43,13 +43,17 @@ impl ExpertRunner {
     /// # Panics
     /// If `isa` is not [available](Isa::available).
     pub fn new(threads: usize, isa: Isa) -> Self {
-        let cores = Cores { isa: isa.verify().expect("the instruction set is available"), pool: Pool::new(threads) };
+        Self::on(Cores::new(threads, isa).expect("the instruction set is available"))
+    }
+
+    /// On threads that others may have too.
+    pub fn on(cores: Cores) -> Self {
         Self { cores, ffn: Ffn::default(), groups: Vec::new(), quantized: Vec::new() }
     }
 
     /// Its threads, for other work between runs.
-    pub fn pool(&self) -> &Pool {
-        &self.cores.pool
+    pub fn cores(&self) -> &Cores {
+        &self.cores
     }
 
     /// Writes the unweighted `FFN(input row)` of each job's rows, [bit for bit](strata_ops::exact). Input and output
@@ -78,6 +82,7 @@ impl ExpertRunner {
             }
         }
         let input = Input { values: inputs, groups: &self.groups, width };
+        let _turn = self.cores.turn();
         self.ffn.run(
             &self.cores,
             Form { shapes, activation },

@@ -87,6 +87,10 @@ impl Sequences {
         limits.sequences * (lengths(program).sum::<usize>() * size_of::<f32>() + windows.sum::<usize>())
     }
 
+    pub fn saved_bytes(program: &Program, limits: &Limits) -> usize {
+        STATE_TAG.len() + Progress::BYTES + Self::bytes(program, limits) / limits.sequences
+    }
+
     pub fn new(program: &Program, limits: &Limits, kv_whole: bool) -> Result<Self> {
         let mut len = 0;
         let mut place = |part: usize| {

@@ -16,6 +16,11 @@ pub struct Card {
 impl Card {
     /// The visible GPU of this index, or why it cannot be used.
     pub fn find(index: usize) -> Result<Self, String> {
+        if let count @ 1.. = driver::count()
+            && index >= count
+        {
+            return Err(format!("the NVIDIA driver shows GPUs only up to cuda:{}", count - 1));
+        }
         let properties =
             driver::properties(index).ok_or("no NVIDIA driver is installed (AMD and Intel GPUs are not used)")?;
         let properties = properties.map_err(|error| format!("the NVIDIA driver finds no GPU: {error}"))?;
@@ -41,7 +46,7 @@ impl Card {
 
     /// All but its free VRAM and its toolchain.
     pub fn gpu(&self) -> Gpu {
-        let Properties { ref name, total_bytes, arch: own, multiprocessors: cores, .. } = self.properties;
+        let Properties { ref name, total_bytes, arch: own, multiprocessors: cores, bandwidth, .. } = self.properties;
         // Windows' driver model, which WSL has too, keeps launches until it is called again, and has a watchdog.
         let is_wddm = cfg!(windows) || std::path::Path::new("/dev/dxg").exists();
         let built = describe(self.arch);
@@ -50,6 +55,7 @@ impl Card {
             total_bytes,
             free_bytes: total_bytes,
             context_bytes: (180 + cores) << 20,
+            bandwidth: if bandwidth > 0.0 { bandwidth } else { built.bandwidth },
             cores,
             shared_bytes: built.shared_bytes.min(describe(own).shared_bytes),
             defers_launches: is_wddm,

@@ -14,4 +14,5 @@ mod sources;
 pub use card::{OLDEST_ARCH, describe};
 pub use compiler::{CompiledKernel, KernelCache, compile_all};
 pub use device::open;
+pub use driver::count;
 pub use setup::{Outcome, setup};

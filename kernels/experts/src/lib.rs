@@ -36,6 +36,7 @@ mod tier;
 mod underway;
 
 pub use misses::{Action, Miss};
+pub use profile::ProfileFile;
 pub use promote::Promotion;
 pub use resize::Change;
 pub use split::Split;

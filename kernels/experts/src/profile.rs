@@ -85,15 +85,26 @@ fn decode_records(file: &[u8], rest: &[u8]) -> Option<Vec<Record>> {
     Some(records)
 }
 
+/// Where a store keeps its experts' usage.
+#[derive(Clone, Debug)]
+pub struct ProfileFile {
+    /// The file.
+    pub path: PathBuf,
+    /// How many of the model's layers of experts come before the store's. Theirs must be saved first.
+    pub earlier_layers: usize,
+}
+
 pub(crate) struct Profile {
     path: PathBuf,
+    earlier_layers: usize,
     /// One for each layer.
     fingerprints: Vec<u64>,
     per_layer: usize,
 }
 
 impl Profile {
-    pub(crate) fn new(path: &Path, table: &ExpertTable, source: &Source) -> Result<Self> {
+    pub(crate) fn new(file: &ProfileFile, table: &ExpertTable, source: &Source) -> Result<Self> {
+        let ProfileFile { ref path, earlier_layers } = *file;
         if let Some(folder) = path.parent().filter(|folder| !folder.as_os_str().is_empty() && !folder.is_dir()) {
             let (path, folder) = (path.display(), folder.display());
             return Err(Error::Refused(format!(
@@ -103,7 +114,12 @@ impl Profile {
         // A link is followed, so that saving does not replace it.
         let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
         let fingerprints = (0..table.layers.len()).map(|layer| Ok(hash(&source.first_bytes(layer, SAMPLE_BYTES)?)));
-        Ok(Self { path, fingerprints: fingerprints.collect::<Result<_>>()?, per_layer: table.per_layer })
+        Ok(Self {
+            path,
+            earlier_layers,
+            fingerprints: fingerprints.collect::<Result<_>>()?,
+            per_layer: table.per_layer,
+        })
     }
 
     /// The file's records, which may be fewer or more than the layers. An absent or empty file has none.
@@ -116,14 +132,18 @@ impl Profile {
         }
         let records = if bytes.is_empty() { Vec::new() } else { decode(&bytes)? };
         let ours = |(record, &layer): (&Record, _)| (record.fingerprint, record.rates.len()) == (layer, self.per_layer);
-        if records.iter().zip(&self.fingerprints).all(ours) { Ok(records) } else { Err(Unusable::OtherModel) }
+        if records.iter().skip(self.earlier_layers).zip(&self.fingerprints).all(ours) {
+            Ok(records)
+        } else {
+            Err(Unusable::OtherModel)
+        }
     }
 
     /// The saved rates, layer after layer, for as many layers as the file has.
     pub(crate) fn load(&self) -> Result<Vec<f32>> {
         let path = self.path.display();
         match self.read() {
-            Ok(records) => Ok(records.into_iter().flat_map(|record| record.rates).collect()),
+            Ok(records) => Ok(records.into_iter().skip(self.earlier_layers).flat_map(|record| record.rates).collect()),
             Err(reason @ Unusable::Later(_)) => Err(Error::Refused(format!(
                 "the expert profile {path} cannot be used: {reason}; update Strata or name another file"
             ))),
@@ -134,19 +154,21 @@ impl Profile {
         }
     }
 
-    /// Replaces the file, unless it is something other than this model's profile. Its records of further layers stay.
+    /// Replaces the file, unless it is something other than this model's profile. Its records of other layers stay.
     pub(crate) fn save(&self, rates: &[f32]) -> Result<()> {
         let path = self.path.display();
-        let further = match self.read() {
-            Ok(records) => records.into_iter().skip(self.fingerprints.len()),
+        let mut records = match self.read() {
+            // The store of the earlier layers has said why they are missing.
+            Ok(records) if records.len() < self.earlier_layers => return Ok(()),
+            Ok(records) => records,
             Err(reason) => {
                 tracing::warn!("the experts' usage is not saved, and {path} is left as it is: {reason}");
                 return Ok(());
             }
         };
         let record = |(&fingerprint, rates): (_, &[f32])| Record { fingerprint, rates: rates.to_vec() };
-        let records: Vec<_> =
-            self.fingerprints.iter().zip(rates.chunks(self.per_layer)).map(record).chain(further).collect();
+        let own = self.earlier_layers..records.len().min(self.earlier_layers + self.fingerprints.len());
+        records.splice(own, self.fingerprints.iter().zip(rates.chunks(self.per_layer)).map(record));
         replace(&self.path, &encode(self.per_layer, &records))
             .map_err(|source| Error::Io { what: format!("writing the expert profile {path}"), source })
     }

@@ -4,12 +4,11 @@ use crate::heat::Heat;
 use crate::layout::{Key, Layout, PAGE};
 use crate::memory::Memory;
 use crate::places::Places;
-use crate::profile::Profile;
+use crate::profile::{Profile, ProfileFile};
 use crate::readers::{self, Readers};
 use crate::source::{self, Source};
 use crate::underway::{Stream, Transfer};
 use std::ops::Range;
-use std::path::PathBuf;
 use std::sync::Arc;
 use strata_ops::experts::{ExpertId, ExpertTable};
 use strata_ops::{Error, ExpertCounters, Result};
@@ -41,7 +40,7 @@ pub struct StoreOptions {
     /// Threads that fill RAM at load; at least one does.
     pub threads: usize,
     /// The file that usage is loaded from, if it exists, and saved to.
-    pub profile: Option<PathBuf>,
+    pub profile: Option<ProfileFile>,
 }
 
 impl StoreOptions {
@@ -104,11 +103,11 @@ impl Store {
     pub fn open(table: &ExpertTable, options: &StoreOptions) -> Result<Self> {
         let (layout, source) = (Layout::new(table), Arc::new(Source::open(table)?));
         let profile = match &options.profile {
-            Some(path) if table.total() == 0 => {
+            Some(ProfileFile { path, .. }) if table.total() == 0 => {
                 tracing::warn!("the expert profile {} is not used: the model has no routed experts", path.display());
                 None
             }
-            path => path.as_ref().map(|path| Profile::new(path, table, &source)).transpose()?,
+            file => file.as_ref().map(|file| Profile::new(file, table, &source)).transpose()?,
         };
         let mut rates = profile.as_ref().map_or(Ok(Vec::new()), Profile::load)?;
         rates.resize(table.total(), 0.0);

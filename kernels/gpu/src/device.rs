@@ -19,6 +19,8 @@ pub struct Gpu {
     pub free_bytes: usize,
     /// The VRAM that the driver takes for itself.
     pub context_bytes: usize,
+    /// The bytes a second that its VRAM can give, or a guess at that. A plan weighs cards by it.
+    pub bandwidth: f64,
     /// Its multiprocessors.
     pub cores: usize,
     /// The most shared memory that a block of threads may have.
@@ -40,6 +42,7 @@ impl Gpu {
             total_bytes,
             free_bytes: total_bytes,
             context_bytes: 312 << 20,
+            bandwidth: 500e9,
             cores: 132,
             shared_bytes: 99 << 10,
             overlaps_launches: false,

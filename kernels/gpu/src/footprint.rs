@@ -2,7 +2,7 @@
 
 use crate::layout::{Frame, Layout, max_steps};
 use crate::{Gpu, tiers};
-use strata_ops::{Limits, Program, Stage};
+use strata_ops::{Limits, Program, Progress, Stage};
 
 /// The driver hands out VRAM in pieces of this size.
 const GRANULE: usize = 2 << 20;
@@ -26,6 +26,11 @@ pub struct Footprint {
     pub staging: usize,
     /// RAM: the driver's, buffers, the embeddings' pages and the expert store's overhead.
     pub host: usize,
+}
+
+/// The size of what [`Backend::save_state`](strata_ops::Backend::save_state) gives.
+pub fn saved_state_bytes(program: &Program, limits: &Limits) -> usize {
+    Progress::BYTES + Layout::unplaced(program, limits).sequences.saved_bytes
 }
 
 /// Counts what a backend will take.

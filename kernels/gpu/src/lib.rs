@@ -32,9 +32,9 @@ mod tiers;
 mod upload;
 
 pub use address::Address;
-pub use backend::open;
+pub use backend::{Loaded, load, open};
 pub use device::{Allocation, Device, Gpu, Handle, Queue, Queued};
-pub use footprint::{Footprint, footprint};
+pub use footprint::{Footprint, footprint, saved_state_bytes};
 pub use lower::launches;
 pub use options::{Options, StepForm};
 pub use parallel::in_parallel;

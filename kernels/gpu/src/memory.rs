@@ -84,6 +84,11 @@ macro_rules! plain {
 
 plain!(u8, u16, u32, u64, f32, Address);
 
+pub fn bytes_of_mut<T: Plain>(values: &mut [T]) -> &mut [u8] {
+    // SAFETY: the values have no padding, and any bits are one.
+    unsafe { std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), size_of_val(values)) }
+}
+
 pub fn bytes_of<T: Plain>(values: &[T]) -> &[u8] {
     // SAFETY: the values have no padding.
     unsafe { std::slice::from_raw_parts(values.as_ptr().cast(), size_of_val(values)) }

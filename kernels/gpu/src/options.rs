@@ -1,7 +1,7 @@
 //! What a plan tells the backend.
 
-use std::path::PathBuf;
 use strata_cpu::Isa;
+use strata_experts::ProfileFile;
 
 /// How a decode step runs when an expert can be missing from VRAM. Both forms give the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +39,7 @@ pub struct Options {
     /// The instructions of the CPU's share.
     pub isa: Isa,
     /// The file that the experts' usage is loaded from and saved to.
-    pub expert_profile: Option<PathBuf>,
+    pub expert_profile: Option<ProfileFile>,
 }
 
 impl Options {

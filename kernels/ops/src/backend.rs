@@ -169,6 +169,13 @@ pub trait Backend: Send {
     /// Runs a stage's layers over a batch. It may return before they finish.
     fn run(&mut self, stage: StageId, batch: &Batch) -> Result<()>;
 
+    /// Promises that [`run`](Self::run) will get this batch of the first stage, after those of the same sequences that
+    /// were announced before. A backend of several devices starts it on all but the last. Until it is run, its
+    /// sequences can only be read in their earlier pages, or released to be started afresh.
+    fn announce(&mut self, _stage: StageId, _batch: &Batch) -> Result<()> {
+        Ok(())
+    }
+
     /// As [`run`](Self::run), with the same kernels and bits, for a batch that fits a chunk. `tap` gets what each
     /// operation wrote, in order.
     fn trace(&mut self, stage: StageId, batch: &Batch, tap: Tap) -> Result<()>;
@@ -197,7 +204,8 @@ pub trait Backend: Send {
     /// Frees the pages of a sequence that lie wholly beyond its first `cells` positions.
     fn release(&mut self, slot: usize, cells: usize) -> Result<()>;
 
-    /// The recurrent states, rings and windows of a sequence. Only the same kind of backend can load them.
+    /// The recurrent states, rings and windows of a sequence. Only the same kind of backend can load them. After a header
+    /// of a fixed size they follow in that order, and each takes the same bytes whatever else the program has.
     fn save_state(&mut self, slot: usize) -> Result<Vec<u8>>;
 
     /// Restores what [`save_state`](Self::save_state) gave, to any slot. It refuses a recurrent state that cannot

@@ -76,6 +76,7 @@ impl Mtp<'_> {
         let (ring, stream) = (b.program.add_ring(RingSpec { width, reach: 1 }), b.stream("draft", width));
         let residual = Residual { stream, scheme, unread: false };
 
+        let blocks = b.ended_layers();
         b.end_layer();
         let state = self.state(b, trunk, &head);
         b.push(Op::Previous { ring, batch: Some(state), out: stream });
@@ -99,7 +100,7 @@ impl Mtp<'_> {
         };
         let state = self.state(b, residual, &head);
         b.push(Op::Keep { input: state, ring, last_only: true });
-        Ok(Passes { main, draft: Some(b.end_stage(head, false)) })
+        Ok(Passes { main, blocks, draft: Some(b.end_stage(head, false)) })
     }
 
     /// What a pass that ends in `residual` and `head` hands to the next position.

@@ -3,7 +3,7 @@
 mod device;
 mod values;
 
-pub use self::device::Device;
+pub use self::device::{Device, PerStage, Stages};
 pub use self::values::{Auto, Count, DecodeStep, ExpertCache, Mtp, Percent, PleIo};
 use crate::error::refuse;
 use crate::{KvFormat, Result};
@@ -34,9 +34,12 @@ pub struct Options {
     /// Scale images down to at most this many tokens; by default 4096
     #[arg(long, value_name = "N", help_heading = "Model")]
     pub image_max_tokens: Option<usize>,
-    /// Where the model runs
+    /// Where the model runs. Several, with commas, share its blocks in that order
     #[arg(long, value_name = "auto|cpu|cuda[:N]|vulkan[:N]", default_value_t, help_heading = "Model")]
     pub device: Device,
+    /// The blocks of each device; by default the plan chooses
+    #[arg(long, value_name = "N,N", help_heading = "Model")]
+    pub layers: Option<PerStage>,
     /// Threads that compute on the CPU; by default one for each core
     #[arg(long, value_name = "N", help_heading = "Model")]
     pub threads: Option<usize>,
@@ -55,9 +58,12 @@ pub struct Options {
     /// Keep this many cells of KV in VRAM, and the rest in RAM
     #[arg(long, value_name = "N", help_heading = "KV cache")]
     pub kv_resident: Option<Count>,
-    /// A cap on all that the process takes on the card, the driver's own context included
+    /// A cap on all that the process takes on each card, the driver's own context included
     #[arg(long, value_name = "N", help_heading = "Memory")]
     pub vram_budget_mib: Option<usize>,
+    /// Such a cap for each device of --device, with 0 for the CPU
+    #[arg(long, value_name = "N,N", help_heading = "Memory")]
+    pub stage_vram_mib: Option<PerStage>,
     /// VRAM to leave free for other programs; by default 512, or 0 with a budget
     #[arg(long, value_name = "N", help_heading = "Memory")]
     pub vram_reserve_mib: Option<usize>,
@@ -171,7 +177,28 @@ impl Options {
         if self.image_max_tokens.is_some() && self.mmproj.is_none() {
             refuse!("--image-max-tokens needs --mmproj, the encoder of images");
         }
-        self.check_conflicts()
+        self.check_stages().and_then(|()| self.check_conflicts())
+    }
+
+    fn check_stages(&self) -> Result<()> {
+        let (device, stages) = (self.device, self.device.stages());
+        for (name, given) in [("layers", &self.layers), ("stage-vram-mib", &self.stage_vram_mib)] {
+            let Some(given @ PerStage(numbers)) = given else { continue };
+            if numbers.len() != stages.len() {
+                refuse!(
+                    "--{name} is {given}, but must have one number for each device of --device, which is {device}; \
+                     two are named as in --device cuda:0,cuda:1"
+                );
+            }
+            for (&number, stage) in numbers.iter().zip(&stages) {
+                match (name != "layers" && *stage == Device::Cpu, number) {
+                    (true, 1..) => refuse!("--{name} is {given}, but the CPU has no VRAM; give it 0"),
+                    (false, 0) => refuse!("--{name} is {given}, which leaves {stage} nothing; give it more"),
+                    _ => {}
+                }
+            }
+        }
+        Ok(())
     }
 
     fn check_conflicts(&self) -> Result<()> {

@@ -1,6 +1,6 @@
 //! The values of options, read as people type them.
 
-use super::Device;
+use super::{Device, PerStage};
 use serde::de::{Error, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::fmt::{self, Display, Formatter};
@@ -263,7 +263,7 @@ macro_rules! stored_as_typed {
     )*};
 }
 
-stored_as_typed!(Device, Count, PleIo, Auto<T> where T);
+stored_as_typed!(Device, PerStage, Count, PleIo, Auto<T> where T);
 
 #[cfg(test)]
 mod tests {

@@ -1,12 +1,14 @@
 //! The plan of the images' encoder. It has a backend of its own, which takes a whole image as one chunk.
 
+use super::cuts::Seat;
 use crate::KvFormat;
-use strata_gpu::Gpu;
 use strata_models::vision::{MERGE, Vision};
 use strata_ops::kv::{PAGE_CELLS, PageLayout};
 use strata_ops::{Limits, Program};
 
 pub(crate) struct EncoderLayout {
+    /// The stage whose device it runs on.
+    pub(crate) stage: usize,
     pub(crate) limits: Limits,
     /// With a GPU, the room for the largest image's activations.
     pub(crate) arena_bytes: usize,
@@ -15,7 +17,8 @@ pub(crate) struct EncoderLayout {
 }
 
 impl EncoderLayout {
-    pub(super) fn new(vision: &Vision, gpu: Option<&Gpu>, threads: usize, sequences: usize) -> Self {
+    pub(super) fn new(vision: &Vision, seats: &[Seat], threads: usize, sequences: usize) -> Self {
+        let stage = (0..seats.len()).max_by_key(|&stage| seats[stage].vram).expect("there is a stage");
         let (program, tokens) = (&vision.program, *vision.tokens.end());
         let rows = (MERGE * MERGE * tokens).next_multiple_of(PAGE_CELLS);
         let (kv, kv_pages) = (KvFormat::F16, rows / PAGE_CELLS);
@@ -23,7 +26,7 @@ impl EncoderLayout {
         // A batch has about one image's rows, and cuts through two more. Each other sequence may wait within one.
         let embeddings = (2 + sequences) * tokens.max(PAGE_CELLS) * vision.model_width();
         let held = size_of::<f32>() * (embeddings + vision.table.rows() * vision.table.columns());
-        let (vram_bytes, ram, arena_bytes) = match gpu {
+        let (vram_bytes, ram, arena_bytes) = match &seats[stage].gpu {
             Some(gpu) => {
                 let [own, bare] = [program, &Program::default()].map(|of| strata_gpu::footprint(of, &limits, gpu));
                 // It has no cache, but even an empty page takes a few bytes.
@@ -36,6 +39,6 @@ impl EncoderLayout {
                 (0, own.weights + own.scratch, 0)
             }
         };
-        Self { limits, arena_bytes, vram_bytes, ram_bytes: ram + held }
+        Self { stage, limits, arena_bytes, vram_bytes, ram_bytes: ram + held }
     }
 }

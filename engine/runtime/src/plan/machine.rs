@@ -2,6 +2,7 @@
 
 use super::mib;
 use crate::devices::{self, Found, KernelCache};
+use crate::error::refuse;
 use crate::{Device, Result};
 use std::fmt::{self, Display, Formatter};
 use strata_cpu::Isa;
@@ -41,6 +42,14 @@ impl Machine {
     /// The GPUs that can be used, the best first.
     pub(crate) fn usable(&self) -> impl Iterator<Item = (Device, &Gpu)> {
         self.gpus.iter().filter_map(|(name, gpu)| Some((*name, gpu.as_ref().ok()?)))
+    }
+
+    /// Refuses a device that was named, and cannot be used.
+    pub(crate) fn require(&self, device: Device) -> Result<()> {
+        match self.gpus.iter().find_map(|(name, gpu)| Some((name, gpu.as_ref().err()?))) {
+            Some((name, why)) if device != Device::Auto => refuse!("--device {name} cannot be used: {why}"),
+            _ => Ok(()),
+        }
     }
 
     /// Why no GPU is used.

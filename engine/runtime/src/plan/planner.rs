@@ -1,14 +1,15 @@
 //! The plan as a function of the model, the options and the machine.
 
+use super::cuts::{Part, slice_of};
 use super::encoder::EncoderLayout;
-use super::{Drafting, Machine, MemoryPart, Plan, mib};
-use crate::error::refuse;
+use super::overlap::Overlap;
+use super::{Drafting, Machine, MemoryPart, Plan, StagePlan, mib};
 use crate::{Count, Device, Error, KvFormat, Options, Result};
-use strata_gpu::Gpu;
+use std::ops::Range;
 use strata_models::Model;
 use strata_ops::experts::ExpertTable;
 use strata_ops::kv::{PAGE_CELLS, PageLayout};
-use strata_ops::{Limits, MAX_DECODE_ROWS, MAX_WINDOW, Op};
+use strata_ops::{Limits, MAX_DECODE_ROWS, MAX_WINDOW, Op, Program, Slice};
 
 /// A derived context is not cut below this for the sake of speed.
 pub(super) const USEFUL_CONTEXT: usize = 4096;
@@ -23,7 +24,8 @@ const STATE_BYTES_FOR_A_TOKEN: usize = 256 << 10;
 pub(crate) struct Layout {
     pub(crate) plan: Plan,
     pub(crate) limits: Limits,
-    pub(crate) target: Target,
+    pub(crate) stages: Vec<StageLayout>,
+    pub(crate) overlap: Overlap,
     pub(crate) encoder: Option<EncoderLayout>,
     pub(crate) drafting: Drafting,
     pub(crate) park_bytes: usize,
@@ -31,6 +33,18 @@ pub(crate) struct Layout {
     pub(crate) streams: bool,
     /// The least distance between two checkpoints.
     pub(crate) checkpoint_spacing: usize,
+    /// A guess at the time of a token, to weigh one choice of devices against another.
+    pub(super) seconds: f64,
+}
+
+/// What one backend loads.
+pub(crate) struct StageLayout {
+    pub(crate) device: Device,
+    /// What errors call it.
+    pub(crate) name: String,
+    pub(crate) slice: Slice,
+    pub(crate) target: Target,
+    pub(crate) ram_slots: usize,
 }
 
 /// The backend, and what only it is told.
@@ -42,132 +56,195 @@ pub(crate) enum Target {
 /// The inputs of a plan, and what has been said about it so far.
 pub(super) struct Planner<'a> {
     pub(super) model: &'a Model,
+    /// The blocks to plan for, their program and their experts.
+    pub(super) blocks: Range<usize>,
+    pub(super) program: Program,
+    pub(super) experts: ExpertTable,
     pub(super) options: &'a Options,
     pub(super) machine: &'a Machine,
-    pub(super) experts: ExpertTable,
     pub(super) sequences: usize,
     pub(super) threads: usize,
     drafting: Drafting,
-    /// What the encoder of images takes.
-    pub(super) encoder: MemoryPart,
     pub(super) notes: Vec<String>,
     pub(super) warnings: Vec<String>,
 }
 
-/// What a device's part of the plan settles.
+/// What the devices' part of the plan settles.
 pub(super) struct Placement {
     pub(super) limits: Limits,
+    pub(super) stages: Vec<Placed>,
+}
+
+/// What is settled for one stage.
+pub(super) struct Placed {
     pub(super) target: Target,
     pub(super) memory: Vec<MemoryPart>,
     /// Experts in VRAM when the context is full.
     pub(super) vram_slots: usize,
-    /// Whether no expert ever needs a slot in RAM.
-    pub(super) all_in_vram: bool,
+    /// Those that stay there while a prompt runs, or `None` if no expert ever needs a slot in RAM.
+    pub(super) least_slots: Option<usize>,
+    pub(super) ram_slots: usize,
+}
+
+impl Placed {
+    pub(super) fn on_cpu(memory: Vec<MemoryPart>) -> Self {
+        Self { target: Target::Cpu, memory, vram_slots: 0, least_slots: Some(0), ram_slots: 0 }
+    }
 }
 
 impl MemoryPart {
     pub(super) fn new(name: &str, vram_bytes: usize, ram_bytes: usize) -> Self {
-        Self { name: name.into(), vram_bytes, ram_bytes }
+        Self { name: name.into(), vram_bytes, ram_bytes, stage_vram_bytes: Vec::new() }
     }
 }
 
-impl Layout {
-    pub(crate) fn new(model: &Model, options: &Options, machine: &Machine) -> Result<Self> {
-        let sequences = options.parallel.unwrap_or(1);
-        let mut planner = Planner {
+/// One row for each name among the stages' rows, with those of GPUs in their order, and then those of no stage.
+fn join_rows(stages: &[Placed], shared: Vec<MemoryPart>) -> Vec<MemoryPart> {
+    let mut order: Vec<_> = stages.iter().enumerate().collect();
+    order.sort_by_key(|(_, stage)| matches!(stage.target, Target::Cpu));
+    let own = order.into_iter().flat_map(|(index, stage)| stage.memory.iter().map(move |part| (index, part)));
+    let mut rows = Vec::<MemoryPart>::new();
+    for (stage, part) in own.chain(shared.iter().map(|part| (0, part))) {
+        let index = rows.iter().position(|row| row.name == part.name).unwrap_or_else(|| {
+            rows.push(MemoryPart { stage_vram_bytes: vec![0; stages.len()], ..MemoryPart::new(&part.name, 0, 0) });
+            rows.len() - 1
+        });
+        rows[index].vram_bytes += part.vram_bytes;
+        rows[index].ram_bytes += part.ram_bytes;
+        rows[index].stage_vram_bytes[stage] += part.vram_bytes;
+    }
+    rows.retain(|row| row.vram_bytes + row.ram_bytes > 0);
+    rows
+}
+
+impl<'a> Planner<'a> {
+    pub(super) fn new(
+        model: &'a Model,
+        blocks: Range<usize>,
+        options: &'a Options,
+        machine: &'a Machine,
+    ) -> Result<Self> {
+        let (sequences, program) = (options.parallel.unwrap_or(1), slice_of(model, &blocks)?.program);
+        let unread = model.unread_keys.iter().map(|key| format!("the key `{key}` has no effect in this architecture"));
+        Ok(Self {
             model,
+            blocks,
+            experts: ExpertTable::new(&program),
+            program,
             options,
             machine,
-            experts: ExpertTable::new(&model.program),
             sequences,
             threads: options.threads.unwrap_or(machine.cores),
             drafting: Drafting::new(model, options, sequences)?,
-            encoder: MemoryPart::new("image encoder, with its workspace", 0, 0),
             notes: Vec::new(),
-            warnings: model
-                .unread_keys
-                .iter()
-                .map(|key| format!("the key `{key}` has no effect in this architecture"))
-                .collect(),
-        };
-        let (device, gpu) = planner.choose_gpu()?;
-        let encoder = model.vision.as_ref().map(|it| EncoderLayout::new(it, gpu.as_ref(), planner.threads, sequences));
-        if let Some(encoder) = &encoder {
-            (planner.encoder.vram_bytes, planner.encoder.ram_bytes) = (encoder.vram_bytes, encoder.ram_bytes);
-        }
-        let budget = planner.ram_budget()?;
-        let mut placement = match &gpu {
-            Some(gpu) => planner.on_gpu(gpu, budget)?,
-            None => planner.on_cpu(budget)?,
-        };
-        let (ram_expert_slots, park_bytes) = planner.share_ram(&mut placement, budget)?;
-        planner.remark_on_context(placement.limits.context);
-        planner.remark_on_dense_model();
+            warnings: unread.collect(),
+        })
+    }
 
-        let Placement { limits, target, mut memory, vram_slots, .. } = placement;
-        memory.retain(|part| part.vram_bytes + part.ram_bytes > 0);
-        let page = planner.page_bytes(limits.kv);
-        let streams = planner.experts.total() > if gpu.is_some() { vram_slots } else { ram_expert_slots };
-        let checkpoint_spacing = match (streams, &gpu) {
-            (true, Some(_)) => STREAMING_SPACING,
+    /// The plan with a stage on each of these devices.
+    pub(super) fn lay_out(mut self, devices: &[Device]) -> Result<Layout> {
+        let (model, device, mut seats) = (self.model, Device::staged(devices)?, self.seats(devices)?);
+        let encoder = model.vision.as_ref().map(|it| EncoderLayout::new(it, &seats, self.threads, self.sequences));
+        if let Some(encoder) = &encoder {
+            let row = &mut seats[encoder.stage].encoder;
+            (row.vram_bytes, row.ram_bytes) = (encoder.vram_bytes, encoder.ram_bytes);
+        }
+        let (parts, budget) = (self.cut(&seats)?, self.ram_budget()?);
+        let has_gpu = seats.iter().any(|seat| seat.gpu.is_some());
+        let mut placement = if has_gpu { self.on_gpus(&parts, budget)? } else { self.on_cpu(&parts, budget)? };
+        let (shared, park_bytes) = self.share_ram(&parts, &mut placement, budget)?;
+        self.remark_on_context(placement.limits.context);
+        self.remark_on_dense_model();
+
+        let Placement { limits, stages: placed } = placement;
+        let (memory, page) = (join_rows(&placed, shared), self.page_bytes(limits.kv));
+        let stages: Vec<_> = parts.iter().zip(&placed).map(|(part, placed)| self.stage_plan(part, placed)).collect();
+        let sum = |of: fn(&StagePlan) -> usize| stages.iter().map(of).sum::<usize>();
+        let (vram_slots, ram_slots) = (sum(|stage| stage.vram_expert_slots), sum(|stage| stage.ram_expert_slots));
+        let streams = stages.iter().any(|stage| {
+            stage.experts > if stage.device == Device::Cpu { stage.ram_expert_slots } else { stage.vram_expert_slots }
+        });
+        let checkpoint_spacing = match (streams, has_gpu) {
+            (true, true) => STREAMING_SPACING,
             // A CPU reads tokens slowly enough that a batch's fixed cost is only that of the experts on disk.
-            (true, None) => {
-                PAGE_CELLS.max(STREAMING_SPACING - STREAMING_SPACING * ram_expert_slots / planner.experts.total())
-            }
-            (false, Some(_)) => PAGE_CELLS.max(planner.state_bytes() / STATE_BYTES_FOR_A_TOKEN),
-            (false, None) => PAGE_CELLS,
+            (true, false) => PAGE_CELLS.max(STREAMING_SPACING - STREAMING_SPACING * ram_slots / self.experts.total()),
+            (false, true) => PAGE_CELLS.max(self.state_bytes() / STATE_BYTES_FOR_A_TOKEN),
+            (false, false) => PAGE_CELLS,
         };
+        let seconds: Vec<_> = parts.iter().map(|part| self.seconds(part)).collect();
+        let share_a_device = (1..devices.len()).any(|stage| devices[..stage].iter().any(|it| it.is(devices[stage])));
+        let overlap = Overlap::new(&seconds, limits.span, streams, share_a_device);
+        let layouts = parts.into_iter().zip(placed).map(|(part, Placed { target, ram_slots, .. })| StageLayout {
+            device: part.seat.device,
+            name: self.name(&part),
+            slice: part.slice,
+            target,
+            ram_slots,
+        });
+        let layouts = layouts.collect();
         let plan = Plan {
             format: "strata-plan/1",
             architecture: model.architecture.clone(),
             device,
-            device_name: gpu.map_or_else(|| machine.cpu.clone(), |gpu| gpu.name),
-            threads: planner.threads,
-            parallel: sequences,
+            device_name: stages.iter().map(|stage| &*stage.device_name).collect::<Vec<_>>().join(", "),
+            threads: self.threads,
+            parallel: self.sequences,
             max_context: limits.context,
             kv: limits.kv,
             prefill: limits.chunk,
             prefill_span: limits.span,
-            max_drafts: planner.drafting.most,
+            max_drafts: self.drafting.most,
             mtp: model.passes.draft.is_some(),
             image_max_tokens: model.vision.as_ref().map(|vision| *vision.tokens.end()),
             vram_mib: mib(memory.iter().map(|part| part.vram_bytes).sum()),
             ram_mib: mib(memory.iter().map(|part| part.ram_bytes).sum()),
-            kv_mib: mib(limits.kv_pages * page + sequences * planner.window_bytes()),
-            experts: planner.experts.total(),
+            kv_mib: mib(limits.kv_pages * page + self.sequences * self.window_bytes()),
+            experts: self.experts.total(),
             vram_expert_slots: vram_slots,
-            ram_expert_slots,
+            ram_expert_slots: ram_slots,
             kv_bytes_per_token: page / PAGE_CELLS,
-            weight_bytes_per_token: weight_bytes_per_token(model),
+            weight_bytes_per_token: weight_bytes_per_token(&self.program).iter().sum(),
+            stages,
             memory,
-            notes: planner.notes,
-            warnings: planner.warnings,
+            notes: self.notes,
+            warnings: self.warnings,
             ram_budget_bytes: budget.bytes,
         };
-        Ok(Self { plan, limits, target, encoder, drafting: planner.drafting, park_bytes, streams, checkpoint_spacing })
+        let (stages, drafting, seconds) = (layouts, self.drafting, seconds.iter().sum());
+        Ok(Layout {
+            plan,
+            limits,
+            stages,
+            overlap,
+            encoder,
+            drafting,
+            park_bytes,
+            streams,
+            checkpoint_spacing,
+            seconds,
+        })
     }
-}
 
-impl Planner<'_> {
-    fn choose_gpu(&mut self) -> Result<(Device, Option<Gpu>)> {
-        let why = self.machine.why_no_gpu();
-        match (self.options.device, self.machine.usable().next(), self.options.vram_budget_mib) {
-            (Device::Cpu, ..) => Ok((Device::Cpu, None)),
-            (Device::Auto, Some((name, gpu)), _) => {
-                let name = if name.index() == 0 { name.kind() } else { name };
-                self.notes.push(format!("the device is {name}, as {} is there", gpu.name));
-                Ok((name, Some(gpu.clone())))
-            }
-            (Device::Auto, None, _) => {
-                self.notes.push(format!("the device is cpu: {why}"));
-                Ok((Device::Cpu, None))
-            }
-            (name, Some((_, gpu)), _) => Ok((name, Some(gpu.clone()))),
-            (name, None, Some(budget)) => {
-                self.warnings.push(format!("this plan assumes a GPU of {budget} MiB, and cannot run here: {why}"));
-                Ok((name, Some(Gpu::assumed(budget * super::MIB))))
-            }
-            (name, None, None) => refuse!("--device {name} cannot be used: {why}"),
+    fn device_name(&self, part: &Part) -> String {
+        part.seat.gpu.as_ref().map_or(&self.machine.cpu, |gpu| &gpu.name).clone()
+    }
+
+    /// What errors call a stage.
+    pub(super) fn name(&self, part: &Part) -> String {
+        let Range { start, end } = part.blocks;
+        format!("{} ({}, blocks {start} to {})", part.seat.device, self.device_name(part), end - 1)
+    }
+
+    fn stage_plan(&self, part: &Part, placed: &Placed) -> StagePlan {
+        StagePlan {
+            device: part.seat.device,
+            device_name: self.device_name(part),
+            first_block: part.blocks.start,
+            blocks: part.blocks.len(),
+            vram_mib: mib(placed.memory.iter().map(|part| part.vram_bytes).sum()),
+            experts: part.experts.total(),
+            vram_expert_slots: placed.vram_slots,
+            ram_expert_slots: placed.ram_slots,
         }
     }
 
@@ -207,7 +284,7 @@ impl Planner<'_> {
     }
 
     pub(super) fn page_bytes(&self, kv: KvFormat) -> usize {
-        PageLayout::new(&self.model.program, kv).bytes
+        PageLayout::new(&self.program, kv).bytes
     }
 
     /// No batch is longer than the context, so `chunk` is cut to it.
@@ -255,8 +332,9 @@ pub(super) fn largest_context(most: usize, fits: impl Fn(usize) -> bool) -> Opti
     (fitting > 0).then_some(fitting * PAGE_CELLS)
 }
 
-fn weight_bytes_per_token(model: &Model) -> usize {
-    let stage = &model.program[model.passes.main];
+/// What a token reads without drafts: of the weights that every token does, and of routed experts.
+pub(crate) fn weight_bytes_per_token(program: &Program) -> [usize; 2] {
+    let stage = &program.stages[0];
     let always = stage.ops().flat_map(Op::matrices).chain(stage.head.iter().map(|head| &head.matrix));
     let routed = stage.ops().filter_map(|op| match op {
         Op::Experts(op) => {
@@ -264,5 +342,5 @@ fn weight_bytes_per_token(model: &Model) -> usize {
         }
         _ => None,
     });
-    always.map(|matrix| matrix.bytes()).chain(routed).sum()
+    [always.map(|matrix| matrix.bytes()).sum(), routed.sum()]
 }

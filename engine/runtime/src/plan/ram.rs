@@ -1,12 +1,14 @@
 //! The plan of RAM: the process's budget, all of a run on the CPU, and the experts and conversations that RAM holds.
 
-use super::planner::{Placement, Planner, Target, USEFUL_CONTEXT, largest_context};
+use super::cuts::{Part, share};
+use super::planner::{Placed, Placement, Planner, USEFUL_CONTEXT, largest_context};
 use super::{MIB, MemoryPart, mib};
 use crate::error::refuse;
 use crate::{Error, ExpertCache, KvFormat, Percent, PleIo, Result};
 use strata_experts::StoreOptions;
-use strata_ops::kv::PAGE_CELLS;
-use strata_ops::{Cells, DELTA_HEAD, DELTA_TAPS, Limits, MAX_WINDOW, RingSpec};
+use strata_models::Ngrams;
+use strata_ops::kv::{PAGE_CELLS, PageLayout};
+use strata_ops::{Cells, DELTA_HEAD, DELTA_TAPS, Lifetime, Limits, MAX_WINDOW, Op, RingSpec};
 
 const GB: f64 = 1e9;
 const CPU_CHUNK: usize = 512;
@@ -22,6 +24,14 @@ pub(super) struct Budget {
     pub(super) bytes: usize,
     /// What the machine can give at all, besides that table.
     ceiling: usize,
+}
+
+impl Part {
+    /// The slots in RAM that keep its experts off the disk, if VRAM holds at least so many, or with `None` all.
+    pub(super) fn lacks(&self, in_vram: Option<usize>) -> usize {
+        let (total, spare) = (self.experts.total(), 2 * self.experts.layers.len());
+        in_vram.map_or(0, |in_vram| total.min(total + spare - in_vram))
+    }
 }
 
 impl Planner<'_> {
@@ -66,16 +76,22 @@ impl Planner<'_> {
                 ceiling as f64 / GB
             )));
         }
-        if let (Some(ngrams), 0) = (&self.model.ngrams, table) {
+        if let (Some(ngrams), 0) = (self.ngrams(), table) {
             let (size, mode) = (mib(ngrams.table.bytes()), self.options.ple_io.unwrap_or_default());
             self.notes.push(format!("the n-gram table of {size:.0} MiB stays in the file, with --ple-io {mode}"));
         }
         Ok(Budget { bytes: bytes.saturating_sub(self.program_bytes() + table), ceiling: ceiling - table })
     }
 
+    /// The model's n-grams, if these blocks read them.
+    fn ngrams(&self) -> Option<&Ngrams> {
+        let is_fed = |op: &Op| matches!(*op, Op::Feed { out } if self.program[out].lifetime == Lifetime::Local);
+        self.model.ngrams.as_ref().filter(|_| self.program.ops().any(is_fed))
+    }
+
     /// The n-gram table, if it was asked for in RAM.
     fn table_bytes(&self) -> usize {
-        let loaded = self.model.ngrams.as_ref().filter(|_| self.options.ple_io == Some(PleIo::Ram));
+        let loaded = self.ngrams().filter(|_| self.options.ple_io == Some(PleIo::Ram));
         loaded.map_or(0, |ngrams| ngrams.table.bytes())
     }
 
@@ -86,7 +102,7 @@ impl Planner<'_> {
 
     /// About the size of a saved state: with its convolution's rows, the log of its drafts, and the windows of KV.
     pub(super) fn state_bytes(&self) -> usize {
-        let program = &self.model.program;
+        let program = &self.program;
         let states = program.states.iter().map(|state| {
             state.value_heads * DELTA_HEAD * DELTA_HEAD + (DELTA_TAPS + 2 * MAX_WINDOW) * state.channels()
         });
@@ -96,7 +112,7 @@ impl Planner<'_> {
 
     /// The KV of one sequence that is in no page.
     pub(super) fn window_bytes(&self) -> usize {
-        let windows = self.model.program.caches.iter().map(|cache| match cache.cells {
+        let windows = self.program.caches.iter().map(|cache| match cache.cells {
             Cells::Window(cells) => {
                 (cells + RingSpec::SPARE).div_ceil(PAGE_CELLS) * cache.page_bytes(self.options.kv).iter().sum::<usize>()
             }
@@ -113,23 +129,36 @@ impl Planner<'_> {
         if self.model.passes.draft.is_some() { "weights, with the draft block's" } else { "weights" }
     }
 
-    fn cpu_memory(&self, limits: &Limits) -> Vec<MemoryPart> {
-        let footprint = strata_cpu::footprint(&self.model.program, limits, self.threads);
+    pub(super) fn cpu_memory(&self, part: &Part, limits: &Limits) -> Vec<MemoryPart> {
+        let program = &part.slice.program;
+        let footprint = strata_cpu::footprint(program, limits, self.threads);
         let store = StoreOptions { threads: self.threads, ..StoreOptions::default() };
         vec![
             MemoryPart::new(self.weights_name(), 0, footprint.weights),
             MemoryPart::new(self.state_name(), 0, footprint.state),
-            MemoryPart::new("scratch", 0, footprint.scratch + strata_experts::overhead_bytes(&self.experts, &store)),
-            MemoryPart::new("KV cache", 0, limits.kv_pages * self.page_bytes(limits.kv)),
-            self.encoder.clone(),
+            MemoryPart::new("scratch", 0, footprint.scratch + strata_experts::overhead_bytes(&part.experts, &store)),
+            MemoryPart::new("KV cache", 0, limits.kv_pages * PageLayout::new(program, limits.kv).bytes),
+            part.seat.encoder.clone(),
         ]
     }
 
-    pub(super) fn on_cpu(&mut self, budget: Budget) -> Result<Placement> {
+    /// What passes between stages: a batch's streams into and out of each, and a state in its pieces.
+    pub(super) fn relay(&self, parts: &[Part], limits: &Limits) -> MemoryPart {
+        let inputs =
+            parts[1..].iter().flat_map(|part| part.slice.inputs.iter().map(|&it| part.slice.program[it].width));
+        let bytes = 2 * size_of::<f32>() * limits.span * inputs.sum::<usize>() + self.state_bytes();
+        MemoryPart::new("hidden states between stages", 0, if parts.len() > 1 { bytes } else { 0 })
+    }
+
+    pub(super) fn on_cpu(&mut self, parts: &[Part], budget: Budget) -> Result<Placement> {
         self.refuse_gpu_options()?;
         let (own, kv) = (self.model.context, self.options.kv);
         let limits = |context, kv| self.limits(context, kv, self.given_chunk().unwrap_or(CPU_CHUNK));
-        let needs = |context, kv: KvFormat| ram_bytes(&self.cpu_memory(&limits(context, kv)));
+        let needs = |context, kv: KvFormat| {
+            let limits = limits(context, kv);
+            let own = parts.iter().map(|part| ram_bytes(&self.cpu_memory(part, &limits)));
+            own.sum::<usize>() + self.relay(parts, &limits).ram_bytes
+        };
         let context = self.given_context().unwrap_or_else(|| {
             // KV takes what the experts leave. Where they do not all fit, it takes an eighth of their room.
             let experts = self.experts.bytes_of(self.given_ram_slots().unwrap_or(self.experts.total()));
@@ -146,13 +175,8 @@ impl Planner<'_> {
             return Err(self.does_not_fit(context, why, fits));
         }
         let limits = limits(context, kv);
-        Ok(Placement {
-            memory: self.cpu_memory(&limits),
-            limits,
-            target: Target::Cpu,
-            vram_slots: 0,
-            all_in_vram: false,
-        })
+        let stages = parts.iter().map(|part| Placed::on_cpu(self.cpu_memory(part, &limits))).collect();
+        Ok(Placement { limits, stages })
     }
 
     /// Caps on VRAM hold without a GPU. These options ask for more than that.
@@ -192,21 +216,58 @@ impl Planner<'_> {
         self.options.park_mib.map_or((4 * self.state_bytes()).min(budget / 16), |mib| mib * MIB)
     }
 
-    /// The expert slots that were asked for, or that a budget leaves beside what is fixed.
-    pub(super) fn ram_slots(&self, fixed: usize, budget: Budget) -> usize {
-        let room = budget.bytes.saturating_sub(fixed + self.least_park(budget.bytes));
-        self.given_ram_slots().unwrap_or(self.experts.slots_in(room))
+    /// Each stage's expert slots: those that were asked for, or its share of what a budget leaves beside what is fixed.
+    /// `in_vram` is as [`Placed::least_slots`]. What VRAM lacks comes first, and only then copies of what it holds.
+    pub(super) fn ram_slots(
+        &self,
+        parts: &[Part],
+        in_vram: &[Option<usize>],
+        fixed: usize,
+        budget: Budget,
+    ) -> Vec<usize> {
+        if let Some(cap) = self.options.slots_per_layer() {
+            return parts
+                .iter()
+                .map(|Part { experts, .. }| cap.min(experts.per_layer) * experts.layers.len())
+                .collect();
+        }
+        let given = self.options.resident_budget_gib.map(|gib| (gib * (1u64 << 30) as f64) as usize);
+        let room = given.unwrap_or(budget.bytes.saturating_sub(fixed + self.least_park(budget.bytes)));
+        let wants = |(part, &in_vram): (&Part, &Option<usize>)| {
+            let [lacking, all] = [in_vram, in_vram.map(|_| 0)].map(|held| part.experts.bytes_of(part.lacks(held)));
+            [lacking, all - lacking]
+        };
+        let wants: Vec<_> = parts.iter().zip(in_vram).map(wants).collect();
+        let [lacking, copies] = [0, 1].map(|which| wants.iter().map(|own| own[which]).sum::<usize>());
+        let bytes = |own: [usize; 2]| {
+            share(room.min(lacking), own[0], lacking) + share(room.saturating_sub(lacking).min(copies), own[1], copies)
+        };
+        parts.iter().zip(wants).map(|(part, own)| part.experts.slots_in(bytes(own))).collect()
     }
 
-    /// Shares what is left of the budget between expert slots and parked conversations, and returns how much each has.
-    pub(super) fn share_ram(&mut self, placement: &mut Placement, budget: Budget) -> Result<(usize, usize)> {
-        let fixed = ram_bytes(&placement.memory);
+    /// Shares what is left of the budget between expert slots and parked conversations. It gives the rows of the plan
+    /// that belong to no stage, and the bytes for parking.
+    pub(super) fn share_ram(
+        &mut self,
+        parts: &[Part],
+        placement: &mut Placement,
+        budget: Budget,
+    ) -> Result<(Vec<MemoryPart>, usize)> {
+        let relay = self.relay(parts, &placement.limits);
+        let fixed = placement.stages.iter().map(|stage| ram_bytes(&stage.memory)).sum::<usize>() + relay.ram_bytes;
         let room = budget.bytes.saturating_sub(fixed);
         let (layers, total) = (self.experts.layers.len(), self.experts.total());
-        let given = self.given_ram_slots();
-        let wanted = self.ram_slots(fixed, budget);
-        let slots = if placement.all_in_vram { 0 } else { wanted.max(layers) };
-        let experts = self.experts.bytes_of(slots);
+        let in_vram: Vec<_> = placement.stages.iter().map(|stage| stage.least_slots).collect();
+        let (given, wanted) = (self.given_ram_slots(), self.ram_slots(parts, &in_vram, fixed, budget));
+        let (mut slots, mut experts, mut on_disk, mut is_below_floor) = (0, 0, 0, false);
+        for ((part, stage), wanted) in parts.iter().zip(&mut placement.stages).zip(wanted) {
+            stage.ram_slots = stage.least_slots.map_or(0, |_| wanted.max(part.experts.layers.len()));
+            let [in_vram, in_ram] = [stage.vram_slots, stage.ram_slots].map(|slots| part.experts.bytes_of(slots));
+            stage.memory.push(MemoryPart::new("expert slots", in_vram, in_ram));
+            (slots, experts) = (slots + stage.ram_slots, experts + in_ram);
+            on_disk += part.experts.total().saturating_sub(stage.ram_slots + stage.vram_slots);
+            is_below_floor |= wanted < stage.ram_slots;
+        }
 
         let conversation = placement.limits.kv_pages * self.page_bytes(placement.limits.kv) + 8 * self.state_bytes();
         let derived = room.saturating_sub(experts).min(DEFAULT_PARK).min(4 * conversation);
@@ -230,7 +291,7 @@ impl Planner<'_> {
                 mib(budget.ceiling)
             )));
         }
-        if wanted < slots {
+        if is_below_floor {
             self.warnings.push(format!(
                 "the RAM budget is below the floor of one expert slot a layer, so that is what RAM holds; the process \
                  needs {needs:.0} MiB"
@@ -238,19 +299,19 @@ impl Planner<'_> {
         } else if needs > has {
             self.warnings.push(format!("the options need {needs:.0} MiB of RAM, beyond the budget of {has:.0}"));
         }
-        if let Some(on_disk @ 1..) = total.checked_sub(slots + placement.vram_slots) {
+        if on_disk > 0 {
             self.notes.push(format!("{on_disk} of {total} experts stream from disk when the context is full"));
         }
-        placement.memory.extend([
-            MemoryPart::new("expert slots", self.experts.bytes_of(placement.vram_slots), experts),
+        let shared = vec![
+            relay,
             MemoryPart::new("n-gram table", 0, self.table_bytes()),
             MemoryPart::new("checkpoints and parked conversations", 0, park),
             MemoryPart::new("program and tokenizer", 0, self.program_bytes()),
-        ]);
-        Ok((slots, park))
+        ];
+        Ok((shared, park))
     }
 }
 
-fn ram_bytes(memory: &[MemoryPart]) -> usize {
+pub(super) fn ram_bytes(memory: &[MemoryPart]) -> usize {
     memory.iter().map(|part| part.ram_bytes).sum()
 }

@@ -1,7 +1,6 @@
 //! A plan in words.
 
-use super::{Plan, mib};
-use crate::Device;
+use super::{Plan, StagePlan, mib};
 use std::fmt::{self, Display, Formatter};
 
 impl Plan {
@@ -10,7 +9,7 @@ impl Plan {
         let Self { architecture, device, device_name, threads, max_context, kv, experts, .. } = self;
         let mut line = format!("{architecture} on {device} ({device_name}, {threads} threads), ");
         line += &format!("context {max_context} in {kv} ({:.0} MiB), ", self.kv_mib);
-        let on_gpu = |text: String| if *device != Device::Cpu { text } else { String::new() };
+        let on_gpu = |text: String| if self.vram_mib > 0.0 { text } else { String::new() };
         if *experts > 0 {
             let vram = on_gpu(format!("{} in VRAM and ", self.vram_expert_slots));
             line += &format!("{experts} experts: {vram}{} in RAM, ", self.ram_expert_slots);
@@ -36,13 +35,30 @@ impl Display for Plan {
             (0, ..) => writeln!(f, "experts   none, so no expert cache")?,
             (all, vram, ram) => writeln!(f, "experts   {all}, with {vram} slots in VRAM and {ram} in RAM")?,
         }
-
-        writeln!(f, "\n{:<42}{:>10}{:>10}", "MiB, with the context full", "VRAM", "RAM")?;
-        let parts = self.memory.iter().map(|part| (part.name.as_str(), [mib(part.vram_bytes), mib(part.ram_bytes)]));
-        for (name, sizes) in parts.chain([("total", [self.vram_mib, self.ram_mib])]) {
-            let [vram, ram] = sizes.map(|size| if size > 0.0 { format!("{size:.1}") } else { "-".into() });
-            writeln!(f, "{name:<42}{vram:>10}{ram:>10}")?;
+        for (stage, number) in self.stages.iter().zip(1..).filter(|_| self.stages.len() > 1) {
+            let StagePlan { device, first_block, blocks, experts, vram_expert_slots, ram_expert_slots, .. } = stage;
+            write!(f, "stage {number:<4}{device}, blocks {first_block} to {}", first_block + blocks - 1)?;
+            if *experts > 0 {
+                write!(f, ", {experts} experts: {vram_expert_slots} in VRAM and {ram_expert_slots} in RAM")?;
+            }
+            writeln!(f)?;
         }
+
+        // With several stages, each GPU has a column before that of all VRAM.
+        let on_gpu = |&stage: &usize| self.stages.len() > 1 && self.stages[stage].vram_mib > 0.0;
+        let columns: Vec<_> = (0..self.stages.len()).filter(on_gpu).collect();
+        write!(f, "\n{:<42}", "MiB, with the context full")?;
+        columns.iter().try_for_each(|&stage| write!(f, "{:>10}", self.stages[stage].device))?;
+        writeln!(f, "{:>10}{:>10}", "VRAM", "RAM")?;
+        let mut row = |name: &str, of_stage: &dyn Fn(usize) -> f64, totals: [f64; 2]| {
+            let sizes = columns.iter().map(|&stage| of_stage(stage)).chain(totals);
+            let cells = sizes.map(|size| if size > 0.0 { format!("{size:>10.1}") } else { format!("{:>10}", "-") });
+            writeln!(f, "{name:<42}{}", cells.collect::<String>())
+        };
+        for part in &self.memory {
+            row(&part.name, &|stage| mib(part.stage_vram_bytes[stage]), [part.vram_bytes, part.ram_bytes].map(mib))?;
+        }
+        row("total", &|stage| self.stages[stage].vram_mib, [self.vram_mib, self.ram_mib])?;
         self.notes.iter().try_for_each(|note| write!(f, "\nnote: {note}"))
     }
 }

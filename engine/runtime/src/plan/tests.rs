@@ -188,3 +188,66 @@ fn without_an_nvidia_gpu_the_cpu_runs_and_the_plan_says_why() {
     assert!(plan(&amd, json!({ "device": "cuda" })).unwrap_err().is_bad_input());
     assert_eq!(plan(&amd, json!({ "device": "cuda", "vram_budget_mib": 15360 })).unwrap().device, Device::Cuda);
 }
+
+/// With cards of these GiB and GB/s.
+fn cards(cards: &[(usize, f64)], ram_gib: usize) -> Machine {
+    let card = |&(gib, rate): &(usize, f64)| Ok(Gpu { bandwidth: rate * 1e9, ..Gpu::assumed(gib * GIB) });
+    Machine { gpus: (0..).map(Device::CudaAt).zip(cards.iter().map(card)).collect(), ..machine(None, ram_gib) }
+}
+
+fn layers(plan: &Plan) -> Vec<usize> {
+    plan.stages.iter().map(|stage| stage.blocks).collect()
+}
+
+#[test]
+fn stages_keep_to_their_budgets_and_add_up_to_the_totals_with_no_gpu_present() {
+    let options = json!({ "device": "cuda:0,vulkan:1", "stage_vram_mib": "11264,5120", "max_context": "32K" });
+    let plan = plan(&machine(None, 16), options).unwrap();
+    let [large, small] = &plan.stages[..] else { panic!("{plan}") };
+    assert!((11200.0..=11264.0).contains(&large.vram_mib) && (5060.0..=5120.0).contains(&small.vram_mib), "{plan}");
+    assert!(large.blocks > 2 * small.blocks && (small.first_block, small.blocks) == (large.blocks, 40 - large.blocks));
+    assert_eq!((large.vram_mib + small.vram_mib, large.experts + small.experts), (plan.vram_mib, 41 * 256));
+    assert!(plan.memory.iter().all(|part| part.stage_vram_bytes.iter().sum::<usize>() == part.vram_bytes));
+    // RAM is short, and goes first to what each card lacks.
+    assert!(plan.ram_expert_slots < plan.experts && plan.ram_mib < 0.9 * 16384.0, "{plan}");
+    assert!(plan.stages.iter().all(|it| it.vram_expert_slots + it.ram_expert_slots > it.experts), "{plan}");
+    assert!(plan.to_string().contains("cuda:0  vulkan:1      VRAM") && plan.warnings.len() == 2, "{plan}");
+}
+
+#[test]
+fn cuts_follow_memory_and_then_bandwidth() {
+    let with = |of: &[_]| layers(&plan(&cards(of, 64), json!({ "device": "cuda:0,cuda:1" })).unwrap());
+    assert_eq!(with(&[(24, 900.0), (24, 900.0)]), [20, 20]);
+    assert_eq!(with(&[(24, 300.0), (48, 900.0)]), [1, 39]);
+    assert!(with(&[(8, 900.0), (8, 300.0)])[0] > with(&[(8, 900.0), (8, 900.0)])[0]);
+    let twice = plan(&cards(&[(16, 900.0)], 64), json!({ "device": "cuda,cuda:0" })).unwrap();
+    assert!(twice.vram_mib <= 16384.0 - 512.0 && twice.stages.iter().all(|it| it.vram_mib > 7800.0), "{twice}");
+}
+
+#[test]
+fn auto_takes_a_second_card_only_if_it_helps() {
+    let auto = |of: &[_]| plan(&cards(of, 64), json!({})).unwrap();
+    assert_eq!(auto(&[(12, 670.0), (16, 450.0)]).device.to_string(), "cuda:1,cuda:0");
+    let alone = auto(&[(32, 1800.0), (16, 290.0)]);
+    assert!(
+        alone.device == Device::Cuda && alone.notes[1].starts_with("cuda:1 (an assumed GPU) is not used"),
+        "{alone}"
+    );
+}
+
+#[test]
+fn what_one_card_cannot_hold_is_spread_or_refused_with_what_fits() {
+    let long = |mut options: Value, of: &[_]| {
+        options["max_context"] = json!("256K");
+        plan(&cards(of, 64), options)
+    };
+    let (one, two) = ([(8, 450.0)], [(8, 450.0); 2]);
+    assert!(long(json!({}), &one).unwrap_err().to_string().ends_with("with --device cpu,cuda:0"));
+    let helped = long(json!({ "device": "cpu,cuda:0" }), &one).unwrap();
+    assert!(helped.vram_mib <= 7680.0 && (2..20).contains(&helped.stages[0].blocks), "{helped}");
+    let spread = long(json!({}), &two).unwrap();
+    assert_eq!(spread.stages.len(), 2);
+    let text = long(json!({ "device": "cuda:1,cuda:0", "layers": "1,39" }), &two).unwrap_err().to_string();
+    let advice = format!("--layers {},{}", spread.stages[0].blocks, spread.stages[1].blocks);
+    assert!(text.contains("cuda:0 (an assumed GPU, blocks 1 to 39) needs") && text.ends_with(&advice), "{text}");
+}

@@ -19,12 +19,70 @@ impl Active {
     }
 }
 
+/// A step whose drafts are made.
+pub(super) struct Drafted {
+    slots: Vec<usize>,
+    windows: Vec<Window>,
+    started: Instant,
+    before: ExpertCounters,
+}
+
+impl Drafted {
+    fn rows<'a>(&self, batch: &'a [Active]) -> (Vec<Piece<'a>>, Vec<Token>) {
+        let pieces = batch.iter().zip(&self.windows).map(|(active, window)| active.piece(0, window.len()));
+        (pieces.collect(), self.windows.concat())
+    }
+}
+
 impl Scheduler {
+    /// One step for every request that is past its prompt. With several stages they go in groups: while the last stage
+    /// verifies one group's step, the earlier ones have begun the others'.
     pub(super) fn decode_a_step(&mut self) {
-        self.work_on(|active| !active.is_reading(), Self::decode);
+        let decoding = self.active.iter().filter(|active| !active.is_reading()).count();
+        let groups = self.layout.overlap.groups.min(decoding);
+        if groups <= 1 && self.under_way.is_empty() {
+            let step = |this: &mut Self, batch: &mut [Active]| this.draft(batch).and_then(|it| this.verify(batch, it));
+            return self.work_on(|active| !active.is_reading(), step);
+        }
+        for _ in 0..groups {
+            if groups > 1 {
+                (self.under_way.len()..groups).for_each(|_| self.begin_a_step(decoding.div_ceil(groups)));
+            }
+            self.end_a_step();
+        }
     }
 
-    fn decode(&mut self, batch: &mut [Active]) -> Result<()> {
+    /// The slots whose step has begun. Their stages are at different positions until it ends.
+    pub(super) fn slots_under_way(&self) -> Vec<usize> {
+        self.under_way.iter().flat_map(|step| &step.slots).copied().collect()
+    }
+
+    /// For at most so many of the requests that have none.
+    fn begin_a_step(&mut self, most: usize) {
+        let busy = self.slots_under_way();
+        let is_due = |active: &&Active| !active.is_reading() && !active.task.is_over() && !busy.contains(&active.slot);
+        let slots: Vec<_> = self.active.iter().filter(is_due).map(|active| active.slot).take(most).collect();
+        self.work_on(
+            |active| slots.contains(&active.slot),
+            |this, batch| {
+                let step = this.draft(batch)?;
+                let (pieces, tokens) = step.rows(batch);
+                this.announce_pass(BatchKind::Decode, &pieces, &tokens)?;
+                this.under_way.push_back(step);
+                Ok(())
+            },
+        );
+    }
+
+    /// Ends the step that began first, if any is under way.
+    pub(super) fn end_a_step(&mut self) {
+        let Some(step) = self.under_way.pop_front() else { return };
+        let slots = step.slots.clone();
+        // Requests that are worked on together keep their order.
+        self.work_on(|active| slots.contains(&active.slot), |this, batch| this.verify(batch, step));
+    }
+
+    fn draft(&mut self, batch: &mut [Active]) -> Result<Drafted> {
         let (started, before) = (Instant::now(), self.expert_counters());
         let (drafting, limits, pacer) = (self.layout.drafting, &self.layout.limits, batch.len() - 1);
         let (context, most) = (limits.context, drafting.most.min(limits.decode_rows / batch.len() - 1));
@@ -39,13 +97,16 @@ impl Scheduler {
                 window.extend(task.lookup.draft(&task.request.tokens, count));
             }
         }
+        Ok(Drafted { slots: batch.iter().map(|active| active.slot).collect(), windows, started, before })
+    }
 
-        let pieces = batch.iter().zip(&windows).map(|(active, window)| active.piece(0, window.len()));
-        let tokens = windows.concat();
-        self.run_pass(self.model.passes.main, BatchKind::Decode, &pieces.collect::<Vec<_>>(), &tokens)?;
+    fn verify(&mut self, batch: &mut [Active], step: Drafted) -> Result<()> {
+        let (pieces, tokens) = step.rows(batch);
+        self.run_pass(self.model.passes.main, BatchKind::Decode, &pieces, &tokens)?;
         let choices = self.head(0..tokens.len())?;
 
-        let ends = Ends { tokens: &self.end_tokens, context };
+        let (Drafted { windows, started, before, .. }, pacer) = (step, batch.len() - 1);
+        let ends = Ends { tokens: &self.end_tokens, context: self.layout.limits.context };
         let (mut first_row, mut generated, mut all_accepted) = (0, 0, 0);
         for (Active { task, held, .. }, window) in batch.iter_mut().zip(&windows) {
             let (drafts, mut accepted) = (&window[1..], 0);

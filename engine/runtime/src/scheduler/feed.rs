@@ -7,7 +7,7 @@ use crate::ngram_table::Rows;
 use crate::{Result, Token};
 use std::ops::Range;
 use strata_models::vision::{AXES, GROUP_SIZES};
-use strata_ops::{Batch, BatchKind, Buffer, Feed, Inspection, Segment, StageId};
+use strata_ops::{Backend, Batch, BatchKind, Buffer, Feed, Inspection, Segment, StageId};
 
 /// A segment, and the sequence that it continues.
 pub(super) struct Piece<'a> {
@@ -64,6 +64,44 @@ impl Scheduler {
         pieces: &[Piece],
         tokens: &[Token],
     ) -> Result<()> {
+        self.with_batch(stage, kind, pieces, tokens, |backend, batch| backend.run(stage, batch))
+    }
+
+    /// Says that the main pass will be run over these, so that all stages but the last can begin.
+    pub(super) fn announce_pass(&mut self, kind: BatchKind, pieces: &[Piece], tokens: &[Token]) -> Result<()> {
+        let main = self.model.passes.main;
+        self.with_batch(main, kind, pieces, tokens, |backend, batch| backend.announce(main, batch))
+    }
+
+    /// Reads consecutive batches of a prompt, with as many under way as there are stages.
+    pub(super) fn run_batches(
+        &mut self,
+        slot: usize,
+        tokens: &[Token],
+        images: &Images,
+        batches: &[Range<usize>],
+    ) -> Result<()> {
+        let piece = |rows: &Range<usize>| {
+            [Piece { segment: Segment { slot, position: rows.start, rows: rows.len(), tentative: 0 }, tokens, images }]
+        };
+        let mut unannounced = batches.iter().enumerate().filter(|_| batches.len() > 1).peekable();
+        for (index, rows) in batches.iter().enumerate() {
+            while let Some((_, rows)) = unannounced.next_if(|&(next, _)| next < index + self.layout.overlap.depth) {
+                self.announce_pass(BatchKind::Prompt, &piece(rows), &tokens[rows.clone()])?;
+            }
+            self.run_pass(self.model.passes.main, BatchKind::Prompt, &piece(rows), &tokens[rows.clone()])?;
+        }
+        Ok(())
+    }
+
+    fn with_batch(
+        &mut self,
+        stage: StageId,
+        kind: BatchKind,
+        pieces: &[Piece],
+        tokens: &[Token],
+        work: impl FnOnce(&mut dyn Backend, &Batch) -> strata_ops::Result<()>,
+    ) -> Result<()> {
         let mut rest = tokens;
         let contexts = pieces.iter().map(|Piece { segment, tokens, .. }| {
             [&tokens[..segment.position], rest.split_off(..segment.rows).expect("each row has a token")]
@@ -72,7 +110,7 @@ impl Scheduler {
         let inputs =
             Inputs { pieces, positions: self.model.positions, ngrams: table.map(|table| table.feed(contexts)) };
         let segments: Vec<_> = pieces.iter().map(|piece| piece.segment).collect();
-        Ok(self.backend.run(stage, &Batch { kind, segments: &segments, tokens, feed: Some(&inputs) })?)
+        Ok(work(&mut *self.backend, &Batch { kind, segments: &segments, tokens, feed: Some(&inputs) })?)
     }
 
     /// See [`Engine::inspect`](crate::Engine::inspect).

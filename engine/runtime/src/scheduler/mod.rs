@@ -105,6 +105,8 @@ pub(crate) struct Scheduler {
     /// The request whose slot is being emptied to disk, or filled from there.
     restoring: Option<(Task, Restore)>,
     active: Vec<Active>,
+    /// The steps that the earlier stages have begun, oldest first.
+    under_way: VecDeque<decode::Drafted>,
     /// What the disk gets of the next turn.
     disk_time: Duration,
     shared: Arc<Shared>,
@@ -144,6 +146,7 @@ impl Scheduler {
             queue: VecDeque::new(),
             restoring: None,
             active: Vec::new(),
+            under_way: VecDeque::new(),
             disk_time: Duration::ZERO,
             shared,
             counted: Instant::now(),
@@ -162,6 +165,7 @@ impl Scheduler {
                 Err(TryRecvError::Disconnected) => break,
             }
         }
+        (0..self.under_way.len()).for_each(|_| self.end_a_step());
         self.use_disk(Duration::MAX);
         self.retire(|_| true);
         let saved = self
@@ -218,8 +222,9 @@ impl Scheduler {
 
     /// Closes the requests that are `over`, active or queued. The statistics count each before its caller hears of it.
     fn retire(&mut self, over: impl Fn(&Task) -> bool) {
-        let mut closed = Vec::new();
-        let ended: Vec<_> = self.active.extract_if(.., |active| over(&active.task)).collect();
+        let (mut closed, busy) = (Vec::new(), self.slots_under_way());
+        let ended: Vec<_> =
+            self.active.extract_if(.., |active| over(&active.task) && !busy.contains(&active.slot)).collect();
         for Active { task, slot, held, prompt, .. } in ended {
             let keep = task.request.cache_prompt && !matches!(task.outcome, Some(Err(_)));
             let history = keep.then(|| History { tokens: task.images.marked(&task.request.tokens[..held]), prompt });

@@ -36,7 +36,7 @@ impl Scheduler {
     fn batch_rows(&self, position: usize) -> usize {
         let limits = &self.layout.limits;
         match (self.is_decoding(), self.layout.streams) {
-            (false, _) => limits.span,
+            (false, _) => self.layout.overlap.turn_rows(),
             // Each batch fetches most of the missing experts again, so a shorter one would take nearly as long.
             (true, true) => limits.chunk,
             (true, false) => limits.chunk.min(self.stall_limit.rows(position)),
@@ -61,7 +61,10 @@ impl Scheduler {
         if let Some(encoder) = &mut self.encoder {
             task.images.prepare(&range, encoder)?;
         }
-        self.run_rows(BatchKind::Prompt, active.slot, &task.request.tokens, &task.images, range.clone())?;
+        // The head reaches only the rows of the last batch.
+        let is_scored = task.request.prompt_logprobs.is_some();
+        let batches = if is_scored { vec![range.clone()] } else { self.layout.overlap.batches(range.clone()) };
+        self.run_batches(active.slot, &task.request.tokens, &task.images, &batches)?;
         task.images.release(range.end);
         (active.held, active.prompt) = (range.end, range.end);
         self.shared.stats().prompt_tokens += range.len() as u64;
@@ -82,7 +85,7 @@ impl Scheduler {
                 task.outcome = Some(Ok(Finish::Length));
             }
         } else {
-            let row = range.len() - 1;
+            let row = batches[batches.len() - 1].len() - 1;
             let choice = self.head(row..row + 1)?[0];
             let ends = Ends { tokens: &self.end_tokens, context: self.layout.limits.context };
             let token = task.advance(&mut *self.backend, row, choice, ends);
@@ -95,14 +98,8 @@ impl Scheduler {
         Ok(())
     }
 
-    fn run_rows(
-        &mut self,
-        kind: BatchKind,
-        slot: usize,
-        tokens: &[Token],
-        images: &Images,
-        range: Range<usize>,
-    ) -> Result<()> {
+    fn run_rows(&mut self, kind: BatchKind, slot: usize, tokens: &[Token], range: Range<usize>) -> Result<()> {
+        let images = &Images::default();
         let segment = Segment { slot, position: range.start, rows: range.len(), tentative: 0 };
         self.run_pass(self.model.passes.main, kind, &[Piece { segment, tokens, images }], &tokens[range])
     }
@@ -127,7 +124,7 @@ impl Scheduler {
                 } else {
                     (BatchKind::Decode, start + 1)
                 };
-                self.run_rows(kind, slot, tokens, &Images::default(), start..end)?;
+                self.run_rows(kind, slot, tokens, start..end)?;
                 for from in (first.max(start)..end).step_by(head_rows) {
                     let choices = self.head(from - start..end.min(from + head_rows) - start)?;
                     for (position, choice) in (from..).zip(choices) {

@@ -3,6 +3,7 @@
 mod desktop;
 mod failing;
 mod mtp;
+mod stages;
 
 use crate::Options;
 

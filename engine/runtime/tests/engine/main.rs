@@ -3,6 +3,7 @@
 //! `STRATA_TEST_DEVICE=cuda` runs these on a GPU, where `--include-ignored` adds those that need one. The binary needs
 //! nothing else, so it can be carried to another machine.
 
+mod blocks;
 mod drafts;
 mod families;
 mod family_files;
@@ -13,4 +14,5 @@ mod one_answer;
 mod published;
 mod requests;
 mod reuse;
+mod stages;
 mod support;

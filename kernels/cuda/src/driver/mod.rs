@@ -67,6 +67,8 @@ pub struct Properties {
     pub total_bytes: usize,
     pub arch: u32,
     pub multiprocessors: usize,
+    /// Of its VRAM, in bytes a second.
+    pub bandwidth: f64,
     /// The latest CUDA that the driver supports.
     pub driver: Version,
 }
@@ -95,7 +97,11 @@ pub fn properties(index: usize) -> Option<Result<Properties>> {
                 let mut value = 0;
                 call!(cuDeviceGetAttribute(&mut value, which, device)).map(|()| value as u32)
             };
+            // The clock is in kHz and the bus in bits, and data moves on both edges.
+            let [clock, bus] = [CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH]
+                .map(|which| attribute(which).map_or(0.0, f64::from));
             Ok(Properties {
+                bandwidth: 2e3 * clock * bus / 8.0,
                 name: CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned(),
                 uuid: uuid.bytes.map(|byte| byte as u8),
                 total_bytes,
@@ -106,6 +112,16 @@ pub fn properties(index: usize) -> Option<Result<Properties>> {
             })
         }
     })
+}
+
+/// How many devices are visible.
+pub fn count() -> usize {
+    let mut count = 0;
+    if let Some(Ok(_)) = properties(0) {
+        // SAFETY: the driver is initialised, and the pointer is to a live local.
+        unsafe { call!(cuDeviceGetCount(&mut count)) }.ok();
+    }
+    count as usize
 }
 
 /// The process's one context on a device. It is never released.

@@ -11,7 +11,7 @@ use strata_ops::{Error, Result};
 const VERSION: std::ops::Range<usize> = 8..12;
 
 fn open(model: &Model, path: &Path) -> Result<Store> {
-    let profile = Some(path.to_owned());
+    let profile = Some(strata_experts::ProfileFile { path: path.to_owned(), earlier_layers: 0 });
     Store::open(&model.table, &StoreOptions { vram_slots: 2, ram_slots: 16, profile, ..Default::default() })
 }
 

@@ -39,6 +39,6 @@ impl GpuBackend {
                 row.iter_mut().for_each(|value| *value *= scale);
             }
         };
-        if tasks.len() == 1 { run(0) } else { self.runner.pool().run(tasks.len(), &run) }
+        if tasks.len() == 1 { run(0) } else { self.runner.cores().spread(tasks.len(), &run) }
     }
 }

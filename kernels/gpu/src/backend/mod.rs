@@ -19,7 +19,7 @@ use crate::upload::upload_weights;
 use crate::{Allocation, Device, Options, StepForm, lower};
 use std::ops::Range;
 use std::sync::Arc;
-use strata_cpu::ExpertRunner;
+use strata_cpu::{Cores, ExpertRunner};
 use strata_ops::kv::PAGE_CELLS;
 use strata_ops::sift::{Sieve, Sifted};
 use strata_ops::{
@@ -90,6 +90,35 @@ pub fn open(
     limits: &Limits,
     options: &Options,
 ) -> Result<Box<dyn Backend>> {
+    load(device, Cores::new(options.threads, options.isa)?, program, limits, options).map(Loaded::start)
+}
+
+/// A backend whose experts in RAM are not pinned yet. They may take all that the driver pins, so they wait until every
+/// backend of an engine has its buffers.
+pub struct Loaded {
+    backend: GpuBackend,
+    pin_experts: bool,
+}
+
+impl Loaded {
+    /// The backend, with its experts pinned as far as the options and the driver allow.
+    pub fn start(self) -> Box<dyn Backend> {
+        let Self { mut backend, pin_experts } = self;
+        if pin_experts {
+            backend.tiers.pin_experts(&*backend.setup.device);
+        }
+        Box::new(backend)
+    }
+}
+
+/// All of [`open`] but the pinning of experts, with threads that other backends may have too.
+pub fn load(
+    device: &Arc<dyn Device>,
+    cores: Cores,
+    program: &Program,
+    limits: &Limits,
+    options: &Options,
+) -> Result<Loaded> {
     program.validate()?;
     let (sizes, gpu) = (Layout::unplaced(program, limits), device.gpu());
     let (fixed, host) = (vram(&**device, sizes.bytes)?, Pinned::new(&**device, sizes.host.bytes)?);
@@ -123,7 +152,7 @@ pub fn open(
         arena,
         fixed,
         host,
-        runner: ExpertRunner::new(options.threads, options.isa),
+        runner: ExpertRunner::on(cores),
         waiter: patience::Waiter::default(),
         sequences: vec![Recurrence::default(); limits.sequences],
         last: None,
@@ -132,7 +161,7 @@ pub fn open(
             .into(),
     };
     backend.steps.record_ahead(backend.setup.target(), &mut backend.executor)?;
-    Ok(Box::new(backend))
+    Ok(Loaded { backend, pin_experts: options.pin_experts })
 }
 
 impl GpuBackend {
@@ -228,11 +257,12 @@ impl Backend for GpuBackend {
     }
 
     fn read(&mut self, buffer: Buffer) -> Result<Vec<f32>> {
-        self.finish()?;
         let (setup, last) = (&self.setup, self.last()?);
         let view = last.frame.buffers[buffer.index()];
         let chunked = last.frame.kind == BatchKind::Prompt && setup.program[buffer].lifetime == Lifetime::Local;
-        self.download(view, if chunked { last.rows.min(setup.limits.chunk) } else { last.rows })
+        // The copy is queued behind the batch, so that the next stage waits once for both.
+        let values = self.download(view, if chunked { last.rows.min(setup.limits.chunk) } else { last.rows })?;
+        self.finish().map(|()| values)
     }
 
     fn release(&mut self, slot: usize, cells: usize) -> Result<()> {

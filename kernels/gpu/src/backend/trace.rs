@@ -3,7 +3,7 @@
 use super::GpuBackend;
 use crate::layout::{Frame, View};
 use crate::lower::{Step, copy_words};
-use crate::memory::Pinned;
+use crate::memory::{Pinned, bytes_of_mut};
 use strata_ops::{Buffer, Op, Result, Stage, Tap};
 
 /// The rows of a view, from its bytes.
@@ -13,10 +13,11 @@ fn values(view: View, bytes: &[u8]) -> Vec<f32> {
 }
 
 impl GpuBackend {
-    /// Some rows of a view, from the finished queue.
+    /// Some rows of a view, once the queue has finished.
     pub(super) fn download(&self, view: View, rows: usize) -> Result<Vec<f32>> {
-        let mut bytes = vec![0u8; rows * view.row_bytes()];
-        self.executor.queue.download(&mut bytes, view.address).map(|()| values(view, &bytes))
+        let mut padded = vec![0f32; rows * view.stride()];
+        self.executor.queue.download(bytes_of_mut(&mut padded), view.address)?;
+        Ok(if view.stride() == view.width { padded } else { values(view, bytes_of_mut(&mut padded)) })
     }
 
     /// Waits for some operations of a prompt, of which the first has the place `first`, and gives `tap` their results.

@@ -105,13 +105,20 @@ impl Tiers {
         contents.iter().for_each(|&(slot, id)| tiers.enter(id, Some(slot)));
         let items: Vec<_> = contents.iter().map(|&(slot, id)| (tiers.slot(slot), tiers.bytes(id), id)).collect();
         upload(device, &items, options.threads, |&id, _, out| tiers.store.read_expert(id, out))?;
-        // This comes last, as it may take all that the driver pins.
         if tiered {
             // SAFETY: the pinning is dropped before the store.
-            tiers.pinning = Some(unsafe { Pinning::new(device, &mut tiers.store, options.pin_experts) }?);
+            tiers.pinning = Some(unsafe { Pinning::new(device, &mut tiers.store) }?);
             tiers.time_pcie()?;
         }
         Ok(tiers)
+    }
+
+    /// Pins as many of the slots in RAM as the driver allows.
+    pub fn pin_experts(&mut self, device: &dyn Device) {
+        if let Some(pinning) = &mut self.pinning {
+            // SAFETY: the pinning is dropped before the store.
+            unsafe { pinning.add_slots(device, &mut self.store) };
+        }
     }
 
     /// Gives the split a first figure for PCIe, by copies to the ring. Experts that are read in place never give it

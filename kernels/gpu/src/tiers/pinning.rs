@@ -19,25 +19,40 @@ pub struct Pinning {
     slots: Vec<Piece>,
 }
 
+/// # Safety
+/// The store must outlive the piece.
+unsafe fn pin(device: &dyn Device, store: &Store, range: Range<usize>) -> Result<Piece> {
+    let (start, _) = store.host_memory();
+    // SAFETY: the store gives whole pages of its own memory, and the caller keeps the store.
+    unsafe { device.pin(start.add(range.start), range.len()) }.map(|allocation| (range, allocation))
+}
+
 impl Pinning {
-    /// Pins the ring, and with `slots` as many of those as the driver allows.
+    /// Pins the ring.
     ///
     /// # Safety
     /// The store must outlive it.
-    pub unsafe fn new(device: &dyn Device, store: &mut Store, slots: bool) -> Result<Self> {
-        let (start, _) = store.host_memory();
-        // SAFETY: the store gives whole pages of its own memory, and the caller keeps the store.
-        let pin =
-            |range: Range<usize>| unsafe { device.pin(start.add(range.start), range.len()) }.map(|it| (range, it));
-        let (ring, pieces) = (store.ring_memory(), store.slot_pieces());
-        let mut pinning = Self { ring: pin(ring.clone()).map_err(unpinnable(ring.len()))?, slots: Vec::new() };
-        for piece in pieces.into_iter().filter(|_| slots) {
-            match pin(piece) {
-                Ok(piece) => pinning.slots.push(piece),
+    pub unsafe fn new(device: &dyn Device, store: &mut Store) -> Result<Self> {
+        let ring = store.ring_memory();
+        store.set_pinned(0);
+        // SAFETY: the caller keeps the store.
+        let ring = unsafe { pin(device, store, ring.clone()) }.map_err(unpinnable(ring.len()))?;
+        Ok(Self { ring, slots: Vec::new() })
+    }
+
+    /// Pins as many slots as the driver allows.
+    ///
+    /// # Safety
+    /// The store must outlive it.
+    pub unsafe fn add_slots(&mut self, device: &dyn Device, store: &mut Store) {
+        for piece in store.slot_pieces() {
+            // SAFETY: the caller keeps the store.
+            match unsafe { pin(device, store, piece) } {
+                Ok(piece) => self.slots.push(piece),
                 Err(why) => {
                     // The driver and other programs need some too.
-                    pinning.slots.pop();
-                    let [had, all] = [pinning.end(), ring.start].map(|bytes| bytes >> 20);
+                    self.slots.pop();
+                    let [had, all] = [self.end(), self.ring.0.start].map(|bytes| bytes >> 20);
                     tracing::warn!(
                         "{had} of the {all} MiB of experts in RAM are pinned, and a miss among the others takes an extra copy: {why}"
                     );
@@ -45,8 +60,7 @@ impl Pinning {
                 }
             }
         }
-        store.set_pinned(pinning.end());
-        Ok(pinning)
+        store.set_pinned(self.end());
     }
 
     fn end(&self) -> usize {
