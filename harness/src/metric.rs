@@ -100,6 +100,10 @@ metrics! {
     PageCache "page_cache_share" Mean Higher "file in page cache";
     OtherLoad "other_load_cores" Mean Lower "other load, cores";
     Wait "wait_ms" Timed Lower "wait ms";
+    Card0Peak "vram_peak_gpu0_mib" Peak Lower "peak VRAM MiB, GPU 0";
+    Card1Peak "vram_peak_gpu1_mib" Peak Lower "peak VRAM MiB, GPU 1";
+    Card2Peak "vram_peak_gpu2_mib" Peak Lower "peak VRAM MiB, GPU 2";
+    Card3Peak "vram_peak_gpu3_mib" Peak Lower "peak VRAM MiB, GPU 3";
     ModelSize "model_mib" Counted Lower "model MiB";
     KlMean "kl_mean" Scored Lower "mean KL";
     KlTail "kl_p99" Scored Lower "KL p99";
@@ -123,6 +127,9 @@ metrics! {
 }
 
 impl Metric {
+    /// The peak VRAM on each of the first cards.
+    pub const CARD_PEAKS: [Self; 4] = [Self::Card0Peak, Self::Card1Peak, Self::Card2Peak, Self::Card3Peak];
+
     /// Those that a quality oracle measures.
     pub const QUALITY: [Self; 5] = [Self::KlMean, Self::KlTail, Self::Top1, Self::Perplexity, Self::PerplexityRatio];
 

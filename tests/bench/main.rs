@@ -21,6 +21,7 @@ mod paths;
 mod peers;
 mod quality;
 mod runs;
+mod stages;
 mod support;
 mod tasks;
 mod truth;

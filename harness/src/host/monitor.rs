@@ -24,39 +24,57 @@ pub fn gpus() -> impl Iterator<Item = Device<'static>> {
     nvml().into_iter().flat_map(all)
 }
 
-/// The bytes in use on all cards.
-pub fn vram_in_use() -> Option<u64> {
-    gpus().filter_map(|gpu| Some(gpu.memory_info().ok()?.used)).reduce(|a, b| a + b)
+/// Bytes on each card, where NVML shows them.
+pub type ByCard = Vec<Option<u64>>;
+
+/// The bytes in use on each card.
+pub fn vram_in_use() -> ByCard {
+    gpus().map(|gpu| Some(gpu.memory_info().ok()?.used)).collect()
 }
 
-fn vram_of(pid: u32) -> Option<u64> {
-    let processes = gpus().flat_map(|gpu| gpu.running_compute_processes().unwrap_or_default());
-    let used = processes.filter(|process| process.pid == pid).filter_map(|process| match process.used_gpu_memory {
-        UsedGpuMemory::Used(bytes) => Some(bytes),
-        UsedGpuMemory::Unavailable => None,
-    });
-    used.reduce(|a, b| a + b)
+fn vram_of(pid: u32) -> ByCard {
+    let on = |gpu: Device| {
+        let own = gpu.running_compute_processes().ok()?.into_iter().filter(|process| process.pid == pid);
+        let used = own.filter_map(|process| match process.used_gpu_memory {
+            UsedGpuMemory::Used(bytes) => Some(bytes),
+            UsedGpuMemory::Unavailable => None,
+        });
+        used.reduce(|a, b| a + b)
+    };
+    gpus().map(on).collect()
+}
+
+/// What a process takes of each card. A container or a virtual machine hides whose memory it is, and the rise of the
+/// whole card then stands in.
+fn taken(own: &ByCard, in_use: &ByCard, before: &ByCard) -> ByCard {
+    let rise = |(now, before): (&Option<u64>, &Option<u64>)| Some((*now)?.saturating_sub((*before)?));
+    if own.iter().any(Option::is_some) { own.clone() } else { in_use.iter().zip(before).map(rise).collect() }
+}
+
+fn raise(peaks: &mut ByCard, now: ByCard) {
+    peaks.resize(peaks.len().max(now.len()), None);
+    peaks.iter_mut().zip(now).for_each(|(peak, now)| *peak = now.max(*peak));
 }
 
 #[derive(Default)]
 struct Peaks {
     resident: Option<u64>,
-    process_vram: Option<u64>,
-    device_vram: Option<u64>,
+    process_vram: ByCard,
+    device_vram: ByCard,
 }
 
 fn poll(peaks: &Mutex<Peaks>, pid: u32) -> std::sync::MutexGuard<'_, Peaks> {
     let mut peaks = peaks.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
     peaks.resident = peaks.resident.max(strata_system::peak_resident_bytes(pid));
-    peaks.process_vram = peaks.process_vram.max(vram_of(pid));
-    peaks.device_vram = peaks.device_vram.max(vram_in_use());
+    raise(&mut peaks.process_vram, vram_of(pid));
+    raise(&mut peaks.device_vram, vram_in_use());
     peaks
 }
 
 /// Polls one process until it is dropped.
 pub struct Monitor {
     pid: u32,
-    vram_before: Option<u64>,
+    vram_before: ByCard,
     start: (Instant, Option<f64>),
     peaks: Arc<Mutex<Peaks>>,
     _stop: mpsc::Sender<()>,
@@ -64,7 +82,7 @@ pub struct Monitor {
 
 impl Monitor {
     /// `vram_before` is [`vram_in_use`] from before the process started.
-    pub fn start(pid: u32, vram_before: Option<u64>) -> Self {
+    pub fn start(pid: u32, vram_before: ByCard) -> Self {
         let (stop, stopped) = mpsc::channel();
         let peaks = Arc::new(Mutex::default());
         let shared = Arc::clone(&peaks);
@@ -79,12 +97,14 @@ impl Monitor {
     /// What the process holds now, and the peaks and the other load since it started.
     pub fn read(&self) -> Metrics {
         let peaks = poll(&self.peaks, self.pid);
-        // A container or a virtual machine hides whose memory it is. The rise of the whole card then stands in.
-        let rise = |in_use: Option<u64>| Some(in_use?.saturating_sub(self.vram_before?));
+        let peak = taken(&peaks.process_vram, &peaks.device_vram, &self.vram_before);
+        let held = taken(&vram_of(self.pid), &vram_in_use(), &self.vram_before);
         let mib = |bytes: Option<u64>| bytes.filter(|&bytes| bytes > 0).map(|bytes| bytes as f64 / MIB);
         let mut metrics = Metrics::default();
-        metrics.set(Metric::VramPeak, mib(peaks.process_vram.or(rise(peaks.device_vram))));
-        metrics.set(Metric::VramHeld, mib(vram_of(self.pid).or_else(|| rise(vram_in_use()))));
+        Metric::CARD_PEAKS.into_iter().zip(&peak).for_each(|(metric, &bytes)| metrics.set(metric, mib(bytes)));
+        for (metric, cards) in [(Metric::VramPeak, peak), (Metric::VramHeld, held)] {
+            metrics.set(metric, mib(Some(cards.into_iter().flatten().sum())));
+        }
         metrics.set(Metric::RssPeak, mib(peaks.resident));
         metrics.set(Metric::RssHeld, mib(strata_system::resident_bytes(self.pid)));
         let others = strata_system::cpu_seconds_except(self.pid).zip(self.start.1);
@@ -93,4 +113,13 @@ impl Monitor {
         metrics.set(Metric::OtherLoad, cores.map(|cores| (cores * 100.0).round() / 100.0));
         metrics
     }
+}
+
+#[test]
+fn each_card_has_its_own_peak_or_else_its_rise() {
+    let (mut own, before, in_use) = (ByCard::new(), vec![Some(10), Some(500)], vec![Some(90), Some(540)]);
+    raise(&mut own, vec![None, None]);
+    assert_eq!(taken(&own, &in_use, &before), [Some(80), Some(40)]);
+    [[Some(70), None], [Some(60), None]].into_iter().for_each(|now| raise(&mut own, now.into()));
+    assert_eq!(taken(&own, &in_use, &before), [Some(70), None]);
 }

@@ -2,7 +2,7 @@
 
 use super::arms::Grid;
 use super::selector::Selector;
-use crate::experiment::Program;
+use crate::experiment::{Arm, Program};
 use serde_json::Value;
 use std::collections::{BTreeSet, HashMap};
 
@@ -67,8 +67,8 @@ impl<'a> Counterparts<'a> {
 
     /// For each arm of `among`, one with another setup that must give the same logits, for choice with its workload.
     pub fn equal_by_contract(&self, among: &[usize]) -> HashMap<usize, usize> {
-        let (arms, keys) = (&self.grid.arms, ["model", "kv", "device", "rope_scale"].map(str::to_owned));
-        let contract = |index: usize| self.grid.values(index, &keys);
+        let (arms, keys) = (&self.grid.arms, ["model", "kv", "rope_scale"].map(str::to_owned));
+        let contract = |index: usize| format!("{} {}", self.grid.values(index, &keys), arithmetic(&arms[index]));
         let with_workload = |index: usize| format!("{} {:?}", contract(index), arms[index].workload);
         let groups = grouped(among, contract).into_values().chain(grouped(among, with_workload).into_values());
         let mut equals = HashMap::new();
@@ -80,6 +80,13 @@ impl<'a> Counterparts<'a> {
         }
         equals
     }
+}
+
+/// The kind of an arm's devices. Among unlike kinds the cuts count too, and any option may move those.
+fn arithmetic(arm: &Arm) -> String {
+    let device = arm.engine.get("device").and_then(Value::as_str).unwrap_or("auto");
+    let kinds: BTreeSet<_> = device.split(',').filter_map(|name| name.split(':').next()).collect();
+    if kinds.len() == 1 { kinds.into_iter().collect() } else { format!("setup {}", arm.setup) }
 }
 
 fn grouped(arms: &[usize], key: impl Fn(usize) -> String) -> HashMap<String, Vec<usize>> {

@@ -100,6 +100,18 @@ fn typed_value(source: &Source, typed_key: &str, text: &str) -> Result<Value, Ba
     if text.contains(',') && (is_prose || is_path(key, text) && files::resolve(Path::new(""), text).exists()) {
         return Ok(text.into());
     }
+    if text.contains(',') && !text.trim_start().starts_with(['[', '"', '\'']) {
+        match &**key {
+            "layers" | "stage_vram_mib" => return Ok(text.into()),
+            "device" if text.contains(':') => {
+                return Err(BadInput(format!(
+                    "--set {typed_key}={text} can be read in more than one way. Write\n  --set \"{typed_key}='{text}'\" \
+                     for the stages of one engine\n  --set \"{typed_key}=[{text}]\" for a list"
+                )));
+            }
+            _ => {}
+        }
+    }
     commas::value(&format!("--set {typed_key}"), text, is_possible).map_err(BadInput)
 }
 

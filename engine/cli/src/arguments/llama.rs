@@ -66,9 +66,9 @@ const OTHERS: [(&str, &str); 28] = [
     ("-nkvo --no-kv-offload", "use --kv-resident"),
     (
         "-sm --split-mode -ts --tensor-split -mg --main-gpu --rpc",
-        "one GPU is used; choose it with CUDA_VISIBLE_DEVICES",
+        "name the GPUs, as in --device cuda:0,cuda:1; they share the model by layers, as the plan or --layers says",
     ),
-    ("-dev --list-devices", "use --device auto, cpu or cuda; `strata doctor` shows what there is"),
+    ("-dev --list-devices", "use --device, as in cuda:0,cuda:1; `strata doctor` shows what there is"),
     (
         "--mlock --mmap --no-mmap -lm --load-mode -lzm --lazy-mode",
         "weights are read into a budget of RAM; set it with --ram-gb",
