@@ -3,6 +3,7 @@
 use crate::families::FAMILIES;
 use crate::stages::{blocks_of, staged};
 use crate::support::*;
+use rayon::prelude::*;
 use serde_json::json;
 use strata_runtime::{Blocks, Engine, Token};
 
@@ -26,7 +27,7 @@ fn last_two(engine: &Engine, tokens: &[Token]) -> Vec<Vec<u32>> {
 /// Each block is a range, so that a selection also passes through ranges that do not use it.
 #[test]
 fn chained_ranges_give_an_engines_logits_in_any_family_and_after_a_restore() {
-    for family in FAMILIES {
+    FAMILIES.into_par_iter().for_each(|family| {
         let (model, tokens) = (small(family), prompt(1, 135));
         let expected = last_two(&open(&model, json!({})), &tokens);
         let mut ranges: Vec<_> = (0..blocks_of(&model)).map(|block| open_range(&model, block..block + 1)).collect();
@@ -36,7 +37,7 @@ fn chained_ranges_give_an_engines_logits_in_any_family_and_after_a_restore() {
             range.restore(1, &saved).unwrap();
         }
         assert!(through(&mut ranges, 1, &tokens[134..]) == expected[1], "{family}");
-    }
+    });
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use crate::families::FAMILIES;
 use crate::images::{mmproj, png};
 use crate::support::*;
+use rayon::prelude::*;
 use serde_json::{Value, json};
 use std::ops::ControlFlow;
 use strata_gguf::Rng;
@@ -30,7 +31,8 @@ fn random_layers(rng: &mut Rng, blocks: usize) -> Vec<usize> {
 /// on disk. The first has a stage for each block.
 #[test]
 fn no_cut_changes_a_bit_in_any_family() {
-    for (seed, family) in (0..).zip(FAMILIES) {
+    FAMILIES.into_par_iter().enumerate().for_each(|(seed, family)| {
+        let seed = seed as u64;
         let (mut rng, model, folder) = (Rng::new(seed), small(family), tempfile::tempdir().unwrap());
         let (kv, blocks) = (KvFormat::ALL[seed as usize % KvFormat::ALL.len()], blocks_of(&model));
         let one = open(&model, json!({ "kv": kv }));
@@ -58,7 +60,7 @@ fn no_cut_changes_a_bit_in_any_family() {
                 tokens.extend(answer.ids().into_iter().chain(prompt(seed, rng.below(4))));
             }
         }
-    }
+    });
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod decode;
 mod head;
 mod host_rows;
+mod outbox;
 mod patience;
 mod prompt;
 mod sift;
@@ -74,6 +75,7 @@ struct GpuBackend {
     arena: Arena,
     fixed: Allocation,
     host: Pinned,
+    outbox: Option<outbox::Outbox>,
     runner: ExpertRunner,
     waiter: patience::Waiter,
     sequences: Vec<Recurrence>,
@@ -153,6 +155,7 @@ pub fn load(
         fixed,
         host,
         runner: ExpertRunner::on(cores),
+        outbox: outbox::Outbox::new(&**device, program, limits)?,
         waiter: patience::Waiter::default(),
         sequences: vec![Recurrence::default(); limits.sequences],
         last: None,
@@ -258,10 +261,12 @@ impl Backend for GpuBackend {
 
     fn read(&mut self, buffer: Buffer) -> Result<Vec<f32>> {
         let (setup, last) = (&self.setup, self.last()?);
-        let view = last.frame.buffers[buffer.index()];
-        let chunked = last.frame.kind == BatchKind::Prompt && setup.program[buffer].lifetime == Lifetime::Local;
-        // The copy is queued behind the batch, so that the next stage waits once for both.
-        let values = self.download(view, if chunked { last.rows.min(setup.limits.chunk) } else { last.rows })?;
+        let (view, rows) = (last.frame.buffers[buffer.index()], last.rows);
+        let values = match (last.frame.kind, setup.program[buffer].lifetime, &mut self.outbox) {
+            (BatchKind::Decode, Lifetime::Stream, Some(outbox)) => outbox.fetch(view, rows, &mut self.executor)?,
+            (BatchKind::Prompt, Lifetime::Local, _) => self.download(view, rows.min(setup.limits.chunk))?,
+            _ => self.download(view, rows)?,
+        };
         self.finish().map(|()| values)
     }
 
