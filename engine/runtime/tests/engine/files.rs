@@ -138,7 +138,7 @@ fn shards_run_with_an_empty_first_one_and_a_layer_across_two() {
 
 #[test]
 fn keys_that_cannot_be_honoured_are_named() {
-    let cases: [(&str, Value, &str); 24] = [
+    let cases: [(&str, Value, &str); 25] = [
         (
             "general.architecture",
             "mamba".into(),
