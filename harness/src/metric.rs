@@ -100,10 +100,6 @@ metrics! {
     PageCache "page_cache_share" Mean Higher "file in page cache";
     OtherLoad "other_load_cores" Mean Lower "other load, cores";
     Wait "wait_ms" Timed Lower "wait ms";
-    Card0Peak "vram_peak_gpu0_mib" Peak Lower "peak VRAM MiB, GPU 0";
-    Card1Peak "vram_peak_gpu1_mib" Peak Lower "peak VRAM MiB, GPU 1";
-    Card2Peak "vram_peak_gpu2_mib" Peak Lower "peak VRAM MiB, GPU 2";
-    Card3Peak "vram_peak_gpu3_mib" Peak Lower "peak VRAM MiB, GPU 3";
     ModelSize "model_mib" Counted Lower "model MiB";
     KlMean "kl_mean" Scored Lower "mean KL";
     KlTail "kl_p99" Scored Lower "KL p99";
@@ -124,6 +120,10 @@ metrics! {
     Allocated "allocated_mib" Counted Lower "allocated MiB";
     Launches "launches" Counted Lower "launches";
     KernelRead "kernel_read_mib" Counted Lower "MiB read by kernels";
+    Card0Peak "vram_peak_gpu0_mib" Peak Lower "peak VRAM MiB, GPU 0";
+    Card1Peak "vram_peak_gpu1_mib" Peak Lower "peak VRAM MiB, GPU 1";
+    Card2Peak "vram_peak_gpu2_mib" Peak Lower "peak VRAM MiB, GPU 2";
+    Card3Peak "vram_peak_gpu3_mib" Peak Lower "peak VRAM MiB, GPU 3";
 }
 
 impl Metric {

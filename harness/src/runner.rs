@@ -13,6 +13,7 @@ use crate::oracle::Observer;
 use crate::oracle::reference::References;
 use crate::programs::Programs;
 use crate::progress::Progress;
+use crate::table::is_on_cpu;
 use crate::workload::{self, Library, Script, Sizes};
 use anyhow::Result;
 use serde::Deserialize;
@@ -274,7 +275,7 @@ impl<'a> Runner<'a, '_> {
                     arm,
                     model: loaded.model,
                     worker,
-                    on_cpu: self.journal.run.setup(arm.setup).is_some_and(|setup| setup.device == "cpu"),
+                    on_cpu: self.journal.run.setup(arm.setup).is_some_and(|setup| is_on_cpu(&setup.device)),
                     references: self.references,
                     library: &mut self.library,
                     progress: &self.progress,

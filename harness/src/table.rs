@@ -27,3 +27,8 @@ pub fn flag(key: &str, value: &Value) -> Option<String> {
         .as_bool()
         .map_or_else(|| Some(format!("--{name}={}", shown(value))), |is_on| is_on.then(|| format!("--{name}")))
 }
+
+/// Whether every stage of a value of `device` is the CPU.
+pub fn is_on_cpu(device: &str) -> bool {
+    device.split(',').all(|stage| stage == "cpu")
+}

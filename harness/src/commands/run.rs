@@ -136,7 +136,8 @@ fn check_gpu(experiment: &Experiment, arms: &[String], machine: &Machine) -> Res
     if arms.peek().is_none_or(|first| is_path("model", &first.model)) {
         return Ok(());
     }
-    if machine.gpus.is_empty() && arms.all(|arm| arm.engine.get("device").is_some_and(|device| device == "cuda")) {
+    let names_cuda = |device: &serde_json::Value| device.as_str().is_some_and(|names| names.contains("cuda"));
+    if machine.gpus.is_empty() && arms.all(|arm| arm.engine.get("device").is_some_and(names_cuda)) {
         // NVML may be missing where CUDA works, so the engine has the last word. A preset's plan fetches nothing.
         let options: Options = serde_json::from_value(json!({ "model": "synth:llama-small", "device": "cuda" }))?;
         if let Err(error) = Plan::new(&options) {

@@ -7,7 +7,7 @@ use crate::error::{BadInput, Stop};
 use crate::evidence::Build;
 use crate::experiment::{Arm, Peer};
 use crate::host::{files, hash};
-use crate::table::shown;
+use crate::table::{is_on_cpu, shown};
 use anyhow::Result;
 use serde_json::{Value, json};
 use std::net::{Ipv4Addr, TcpListener};
@@ -39,7 +39,7 @@ pub fn locate(typed: &str, root: &Path) -> Result<(PathBuf, Build)> {
 pub fn flags(peer: &Peer, arm: &Arm) -> Result<Vec<String>, Stop> {
     let mut words = String::new();
     if peer.map {
-        let on_cpu = arm.engine.get("device").is_some_and(|device| device == "cpu");
+        let on_cpu = arm.engine.get("device").and_then(Value::as_str).is_some_and(is_on_cpu);
         let parallel = arm.engine.get("parallel").and_then(Value::as_u64).unwrap_or(1);
         words = format!("-fa on -np {parallel} {}", if on_cpu { "-ngl 0 --device none" } else { "-ngl 99" });
         for (key, value) in &arm.engine {
