@@ -24,7 +24,7 @@ const EFFICIENCY: f64 = 0.6;
 const MISS_POWER: f64 = 2.5;
 
 /// The time from the end of a step on one stage to its start on the next.
-const CUT_SECONDS: f64 = 50e-6;
+pub(super) const CUT_SECONDS: f64 = 50e-6;
 
 /// The tokens of the conversation for which cuts are weighed.
 const USUAL_CONTEXT: usize = 16384;
@@ -224,12 +224,11 @@ impl Planner<'_> {
         let context = self.given_context().unwrap_or(self.model.context);
         let [dense, routed] = weight_bytes_per_token(program).map(|bytes| bytes as f64);
         let cells = (context.min(USUAL_CONTEXT).div_ceil(PAGE_CELLS) * PageLayout::new(program, kv).bytes) as f64;
-        let cut = if part.blocks.start > self.blocks.start { CUT_SECONDS } else { 0.0 };
-        let Some(gpu) = &part.seat.gpu else { return cut + (dense + routed + cells) / RAM_RATE };
+        let Some(gpu) = &part.seat.gpu else { return (dense + routed + cells) / RAM_RATE };
         let held =
             self.vram_slots_beside(part, if self.options.kv_whole { context } else { context.min(USUAL_CONTEXT) });
         let misses = (1.0 - held as f64 / part.experts.total().max(1) as f64).powf(MISS_POWER);
-        cut + (dense + routed + cells) / (EFFICIENCY * gpu.bandwidth) + routed * misses / MISS_RATE
+        (dense + routed + cells) / (EFFICIENCY * gpu.bandwidth) + routed * misses / MISS_RATE
     }
 }
 

@@ -28,15 +28,15 @@ pub(crate) struct Overlap {
 }
 
 impl Overlap {
-    /// For stages that take these times for a token. Those that `share_a_device` gain nothing from shorter prompts.
-    pub(super) fn new(seconds: &[f64], span: usize, streams: bool, share_a_device: bool) -> Self {
+    /// For stages that take these times for a token. Those that `share_a_card` gain nothing from smaller batches.
+    pub(super) fn new(seconds: &[f64], span: usize, streams: bool, share_a_card: bool) -> Self {
         let (depth, all) = (seconds.len(), seconds.iter().sum::<f64>());
-        let is_balanced = seconds.iter().all(|&own| own <= BALANCED * all);
-        let least_rows = match is_balanced && !share_a_device {
+        let gains = !share_a_card && seconds.iter().all(|&own| own <= BALANCED * all);
+        let least_rows = match gains {
             true => span.min(if streams { STREAMING_ROWS } else { RESIDENT_ROWS }),
             false => span,
         };
-        Self { depth, groups: if is_balanced { depth } else { 1 }, span, least_rows }
+        Self { depth, groups: if gains { depth } else { 1 }, span, least_rows }
     }
 
     /// The most rows of a prompt in one turn.

@@ -1,6 +1,6 @@
 //! The plan as a function of the model, the options and the machine.
 
-use super::cuts::{Part, slice_of};
+use super::cuts::{CUT_SECONDS, Part, slice_of};
 use super::encoder::EncoderLayout;
 use super::overlap::Overlap;
 use super::{Drafting, Machine, MemoryPart, Plan, StagePlan, mib};
@@ -172,8 +172,9 @@ impl<'a> Planner<'a> {
             (false, false) => PAGE_CELLS,
         };
         let seconds: Vec<_> = parts.iter().map(|part| self.seconds(part)).collect();
-        let share_a_device = (1..devices.len()).any(|stage| devices[..stage].iter().any(|it| it.is(devices[stage])));
-        let overlap = Overlap::new(&seconds, limits.span, streams, share_a_device);
+        let cards: Vec<_> = devices.iter().filter(|&&device| device != Device::Cpu).collect();
+        let share_a_card = (1..cards.len()).any(|card| cards[..card].iter().any(|other| other.is(*cards[card])));
+        let overlap = Overlap::new(&seconds, limits.span, streams, share_a_card);
         let layouts = parts.into_iter().zip(placed).map(|(part, Placed { target, ram_slots, .. })| StageLayout {
             device: part.seat.device,
             name: self.name(&part),
@@ -210,7 +211,8 @@ impl<'a> Planner<'a> {
             warnings: self.warnings,
             ram_budget_bytes: budget.bytes,
         };
-        let (stages, drafting, seconds) = (layouts, self.drafting, seconds.iter().sum());
+        let seconds = seconds.iter().sum::<f64>() + CUT_SECONDS * (devices.len() - 1) as f64;
+        let (stages, drafting) = (layouts, self.drafting);
         Ok(Layout {
             plan,
             limits,

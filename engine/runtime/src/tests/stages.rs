@@ -3,7 +3,7 @@
 use crate::devices::Found;
 use crate::files::Files;
 use crate::plan::{Layout, Machine};
-use crate::{Device, Engine, Error, ExpertCache, Options, Percent, Request, Token, backend};
+use crate::{Auto, Device, Engine, Error, ExpertCache, Options, Percent, Request, Token, backend};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use strata_gpu::Device as _;
@@ -94,6 +94,31 @@ fn the_first_stage_runs_announced_batches_while_the_last_is_idle() {
     let ahead = kernels();
     backend.run(model.passes.main, &batch).and_then(|()| backend.finish()).unwrap();
     assert!(ahead[0] > first && ahead[1] == last && kernels()[0] == ahead[0] && kernels()[1] > last);
+}
+
+#[test]
+fn conversations_go_in_groups_only_on_cards_of_their_own() {
+    let cards = [Traits::PLAIN; 2].map(TestDevice::new);
+    let [apart, shared] = ["cuda:0,cuda:1", "cuda:0,cuda:0"].map(|device| {
+        let mut options = options(device);
+        (options.parallel, options.no_draft, options.expert_cache) = (Some(2), true, Auto::Auto);
+        let engine = Engine::open_on(&options, found(&cards)).unwrap();
+        // The engine is held up until both are queued.
+        let (open, gate) = std::sync::mpsc::channel::<()>();
+        engine.call(move |_| Ok(gate.recv())).unwrap();
+        let answers = std::thread::scope(|scope| {
+            let engine = &engine;
+            let threads = [3, 4].map(|length| scope.spawn(move || answer(engine, &mut prompt(length)).unwrap().1));
+            while engine.stats().queued < 2 {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            drop(open);
+            threads.map(|thread| thread.join().unwrap())
+        });
+        (answers, engine.stats().steps)
+    });
+    assert_eq!(apart.0, shared.0);
+    assert!(apart.1 == 6 && shared.1 < 6, "{} and {} steps", apart.1, shared.1);
 }
 
 #[test]
