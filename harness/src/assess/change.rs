@@ -109,13 +109,20 @@ pub fn comparisons(experiment: &Experiment, run: &Run) -> Vec<Comparison> {
         let Some(against) = opponent(run, arm) else { continue };
         for (&metric, &tolerance) in &experiment.tolerances {
             let names = [arm.name.as_str(), against];
-            let rounds = metric.is_noisy().then(|| pairs(run, metric, names, experiment.schedule.samples_per_load));
-            let ratio = rounds.and_then(|rounds| stats::paired_ratio(&rounds, level));
+            let rounds = pairs(run, metric, names, experiment.schedule.samples_per_load);
+            let ratio = metric.is_noisy().then(|| stats::paired_ratio(&rounds, level)).flatten();
             let [head, base] = names.map(|name| measured.values(name, metric));
             // A build may be older than the counting of allocations.
             let counted = usize::from(matches!(metric, Metric::Allocations | Metric::Allocated));
             if [&head, &base].iter().filter(|values| !values.is_empty()).count() > counted {
-                comparisons.push(Comparison::new(metric, names, [&head, &base], ratio, level, tolerance));
+                let mut comparison = Comparison::new(metric, names, [&head, &base], ratio, level, tolerance);
+                // A count that goes both ways depends on timing after all, so its figures prove no change.
+                let goes_both_ways = rounds.iter().any(|(a, b)| a < b) && rounds.iter().any(|(a, b)| a > b);
+                let is_doubtful = goes_both_ways && !metric.is_noisy() && experiment.schedule.false_alarms.is_some();
+                if is_doubtful && comparison.change != Change::Unchanged {
+                    comparison.change = Change::Inconclusive;
+                }
+                comparisons.push(comparison);
             }
         }
     }
@@ -173,6 +180,32 @@ mod tests {
         assert!(count(1.0, Change::Regressed) + count(1.0, Change::Improved) <= 1);
         assert!(count(0.97, Change::Regressed) >= 90);
         assert!(count(1.25, Change::Improved) >= 95);
+    }
+
+    #[test]
+    fn a_count_regresses_only_if_no_round_says_otherwise() {
+        let names = ["base", "head"].map(str::to_owned);
+        let head = Arm { name: names[1].clone(), base: Some(names[0].clone()), ..Arm::default() };
+        let experiment = Experiment {
+            arms: [head].into_iter().collect(),
+            tolerances: [(Metric::Bus, 0.02)].into(),
+            schedule: Schedule { false_alarms: Some(0.01), ..Schedule::default() },
+            ..Experiment::default()
+        };
+        let change = |heads: [f64; 3]| {
+            let mut run = Run::default();
+            run.provenance.arms = names.iter().cloned().collect();
+            for (repeat, head) in heads.into_iter().enumerate() {
+                for (arm, value) in names.iter().zip([100.0, head]) {
+                    let mut sample = Sample { arm: arm.clone(), repeat, ..Sample::default() };
+                    sample.metrics.set(Metric::Bus, value);
+                    run.samples.push(sample);
+                }
+            }
+            comparisons(&experiment, &run)[0].change
+        };
+        let changes = [[110.0, 100.0, 110.0], [110.0, 90.0, 110.0], [101.0, 90.0, 110.0]].map(change);
+        assert_eq!(changes, [Change::Regressed, Change::Inconclusive, Change::Unchanged]);
     }
 
     #[test]

@@ -142,7 +142,7 @@ pub fn quality(report: &Report) -> Result<String> {
 
 pub fn requests(report: &Report) -> Result<String> {
     let keys = report.experiment.keys();
-    let names = "repeat request sent_s prompt_tokens tokens_generated wait_ms ttft_ms itl_max_ms total_ms";
+    let names = "repeat request sent_s tokens_prompt tokens_generated wait_ms ttft_ms itl_max_ms total_ms";
     let mut rows = vec![header(&keys, &names.split(' ').collect::<Vec<_>>())];
     for sample in report.runs.iter().flat_map(|run| &run.samples) {
         let Some(arm) = report.experiment.arm(&sample.arm) else { continue };
