@@ -66,7 +66,12 @@ pub fn calibrate(args: &Args) -> Result<bool> {
     }
     drop(progress);
     let source = format!("From {} on {}.", count(rounds.len(), "round"), run.provenance.machine);
-    document::print(&[Block::Table(rows), Block::Text(source)]);
+    let longest = experiment.schedule.looks().last().copied().unwrap_or_default();
+    let caveat = (rounds.len() < 2 * longest).then(|| {
+        let effect = "so their own chance lean counts as false alarms";
+        Block::Note(format!("That is few for a gate of up to {longest}, {effect}. Record {} or more.", 2 * longest))
+    });
+    document::print(&[Block::Table(rows), Block::Text(source)].into_iter().chain(caveat).collect::<Vec<_>>());
     Ok(true)
 }
 
