@@ -7,10 +7,12 @@
 use libfuzzer_sys::fuzz_target;
 use serde_json::{Map, Value, json};
 use std::sync::LazyLock;
-use strata_text::ToolFormat::{Bare, Dsml, Gemma, Glm, List, MiniMax, Mistral, Python, Tagged, Xml};
+use strata_text::ToolFormat::{
+    Bare, DeepSeek, Dsml, Gemma, Glm, Harmony, Kimi, List, MiniMax, Mistral, Python, Tagged, Xml,
+};
 use strata_text::{Delta, Reasoning, ReasoningFormat, Reply, ReplyParser, Syntax, Tool, ToolFormat};
 
-const FORMS: [(ToolFormat, &str); 11] = [
+const FORMS: [(ToolFormat, &str); 14] = [
     (
         Xml,
         "<tool_call>\n<function=f>\n<parameter=s>\na\n</parameter>\n\
@@ -44,7 +46,21 @@ const FORMS: [(ToolFormat, &str); 11] = [
         "<tool_call>f<arg_key>m</arg_key><arg_value>None</arg_value>\
          <arg_key>n</arg_key><arg_value>1</arg_value></tool_call>",
     ),
+    (
+        DeepSeek,
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>f<｜tool▁sep｜>{\"n\": 1}<｜tool▁call▁end｜>\
+         <｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n```json\n{}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    ),
+    (
+        Kimi,
+        "<|tool_calls_section_begin|><|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{\"n\": 1}\
+         <|tool_call_end|><|tool_calls_section_end|>",
+    ),
+    (Harmony, r#"<|start|>assistant<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"n": 1}<|call|>"#),
 ];
+
+const THOUGHTS: [ReasoningFormat; 4] =
+    [ReasoningFormat::Think, ReasoningFormat::Channel, ReasoningFormat::Brackets, ReasoningFormat::Harmony];
 
 static TOOLS: LazyLock<[Tool; 1]> = LazyLock::new(|| {
     let properties = json!({
@@ -65,6 +81,7 @@ fn seeds() -> impl Iterator<Item = Vec<u8>> {
         (2, "hm"),
         (4, "<|channel>thought\nhm<channel|>"),
         (7, "[THINK]hm[/THINK]"),
+        (10, "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>So<|end|>"),
         (0, "`a`\n```\n"),
     ];
     (0..).zip(FORMS).flat_map(move |(form, (_, call))| {
@@ -90,7 +107,7 @@ fuzz_target!(init: strata_fuzz::seed("reply", seeds()), |input: &[u8]| {
     let [form, rest, text @ ..] = input else { return };
     let syntax = Syntax::new(
         [Reasoning::Off, Reasoning::Optional, Reasoning::Open][usize::from(rest % 3)],
-        [ReasoningFormat::Think, ReasoningFormat::Channel, ReasoningFormat::Brackets][usize::from(rest / 3 % 3)],
+        THOUGHTS[usize::from(rest / 3) % THOUGHTS.len()],
         FORMS[usize::from(*form) % FORMS.len()].0,
     );
     let parser = || ReplyParser::new(syntax, if *rest < 240 { &*TOOLS } else { &[] });

@@ -15,6 +15,7 @@ use super::terminals::{literal, regex};
 /// Each property's rule refers to the next, and llguidance follows them by recursion.
 const MAX_PROPERTIES: usize = 128;
 const MAX_NAME_BYTES: usize = 200;
+const HARMONY_HEADER_END: &str = r"( json| ?<\|constrain\|>json)?<\|message\|>";
 const GEMMA_QUOTE: &str = "<|\"|>";
 
 /// One call of any of `tools`, or `several`.
@@ -25,7 +26,10 @@ pub(super) fn calls(rules: &mut Rules, tools: &[(&Tool, Hold)], format: ToolForm
         ToolFormat::Python => ("<|tool_call_start|>[", ", ", "]<|tool_call_end|>"),
         ToolFormat::Dsml => ("<｜DSML｜tool_calls>\n", "", "</｜DSML｜tool_calls>"),
         ToolFormat::MiniMax => ("<minimax:tool_call>\n", "", "</minimax:tool_call>"),
-        ToolFormat::Gemma | ToolFormat::Glm | ToolFormat::Mistral => ("", "", ""),
+        ToolFormat::DeepSeek => ("<｜tool▁calls▁begin｜>", "", "<｜tool▁calls▁end｜>"),
+        ToolFormat::DeepSeekFenced => ("<｜tool▁calls▁begin｜>", "\n", "<｜tool▁calls▁end｜>"),
+        ToolFormat::Kimi => ("<|tool_calls_section_begin|>", "", "<|tool_calls_section_end|>"),
+        ToolFormat::Gemma | ToolFormat::Glm | ToolFormat::Mistral | ToolFormat::Harmony => ("", "", ""),
         _ => ("", "\n", ""),
     };
     let each = tools.iter().map(|&(tool, hold)| {
@@ -35,8 +39,8 @@ pub(super) fn calls(rules: &mut Rules, tools: &[(&Tool, Hold)], format: ToolForm
     });
     let each: Vec<String> = each.collect();
     let call = rules.add("", &each.join(" | "));
-    let more =
-        if several && format != ToolFormat::Bare { format!("({} {call})*", literal(between)) } else { "".into() };
+    let several = several && !matches!(format, ToolFormat::Bare | ToolFormat::Harmony);
+    let more = if several { format!("({} {call})*", literal(between)) } else { "".into() };
     let lead = match format {
         ToolFormat::Dsml => r#""\n\n"?"#,
         ToolFormat::MiniMax => r#""\n"?"#,
@@ -58,6 +62,17 @@ pub(super) fn arguments(rules: &mut Rules, tool: &Tool, hold: Hold, format: Tool
         _ => object.clone(),
     });
     [own, object].map(|way| format!(r"/[ \n]/? {way}"))
+}
+
+/// The header of Harmony's answer, after its reasoning.
+pub(super) fn harmony_answer() -> String {
+    regex(&format!(r"<\|start\|>assistant<\|channel\|>final{HARMONY_HEADER_END}"))
+}
+
+/// The header of a call, with the recipient before or after the channel.
+fn harmony_call(name: &str) -> String {
+    let (to, channel) = (regex_syntax::escape(&format!(" to=functions.{name}")), r"<\|channel\|>(commentary|analysis)");
+    regex(&format!(r"(<\|start\|>assistant)?({to}{channel}|{channel}{to}){HARMONY_HEADER_END}"))
 }
 
 fn grammar(tool: &Tool, hold: Hold) -> Option<&str> {
@@ -94,6 +109,23 @@ impl Writer<'_> {
             ToolFormat::Bare => (object("parameters"), "}"),
             ToolFormat::List(_) | ToolFormat::Python => (object("arguments"), "}"),
             ToolFormat::Dsml | ToolFormat::MiniMax => (object("arguments"), "}\n"),
+            ToolFormat::Harmony if is_plain(name) => return format!("{} {}", harmony_call(name), self.object()),
+            ToolFormat::Kimi if is_plain(name) => {
+                let [id, arguments, end] = [
+                    &format!("<|tool_call_begin|>functions.{name}:"),
+                    "<|tool_call_argument_begin|>",
+                    "<|tool_call_end|>",
+                ]
+                .map(literal);
+                return format!("{id} /[0-9]{{1,6}}/ {arguments} {} {end}", self.object());
+            }
+            ToolFormat::DeepSeek if is_plain(name) => {
+                (format!("<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>"), "<｜tool▁call▁end｜>")
+            }
+            ToolFormat::DeepSeekFenced if is_plain(name) => {
+                (format!("<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}\n```json\n"), "\n```<｜tool▁call▁end｜>")
+            }
+            ToolFormat::Kimi | ToolFormat::DeepSeek | ToolFormat::DeepSeekFenced => (object("arguments"), "}"),
             ToolFormat::Gemma if is_plain(name) => (format!("<|tool_call>call:{name}"), "<tool_call|>"),
             ToolFormat::Gemma => (format!("<|tool_call>{}", object("arguments")), "}<tool_call|>"),
             ToolFormat::Mistral if is_plain(name) => (format!("[TOOL_CALLS]{name}[ARGS]"), ""),

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use llguidance::Matcher;
 use strata_runtime::Constraint;
-use strata_text::{Encode, Reasoning, ReasoningFormat, ReplyParser, Syntax, TextStream, Tokenizer, Tool};
+use strata_text::{Encode, Reasoning, ReasoningFormat, ReplyParser, Syntax, TextStream, Token, Tokenizer, Tool};
 
-use super::calls::{arguments, calls};
+use super::calls::{arguments, calls, harmony_answer};
 use super::format::Format;
 use super::guide::{Answer, Budget, Calls, Guide, Rule};
 use super::lark::Rules;
@@ -56,14 +56,14 @@ impl Constraints<'_> {
             if self.must_call { ReplyParser::new(syntax, &tools).forced() } else { ReplyParser::new(syntax, &tools) }
         };
         let restricted = !tools.is_empty() && tools.len() < self.tools.len();
+        let [open, close] = syntax.thoughts.tags().map(|tag| tokenizer.encode_with(tag, Encode::PROMPT.add_bos(false)));
         let rule = if self.ends_reply() {
-            Rule::Answer(self.answer(grammars()?, &tools, syntax, refusal)?.into())
+            Rule::Answer(self.answer(grammars()?, &tools, syntax, &open, refusal)?.into())
         } else if restricted || tools.iter().any(is_held) {
             Rule::Calls(self.open_calls(grammars()?, &tools, restricted, syntax)?.into())
         } else {
             Rule::Free
         };
-        let [open, close] = syntax.thoughts.tags().map(|tag| tokenizer.encode_with(tag, Encode::PROMPT.add_bos(false)));
         let reopens = syntax.thoughts == ReasoningFormat::Channel;
         let budget = self.reasoning_budget.filter(|_| syntax.reasoning != Reasoning::Off || reopens).map(|limit| {
             Budget::new(limit, [tokenizer.encode_with(self.budget_message, Encode::TEXT), close].concat(), reopens)
@@ -106,7 +106,14 @@ impl Constraints<'_> {
         Ok(tools)
     }
 
-    fn answer(&self, grammars: &Grammars, tools: &[Tool], syntax: Syntax, refusal: &Refusal) -> Result<Answer> {
+    fn answer(
+        &self,
+        grammars: &Grammars,
+        tools: &[Tool],
+        syntax: Syntax,
+        open: &[Token],
+        refusal: &Refusal,
+    ) -> Result<Answer> {
         let format = self.format.filter(|_| !self.must_call);
         let subject = match format {
             None | Some(Format::Schema(_)) => "the schema",
@@ -114,10 +121,12 @@ impl Constraints<'_> {
             Some(Format::Regex(_)) => "the regular expression",
             Some(Format::Grammar(_)) => "the grammar",
         };
+        let has_headers = syntax.thoughts == ReasoningFormat::Harmony && syntax.reasoning != Reasoning::Off;
+        let header = if has_headers { harmony_answer() } else { String::new() };
         let write = |rules: &mut Rules, tools: &[(&Tool, Hold)]| {
-            let mut replies = Vec::from_iter(format.map(|format| rules.format(format)));
+            let mut replies = Vec::from_iter(format.map(|format| format!("{header} ({})", rules.format(format))));
             replies.extend((!tools.is_empty()).then(|| calls(rules, tools, syntax.tools, !self.one_call)));
-            let gap = if syntax.reasoning == Reasoning::Off { "" } else { r"/\n{1,2}/?" };
+            let gap = if syntax.reasoning == Reasoning::Off || has_headers { "" } else { r"/\n{1,2}/?" };
             format!("{gap} ({})", replies.join(" | "))
         };
         if format.is_some() && !tools.is_empty() {
@@ -127,6 +136,7 @@ impl Constraints<'_> {
             matcher: as_far_as_possible(grammars, tools.iter(), syntax, write)
                 .map_err(|why| unenforceable(subject, why))?,
             may_think: syntax.reasoning == Reasoning::Optional,
+            opening: open.iter().copied().filter(|_| has_headers && syntax.reasoning == Reasoning::Optional).collect(),
             begun: false,
             has_called: false,
             while_reasoning: Arc::clone(&grammars.while_reasoning),

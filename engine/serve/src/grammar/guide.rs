@@ -48,6 +48,8 @@ pub(super) struct Answer {
     pub matcher: Matcher,
     /// The next token may open reasoning.
     pub may_think: bool,
+    /// What is left of a header that must open it. Harmony's starts as the answer's does, so no one token tells them apart.
+    pub opening: VecDeque<Token>,
     pub begun: bool,
     /// The parser has given out a call. A tool's own grammar may have taken the closing tags for more of its text.
     pub has_called: bool,
@@ -158,6 +160,11 @@ impl Constraint for Guide {
             return Ok(Some(&self.mask));
         }
         let held = match &mut self.rule {
+            Rule::Answer(answer) if let Some(&token) = answer.opening.front() => {
+                let mut mask = vec![0; words];
+                flip(&mut mask, token);
+                Some(mask)
+            }
             Rule::Answer(answer) if reasoning => Some(answer.reasoning_mask(&self.tokenizer)),
             Rule::Answer(answer) => {
                 let mut mask = answer.matcher.compute_mask_or_eos().map_err(|error| answer.refuse(error))?;
@@ -201,6 +208,7 @@ impl Constraint for Guide {
             Rule::Calls(calls) => calls.accept(token, &self.parser),
             Rule::Answer(answer) => {
                 let opens = std::mem::take(&mut answer.may_think) && self.think == Some(token);
+                let opens = answer.opening.pop_front().is_some() || opens;
                 answer.tail.extend(self.tokenizer.token_bytes(token));
                 answer.tail.drain(..answer.tail.len().saturating_sub(answer.close.len()));
                 answer.has_called |= calls;

@@ -8,13 +8,15 @@ use serde_json::json;
 use super::renderer::Renderer;
 use super::turns::{self, Systems};
 use super::{Effort, Message, Role, jinja};
-use crate::{Tool, ToolCall};
+use crate::{Tool, ToolCall, ToolFormat};
 
 const SHORT_ID: &str = "probe1234";
 
 #[derive(Debug)]
 pub(super) struct Abilities {
     pub tools: bool,
+    /// The type `null` in a tool's schema, on which Hermes's templates recurse without end.
+    pub null_types: bool,
     pub calls: bool,
     /// More than one call in a message.
     pub several_calls: bool,
@@ -38,8 +40,8 @@ pub(super) struct Abilities {
 }
 
 impl Abilities {
-    /// `knows_calls` says that the template's form of call is one of ours.
-    pub fn probe(renderer: &Renderer, source: &str, knows_calls: bool) -> Self {
+    /// `form` is the template's form of call, if it is one of ours.
+    pub fn probe(renderer: &Renderer, source: &str, form: Option<ToolFormat>) -> Self {
         let [a, b] = ["probe_a", "probe_b"].map(Message::user);
         let [first, late] = ["probe_first", "probe_late"].map(Message::system);
         let (said, result) = (Message::assistant("probe_said"), result(SHORT_ID));
@@ -55,18 +57,24 @@ impl Abilities {
         let systems = [Systems::All, Systems::First].into_iter().find(keeps).unwrap_or(Systems::None);
         let names = probe.shows(&[&Message { name: Some("probe_name".into()), ..a.clone() }], &["probe_name"]);
         let efforts = match source.contains("reasoning_effort") || source.contains("reasoning_strength") {
+            // Harmony's template prints any level, but the models know three.
+            true if form == Some(ToolFormat::Harmony) => vec![Effort::Low, Effort::Medium, Effort::High],
             true => Effort::taken(|level| probe.with_effort(&a, level)),
             false => Vec::new(),
         };
 
-        // Agents send lists of types, on which Hermes's templates recurse without end.
-        let properties = json!({ "key": { "type": ["string", "null"] } });
-        let tool = Tool::new("probe", "probe_tool", json!({ "type": "object", "properties": properties }));
-        probe.variables.push(("tools", jinja::value(&json!([turns::declaration(&tool)]), &str::to_owned)));
-        let tools = knows_calls && probe.shows(&[&a], &["probe_tool"]);
+        let mut lists = |types: &[&str]| {
+            let properties = json!({ "key": { "type": types } });
+            let tool = Tool::new("probe", "probe_tool", json!({ "type": "object", "properties": properties }));
+            probe.variables = vec![("tools", jinja::value(&json!([turns::declaration(&tool)]), &str::to_owned))];
+            form.is_some() && probe.shows(&[&a], &["probe_tool"])
+        };
+        let null_types = lists(&["string", "null"]);
+        let tools = null_types || lists(&["string"]);
         probe.variables.retain(|_| tools);
-        let calls = tools && probe.shows(&[&a, &call, &result], &["probe_call"]);
-        let results = tools && probe.shows(&[&a, &call, &result], &["probe_result"]);
+        let own_form = tools || form.is_some_and(ToolFormat::is_unlisted);
+        let calls = own_form && probe.shows(&[&a, &call, &result], &["probe_call"]);
+        let results = own_form && probe.shows(&[&a, &call, &result], &["probe_result"]);
         let (round, parts): (&[_], &[_]) =
             if calls && results { (&[&call, &result], &["probe_call"]) } else { (&[&said], &["probe_said"]) };
         let whole = |messages: &[&[&Message]]| {
@@ -87,12 +95,16 @@ impl Abilities {
             }
         }
         let long = "call_0123456789abcdef";
+        let both = calling("probe_said", SHORT_ID, &["probe_call"]);
         Self {
             tools,
+            null_types: null_types || !tools,
             calls,
             several_calls: probe
                 .shows(&[&a, &calling("", SHORT_ID, &["probe_1", "probe_2"]), &result], &["probe_1", "probe_2"]),
-            text_beside_calls: probe.shows(&[&a, &calling("probe_said", SHORT_ID, &["x"]), &result], &["probe_said"]),
+            text_beside_calls: ["probe_said", "probe_call"]
+                .iter()
+                .all(|part| probe.shows(&[&a, &both, &result], &[part])),
             results,
             strays: results && probe.shows(&[&a, &result], &["probe_result"]),
             any_id: !results || probe.shows(&[&a, &calling("", long, &["x"]), &self::result(long)], &["probe_result"]),

@@ -2,11 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::abilities::Abilities;
 use super::renderer::Quote;
-use super::turns::{Systems, answered, arguments, declaration, with_systems};
+use super::turns::{Systems, answered, answered_places, arguments, declaration, with_systems};
 use super::{Chat, Message, Role};
 use crate::Tool;
 use crate::tokenizer::PICTURE;
@@ -36,21 +36,28 @@ pub(super) fn adapted(
             let [open, close] = syntax.thoughts.tags();
             message.content = [open, &quote(&reasoning), close, &message.content].concat();
         }
+        // Harmony's has one place for both, before a call.
+        let both = syntax.tools == ToolFormat::Harmony && !message.tool_calls.is_empty() && !message.content.is_empty();
+        if let Some(reasoning) = message.reasoning.take_if(|_| both) {
+            message.content = [&quote(&reasoning), "\n\n", &message.content].concat();
+        }
     }
     let first = messages.iter().position(|message| message.role != Role::System).unwrap_or(messages.len());
     let asked = messages.iter().position(|message| message.role == Role::User);
     if !chat.messages.is_empty() && asked.map_or(!can.no_user, |at| at > first && !can.assistant_first) {
         messages.insert(first, Message::user(CONTINUE));
     }
-    if !can.any_id {
+    if syntax.tools == ToolFormat::Kimi {
+        number_ids(&mut messages);
+    } else if !can.any_id {
         shorten_ids(&mut messages);
     }
     if can.calls && !can.several_calls {
-        messages = one_call_at_a_time(&messages);
+        messages = one_call_at_a_time(&messages, can.text_beside_calls);
     }
     for message in &mut messages {
         if !can.calls || !(can.text_beside_calls || message.content.is_empty()) {
-            inline_calls(message, syntax.tools, !can.any_id, quote);
+            inline_calls(message, syntax.tools, !can.any_id || syntax.tools == ToolFormat::Kimi, quote);
         }
     }
     let strays: Vec<bool> = answered(&messages).iter().map(Option::is_none).collect();
@@ -60,7 +67,8 @@ pub(super) fn adapted(
         }
     }
     if !can.tools && !chat.tools.is_empty() {
-        describe_tools(&mut messages, declared(&chat.tools).map(|tool| quote(&tool["function"].to_string())));
+        let tools = declared(&chat.tools, can).map(|tool| quote(&tool["function"].to_string()));
+        describe_tools(&mut messages, tools, syntax.tools);
     }
     let in_tool_use = !chat.tools.is_empty() || messages.last().is_some_and(|last| last.role != Role::User);
     Ok(with_systems(messages, if in_tool_use && !can.system_in_tool_use { Systems::None } else { can.systems }))
@@ -77,9 +85,23 @@ fn quoted_content(message: &Message, quote: Quote) -> Result<String, TextError> 
 
 /// The tools for the head of the prompt. If all are deferred they stand there too, as the model would else not be told
 /// how to call any.
-pub(super) fn declared(tools: &[Tool]) -> impl Iterator<Item = Value> {
+pub(super) fn declared(tools: &[Tool], can: &Abilities) -> impl Iterator<Item = Value> {
     let all = tools.iter().all(|tool| tool.deferred);
-    tools.iter().filter(move |tool| all || !tool.deferred).map(declaration)
+    tools.iter().filter(move |tool| all || !tool.deferred).map(declaration).map(|mut tool| {
+        if !can.null_types {
+            drop_null_types(&mut tool);
+        }
+        tool
+    })
+}
+
+fn drop_null_types(schema: &mut Value) {
+    let Value::Object(keywords) = schema else { return };
+    keywords.retain(|key, value| key != "type" || value != "null");
+    if let Some(Value::Array(types)) = keywords.get_mut("type") {
+        types.retain(|name| name != "null");
+    }
+    keywords.values_mut().for_each(drop_null_types);
 }
 
 /// Describes each deferred tool at the first message that loads it.
@@ -127,29 +149,46 @@ fn shorten_ids(messages: &mut [Message]) {
     }
 }
 
+/// Kimi reads a call's name from its id, which is `functions.NAME:N` for the conversation's Nth call.
+fn number_ids(messages: &mut [Message]) {
+    let mut count = 0;
+    for turn in messages.chunk_by_mut(|_, next| next.role == Role::Tool) {
+        let places = answered_places(turn);
+        let [first, results @ ..] = turn else { continue };
+        for call in &mut first.tool_calls {
+            call.id = Some(format!("functions.{}:{count}", call.name));
+            count += 1;
+        }
+        for (result, place) in results.iter_mut().zip(places).filter_map(|(result, place)| Some((result, place?))) {
+            result.tool_call_id.clone_from(&first.tool_calls[place].id);
+        }
+    }
+}
+
 /// Gives each call a message of its own, with its result after it. Llama 3 writes no text beside a call either.
-fn one_call_at_a_time(messages: &[Message]) -> Vec<Message> {
+fn one_call_at_a_time(messages: &[Message], text_beside_calls: bool) -> Vec<Message> {
     let mut parted = Vec::new();
     for turn in messages.chunk_by(|_, next| next.role == Role::Tool) {
-        let (mut first, mut results) = (turn[0].clone(), turn[1..].iter().cloned());
+        let mut results = Vec::from_iter(answered_places(turn).into_iter().zip(&turn[1..]));
+        results.sort_by_key(|&(place, _)| place);
+        let (mut first, mut results) = (turn[0].clone(), results.into_iter().peekable());
         let calls = std::mem::take(&mut first.tool_calls);
-        parted.extend((calls.is_empty() || !first.content.is_empty()).then_some(first));
-        for call in calls {
-            parted.push(Message { tool_calls: vec![call], ..Message::assistant("") });
-            parted.extend(results.next());
+        let mut first = Some(first);
+        parted.extend(first.take_if(|first| calls.is_empty() || !(text_beside_calls || first.content.is_empty())));
+        for (place, call) in calls.into_iter().enumerate() {
+            parted.push(Message { tool_calls: vec![call], ..first.take().unwrap_or_else(|| Message::assistant("")) });
+            parted.extend(std::iter::from_fn(|| results.next_if(|it| it.0 == Some(place))).map(|it| it.1.clone()));
         }
-        parted.extend(results);
+        parted.extend(results.map(|(_, result)| result.clone()));
     }
     parted
 }
 
-/// Describes the tools in the system message, and asks for calls in [`ToolFormat::Tagged`].
-fn describe_tools(messages: &mut Vec<Message>, tools: impl Iterator<Item = String>) {
-    let text = format!(
-        "You can call these functions:\n{}\n\nTo call one, write:\n<tool_call>\n\
-         {{\"name\": \"the function's name\", \"arguments\": {{...}}}}\n</tool_call>",
-        tools.collect::<Vec<_>>().join("\n")
-    );
+/// Describes the tools in the system message, and asks for calls in `format`.
+fn describe_tools(messages: &mut Vec<Message>, tools: impl Iterator<Item = String>, format: ToolFormat) {
+    let call = format.write(&[("the function's name", None, json!({}))], &|text| text.replace("{}", "{...}"));
+    let text =
+        format!("You can call these functions:\n{}\n\nTo call one, write:\n{call}", Vec::from_iter(tools).join("\n"));
     match messages.first_mut() {
         Some(first) if first.role == Role::System => first.content.extend(["\n\n", &text]),
         _ => messages.insert(0, Message::system(text)),

@@ -23,8 +23,8 @@ use crate::{Reasoning, ReasoningFormat, Syntax, TextError, Token, Tokenizer, Too
 const CHATML: &str = "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n\
                       {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
 
-/// DeepSeek has no token to end the system message, but this one follows it.
-const DEEPSEEK_USER: &[u8] = "<｜User｜>".as_bytes();
+/// Tokens between messages that end no reply. DeepSeek has none to end the system message, but the first follows it.
+const BETWEEN_MESSAGES: [&[u8]; 2] = ["<｜User｜>".as_bytes(), b"<|end|>"];
 
 /// A model's chat template, and what it can express.
 #[derive(Debug)]
@@ -67,8 +67,8 @@ impl ChatTemplate {
     /// A template from its Jinja source. A syntax error is reported when a chat is rendered.
     pub fn new(source: &str, tokenizer: &Tokenizer) -> Self {
         let (renderer, native) = (Renderer::new(source, tokenizer), ToolFormat::of_template(source));
-        let abilities = Abilities::probe(&renderer, source, native.is_some());
-        let tool_format = native.filter(|_| abilities.tools).unwrap_or(ToolFormat::Tagged);
+        let abilities = Abilities::probe(&renderer, source, native);
+        let tool_format = native.filter(|form| abilities.tools || form.is_unlisted()).unwrap_or(ToolFormat::Tagged);
         // Mistral's reasoning models are also served with templates that never mention it.
         let thoughts = ReasoningFormat::of_template(source)
             .or((native == Some(ToolFormat::Mistral)).then_some(ReasoningFormat::Brackets));
@@ -117,7 +117,7 @@ impl ChatTemplate {
             return Err(TextError::Template(format!("it shows {} of {} images", places.len(), pictures.len())));
         }
         let pictures = places.into_iter().zip(pictures).map(|(at, picture)| Picture { at, ..picture.clone() });
-        let ends_message = |token| tokenizer.is_end(token) || tokenizer.token_bytes(token) == DEEPSEEK_USER;
+        let ends_message = |token| tokenizer.is_end(token) || BETWEEN_MESSAGES.contains(&tokenizer.token_bytes(token));
         let boundaries = (1..tokens.len()).filter(|&end| ends_message(tokens[end - 1])).collect();
         Ok(Prompt { tokens, boundaries, pictures: pictures.collect(), syntax: Syntax { reasoning, ..self.syntax() } })
     }
@@ -149,6 +149,7 @@ impl ChatTemplate {
             }
         }
         text.extend(self.thoughts.filter(|_| reasoning == Reasoning::Open).map(|thoughts| thoughts.tags()[1]));
+        text.extend(self.thoughts.map(|thoughts| thoughts.before_answer(reasoning == Reasoning::Open)));
         Ok((text + &quote(&unfinished.content), Reasoning::Off))
     }
 
@@ -173,7 +174,7 @@ impl ChatTemplate {
         variables.extend(chat.arguments.iter().map(|(name, value)| (name.as_str(), jinja::value(value, quote))));
         variables.extend(chat.enable_thinking.map(|on| ("enable_thinking", on.into())));
         if self.abilities.tools && !chat.tools.is_empty() {
-            variables.push(("tools", jinja::value(&adapt::declared(&chat.tools).collect(), quote)));
+            variables.push(("tools", jinja::value(&adapt::declared(&chat.tools, &self.abilities).collect(), quote)));
         }
         variables
     }

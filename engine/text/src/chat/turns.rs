@@ -38,15 +38,19 @@ pub(super) fn with_systems(messages: Vec<Message>, systems: Systems) -> Vec<Mess
 pub(super) fn answered(messages: &[Message]) -> Vec<Option<&ToolCall>> {
     let mut answered = Vec::new();
     for turn in messages.chunk_by(|_, next| next.role == Role::Tool) {
-        let calls = &turn[0].tool_calls;
-        let by_id: HashMap<_, _> = calls.iter().rev().filter_map(|call| Some((call.id.as_ref()?, call))).collect();
         answered.push(None);
-        for (place, result) in turn[1..].iter().enumerate() {
-            let named = result.tool_call_id.as_ref().and_then(|id| by_id.get(id).copied());
-            answered.push(named.or(calls.get(place)).or(calls.last()));
-        }
+        answered.extend(answered_places(turn).into_iter().map(|place| Some(&turn[0].tool_calls[place?])));
     }
     answered
+}
+
+/// The same for a message and the results after it, as places among its calls.
+pub(super) fn answered_places(turn: &[Message]) -> Vec<Option<usize>> {
+    let calls = turn[0].tool_calls.iter().enumerate();
+    let last = calls.len().checked_sub(1);
+    let by_id: HashMap<_, _> = calls.rev().filter_map(|(place, call)| Some((call.id.as_ref()?, place))).collect();
+    let named = turn[1..].iter().map(|result| by_id.get(result.tool_call_id.as_ref()?).copied());
+    named.enumerate().map(|(place, named)| named.or(last.map(|last| last.min(place)))).collect()
 }
 
 /// Templates iterate over the arguments, so those of a call that was cut short are wrapped in an object.

@@ -3,13 +3,10 @@
 //! Reading starts afresh each time. What it finds, or is sure not to find, holds however the text goes on.
 
 use super::draft::Draft;
-use super::form::{Arguments, CALL, CALL_END};
+use super::form::{Arguments, CALL, CALL_END, FENCE, JSON_FENCE};
 use super::forms::json;
 use super::literal::JSON;
 use super::scan::{Found, Miss, Scan};
-
-const JSON_FENCE: &str = "```json";
-const FENCE: &str = "```";
 
 /// What stands between a call and the text after it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,7 +52,7 @@ impl Draft<'_> {
     /// Passes the markers after the arguments. What looks like more arguments means that they were closed too early.
     fn ending(&self, scan: &mut Scan, fenced: bool) -> Found<Ending> {
         let closing = [&[CALL_END], self.form.close.as_slice()].concat();
-        let passed = [&["]", "}"], self.form.call_end.as_slice(), fenced.then_some(FENCE).as_slice()].concat();
+        let passed = [&["]", "}"], self.form.call_ends, fenced.then_some(FENCE).as_slice()].concat();
         loop {
             let mut ahead = *scan;
             if ahead.spaces().optional(&closing)?.is_some() {

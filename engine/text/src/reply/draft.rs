@@ -103,7 +103,7 @@ impl<'a> Draft<'a> {
 
     /// Whether a marker that ends a call comes next.
     pub fn sees_end(&self, scan: Scan) -> Found<bool> {
-        scan.sees(&[&[CALL_END], self.form.close.as_slice(), self.form.call_end.as_slice()].concat())
+        scan.sees(&[&[CALL_END], self.form.close.as_slice(), self.form.call_ends].concat())
     }
 
     /// A repair must leave no argument behind, and a strict tool's schema must hold.

@@ -6,6 +6,8 @@ use super::value::Written;
 /// A JSON call between these is read whatever the form.
 pub(super) const CALL: &str = "<tool_call>";
 pub(super) const CALL_END: &str = "</tool_call>";
+pub(super) const JSON_FENCE: &str = "```json";
+pub(super) const FENCE: &str = "```";
 
 /// What the parser knows of a form.
 #[derive(Debug)]
@@ -18,8 +20,8 @@ pub(super) struct Form {
     /// Reads from the start of a call to its arguments, and returns the tool's name.
     pub name: for<'a> fn(&mut Scan<'a>) -> Found<&'a str>,
     pub arguments: Arguments,
-    /// Follows the arguments.
-    pub call_end: Option<&'static str>,
+    /// What may follow the arguments.
+    pub call_ends: &'static [&'static str],
     /// The other parts that a vocabulary may have as control tokens.
     pub tokens: &'static [&'static str],
 }

@@ -45,8 +45,9 @@ impl Syntax {
     /// The markers that the parser must see, even where they are control tokens.
     pub fn markers(self) -> Vec<&'static str> {
         let form = self.tools.form();
-        [&self.thoughts.tags(), &[form::CALL, form::CALL_END, form.open][..], form.close.as_slice(), form.tokens]
-            .concat()
+        let headers = if self.thoughts == ReasoningFormat::Harmony { &forms::harmony::TOKENS[..] } else { &[] };
+        let calls = [form::CALL, form::CALL_END, form.open];
+        [&self.thoughts.tags(), headers, &calls, form.close.as_slice(), form.tokens].concat()
     }
 }
 
@@ -71,6 +72,8 @@ pub enum ReasoningFormat {
     Channel,
     /// Mistral: from `[THINK]` to `[/THINK]`, at the start of the reply.
     Brackets,
+    /// gpt-oss: the messages in the channel `analysis`.
+    Harmony,
 }
 
 impl ReasoningFormat {
@@ -80,26 +83,37 @@ impl ReasoningFormat {
             Self::Think => ["<think>", "</think>"],
             Self::Channel => ["<|channel>", "<channel|>"],
             Self::Brackets => ["[THINK]", "[/THINK]"],
+            Self::Harmony => ["<|channel|>analysis<|message|>", "<|end|>"],
         }
     }
 
     /// What may follow the opening token, and is no part of the reasoning.
     pub(crate) fn label(self) -> &'static str {
         match self {
-            Self::Think | Self::Brackets => "",
+            Self::Think | Self::Brackets | Self::Harmony => "",
             Self::Channel => "thought",
         }
     }
 
     /// What a model writes before its reasoning.
     pub(crate) fn opening(self) -> String {
-        [self.tags()[0], self.label(), if self == Self::Brackets { "" } else { "\n" }].concat()
+        [self.tags()[0], self.label(), if matches!(self, Self::Think | Self::Channel) { "\n" } else { "" }].concat()
+    }
+
+    /// What a model writes before its answer, once any reasoning is closed.
+    pub(crate) fn before_answer(self, reasoned: bool) -> &'static str {
+        match self {
+            Self::Harmony if reasoned => "<|start|>assistant<|channel|>final<|message|>",
+            Self::Harmony => "<|channel|>final<|message|>",
+            _ => "",
+        }
     }
 
     pub(crate) fn of_template(source: &str) -> Option<Self> {
-        [Self::Channel, Self::Brackets, Self::Think]
-            .into_iter()
-            .find(|format| format.tags().iter().any(|tag| source.contains(tag)))
+        // Harmony's closing tag ends every message, in other templates too.
+        let named = |format: &Self| format.tags().iter().any(|tag| source.contains(tag));
+        let harmony = source.contains(Self::Harmony.tags()[0]).then_some(Self::Harmony);
+        harmony.or_else(|| [Self::Channel, Self::Brackets, Self::Think].into_iter().find(named))
     }
 
     /// How the reply to this prompt starts.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::call::Ending;
 use super::draft::{Draft, Reading};
 use super::form::{CALL, Form};
+use super::forms::harmony::{self, Header};
 use super::forms::json;
 use super::output::Output;
 use super::quoting::{Place, Quoting, goes_on};
@@ -55,6 +56,8 @@ enum State {
     /// The answer may yet be a JSON call with no marker.
     Answer,
     Prose,
+    /// The unread text may start with the header of one of Harmony's messages.
+    Header,
     /// The unread text starts like a call.
     Call(Candidate),
 }
@@ -109,7 +112,11 @@ impl ReplyParser {
             form: syntax.tools.form(),
             tools: tools.into(),
             forced: false,
-            state: if syntax.reasoning == Reasoning::Off { State::Answer } else { State::Start },
+            state: match syntax.reasoning {
+                _ if syntax.thoughts == ReasoningFormat::Harmony => State::Header,
+                Reasoning::Off => State::Answer,
+                _ => State::Start,
+            },
             unread: String::new(),
             retry_at: 0,
             credit: 0,
@@ -160,7 +167,9 @@ impl ReplyParser {
         let (unread, tools, form) =
             (std::mem::take(&mut self.unread), Arc::clone(&self.tools), self.syntax.tools.form());
         let mut draft = Draft::new(&form, &tools, self.reading());
-        let open = match std::mem::replace(&mut self.state, State::Prose) {
+        let state = std::mem::replace(&mut self.state, State::Prose);
+        let in_header = matches!(state, State::Header);
+        let open = match state {
             State::Call(call)
                 if is_meant(call.place) && draft.read(&mut Scan { rest: &unread, ended: false }) != Err(Miss::No) =>
             {
@@ -173,6 +182,7 @@ impl ReplyParser {
                 self.settle(is_meant);
                 self.stream(&tool.name, &draft, &mut call.streamed);
             }
+            None if in_header => {}
             None => self.say(&unread),
         }
         self.settle(is_meant);
@@ -241,6 +251,7 @@ impl ReplyParser {
             State::Label => scan.optional(&[self.syntax.thoughts.label()]).map(|_| State::Prose),
             State::Answer => self.answer(scan),
             State::Prose => self.prose(scan),
+            State::Header => self.header(scan),
             State::Call(call) => self.call(call, scan),
         };
         let moved = next.is_ok();
@@ -267,7 +278,9 @@ impl ReplyParser {
 
     fn prose(&mut self, scan: &mut Scan) -> Found<State> {
         let [think, think_end] = self.syntax.thoughts.tags();
+        let has_headers = self.syntax.thoughts == ReasoningFormat::Harmony;
         let mut markers = match self.syntax.thoughts {
+            ReasoningFormat::Harmony => [&[think_end][..], &harmony::STARTS].concat(),
             ReasoningFormat::Channel => vec![think, think_end],
             _ => Vec::from_iter(self.output.thinking.then_some(think_end)),
         };
@@ -282,11 +295,34 @@ impl ReplyParser {
         self.say(text);
         scan.rest = rest;
         let (_, marker) = found.ok_or(Miss::Unsure)?;
+        if has_headers && harmony::STARTS.contains(&marker) {
+            return Ok(State::Header);
+        }
         if ![think, think_end].contains(&marker) {
             return Ok(self.candidate(false));
         }
         scan.expect(marker)?;
+        if has_headers && !self.output.thinking && !is_meant(self.quoting.place()) {
+            self.say(marker);
+            return Ok(State::Prose);
+        }
         Ok(self.turn(marker == think))
+    }
+
+    fn header(&mut self, scan: &mut Scan) -> Found<State> {
+        let mut ahead = *scan;
+        match harmony::header(&mut ahead) {
+            Err(Miss::Unsure) => Err(Miss::Unsure),
+            Ok(Header::Call) => Ok(self.candidate(false)),
+            Ok(header) if is_meant(self.quoting.place()) => {
+                *scan = ahead;
+                Ok(self.turn(header == Header::Reasoning))
+            }
+            _ => {
+                self.say(scan.optional(&harmony::STARTS)?.unwrap_or_default());
+                Ok(State::Prose)
+            }
+        }
     }
 
     /// Opens or closes reasoning.
@@ -324,9 +360,12 @@ impl ReplyParser {
         let mut draft = Draft::new(&form, &tools, reading);
         // A call that the model only begins while it reasons must not take the answer with it.
         let limit = self.output.thinking.then(|| self.thought_end(text)).flatten();
-        let mut ahead = limit.map_or(*scan, |end| Scan { rest: &text[..end], ended: true });
+        let may_end = self.output.thinking && !scan.ended;
+        let sure = if may_end { before_partial(text, self.syntax.thoughts.tags()[1]) } else { text.len() };
+        let end = limit.unwrap_or(sure);
+        let mut ahead = Scan { rest: &text[..end], ended: scan.ended || limit.is_some() };
         let read = draft.read(&mut ahead);
-        let length = limit.unwrap_or(text.len()) - ahead.rest.len();
+        let length = end - ahead.rest.len();
         if let Some(tool) = draft.tool.filter(|_| reading == Reading::Exact) {
             self.stream(&tool.name, &draft, &mut call.streamed);
         }
@@ -335,7 +374,7 @@ impl ReplyParser {
         let (ending, tool) = match (read, draft.tool) {
             (Err(Miss::Unsure), tool) => {
                 let opened = tool.zip(draft.arguments_at);
-                call.opened = opened.map(|(tool, (left, is_json))| (tool.name.clone(), text.len() - left, is_json));
+                call.opened = opened.map(|(tool, (left, is_json))| (tool.name.clone(), end - left, is_json));
                 return Err(Miss::Unsure);
             }
             (Ok(ending), Some(tool)) if !unmarked(ending) && (!call.bare || draft.arguments_at.is_some()) => {

@@ -15,14 +15,22 @@ use crate::Token;
 /// Gemma 4 ends its calls by opening their result.
 const GEMMA_RESULT: &str = "<|tool_response>";
 
+/// Phi ends its reply with this. In Harmony it ends one of a reply's messages, and one of the next two ends the reply.
+const MESSAGE_END: &str = "<|end|>";
+const HARMONY_ENDS: [&str; 2] = ["<|return|>", "<|call|>"];
+
 /// Files often name only one of their model's end tokens, so these end a generation wherever they exist.
-const END_SPELLINGS: [&str; 18] = [
+const END_SPELLINGS: [&str; 22] = [
     "<|im_end|>",
     "<|endoftext|>",
     "<|end_of_text|>",
     "<|eot_id|>",
     "<|eom_id|>",
-    "<|end|>",
+    MESSAGE_END,
+    HARMONY_ENDS[0],
+    HARMONY_ENDS[1],
+    "[EOS]",
+    "[EOT]",
     "</s>",
     "<eos>",
     "<end_of_turn>",
@@ -78,6 +86,11 @@ impl Tokenizer {
                         format!("is {}, a pre-tokenizer that is not supported", Value::from(name)),
                     )
                 })?;
+                let key = "tokenizer.ggml.metaspace.prepend_scheme";
+                if let Some(scheme) = metadata.optional_string(key)?.filter(|&scheme| scheme != "never") {
+                    let problem = format!("is {}, but only \"never\" is supported with BPE", Value::from(scheme));
+                    return Err(metadata.error(key, problem));
+                }
                 let merges = metadata.strings("tokenizer.ggml.merges")?;
                 let add_bos = pre.add_bos;
                 let bpe = Bpe::new(pre, &merges, &spellings).map_err(|rank| {
@@ -114,6 +127,9 @@ impl Tokenizer {
             kinds[token as usize] = Kind::Control;
         }
         ends.extend([eos, id("eot")?, id("eom")?].into_iter().flatten());
+        if HARMONY_ENDS.into_iter().all(|spelling| find(spelling).is_some()) {
+            ends.retain(|&token| Some(token) != find(MESSAGE_END));
+        }
         ends.sort_unstable();
         ends.dedup();
 

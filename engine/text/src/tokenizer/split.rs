@@ -37,6 +37,8 @@ pub(super) enum Word {
     LettersAndMarks,
     /// Letters and marks, cut where an ASCII capital follows a small letter. Slashes may trail symbols.
     Cased { contractions: bool },
+    /// Letters other than Han, with their contraction. A run of Han is a word, with nothing before it.
+    ApartFromHan,
 }
 
 /// What `tokenizer.ggml.pre` selects.
@@ -81,6 +83,7 @@ impl Pre {
             "gpt-4o" | "llama4" | "minimax-m2" => {
                 plain(&[Gpt4 { word: Word::Cased { contractions: true }, digits: 3 }])
             }
+            "kimi-k2" => plain(&[Gpt4 { word: Word::ApartFromHan, digits: 3 }]),
             "deepseek-v3" | "joyai-llm" => plain(&[Digits { max: 3 }, HanAndKana, DeepSeek]),
             "gemma4" => Self { alphabet: Alphabet::Characters, add_bos: true, ..plain(&[LineBreaks]) },
             _ => return None,
@@ -148,8 +151,13 @@ fn gpt2(text: &str) -> usize {
 fn gpt4(text: &str, word: Word, max_digits: usize) -> usize {
     let Some(first) = text.chars().next() else { return 0 };
     let cased = matches!(word, Word::Cased { .. });
-    if !cased && let length @ 1.. = contraction(text, <[u8]>::eq_ignore_ascii_case) {
-        return length;
+    let alone = match word {
+        Word::Letters | Word::LettersAndMarks => contraction(text, <[u8]>::eq_ignore_ascii_case),
+        Word::ApartFromHan => run(text, is_han),
+        Word::Cased { .. } => 0,
+    };
+    if alone > 0 {
+        return alone;
     }
     let lead = match class(first) {
         Class::Number => return digits(text, max_digits),
@@ -201,6 +209,10 @@ impl Word {
         match self {
             Self::Letters => run(text, |c| class(c) == Class::Letter),
             Self::LettersAndMarks => run(text, letter_or_mark),
+            Self::ApartFromHan => match run(text, |c| class(c) == Class::Letter && !is_han(c)) {
+                0 => 0,
+                length => length + contraction(&text[length..], <[u8]>::eq_ignore_ascii_case),
+            },
             Self::Cased { contractions } => {
                 let head = run(text, |c| letter_or_mark(c) && !c.is_ascii_lowercase());
                 let tail = run(&text[head..], |c| letter_or_mark(c) && !c.is_ascii_uppercase());
@@ -247,6 +259,14 @@ fn spaces(text: &str) -> usize {
     }
 }
 
+/// The blocks that llama.cpp counts as Han.
+fn is_han(c: char) -> bool {
+    matches!(
+        u32::from(c),
+        0x3400..=0x4dbf | 0x4e00..=0x9fff | 0xf900..=0xfaff | 0x20000..=0x2a6df | 0x2a700..=0x2ebef | 0x2f800..=0x2fa1f
+    )
+}
+
 fn is_newline(c: char) -> bool {
     matches!(c, '\r' | '\n')
 }
@@ -268,6 +288,7 @@ mod tests {
             ("glm5", "I|'LL| | pay| |123|45|€,| camelCase|'s| e|\u{301}a|?\n\n| | x"),
             ("deepseek-v3", "I|'LL| | pay| |123|45|€,| camelCase|'s| e\u{301}a|?\n\n| | x"),
             ("gemma4", "I'LL  pay 12345€, camelCase's e\u{301}a?|\n\n|  x"),
+            ("kimi-k2", "I'LL| | pay| |123|45|€,| camelCase's| e|\u{301}a|?\n\n| | x"),
             ("gpt-4o", "I'LL| | pay| |123|45|€,| camel|Case's| e\u{301}a|?\n\n| | x"),
         ] {
             assert_eq!(cut(pre, text), expected, "{pre}");
@@ -281,6 +302,11 @@ mod tests {
             "a|中文かな|b| .|self|.|é| ~|x|\u{1}\u{1}|+"
         );
         assert_eq!(cut("deepseek-v3", "a.self~xé"), "a|.self|~x|é");
+    }
+
+    #[test]
+    fn kimi_sets_han_apart() {
+        assert_eq!(cut("kimi-k2", "a中文かな  文,字's"), "a|中文|かな| | |文|,|字|'s");
     }
 
     fn cut(pre: &str, text: &str) -> String {

@@ -10,7 +10,14 @@ fn template(source: &str) -> ChatTemplate {
 }
 
 fn templates() -> Vec<ChatTemplate> {
-    let sources = [include_str!("strict.jinja"), include_str!("channel.jinja"), include_str!("brackets.jinja")];
+    let sources = [
+        include_str!("strict.jinja"),
+        include_str!("channel.jinja"),
+        include_str!("brackets.jinja"),
+        include_str!("harmony.jinja"),
+        include_str!("queue.jinja"),
+        include_str!("unlisted.jinja"),
+    ];
     sources.map(template).into_iter().chain([ChatTemplate::from_gguf(&metadata(), &tokenizer()).unwrap()]).collect()
 }
 
@@ -194,4 +201,45 @@ fn a_file_gives_the_template_in_it_or_a_refusal() {
     {
         assert!(matches!(ChatTemplate::from_file(text, &tokenizer), Err(TextError::NoTemplate(_))), "{text}");
     }
+}
+
+#[test]
+fn harmony_gives_each_call_a_message_and_its_own_result() {
+    let (template, mut chat) = (template(include_str!("harmony.jinja")), chat("uprr").0);
+    chat.messages[1].tool_calls[1].name = "bare".into();
+    chat.messages.swap(2, 3);
+    chat.reasoning_effort = Some(Effort::Max);
+    let prompt = template.render(&chat).unwrap();
+    let parts =
+        ["Effort high", "analysis<|message|>hm\n\n«2»", "«3»", "shell<|message|>«5»", "«4»", "bare<|message|>«6»"];
+    assert!(parts.map(|part| prompt.find(part).expect(part)).is_sorted() && !prompt.contains("final"), "{prompt}");
+
+    chat.messages.push(Message::assistant("So"));
+    assert!(template.render(&chat).unwrap().ends_with("<|end|><|start|>assistant<|channel|>final<|message|>So"));
+    chat.messages[4].reasoning = Some("hm".into());
+    let end = "assistant<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>So";
+    assert!(template.render(&chat).unwrap().ends_with(end));
+}
+
+#[test]
+fn kimis_ids_name_and_count_the_calls() {
+    let prompt = template(include_str!("queue.jinja")).render(&chat("uprrcr").0).unwrap();
+    for id in (0..3).map(|count| format!("functions.shell:{count}")) {
+        assert!(prompt.contains(&format!("<|tool_call_begin|>{id}<")), "{prompt}");
+        assert!(prompt.contains(&format!("[tool {id} {id}]")), "{prompt}");
+    }
+}
+
+#[test]
+fn tools_that_a_template_leaves_unlisted_are_described_in_its_own_form() {
+    let prompt = template(include_str!("unlisted.jinja")).render(&chat("ucr").0).unwrap();
+    assert!(prompt.contains("name<｜tool▁sep｜>{...}") && prompt.contains("shell<｜tool▁sep｜>{"), "{prompt}");
+    assert!(prompt.ends_with("[tool]«3»") && !prompt.contains("<tool_call>"), "{prompt}");
+}
+
+#[test]
+fn a_template_that_fails_on_the_type_null_still_lists_the_tools() {
+    let source = "<tool_call>{{ raise_exception('null') if '\"null\"' in tools | tojson }}[{{ tools | tojson }}]";
+    let prompt = template(source).render(&chat("u").0).unwrap();
+    assert!(prompt.contains(r#""either": {"type": ["string"], "#), "{prompt}");
 }

@@ -196,6 +196,10 @@ fn the_form_of_calls_is_told_from_the_template() {
         ("'<' + '｜DSML｜' + 'tool_calls>'", ToolFormat::Dsml),
         ("'<' + '｜DSML｜' + 'function_calls>'", ToolFormat::Tagged),
         ("<minimax:tool_call>", ToolFormat::MiniMax),
+        ("<｜tool▁calls▁begin｜>", ToolFormat::DeepSeek),
+        ("<｜tool▁calls▁begin｜>```json", ToolFormat::DeepSeekFenced),
+        ("<|tool_calls_section_begin|>", ToolFormat::Kimi),
+        ("to=functions.<|channel|>commentary", ToolFormat::Harmony),
         ("List of tools: [", ToolFormat::Python),
         ("[TOOL_CALLS]name[ARGS]", ToolFormat::Mistral),
     ] {

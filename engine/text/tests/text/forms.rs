@@ -1,10 +1,11 @@
 //! What is particular to each form of call.
 
 use serde_json::json;
+use strata_text::Delta;
 use strata_text::Reasoning::{Off, Open, Optional};
-use strata_text::ToolFormat::{Dsml, Gemma, Glm, Mistral, Python, Tagged, Xml};
+use strata_text::ToolFormat::{DeepSeek, Dsml, Gemma, Glm, Harmony, Kimi, Mistral, Python, Tagged, Xml};
 
-use crate::reply::check;
+use crate::reply::{check, parser};
 use crate::written::{NEMO, dsml, gemma, python};
 
 #[test]
@@ -121,5 +122,44 @@ fn a_call_beyond_repair_stays_text_and_the_next_is_read() {
         (Mistral, r#"[TOOL_CALLS]f[ARGS]{"n": 1}, "s": "a"}"#.to_owned(), "[TOOL_CALLS]f[ARGS]{}".to_owned()),
     ] {
         check(Off, format, &format!("{bad}\n{good}"), json!(["", bad, ["f", {}]]));
+    }
+}
+
+#[test]
+fn harmonys_headers_say_what_each_message_is() {
+    let spelled = |text: &str| {
+        let marks =
+            [("§", "<|end|><|start|>assistant"), ("#", "<|channel|>"), ("%", "<|constrain|>"), ("»", "<|message|>")];
+        marks.into_iter().fold(text.to_owned(), |text, (mark, token)| text.replace(mark, token))
+    };
+    let call = json!(["g.h", { "n": 1 }]);
+    for (text, expected) in [
+        ("#analysis»hm§#final»Yes.", json!(["hm", "Yes."])),
+        ("#final %json»{}", json!(["", "{}"])),
+        ("#commentary to=assistant#analysis»hm§#commentary#final»Yes.<|end|>", json!(["hm", "Yes."])),
+        (
+            "#analysis»hm§#commentary»Looking.§#commentary to=functions.g.h %json»{\"n\":1}",
+            json!(["hm", "Looking.", call]),
+        ),
+        ("#analysis»hm§ to=functions.g.h#commentary json»{\"n\":1}", json!(["hm", "", call])),
+        (" to=functions.g.h#analysis code»{\"n\":1}", json!(["", "", call])),
+        ("#final»It has `§#final»` in it.", json!(["", spelled("It has `§#final»` in it.")])),
+        ("Yes.", json!(["", "Yes."])),
+    ] {
+        check(Optional, Harmony, &spelled(text), expected);
+    }
+    let mut cut = parser(Optional, Harmony);
+    assert_eq!([cut.push(&spelled("#analysis»hm§#fin")), cut.cut_short()].concat(), [Delta::Reasoning("hm".into())]);
+}
+
+#[test]
+fn kimi_and_deepseek_may_leave_out_the_marker_around_their_calls() {
+    let expected = || json!(["", "", ["g.h", { "n": 1 }]]);
+    for id in ["functions.g.h:12", "g.h:0", " functions.g.h "] {
+        let call = format!("<|tool_call_begin|>{id}<|tool_call_argument_begin|>{{\"n\": 1}}<|tool_call_end|>");
+        check(Off, Kimi, &call, expected());
+    }
+    for call in ["g.h<｜tool▁sep｜>{\"n\": 1}", "function<｜tool▁sep｜>g.h\n```json\n{\"n\": 1}\n```\n"] {
+        check(Off, DeepSeek, &format!("<｜tool▁call▁begin｜>{call}<｜tool▁call▁end｜>"), expected());
     }
 }

@@ -2,7 +2,9 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 use strata_text::Reasoning::{Off, Open, Optional};
-use strata_text::ToolFormat::{Bare, Dsml, Gemma, Glm, MiniMax, Mistral, Python, Tagged, Xml};
+use strata_text::ToolFormat::{
+    Bare, DeepSeek, DeepSeekFenced, Dsml, Gemma, Glm, Harmony, Kimi, MiniMax, Mistral, Python, Tagged, Xml,
+};
 use strata_text::{Reasoning, ReasoningFormat, Reply, ReplyParser, Syntax, Tool, ToolFormat};
 
 use crate::written::{FORMS, GRANITE};
@@ -11,6 +13,7 @@ pub fn syntax(reasoning: Reasoning, tools: ToolFormat) -> Syntax {
     let thoughts = match tools {
         Gemma => ReasoningFormat::Channel,
         Mistral => ReasoningFormat::Brackets,
+        Harmony => ReasoningFormat::Harmony,
         _ => ReasoningFormat::Think,
     };
     Syntax::new(reasoning, thoughts, tools)
@@ -95,6 +98,7 @@ fn calls_are_found_after_prose_and_inside_unclosed_reasoning() {
     check(Open, Xml, &format!("hm\n{call}"), json!(["hm", "", parsed]));
     check(Open, Xml, &format!("hm\n{call}\n</think>\nDone"), json!([format!("hm\n{call}"), "Done"]));
     check(Open, Xml, &format!("hm\n{call}\n</think>\n"), json!(["hm", "", parsed]));
+    check(Open, Xml, &call.replace("\n</tool_call>", "</think>"), json!(["", "", parsed]));
     check(Open, Xml, &format!("{call}</think>{call}"), json!([call, "", parsed]));
     check(Off, Xml, &call["<tool_call>".len()..], json!(["", "", parsed]));
 }
@@ -138,6 +142,14 @@ fn fragments() -> impl Strategy<Value = (ToolFormat, String)> {
                         <invoke name=\"f\"><parameter name=\"s\">¦<parameter name=\"n\">¦<parameter",
             Glm => "<tool_call>f<arg_key>s</arg_key><arg_value>¦<arg_key>n</arg_key>¦<arg_key>¦<arg_value>¦</arg_value>",
             Mistral => "[THINK]¦[/THINK]¦[TOOL_CALLS]¦[ARGS]¦[CALL_ID]¦[TOOL_CALLS]f[ARGS]{¦[TOOL_CALLS]f[ARGS]{}¦\"s\":",
+            DeepSeek | DeepSeekFenced => "<｜tool▁calls▁begin｜>¦<｜tool▁calls▁end｜>¦<｜tool▁call▁begin｜>¦<｜tool▁call▁end｜>¦\
+                     <｜tool▁sep｜>¦function¦```json¦<｜tool▁call▁begin｜>f<｜tool▁sep｜>{¦\
+                     <｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n```json\n{}",
+            Kimi => "<|tool_calls_section_begin|>¦<|tool_calls_section_end|>¦<|tool_call_begin|>¦<|tool_call_end|>¦:¦\
+                     <|tool_call_argument_begin|>¦functions.¦<|tool_call_begin|>f:0<|tool_call_argument_begin|>{",
+            Harmony => "<|start|>¦assistant¦<|channel|>¦<|channel|>analysis¦<|channel|>final<|message|>¦<|message|>¦<|end|>¦\
+                        <|constrain|>¦ to=¦<|call|>¦<|channel|>commentary to=functions.f<|message|>{¦\
+                        <|channel|>analysis<|message|>",
             _ => "<|tool_call|>¦<function=f>¦<function=¦</function>¦<parameter=s>¦<parameter=n>¦<parameter=¦\
                   </parameter>¦<tool_call><function=f><parameter=s>",
         };
@@ -147,7 +159,7 @@ fn fragments() -> impl Strategy<Value = (ToolFormat, String)> {
 }
 
 proptest! {
-    #![proptest_config(seeded(30_000))]
+    #![proptest_config(seeded(40_000))]
 
     #[test]
     fn any_split_gives_the_same_reply(

@@ -1,5 +1,5 @@
 use proptest::prelude::*;
-use strata_gguf::{Metadata, Value};
+use strata_gguf::{Gguf, Metadata, Value};
 use strata_text::{Encode, Tokenizer};
 
 use crate::{metadata, spelled, strings, tokenizer};
@@ -85,6 +85,7 @@ fn an_unusable_vocabulary_is_refused_by_name() {
     for (refused, expected) in [
         (with("pre", "klingon"), "\"klingon\""),
         (with("model", "bert"), "\"bert\""),
+        (with("metaspace.prepend_scheme", "first"), "prepend_scheme"),
         (with("eos_token_id", 9999u32), "9999"),
         (with("token_type", vec![1, 1]), "2 entries"),
         (with("token_type", vec![77; 270]), "value 77 for token 0"),
@@ -119,4 +120,37 @@ proptest! {
         let tokenizer = with("pre", pre).unwrap();
         prop_assert_eq!(tokenizer.decode(&tokenizer.encode_with(&text, Encode::TEXT)), text);
     }
+}
+
+#[test]
+fn only_in_harmony_does_the_end_of_a_message_not_end_the_reply() {
+    for (added, ends) in
+        [(&["<|end|>"][..], "<|end|>"), (&["<|end|>", "<|return|>", "<|call|>"], "<|return|>¦<|call|>")]
+    {
+        let mut metadata = metadata();
+        let tokens = crate::strings(metadata.strings("tokenizer.ggml.tokens").unwrap().iter().chain(added));
+        metadata.set("tokenizer.ggml.token_type", vec![1; tokens.len()]).set("tokenizer.ggml.tokens", tokens);
+        let tokenizer = Tokenizer::from_gguf(&metadata).unwrap();
+        assert_eq!(spelled(&tokenizer, tokenizer.end_tokens()), format!("<|im_end|>¦{ends}"));
+    }
+}
+
+#[test]
+#[ignore = "needs STRATA_VOCABULARIES, a folder as llama.cpp's `models`, with NAME.gguf, NAME.gguf.inp and NAME.gguf.out"]
+fn published_vocabularies_give_llama_cpps_ids() {
+    let paths = std::fs::read_dir(std::env::var("STRATA_VOCABULARIES").unwrap()).unwrap().map(|it| it.unwrap().path());
+    let mut compared = 0;
+    for path in paths.filter(|path| path.extension().is_some_and(|extension| extension == "inp")) {
+        let file = Gguf::open(path.with_extension("")).unwrap();
+        let Ok(tokenizer) = Tokenizer::from_gguf(file.metadata()).inspect_err(|error| println!("{error}")) else {
+            continue;
+        };
+        let [texts, ids] = ["inp", "out"].map(|end| std::fs::read_to_string(path.with_extension(end)).unwrap());
+        for (text, ids) in texts.split("\n__ggml_vocab_test__\n").zip(ids.lines()) {
+            let expected = Vec::from_iter(ids.split_whitespace().map(|id| id.parse::<u32>().unwrap()));
+            assert_eq!(tokenizer.encode_with(text, Encode::TEXT), expected, "{}: {text:?}", path.display());
+            compared += 1;
+        }
+    }
+    assert!(compared > 0);
 }

@@ -1,11 +1,29 @@
 //! Calls as each form's template writes them.
 
 use serde_json::{Map, Value, json};
-use strata_text::ToolFormat::{self, Bare, Dsml, Gemma, Glm, List, MiniMax, Mistral, Python, Tagged, Xml};
+use strata_text::ToolFormat::{
+    self, Bare, DeepSeek, DeepSeekFenced, Dsml, Gemma, Glm, Harmony, Kimi, List, MiniMax, Mistral, Python, Tagged, Xml,
+};
 
 pub const GRANITE: ToolFormat = List("<|tool_call|>");
 pub const NEMO: ToolFormat = List("[TOOL_CALLS]");
-pub const FORMS: [ToolFormat; 11] = [Xml, Tagged, GRANITE, NEMO, Bare, Python, Gemma, Dsml, Glm, Mistral, MiniMax];
+pub const FORMS: [ToolFormat; 15] = [
+    Xml,
+    Tagged,
+    GRANITE,
+    NEMO,
+    Bare,
+    Python,
+    Gemma,
+    Dsml,
+    Glm,
+    Mistral,
+    MiniMax,
+    DeepSeek,
+    DeepSeekFenced,
+    Kimi,
+    Harmony,
+];
 
 pub type Arguments = Map<String, Value>;
 
@@ -33,6 +51,9 @@ pub fn written(format: ToolFormat, name: &str, calls: &[Arguments]) -> String {
         Python => python(&each(", ")),
         Dsml => dsml(&each("")),
         MiniMax => format!("<minimax:tool_call>\n{}</minimax:tool_call>", each("")),
+        DeepSeek => format!("<｜tool▁calls▁begin｜>{}<｜tool▁calls▁end｜>", each("")),
+        DeepSeekFenced => format!("<｜tool▁calls▁begin｜>{}<｜tool▁calls▁end｜>", each("\n")),
+        Kimi => format!("<|tool_calls_section_begin|>{}<|tool_calls_section_end|>", each("")),
         _ => each(""),
     }
 }
@@ -42,7 +63,8 @@ fn one(format: ToolFormat, name: &str, arguments: &Arguments) -> String {
         let bare = |value: &Value| value.as_str().map_or(value.to_string(), str::to_owned);
         Vec::from_iter(arguments.iter().map(|(key, value)| write(key, value, bare(value)))).join(between)
     };
-    let object = |key: &str| format!("{{\"name\": \"{name}\", \"{key}\": {}}}", json!(arguments));
+    let json = json!(arguments);
+    let object = |key: &str| format!("{{\"name\": \"{name}\", \"{key}\": {json}}}");
     match format {
         Xml => {
             let values = each("", |key, _, text| format!("<parameter={key}>\n{text}\n</parameter>\n"));
@@ -51,7 +73,7 @@ fn one(format: ToolFormat, name: &str, arguments: &Arguments) -> String {
         Tagged => format!("<tool_call>\n{}\n</tool_call>", object("arguments")),
         Bare => object("parameters"),
         Python => format!("{name}({})", each(", ", |key, value, _| format!("{key}={value}"))),
-        Gemma => gemma(&format!("{name}{}", gemma_value(&json!(arguments)))),
+        Gemma => gemma(&format!("{name}{}", gemma_value(&json))),
         Dsml => {
             let values = each("", |key, value, text| {
                 format!("<§parameter name=\"{key}\" string=\"{}\">{text}</§parameter>\n", value.is_string())
@@ -66,7 +88,15 @@ fn one(format: ToolFormat, name: &str, arguments: &Arguments) -> String {
             let values = each("", |key, _, text| format!("<arg_key>{key}</arg_key><arg_value>{text}</arg_value>"));
             format!("<tool_call>{name}{values}</tool_call>")
         }
-        Mistral => format!("[TOOL_CALLS]{name}[ARGS]{}", json!(arguments)),
+        Mistral => format!("[TOOL_CALLS]{name}[ARGS]{json}"),
+        DeepSeek => format!("<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>{json}<｜tool▁call▁end｜>"),
+        DeepSeekFenced => {
+            format!("<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name}\n```json\n{json}\n```<｜tool▁call▁end｜>")
+        }
+        Kimi => format!("<|tool_call_begin|>functions.{name}:0<|tool_call_argument_begin|>{json}<|tool_call_end|>"),
+        Harmony => {
+            format!("<|start|>assistant<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{json}")
+        }
         _ => object("arguments"),
     }
 }

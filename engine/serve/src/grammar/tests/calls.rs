@@ -1,13 +1,16 @@
 //! Whatever a grammar lets a model write, the parser reads as calls that fit their schemas.
 
 use serde_json::{Value, json};
-use strata_text::ToolFormat::{Bare, Dsml, Gemma, Glm, List, MiniMax, Mistral, Python, Tagged, Xml};
+use strata_text::ToolFormat::{
+    Bare, DeepSeek, DeepSeekFenced, Dsml, Gemma, Glm, Harmony, Kimi, List, MiniMax, Mistral, Python, Tagged, Xml,
+};
 use strata_text::{Reasoning, Reply, Tool, ToolFormat};
 
 use super::{Constraints, Model, grammars, syntax, tool};
+use crate::grammar::Format;
 
 /// Each form, and how a call of `f` starts in it.
-const FORMATS: [(ToolFormat, &str); 10] = [
+const FORMATS: [(ToolFormat, &str); 15] = [
     (Xml, "<tool_call>\n<function=f>"),
     (Tagged, "<tool_call>\n{\"name\": \"f\", \"arguments\":"),
     (List("[TOOL_CALLS]"), "[TOOL_CALLS][{\"name\": \"f\", \"arguments\":"),
@@ -18,6 +21,11 @@ const FORMATS: [(ToolFormat, &str); 10] = [
     (Glm, "<tool_call>f<arg_key>"),
     (Mistral, "[TOOL_CALLS]f[ARGS]"),
     (MiniMax, "<minimax:tool_call>\n<invoke name=\"f\">"),
+    (DeepSeek, "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>f<｜tool▁sep｜>"),
+    (DeepSeekFenced, "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n```json"),
+    (Kimi, "<|tool_calls_section_begin|><|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>"),
+    (Harmony, "<|start|>assistant<|channel|>commentary to=functions.f <|constrain|>json<|message|>"),
+    (Harmony, "<|start|>assistant to=functions.f<|channel|>commentary<|message|>"),
 ];
 
 fn tools() -> Vec<Tool> {
@@ -96,7 +104,7 @@ fn every_reply_that_a_grammar_allows_is_calls_that_fit() {
             assert_fits(&reply, &tools, &text);
             called.push(reply.calls.len());
         }
-        assert_eq!(called.iter().any(|&count| count > 1), format != Bare, "{format:?}");
+        assert_eq!(called.iter().any(|&count| count > 1), ![Bare, Harmony].contains(&format), "{format:?}");
     }
 }
 
@@ -238,6 +246,11 @@ fn a_model_may_think_and_then_write_calls_as_its_template_does() {
              <parameter name=\"days\">3</parameter>\n</invoke>\n<invoke name=\"f2\">\n</invoke>\n</minimax:tool_call>",
         ),
         (Mistral, "[THINK]hm[/THINK][TOOL_CALLS]f2[ARGS]{\"a\": true}[TOOL_CALLS]none[ARGS]{}"),
+        (
+            Kimi,
+            "<think>hm</think><|tool_calls_section_begin|><|tool_call_begin|>functions.none:17\
+             <|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>",
+        ),
         (Xml, "<tool_call>\n<function=f2>\n<parameter=a>\ntrue\n</parameter>\n</function>\n</tool_call>"),
     ] {
         let (grammars, syntax, tools) = (grammars(format), syntax(Reasoning::Optional, format), tools());
@@ -250,5 +263,25 @@ fn a_model_may_think_and_then_write_calls_as_its_template_does() {
             assert_eq!(grammars.tokenizer.decode(&controls), syntax.thoughts.tags().concat());
         }
         assert!(model.writes(rest) && model.writes("<eos>"), "{}", model.text);
+    }
+}
+
+#[test]
+fn harmony_reasons_first_and_then_writes_the_header_of_a_call_or_an_answer() {
+    let (grammars, tools, format) = (grammars(Harmony), tools(), Format::Choice(vec!["yes".into()]));
+    let constraints = Constraints { tools: &tools, format: Some(&format), ..Constraints::default() };
+    let model = || Model::new(&grammars, &constraints, syntax(Reasoning::Optional, Harmony)).unwrap();
+    assert!(!model().writes("<|channel|>final"));
+    for (rest, expected) in [
+        ("<|channel|>final<|message|>yes", Some(("yes", 0))),
+        ("<|channel|>commentary to=functions.none json<|message|>{}", Some(("", 1))),
+        ("<|channel|>final<|message|>no", None),
+        ("yes", None),
+    ] {
+        let mut model = model();
+        assert!(model.writes("<|channel|>analysis<|message|>hm<|end|><|start|>assistant"), "{}", model.text);
+        let reply = model.writes(rest).then(|| model.rambles(&mut 1, 0).0);
+        assert_eq!(reply.as_ref().map(|reply| (&*reply.text, reply.calls.len())), expected, "{rest}");
+        assert!(reply.is_none_or(|reply| reply.reasoning == "hm"));
     }
 }

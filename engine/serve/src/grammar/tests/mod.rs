@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use strata_gguf::Metadata;
 use strata_runtime::Constraint;
-use strata_text::ToolFormat::{Gemma, Mistral};
+use strata_text::ToolFormat::{DeepSeek, DeepSeekFenced, Gemma, Harmony, Mistral};
 use strata_text::{Reasoning, ReasoningFormat, Reply, ReplyStream, Syntax, Token, Tokenizer, Tool, ToolFormat};
 
 use super::{Constraints, Grammars, Refusal};
@@ -23,11 +23,15 @@ struct Vocabulary {
 fn grammars(format: ToolFormat) -> Vocabulary {
     let syntax = syntax(Reasoning::Off, format);
     let mut markers = syntax.markers();
-    markers.retain(|marker| !marker.starts_with("<｜") && !marker.starts_with("</｜"));
+    markers.retain(|marker| !marker.contains("DSML｜tool") && *marker != ReasoningFormat::Harmony.tags()[0]);
     markers.push("<eos>");
+    markers.extend(["<|return|>", "<|call|>"].into_iter().filter(|_| format == Harmony));
     let mut tokens = Vec::from_iter(('!'..='~').chain(['▁', '\n']).map(String::from));
     tokens.extend(["\n</parameter>\n", "</｜DSML｜parameter>"].map(String::from));
-    let types = [vec![1; tokens.len()], vec![3; markers.len()]].concat();
+    // A model that starts to spell one of DeepSeek's markers must be able to end it.
+    let bytes = "｜▁".bytes().filter(|_| [DeepSeek, DeepSeekFenced].contains(&format));
+    let types = [vec![1; tokens.len()], vec![6; bytes.clone().count()], vec![3; markers.len()]].concat();
+    tokens.extend(bytes.map(|byte| format!("<0x{byte:02X}>")));
     tokens.extend(markers.into_iter().map(String::from));
     let mut metadata = Metadata::new();
     metadata
@@ -43,6 +47,7 @@ fn syntax(reasoning: Reasoning, tools: ToolFormat) -> Syntax {
     let thoughts = match tools {
         Gemma => ReasoningFormat::Channel,
         Mistral => ReasoningFormat::Brackets,
+        Harmony => ReasoningFormat::Harmony,
         _ => ReasoningFormat::Think,
     };
     Syntax::new(reasoning, thoughts, tools)
@@ -58,6 +63,8 @@ struct Model {
     stream: ReplyStream,
     reply: Reply,
     text: String,
+    /// The bytes of a character that is not yet whole.
+    pending: Vec<u8>,
 }
 
 impl Model {
@@ -65,7 +72,14 @@ impl Model {
         let tokenizer = Arc::clone(&grammars.tokenizer);
         let (guide, parser) = constraints.compile(&tokenizer, || Ok(&grammars.indexed), syntax, &Refusal::default())?;
         let stream = ReplyStream::new(&tokenizer, parser, &[]);
-        Ok(Self { tokenizer, guide: guide.unwrap(), stream, reply: Reply::default(), text: String::new() })
+        Ok(Self {
+            tokenizer,
+            guide: guide.unwrap(),
+            stream,
+            reply: Reply::default(),
+            text: String::new(),
+            pending: Vec::new(),
+        })
     }
 
     fn allowed(&mut self) -> Vec<Token> {
@@ -77,7 +91,11 @@ impl Model {
     fn take(&mut self, token: Token) {
         self.guide.accept(token).unwrap();
         self.reply.extend(self.stream.push(token));
-        self.text += &self.tokenizer.decode(&[token]);
+        self.pending.extend(self.tokenizer.token_bytes(token));
+        if let Ok(text) = std::str::from_utf8(&self.pending) {
+            self.text += text;
+            self.pending.clear();
+        }
     }
 
     /// Writes as much of `text` as is allowed, and returns whether that was all. `§` stands for DeepSeek's token.

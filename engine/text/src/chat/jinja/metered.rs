@@ -70,6 +70,10 @@ impl Writer {
                 }
                 self.block(0, "endfor", &[])?;
             }
+            Stmt::Set(it) if let Some((list, result, rest)) = queued(&it.expr) => {
+                self.block(it.span().start_line, &format!("set {} = {result}", target(&it.target)), &[])?;
+                self.block(0, &format!("set {list} = ({rest})|{MADE}|{KEPT}"), &[])?;
+            }
             Stmt::Set(it) => {
                 let name = target(&it.target);
                 let value = if name.contains('.') { piped(&it.expr, KEPT) } else { expression(&it.expr) };
@@ -104,6 +108,21 @@ impl Writer {
         }
         Ok(())
     }
+}
+
+/// Kimi's templates keep a queue in a namespace, with `append` and `pop(0)`, but MiniJinja's lists never change. For such a
+/// call, this gives the list, the call's result, and the list to put in its place.
+fn queued(expr: &Expr) -> Option<(String, String, String)> {
+    let Expr::Call(call) = expr else { return None };
+    let (Expr::GetAttr(method), [CallArg::Pos(argument)]) = (&call.expr, &call.args[..]) else { return None };
+    let Expr::GetAttr(field) = &method.expr else { return None };
+    let list = matches!(field.expr, Expr::Var(_)).then(|| expression(&method.expr))?;
+    let (result, rest) = match (method.name, used(argument).as_str()) {
+        ("append", item) => ("none".into(), format!("{list} + [{item}]")),
+        ("pop", "0") => (format!("{list}|first"), format!("({list}|{INDEXED})[1:]")),
+        _ => return None,
+    };
+    Some((list, result, rest))
 }
 
 fn expression(expr: &Expr) -> String {

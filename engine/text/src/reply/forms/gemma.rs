@@ -12,7 +12,7 @@ pub(super) const FORM: Form = Form {
     unmarked: None,
     name,
     arguments: Arguments::Literals(&Literals { raw_quotes: &[QUOTE], is_json: false, ..JSON }),
-    call_end: None,
+    call_ends: &[],
     tokens: &[QUOTE],
 };
 

@@ -16,7 +16,7 @@ pub(super) const FORM: Form = Form {
     unmarked: None,
     name,
     arguments: Arguments::Tags(&Tags { open: KEY, key, close: VALUE_END, ends: &[CALL_END], own_lines: false }),
-    call_end: None,
+    call_ends: &[],
     tokens: &[KEY, KEY_END, VALUE, VALUE_END],
 };
 

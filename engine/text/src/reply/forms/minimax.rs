@@ -29,7 +29,7 @@ pub(super) const FORM: Form = Form {
         ends: &[INVOKE_END, CALLS_END],
         own_lines: false,
     }),
-    call_end: Some(INVOKE_END),
+    call_ends: &[INVOKE_END],
     tokens: &[],
 };
 

@@ -14,7 +14,7 @@ pub(super) const FORM: Form = Form {
     unmarked: None,
     name,
     arguments: Arguments::Literals(&JSON),
-    call_end: None,
+    call_ends: &[],
     tokens: &[ARGS, CALL_ID],
 };
 

@@ -1,9 +1,12 @@
 //! The forms that tool calls take, a file for each.
 
+mod deepseek;
 mod dsml;
 mod gemma;
 mod glm;
+pub(super) mod harmony;
 pub(super) mod json;
+mod kimi;
 mod minimax;
 mod mistral;
 mod python;
@@ -11,7 +14,7 @@ mod xml;
 
 use serde_json::{Value, json};
 
-use super::form::{CALL, CALL_END, Form};
+use super::form::{CALL, CALL_END, Form, JSON_FENCE};
 
 /// How a model writes tool calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +40,14 @@ pub enum ToolFormat {
     Mistral,
     /// MiniMax-M2: `invoke` and `parameter` tags inside `<minimax:tool_call>`.
     MiniMax,
+    /// DeepSeek-V3.1: `<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>{...}<｜tool▁call▁end｜>`.
+    DeepSeek,
+    /// DeepSeek-V3 and R1: the same markers, around `function`, the name and a code block.
+    DeepSeekFenced,
+    /// Kimi K2: `<|tool_call_begin|>functions.NAME:0<|tool_call_argument_begin|>{...}<|tool_call_end|>`.
+    Kimi,
+    /// gpt-oss: `<|channel|>commentary to=functions.NAME<|message|>{...}`.
+    Harmony,
 }
 
 impl ToolFormat {
@@ -54,7 +65,15 @@ impl ToolFormat {
             Self::Glm => glm::FORM,
             Self::Mistral => mistral::FORM,
             Self::MiniMax => minimax::FORM,
+            Self::DeepSeek | Self::DeepSeekFenced => deepseek::FORM,
+            Self::Kimi => kimi::FORM,
+            Self::Harmony => harmony::FORM,
         }
+    }
+
+    /// Whether the form's templates leave it to the system message to list the tools.
+    pub(crate) fn is_unlisted(self) -> bool {
+        matches!(self, Self::DeepSeek | Self::DeepSeekFenced)
     }
 
     pub(crate) fn of_template(source: &str) -> Option<Self> {
@@ -62,6 +81,10 @@ impl ToolFormat {
         let list = |marker| (Self::List(marker), has(marker));
         let signs = [
             (Self::MiniMax, has(minimax::FORM.open)),
+            (Self::DeepSeekFenced, has(deepseek::FORM.open) && has(JSON_FENCE)),
+            (Self::DeepSeek, has(deepseek::FORM.open)),
+            (Self::Kimi, has(kimi::FORM.open)),
+            (Self::Harmony, has("<|channel|>commentary") && has("functions.")),
             (Self::Xml, has(CALL) && has(xml::FUNCTION) && has(xml::PARAMETER)),
             (Self::Glm, has(CALL) && has(glm::KEY)),
             (Self::Tagged, has(CALL)),
@@ -80,11 +103,16 @@ impl ToolFormat {
     /// Calls as the model would have written them, from their names, ids and arguments. `quote` is applied to all
     /// but the markers.
     pub(crate) fn write(self, calls: &[(&str, Option<&str>, Value)], quote: &dyn Fn(&str) -> String) -> String {
-        let Form { open, close, .. } = self.form();
+        // A call of Harmony's cannot stand inside a message.
+        let Form { open, close, .. } = if self == Self::Harmony { Self::Tagged } else { self }.form();
         let close = close.unwrap_or_default();
         let call = |(name, id, arguments): &(&str, Option<&str>, Value)| match self {
             Self::Python => quote(&python::write(name, arguments)),
             Self::Mistral => mistral::write(&quote(name), *id, &quote(&arguments.to_string())),
+            Self::DeepSeek | Self::DeepSeekFenced => {
+                deepseek::write(&quote(name), &quote(&arguments.to_string()), self == Self::DeepSeekFenced)
+            }
+            Self::Kimi => kimi::write(&quote(id.unwrap_or(name)), &quote(&arguments.to_string())),
             _ => quote(&format!("{{\"name\": {}, \"arguments\": {arguments}}}", json!(name))),
         };
         let calls: Vec<String> = calls.iter().map(call).collect();
@@ -92,6 +120,8 @@ impl ToolFormat {
             Self::Python => format!("{open}[{}]{close}", calls.join(", ")),
             Self::List(_) => format!("{open}[{}]", calls.join(", ")),
             Self::Mistral => calls.concat(),
+            Self::DeepSeek | Self::Kimi => [open, &calls.concat(), close].concat(),
+            Self::DeepSeekFenced => [open, &calls.join("\n"), close].concat(),
             Self::Bare => calls.join("\n"),
             _ => format!("{open}\n{}\n{close}", calls.join(&format!("\n{close}\n{open}\n"))),
         }

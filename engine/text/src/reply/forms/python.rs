@@ -13,7 +13,7 @@ pub(super) const FORM: Form = Form {
     unmarked: None,
     name,
     arguments: Arguments::Literals(&Literals { brackets: ["(", ")"], raw_quotes: &[], ends_string, is_json: false }),
-    call_end: None,
+    call_ends: &[],
     tokens: &[],
 };
 

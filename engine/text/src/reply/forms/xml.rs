@@ -21,7 +21,7 @@ pub(super) const FORM: Form = Form {
         ends: &[FUNCTION_END, CALL_END],
         own_lines: true,
     }),
-    call_end: Some(FUNCTION_END),
+    call_ends: &[FUNCTION_END],
     tokens: &[],
 };
 
