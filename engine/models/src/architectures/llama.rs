@@ -1,10 +1,11 @@
 //! `llama`, dense or with Mixtral's experts.
 
 use crate::Result;
+use crate::block::Block;
 use crate::builder::{Builder, Io};
-use crate::parts::attention::Attention;
-use crate::parts::feed_forward;
+use crate::parts::attention::{Attention, head_width};
 use crate::parts::residual::{Residual, Scheme};
+use crate::parts::{feed_forward, rope};
 use crate::passes::Passes;
 use crate::source::Source;
 use strata_ops::{Head, Pairing};
@@ -25,12 +26,18 @@ pub(super) fn build(b: &mut Builder, source: &Source) -> Result<Passes> {
 pub(super) fn build_scaled(b: &mut Builder, source: &Source, scales: Scales) -> Result<Passes> {
     let residual = Residual::embed(b, Scheme::Plain { ffn_norm: "ffn_norm", scale: scales.residual }, scales.embedding);
     residual.trunk(b, source, source.size("block_count")?, |b, block, residual| {
-        let mixer = |b: &mut Builder, io: Io| {
-            let plain = Attention::read(b, block, Pairing::Adjacent)?;
-            Attention { scale: scales.attention.unwrap_or(plain.scale), ..plain }.sublayer(b, block, io)
-        };
+        let mixer = |b: &mut Builder, io: Io| attention(b, block, scales.attention)?.sublayer(b, block, io);
         residual.block(b, block, mixer, |b, io| feed_forward::usual(b, block, io, false))
     })?;
     let head = b.head(source, Some("output_norm"), residual.stream)?;
     Ok(b.finish(Head { scale: scales.logits, ..head }))
+}
+
+fn attention(b: &Builder, block: Block, scale: Option<f32>) -> Result<Attention> {
+    let (source, head) = (block.source, head_width(b, block, "")?);
+    // YaRN's gain is a factor on the scores only where the whole head turns.
+    let turns_whole = 2 * rope::pairs(source, "rope.dimension_count", head)? == head;
+    let known = if turns_whole { &rope::ANY_SCALING[..] } else { &rope::LINEAR_SCALING };
+    let plain = Attention::new(block, head, rope::read(source, Pairing::Adjacent, head, known)?)?;
+    Ok(Attention { scale: scale.unwrap_or(plain.scale) * rope::gain(source)?.unwrap_or(1.0), ..plain })
 }

@@ -68,7 +68,7 @@ pub(crate) fn check_divisors(divisors: &Tensor) -> Result<()> {
 
 /// The model's usual positions: scaled in one of the `known` ways, and divided by `rope_freqs` if it has them.
 ///
-/// If YaRN is among those, the queries need [`with_gain`].
+/// If YaRN is among those, the scores need its [`gain`].
 pub(crate) fn read(source: &Source, pairing: Pairing, head: usize, known: &[&str]) -> Result<Rope> {
     let pairs = pairs(source, "rope.dimension_count", head)?;
     sections(source)?;
@@ -82,14 +82,16 @@ pub(crate) fn read(source: &Source, pairing: Pairing, head: usize, known: &[&str
     Ok(Rope { pairing, offset: 0, frequencies, positions: None })
 }
 
-/// A norm of queries that also applies YaRN's gain, if the model has one.
-///
-/// YaRN lengthens the values that turn, in queries and keys alike. Scores are the same if queries take both factors.
+/// YaRN lengthens the values that turn, in queries and keys alike. This is both factors in one, if the model has them.
+pub(crate) fn gain(source: &Source) -> Result<Option<f32>> {
+    let (kind, stretch) = scaling(source, &ANY_SCALING)?;
+    Ok((kind == "yarn" && stretch >= 1.0).then(|| (1.0 + 0.1 * stretch.ln()).powi(2) as f32))
+}
+
+/// A norm of queries that also applies the [`gain`].
 pub(crate) fn with_gain(source: &Source, rope: &Rope, norm: Norm) -> Result<Norm> {
-    let (("yarn", stretch @ 1.0..), Some(weight)) = (scaling(source, &ANY_SCALING)?, &norm.weight) else {
-        return Ok(norm);
-    };
-    let (gain, mut values) = ((1.0 + 0.1 * stretch.ln()).powi(2) as f32, weight.to_f32());
+    let (Some(gain), Some(weight)) = (gain(source)?, &norm.weight) else { return Ok(norm) };
+    let mut values = weight.to_f32();
     values.iter_mut().skip(rope.offset).take(2 * rope.frequencies.len()).for_each(|value| *value *= gain);
     Ok(Norm { weight: Some(Tensor::vector(&weight.name, &values)), ..norm })
 }
@@ -133,7 +135,7 @@ fn scaling<'a>(source: &Source<'a>, known: &[&str]) -> Result<(&'a str, f64)> {
         None => Ok((kind, factor.filter(|_| kind != "none").unwrap_or(1.0).into())),
         Some(scale) if known.contains(&"yarn") => Ok(("yarn", scale.into())),
         Some(_) => Err(Error::Refused(format!(
-            "--rope-scale cannot be used: the {} architecture has no YaRN here; the Qwen families and deepseek4 do",
+            "--rope-scale cannot be used: the {} architecture has no YaRN here; llama, granitemoe, deepseek4 and the Qwen families do",
             source.architecture
         ))),
     }

@@ -200,8 +200,8 @@ fn no_key_of_any_family_takes_an_impossible_value() {
             wrong.map(|value| (key.to_owned(), value))
         });
         let scaling = format!("{family}.rope.scaling.type");
-        let unknown =
-            Value::from(if family == "deepseek4" || family.starts_with("qwen") { "longrope" } else { "yarn" });
+        let has_yarn = ["deepseek4", "llama", "granitemoe"].contains(&family) || family.starts_with("qwen");
+        let unknown = Value::from(if has_yarn { "longrope" } else { "yarn" });
         for (key, value) in cases.chain([(scaling, unknown)]) {
             let what = format!("{key} = {value}");
             let header = headers_with(&model, |metadata, _| _ = metadata.set(&key, value));

@@ -63,22 +63,24 @@ fn spell_out_yarn(edit: &mut Edit, family: &str, factor: f64, context: f64) {
     edit.put("rope_freqs.weight", &[turned / 2], WeightType::F32, &divisors);
 
     let gain = (0.1 * factor.ln() + 1.0) as f32;
+    // Where heads have no norms, all of their values turn.
+    let (parts, count) =
+        if family.starts_with("qwen") { (["q_norm", "k_norm"], turned) } else { (["attn_q.", "attn_k."], usize::MAX) };
     let names = edit.tensors.iter().map(|(info, _)| info.name.clone());
-    let norms: Vec<_> = names.filter(|name| name.contains("q_norm") || name.contains("k_norm")).collect();
-    for name in norms {
-        edit.change(&name, WeightType::F32, |values| values[..turned].iter_mut().for_each(|value| *value *= gain));
+    for name in Vec::from_iter(names.filter(|name| parts.iter().any(|part| name.contains(part)))) {
+        edit.change(&name, WeightType::F32, |values| values.iter_mut().take(count).for_each(|value| *value *= gain));
     }
 }
 
 #[test]
-fn qwen_is_stretched_by_yarn() {
+fn qwen_and_llama_are_stretched_by_yarn() {
     let logits = |edit: &Edit| {
         let (file, mut all) = (edit.write(), Vec::new());
         let engine = open(&file.path, json!({ "kv": "f32" }));
         engine.logits(&prompt(1, 200), 190, 0, |_, logits| all.extend(logits)).unwrap();
         all
     };
-    for family in ["qwen35", "qwen35moe", "qwen4exp"] {
+    for family in ["qwen35", "qwen35moe", "qwen4exp", "llama", "granitemoe"] {
         let plain = Edit::of(&format!("synth:{family}-small:f32"));
         let (mut keyed, mut spelled) = (plain.clone(), plain.clone());
         let key = |key| format!("{family}.rope.scaling.{key}");
@@ -92,7 +94,7 @@ fn qwen_is_stretched_by_yarn() {
 
 #[test]
 fn rope_scale_does_what_the_keys_do() {
-    for family in ["qwen35moe", "qwen4exp", "deepseek4"] {
+    for family in ["qwen35moe", "qwen4exp", "deepseek4", "llama"] {
         let key = |key| format!("{family}.{key}");
         let mut short = Edit::of(&small(family));
         short.metadata.set(key("context_length"), 512u32).remove(&key("rope.scaling.original_context_length"));
@@ -104,7 +106,7 @@ fn rope_scale_does_what_the_keys_do() {
         assert_eq!(answer(&short.path, stretched), expected, "{family}");
         assert_ne!(answer(&short.path, json!({})), expected, "{family}");
     }
-    for family in ["llama", "granitemoe", "lfm2moe", "gemma4", "glm5-next", "glm4moe", "minimax-m2"] {
+    for family in ["lfm2moe", "gemma4", "glm5-next", "glm4moe", "minimax-m2"] {
         assert_says(&refusal(&small(family), json!({ "rope_scale": 2 })), &["--rope-scale", family]);
     }
 }
