@@ -32,7 +32,10 @@ impl Outcome {
 fn command(folder: &Path, arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_strata"));
     command.args(arguments.split_whitespace()).current_dir(folder).env_remove("RAM_GB").env_remove("STRATA_LOG");
-    command.env("STRATA_CACHE", std::env::temp_dir().join("strata-test-models")).env("CUDA_VISIBLE_DEVICES", "");
+    command
+        .env("STRATA_CACHE", std::env::temp_dir().join("strata-test-models"))
+        .env("CUDA_VISIBLE_DEVICES", "")
+        .env("VK_LOADER_DRIVERS_DISABLE", "*");
     command
 }
 

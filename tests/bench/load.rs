@@ -58,7 +58,15 @@ fn a_load_that_makes_no_sense_is_refused() {
 fn a_report_names_none_of_the_users_folders() {
     let bench = Bench::with(&format!("repeats = 1{TINY}[[arm]]\n[[arm]]\nmtp = 'missing.gguf'"));
     let mut command = bench.command("run m.toml");
-    assert!(command.env("CUDA_VISIBLE_DEVICES", "GPU-8932f937").output().unwrap().status.success());
+    assert!(
+        command
+            .env("CUDA_VISIBLE_DEVICES", "GPU-8932f937")
+            .env("VK_LOADER_DRIVERS_DISABLE", "*")
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
     let folder = bench.path("m.toml").parent().unwrap().file_name().unwrap().to_str().unwrap().to_owned();
     for text in ["report.json", "report.md", "results.csv"].map(|name| bench.read(&format!("out/m/{name}"))) {
         assert!(text.contains("missing.gguf") && !text.contains(&folder) && !text.contains("8932f937"), "{text}");

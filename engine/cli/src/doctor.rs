@@ -14,7 +14,7 @@ pub(crate) fn doctor() -> Result<()> {
 
 pub(crate) fn setup() -> Result<()> {
     match strata_cuda::setup(0).map_err(|why| anyhow!(why))? {
-        Outcome::NoGpu(why) => return Ok(print(format_args!("nothing to fetch, and models run on the CPU: {why}\n"))?),
+        Outcome::NoGpu(why) => print(format_args!("nothing to fetch, since only CUDA needs NVRTC: {why}\n"))?,
         Outcome::Found(path) => print(format_args!("NVRTC     is there already: {}\n", path.display()))?,
         Outcome::Fetched(path) => print(format_args!("NVRTC     was fetched: {}\n", path.display()))?,
     }

@@ -21,8 +21,7 @@ impl Card {
         {
             return Err(format!("the NVIDIA driver shows GPUs only up to cuda:{}", count - 1));
         }
-        let properties =
-            driver::properties(index).ok_or("no NVIDIA driver is installed (AMD and Intel GPUs are not used)")?;
+        let properties = driver::properties(index).ok_or("no NVIDIA driver is installed")?;
         let properties = properties.map_err(|error| format!("the NVIDIA driver finds no GPU: {error}"))?;
         let (name, own) = (&properties.name, properties.arch);
         if own < OLDEST_ARCH {

@@ -18,6 +18,30 @@ impl std::ops::Add<usize> for Address {
     }
 }
 
+/// Hands out ranges as a [`Bump`] does, from one allocation after another.
+pub struct Pieces<'a> {
+    /// Where each starts. Those that are lacking count as null.
+    bases: &'a [Address],
+    largest: usize,
+    pub sizes: Vec<usize>,
+}
+
+impl<'a> Pieces<'a> {
+    pub fn new(bases: &'a [Address], largest: usize) -> Self {
+        Self { bases, largest, sizes: vec![0] }
+    }
+
+    pub fn take(&mut self, bytes: usize) -> Address {
+        let bytes = bytes.next_multiple_of(256);
+        if self.sizes.last().is_some_and(|&used| used > 0 && used + bytes > self.largest) {
+            self.sizes.push(0);
+        }
+        let last = self.sizes.len() - 1;
+        self.sizes[last] += bytes;
+        self.bases.get(last).copied().unwrap_or_default() + (self.sizes[last] - bytes)
+    }
+}
+
 /// Hands out consecutive ranges, each aligned for any access.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Bump {

@@ -4,10 +4,12 @@
 //! whatever the other two leave.
 
 use crate::layout::Layout;
-use crate::memory::{Pinned, bytes_of, vram};
-use crate::{Address, Allocation, Device, Options, Queue};
+use crate::memory::{Pinned, bytes_of};
+use crate::space::Space;
+use crate::{Address, Device, Options, Queue};
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::sync::Arc;
 use strata_ops::kv::PAGE_CELLS;
 use strata_ops::{Error, Limits, Result};
 
@@ -18,7 +20,7 @@ pub const SLACK: usize = 512;
 const GROWTH: usize = 16;
 
 pub struct Arena {
-    memory: Allocation,
+    pub space: Arc<Space>,
     bytes: usize,
     page_bytes: usize,
     index_bytes: usize,
@@ -35,13 +37,25 @@ pub struct Arena {
 }
 
 impl Arena {
-    pub fn new(device: &dyn Device, layout: &Layout, limits: &Limits, options: &Options) -> Result<Self> {
+    /// `workspace` is that of the longest prompt.
+    pub fn new(
+        device: &dyn Device,
+        layout: &Layout,
+        limits: &Limits,
+        options: &Options,
+        workspace: usize,
+    ) -> Result<Self> {
+        let (bytes, page, vram_pages) =
+            (options.arena_bytes / 256 * 256, &layout.page, options.kv_vram_pages.min(limits.kv_pages));
+        // With a cut where the workspace starts beside all pages, no cut ever makes it start lower than that.
+        let kv = vram_pages * page.bytes + (limits.kv_pages - vram_pages) * page.index_bytes;
+        let cut = bytes.saturating_sub(kv + workspace) / 256 * 256;
         Ok(Self {
-            memory: vram(device, options.arena_bytes)?,
-            bytes: options.arena_bytes / 256 * 256,
+            space: Space::new(device, options.arena_bytes, page.bytes.max(layout.experts.largest()), cut)?.into(),
+            bytes,
             page_bytes: layout.page.bytes,
             index_bytes: layout.page.index_bytes,
-            vram_pages: options.kv_vram_pages.min(limits.kv_pages),
+            vram_pages,
             total_pages: limits.kv_pages,
             whole: options.kv_whole,
             spilled: Vec::new(),
@@ -49,11 +63,6 @@ impl Arena {
             owned: vec![Vec::new(); limits.sequences],
             reach: 0,
         })
-    }
-
-    /// The address of the first slot.
-    pub fn base(&self) -> Address {
-        self.memory.address
     }
 
     /// The bytes that are left for slots when a prompt has borrowed some. What it borrowed starts there.
@@ -74,13 +83,18 @@ impl Arena {
 
     fn room_beside(&self, pages: usize, borrowed: usize) -> Result<usize> {
         let (bytes, kv) = (self.bytes, self.kv_bytes(pages));
-        let short = || format!("an arena of {bytes} bytes cannot hold {kv} of KV and a workspace of {borrowed}");
-        Ok(bytes.checked_sub(kv + borrowed).ok_or_else(|| Error::OutOfMemory(short()))? / 256 * 256)
+        let short = || {
+            format!(
+                "an arena of {bytes} bytes cannot hold {kv} of KV and, in one allocation, a workspace of {borrowed}"
+            )
+        };
+        let room = bytes.checked_sub(kv).and_then(|end| self.space.fit_below(end / 256 * 256, borrowed));
+        room.ok_or_else(|| Error::OutOfMemory(short()))
     }
 
     /// The addresses from which the offsets of a page's indexes count, and those of its other caches.
     fn addresses(&self, page: usize) -> [Address; 2] {
-        let in_vram = self.base() + (self.bytes - self.kv_bytes(page + 1));
+        let in_vram = self.space.at(self.bytes - self.kv_bytes(page + 1));
         let Some(page) = page.checked_sub(self.vram_pages) else { return [in_vram; 2] };
         let rest = self.spilled[page / GROWTH].address() + page % GROWTH * (self.page_bytes - self.index_bytes);
         [in_vram, Address(rest.0 - self.index_bytes as u64)]

@@ -23,6 +23,12 @@ pub struct Gpu {
     pub bandwidth: f64,
     /// Its multiprocessors.
     pub cores: usize,
+    /// The f16 multiply-adds a second that each may be counted on for, in attention.
+    pub core_rate: f64,
+    /// The most VRAM that one allocation may have.
+    pub largest_allocation: usize,
+    /// Whether its VRAM is a part of RAM.
+    pub integrated: bool,
     /// The most shared memory that a block of threads may have.
     pub shared_bytes: usize,
     /// Whether a kernel may start before the last has ended.
@@ -44,6 +50,10 @@ impl Gpu {
             context_bytes: 312 << 20,
             bandwidth: 500e9,
             cores: 132,
+            // An eighth of what an H100's reaches.
+            core_rate: (1u64 << 37) as f64,
+            largest_allocation: usize::MAX,
+            integrated: false,
             shared_bytes: 99 << 10,
             overlaps_launches: false,
             defers_launches: false,
@@ -51,11 +61,9 @@ impl Gpu {
         }
     }
 
-    /// How long this many f16 multiply-adds may take. The rate is an eighth of what an H100's multiprocessor reaches
-    /// in attention.
+    /// How long this many f16 multiply-adds may take.
     pub(crate) fn time_to_multiply(&self, count: usize) -> Duration {
-        const FOR_A_CORE: f64 = (1u64 << 37) as f64;
-        Duration::from_secs_f64(count as f64 / (FOR_A_CORE * self.cores as f64))
+        Duration::from_secs_f64(count as f64 / (self.core_rate * self.cores as f64))
     }
 }
 
@@ -86,6 +94,11 @@ pub struct Allocation {
 pub trait Device: Send + Sync {
     /// What it has. Asking takes nothing on the GPU.
     fn gpu(&self) -> &Gpu;
+
+    /// Whether its products and experts have the bits of [`strata_ops::exact`]. If not, the CPU takes no share of them.
+    fn has_cpu_bits(&self) -> Result<bool> {
+        Ok(true)
+    }
 
     /// VRAM, which holds anything.
     fn allocate(&self, bytes: usize) -> Result<Allocation>;

@@ -4,7 +4,7 @@
 //!
 //! | Module | What |
 //! |---|---|
-//! | `layout`, `arena` | where each byte lies, and how KV pages, expert slots and a prompt share VRAM |
+//! | `layout`, `arena`, `space` | where each byte lies, and how KV pages, expert slots and a prompt share VRAM |
 //! | `fuse`, `lower` | which operations share a kernel, and the [launches](kernel::Launch) that they become |
 //! | `tiers`, `mailbox` | how the expert store's orders are carried out, and what of RAM is pinned |
 //! | `executor` | when launches are recorded, flushed and timed |
@@ -28,6 +28,7 @@ mod memory;
 mod options;
 mod parallel;
 mod self_test;
+mod space;
 mod tiers;
 mod upload;
 
@@ -35,6 +36,7 @@ pub use address::Address;
 pub use backend::{Loaded, load, open};
 pub use device::{Allocation, Device, Gpu, Handle, Queue, Queued};
 pub use footprint::{Footprint, footprint, saved_state_bytes};
+pub use kernel::KernelCache;
 pub use lower::launches;
 pub use options::{Options, StepForm};
 pub use parallel::in_parallel;

@@ -8,7 +8,8 @@ use crate::{Address, Device};
 use std::sync::Arc;
 use strata_ops::{BatchKind, Error, Result, exact};
 
-/// Builds a kernel, runs it from pinned RAM to VRAM, and compares its results with the CPU's.
+/// Builds a kernel, runs it from pinned RAM to VRAM, and compares its results with the CPU's: bit for bit, unless the
+/// device is known to round otherwise.
 pub fn self_test(device: &Arc<dyn Device>) -> Result<()> {
     const WIDTH: usize = 256;
     let (mut input, out) = (Pinned::new(&**device, 4 * WIDTH)?, vram(&**device, 4 * WIDTH)?);
@@ -20,9 +21,13 @@ pub fn self_test(device: &Arc<dyn Device>) -> Result<()> {
     executor.launch(&Launch::new(args, constants.with("THREADS", 256), [1; 3], 256), BatchKind::Decode, 0)?;
     let mut results = [[0; 4]; WIDTH];
     executor.queue.download(results.as_flattened_mut(), out.address)?;
+    let has_cpu_bits = device.has_cpu_bits()?;
+    if !has_cpu_bits {
+        tracing::warn!("{} does not round as the CPU does, so the CPU will compute no experts", device.gpu().name);
+    }
     for (value, result) in values.into_iter().zip(results.map(f32::from_le_bytes)) {
         let expected = exact::swiglu(value, 1.0);
-        if result != expected {
+        if result != expected && (has_cpu_bits || !(0.9999..1.0001).contains(&(result / expected))) {
             return Err(Error::Device(format!("a test kernel gave {result} for silu({value}), which is {expected}")));
         }
     }

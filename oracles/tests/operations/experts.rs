@@ -236,7 +236,7 @@ fn check(target: Target, shape: Shape, passes: &[Pass]) -> Outcome {
     let model = sketch.finish(&[stream], None);
 
     let (rows, standard) = (model.checked_run(target, passes, SAME_INT8)?, Target::fastest_cpu());
-    if standard != target {
+    if standard != target && target.has_cpu_bits()? {
         let expected = model.run(&mut *standard.open(&model.program, &Setup::default())?, passes)?;
         at(format!("against {standard}"), identical(&rows, &expected, shape.width))?;
     }
@@ -262,7 +262,8 @@ pub fn in_every_tier(target: Target, model: &Model, passes: &[Pass], expected: &
             (0, one_a_layer, 0.5),
         ],
     };
-    let forms: &[_] = if target.is_gpu() && decodes { &[Some(StepForm::Whole), Some(StepForm::Cut)] } else { &[None] };
+    let forms: &[_] =
+        if target.may_wait() && decodes { &[Some(StepForm::Whole), Some(StepForm::Cut)] } else { &[None] };
     let cases = tiers.iter().flat_map(|&tier| forms.iter().map(move |&form| (tier, form)));
     for ((vram_slots, ram_slots, cpu_share), step_form) in cases {
         let place = format!("{vram_slots} slots in VRAM, {ram_slots} in RAM, CPU share {cpu_share}, {step_form:?}");
@@ -279,6 +280,7 @@ pub fn in_every_tier(target: Target, model: &Model, passes: &[Pass], expected: &
 
         let counters = backend.counters();
         let misses = counters.lookups - counters.hits;
+        let cpu_share = if target.has_cpu_bits()? { cpu_share } else { 0.0 };
         let on_cpu = match target {
             _ if target.is_gpu() && (cpu_share == 0.0 || vram_slots == all) => counters.cpu_experts == 0,
             _ if target.is_gpu() && cpu_share == 1.0 && vram_slots == 0 => counters.cpu_experts == misses,

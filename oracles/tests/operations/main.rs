@@ -51,7 +51,8 @@ impl Suite<'_> {
             return;
         }
         let name = format!("{target}::{name}").to_lowercase();
-        let on_request = self.heavy && target != Target::Cuda;
+        // A software driver takes many seconds to build each kernel.
+        let on_request = (self.heavy || matches!(target, Target::Vulkan(_))) && !target.is_fast();
         if on_request && !target.is_foremost() {
             return;
         }

@@ -10,13 +10,20 @@ use strata_ops::experts::ExpertTable;
 use strata_ops::kv::{KvFormat, PAGE_CELLS, PageLayout};
 use strata_ops::{Backend, Limits, MAX_DECODE_ROWS, Program};
 use strata_test_device::{TestDevice, Traits};
+use strata_vulkan::Form;
 
 static CUDA: LazyLock<Result<Arc<dyn Device>, String>> = LazyLock::new(|| strata_cuda::open(0, KernelCache::On));
+
+/// The first Vulkan device, be it a software driver, in each form of its kernels.
+static VULKAN: LazyLock<[Result<Arc<dyn Device>, String>; 3]> = LazyLock::new(|| {
+    [Form::Plain, Form::Dots, Form::Matrices].map(|form| strata_vulkan::open(0, Some(form), KernelCache::On))
+});
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
     Cpu(Isa),
     Cuda,
+    Vulkan(Form),
     /// The GPU backend with no GPU.
     TestDevice,
 }
@@ -91,8 +98,11 @@ impl Default for Setup {
 impl Target {
     pub const PORTABLE: Self = Self::Cpu(Isa::Portable);
 
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 11] = [
         Self::Cuda,
+        Self::Vulkan(Form::Matrices),
+        Self::Vulkan(Form::Dots),
+        Self::Vulkan(Form::Plain),
         Self::TestDevice,
         Self::PORTABLE,
         Self::Cpu(Isa::Avx2),
@@ -113,6 +123,34 @@ impl Target {
 
     pub fn is_gpu(self) -> bool {
         !matches!(self, Self::Cpu(_))
+    }
+
+    /// A real GPU's device, or a software driver's.
+    fn device(self) -> Option<&'static Result<Arc<dyn Device>, String>> {
+        match self {
+            Self::Cuda => Some(&CUDA),
+            Self::Vulkan(form) => Some(&VULKAN[form as usize]),
+            Self::Cpu(_) | Self::TestDevice => None,
+        }
+    }
+
+    /// Whether it is a real GPU, for which no test is too heavy.
+    pub fn is_fast(self) -> bool {
+        static IS_REAL: LazyLock<bool> = LazyLock::new(|| {
+            strata_vulkan::cards()
+                .is_ok_and(|cards| cards.iter().any(|card| card.kind != strata_vulkan::Kind::Software))
+        });
+        self == Self::Cuda || (matches!(self, Self::Vulkan(_)) && *IS_REAL)
+    }
+
+    /// Whether a decode step can be whole while experts are missing.
+    pub fn may_wait(self) -> bool {
+        self.is_gpu() && !matches!(self, Self::Vulkan(_))
+    }
+
+    /// Whether its products and experts have the CPU's bits. A GPU whose have not takes all experts itself.
+    pub fn has_cpu_bits(self) -> Outcome<bool> {
+        self.device().map_or(Ok(true), |device| Ok(device.clone()?.has_cpu_bits()?))
     }
 
     /// Whether it has the kernels for a test.
@@ -138,8 +176,7 @@ impl Target {
     pub fn is_available(self) -> bool {
         match self {
             Self::Cpu(isa) => Isa::available().contains(&isa),
-            Self::Cuda => CUDA.is_ok(),
-            Self::TestDevice => true,
+            _ => self.device().is_none_or(Result::is_ok),
         }
     }
 
@@ -152,6 +189,7 @@ impl Target {
                 Ok(strata_cpu::open(program, limits, &options)?)
             }
             Self::Cuda => Ok(setup.open_on(CUDA.clone()?, program)?),
+            Self::Vulkan(form) => Ok(setup.open_on(VULKAN[form as usize].clone()?, program)?),
             Self::TestDevice => Ok(setup.open_on(TestDevice::new(Traits::PLAIN), program)?),
         }
     }
@@ -162,6 +200,7 @@ impl fmt::Display for Target {
         match self {
             Self::Cpu(isa) => isa.fmt(f),
             Self::Cuda => f.write_str("cuda"),
+            Self::Vulkan(form) => write!(f, "vulkan-{form}"),
             Self::TestDevice => f.write_str("test-device"),
         }
     }

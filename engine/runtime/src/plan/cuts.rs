@@ -91,6 +91,10 @@ impl Planner<'_> {
     fn gpu(&mut self, device: Device, budget: Option<usize>) -> Result<Gpu> {
         let found = self.machine.gpus.iter().find(|(name, _)| name.is(device)).map(|(_, gpu)| gpu.clone());
         match (found.unwrap_or_else(|| Err("there is no such GPU".into())), budget) {
+            // Its driver offers RAM whether or not that is free, and the rest of the process needs some too.
+            (Ok(gpu), _) if gpu.integrated => {
+                Ok(Gpu { free_bytes: gpu.free_bytes.min(self.machine.available / 4 * 3), ..gpu })
+            }
             (Ok(gpu), _) => Ok(gpu),
             (Err(why), Some(budget)) => {
                 self.warnings.push(format!("this plan assumes a GPU of {budget} MiB, and cannot run here: {why}"));

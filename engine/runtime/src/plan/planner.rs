@@ -149,7 +149,8 @@ impl<'a> Planner<'a> {
             let row = &mut seats[encoder.stage].encoder;
             (row.vram_bytes, row.ram_bytes) = (encoder.vram_bytes, encoder.ram_bytes);
         }
-        let (parts, budget) = (self.cut(&seats)?, self.ram_budget()?);
+        let integrated = seats.iter().filter(|seat| seat.gpu.as_ref().is_some_and(|gpu| gpu.integrated));
+        let (parts, budget) = (self.cut(&seats)?, self.ram_budget(integrated.map(|seat| seat.vram).sum())?);
         let has_gpu = seats.iter().any(|seat| seat.gpu.is_some());
         let mut placement = if has_gpu { self.on_gpus(&parts, budget)? } else { self.on_cpu(&parts, budget)? };
         let (shared, park_bytes) = self.share_ram(&parts, &mut placement, budget)?;

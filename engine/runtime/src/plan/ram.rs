@@ -35,13 +35,16 @@ impl Part {
 }
 
 impl Planner<'_> {
-    pub(super) fn ram_budget(&mut self) -> Result<Budget> {
+    /// `as_vram` is what an integrated GPU may take of RAM.
+    pub(super) fn ram_budget(&mut self, as_vram: usize) -> Result<Budget> {
         let (ceiling, limit) = match self.machine.room {
             Some(room) if room < self.machine.available => {
                 (room, format!("that {} leaves", strata_system::MEMORY_LIMIT))
             }
             _ => (self.machine.available, "available".into()),
         };
+        let limit = if as_vram > 0 { format!("{limit} beside the GPU's share") } else { limit };
+        let ceiling = ceiling.saturating_sub(as_vram);
         let given = match (self.options.ram_gb, self.machine.ram_gb.as_deref().map(str::trim)) {
             (Some(gb), _) => Some((format!("--ram-gb {gb}"), Some(gb))),
             (None, Some(text)) if !text.is_empty() => Some((format!("RAM_GB={text}"), text.parse().ok())),

@@ -251,3 +251,12 @@ fn what_one_card_cannot_hold_is_spread_or_refused_with_what_fits() {
     let advice = format!("--layers {},{}", spread.stages[0].blocks, spread.stages[1].blocks);
     assert!(text.contains("cuda:0 (an assumed GPU, blocks 1 to 39) needs") && text.ends_with(&advice), "{text}");
 }
+
+#[test]
+fn an_integrated_gpu_and_the_process_together_stay_within_ram() {
+    let mut shared = machine(None, 24);
+    shared.gpus = vec![(Device::Vulkan, Ok(Gpu { integrated: true, ..Gpu::assumed(32 * GIB) }))];
+    let plan = plan(&shared, json!({ "device": "vulkan" })).unwrap();
+    let taken: usize = plan.memory.iter().map(|part| part.vram_bytes + part.ram_bytes).sum();
+    assert!(plan.vram_expert_slots > 0 && taken <= 24 * GIB, "{plan}");
+}

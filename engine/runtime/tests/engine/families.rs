@@ -265,7 +265,7 @@ fn no_placement_on_a_gpu_changes_a_bit_in_any_family() {
     let mut differing = Vec::new();
     for name in FAMILIES {
         let run = |mut changes: Value| {
-            (changes["device"], changes["kv"], changes["threads"]) = (json!("cuda"), json!("q8_0"), json!(3));
+            (changes["device"], changes["kv"], changes["threads"]) = (json!(gpu()), json!("q8_0"), json!(3));
             catch_unwind(|| fresh(&open(&small(name), changes), &prompt(1, 370), 24)).ok()
         };
         let expected = run(json!({}));

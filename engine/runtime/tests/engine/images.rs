@@ -266,7 +266,7 @@ fn an_encoder_is_planned_or_refused_by_name() {
 
     let real = |model: &str, mmproj: Option<&str>| {
         let table = json!({
-            "model": model, "mmproj": mmproj, "device": "cuda", "vram_budget_mib": 15360, "max_context": 8192,
+            "model": model, "mmproj": mmproj, "device": gpu(), "vram_budget_mib": 15360, "max_context": 8192,
         });
         Plan::new(&serde_json::from_value(table).unwrap())
     };

@@ -106,7 +106,7 @@ fn the_expert_cache_and_the_cpu_share_change_no_bit() {
     for ty in [WeightType::Q4_K, WeightType::Q2_0] {
         let model = with_experts(ty).write();
         let run = |mut changes: serde_json::Value| {
-            changes["device"] = json!("cuda");
+            changes["device"] = json!(gpu());
             changes["threads"] = json!(3);
             let engine = open(&model.path, changes);
             ([1, 2].map(|seed| fresh(&engine, &prompt(seed, 150), 24)), engine.stats().experts)
@@ -131,7 +131,7 @@ fn the_expert_cache_and_the_cpu_share_change_no_bit() {
 #[ignore = "needs a GPU"]
 fn kv_in_ram_and_spans_change_no_bit() {
     let run = |mut changes: serde_json::Value| {
-        changes["device"] = json!("cuda");
+        changes["device"] = json!(gpu());
         changes["kv"] = json!("q8_0");
         fresh(&open(MOE, changes), &prompt(1, 630), 24)
     };

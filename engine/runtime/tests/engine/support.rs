@@ -24,6 +24,11 @@ pub fn resolve(model: &str) -> String {
     hub.resolve(model).unwrap().to_str().unwrap().into()
 }
 
+/// The device of the tests that need a GPU.
+pub fn gpu() -> String {
+    std::env::var("STRATA_TEST_DEVICE").unwrap_or("cuda".into())
+}
+
 /// Small options with no drafts, and then `changes`.
 pub fn options(model: &str, changes: Value) -> Options {
     let device = std::env::var("STRATA_TEST_DEVICE").unwrap_or("cpu".into());

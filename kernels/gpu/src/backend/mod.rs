@@ -17,7 +17,7 @@ use crate::layout::{Frame, Layout};
 use crate::memory::{Pinned, vram};
 use crate::tiers::Tiers;
 use crate::upload::upload_weights;
-use crate::{Allocation, Device, Options, StepForm, lower};
+use crate::{Address, Allocation, Device, Options, StepForm, lower};
 use std::ops::Range;
 use std::sync::Arc;
 use strata_cpu::{Cores, ExpertRunner};
@@ -73,7 +73,7 @@ struct GpuBackend {
     executor: Executor,
     tiers: Tiers,
     arena: Arena,
-    fixed: Allocation,
+    fixed: Vec<Allocation>,
     host: Pinned,
     outbox: Option<outbox::Outbox>,
     runner: ExpertRunner,
@@ -122,11 +122,14 @@ pub fn load(
     options: &Options,
 ) -> Result<Loaded> {
     program.validate()?;
-    let (sizes, gpu) = (Layout::unplaced(program, limits), device.gpu());
-    let (fixed, host) = (vram(&**device, sizes.bytes)?, Pinned::new(&**device, sizes.host.bytes)?);
-    let layout = Layout::new(program, limits, fixed.address, host.address());
-    let arena = Arena::new(&**device, &layout, limits, options)?;
-    let least_room = arena.least_room(Frame::prompt_bytes(program, limits, limits.span))?;
+    let (gpu, workspace) = (device.gpu(), Frame::prompt_bytes(program, limits, limits.span));
+    let sizes = Layout::new(program, limits, gpu.largest_allocation, &[], Address::NULL);
+    let fixed = sizes.pieces.iter().map(|&bytes| vram(&**device, bytes)).collect::<Result<Vec<_>>>()?;
+    let (bases, host): (Vec<_>, _) =
+        (fixed.iter().map(|piece| piece.address).collect(), Pinned::new(&**device, sizes.host.bytes)?);
+    let layout = Layout::new(program, limits, gpu.largest_allocation, &bases, host.address());
+    let arena = Arena::new(&**device, &layout, limits, options, workspace)?;
+    let least_room = arena.least_room(workspace)?;
     let lacking = layout.experts.total() - layout.experts.slots_in(least_room).min(options.vram_slots);
     let tiered = lacking > 0;
     let form = match options.step_form {
@@ -144,13 +147,13 @@ pub fn load(
 
     let mut executor = Executor::new(device)?;
     executor.load(&lower::launches(program, limits, gpu, tiered, false))?;
-    executor.queue.clear(fixed.address + layout.weight_bytes, layout.bytes - layout.weight_bytes)?;
+    executor.queue.clear(layout.sequences.start, layout.bytes - layout.weight_bytes)?;
     upload_weights(&**device, program, &layout.weights, options.threads, &*executor.queue)?;
     executor.finish()?;
     let mut backend = GpuBackend {
         steps: steps::Steps::new(form),
         executor,
-        tiers: Tiers::load(&**device, &layout, limits, options, arena.base(), arena.room(0)?, tiered)?,
+        tiers: Tiers::load(&**device, &layout, limits, options, arena.space.clone(), arena.room(0)?, tiered)?,
         arena,
         fixed,
         host,
@@ -345,7 +348,8 @@ impl Backend for GpuBackend {
         // The range must be well beyond any L2 cache. A small model has none so large, and leaves room for one.
         const BYTES: usize = 512 << 20;
         self.finish()?;
-        let own = [(self.fixed.address, self.setup.layout.bytes), (self.arena.base(), self.arena.room(0)?)];
+        let own =
+            [(self.fixed[0].address, self.setup.layout.pieces[0]), self.arena.space.longest_below(self.arena.room(0)?)];
         match own.into_iter().find(|&(_, bytes)| bytes >= BYTES) {
             Some((address, bytes)) => self.executor.read_rate(address, bytes.min(4 * BYTES)),
             None => self.executor.read_rate(vram(&*self.setup.device, BYTES)?.address, BYTES),

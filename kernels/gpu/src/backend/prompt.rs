@@ -6,7 +6,7 @@ use crate::kernel::args;
 use crate::layout::Frame;
 use crate::lower::{Chunk, Step};
 use crate::tiers::Staging;
-use strata_ops::{Batch, BatchKind, Result, Segment, StageId, Tap};
+use strata_ops::{Batch, BatchKind, Error, Result, Segment, StageId, Tap};
 
 impl GpuBackend {
     /// Takes the batch through one layer at a time, so that a layer's missing experts cross PCIe once.
@@ -22,13 +22,15 @@ impl GpuBackend {
         let (stage, whole) = (&program[stage], batch.segments[0]);
         let workspace = Frame::prompt_bytes(program, limits, whole.rows);
         let mut staging = tiered.then(|| Staging::new(&layout.experts, stage, limits, whole.rows));
-        let room = self.arena.room(workspace + staging.as_ref().map_or(0, Staging::bytes))?;
+        let (start, staged) = (self.arena.room(workspace)?, staging.as_ref().map_or(0, Staging::bytes));
+        let short = || Error::OutOfMemory(format!("the arena lacks {staged} bytes for a prompt's missing experts"));
+        let room = start.checked_sub(staged.next_multiple_of(256)).ok_or_else(short)?;
         self.tiers.fit(room, &*self.executor.queue)?;
-        let mut borrowed = Bump::at(self.arena.base() + room);
-        let frame = Frame::take(&mut borrowed, program, limits, BatchKind::Prompt, whole.rows);
+        let frame =
+            Frame::take(&mut Bump::at(self.arena.space.at(start)), program, limits, BatchKind::Prompt, whole.rows);
         match &mut staging {
             Some(staging) => {
-                staging.address = borrowed.take(0);
+                staging.offset = room;
                 self.tiers.begin_prompt(staging, layout)?;
             }
             None => self.tiers.publish(&*self.executor.queue)?,

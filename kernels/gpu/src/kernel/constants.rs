@@ -66,7 +66,8 @@ impl Constants {
         }
     }
 
-    pub(crate) fn get(&self, name: &str) -> Option<&Constant> {
+    /// That of a name.
+    pub fn get(&self, name: &str) -> Option<&Constant> {
         self.iter().find_map(|(own, value)| (own == name).then_some(value))
     }
 

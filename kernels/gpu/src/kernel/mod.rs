@@ -4,10 +4,12 @@
 //! checks against the kernel's own when it builds it.
 
 pub mod args;
+mod cache;
 mod constants;
 mod packing;
 
 pub use args::{Args, Source};
+pub use cache::KernelCache;
 pub use constants::{Constant, Constants};
 pub use packing::{Kind, Member};
 

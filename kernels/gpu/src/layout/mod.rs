@@ -8,7 +8,7 @@ mod sequences;
 mod view;
 mod weights;
 
-use crate::address::{Address, Bump};
+use crate::address::{Address, Bump, Pieces};
 use crate::mailbox::Resolved;
 use strata_ops::experts::ExpertTable;
 use strata_ops::kv::{PAGE_CELLS, PageLayout};
@@ -52,21 +52,35 @@ pub struct Layout {
     /// A [`Resolved`].
     pub resolved: Address,
     pub host: HostLayout,
+    /// The size of each allocation of VRAM. The weights come first, and all else lies in one.
+    pub pieces: Vec<usize>,
     pub weight_bytes: usize,
     pub bytes: usize,
 }
 
 impl Layout {
-    /// Lays a program out from a base in VRAM and one in pinned RAM. The sizes do not depend on them.
-    pub fn new(program: &Program, limits: &Limits, device: Address, host: Address) -> Self {
+    /// Lays a program out in allocations of VRAM, which have at most `largest` bytes, and in one of pinned RAM. The
+    /// sizes do not depend on where those start.
+    pub fn new(program: &Program, limits: &Limits, largest: usize, device: &[Address], host: Address) -> Self {
+        let mut pieces = Pieces::new(device, largest);
+        let weights = Weights::take(&mut pieces, program);
+        let sizes = Self::beside(weights, program, limits, Address::NULL, host);
+        let (weight_bytes, start) = (pieces.sizes.iter().sum(), pieces.take(sizes.bytes));
+        let layout = Self::beside(sizes.weights, program, limits, start, host);
+        Self { pieces: pieces.sizes, weight_bytes, bytes: weight_bytes + layout.bytes, ..layout }
+    }
+
+    /// All but the weights, which it does not count.
+    fn beside(weights: Weights, program: &Program, limits: &Limits, device: Address, host: Address) -> Self {
         let (experts, rows) = (ExpertTable::new(program), limits.decode_rows);
         let pages_per_slot = limits.context.div_ceil(PAGE_CELLS);
         let widest = |width: fn(&Matrix) -> usize| program.heads().map(|head| width(&head.matrix)).max().unwrap_or(0);
         let (page, table_bytes) = (PageLayout::new(program, limits.kv), 8 * limits.sequences * pages_per_slot);
         let mut bump = Bump::at(device);
         Self {
-            weights: Weights::take(&mut bump, program),
-            weight_bytes: bump.used,
+            weights,
+            pieces: Vec::new(),
+            weight_bytes: 0,
             sequences: Sequences::take(&mut bump, program, limits),
             decode: Frame::take(&mut bump, program, limits, BatchKind::Decode, rows),
             normed: View::quantized(&mut bump, rows, widest(|matrix| matrix.tensor.columns())),
@@ -88,6 +102,6 @@ impl Layout {
 
     /// The layout at address 0, for its sizes.
     pub fn unplaced(program: &Program, limits: &Limits) -> Self {
-        Self::new(program, limits, Address::NULL, Address::NULL)
+        Self::new(program, limits, usize::MAX, &[], Address::NULL)
     }
 }

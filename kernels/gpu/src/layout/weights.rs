@@ -1,6 +1,6 @@
 //! Where the weights lie that are always in VRAM.
 
-use crate::address::{Address, Bump};
+use crate::address::{Address, Pieces};
 use std::collections::HashMap;
 use std::ops::Range;
 use strata_gguf::Tensor;
@@ -15,17 +15,17 @@ pub struct Weights {
 }
 
 impl Weights {
-    pub(super) fn take(bump: &mut Bump, program: &Program) -> Self {
+    pub(super) fn take(pieces: &mut Pieces, program: &Program) -> Self {
         let matrices =
-            program.matrices().iter().map(|matrix| (matrix.key(), bump.take(matrix.tiled_bytes()))).collect();
-        let vector = |tensor: &&Tensor| (tensor.name.clone(), bump.take(4 * tensor.columns() * tensor.rows()));
+            program.matrices().iter().map(|matrix| (matrix.key(), pieces.take(matrix.tiled_bytes()))).collect();
+        let vector = |tensor: &&Tensor| (tensor.name.clone(), pieces.take(4 * tensor.columns() * tensor.rows()));
         let vectors = program.vectors().iter().map(vector).collect();
         let mut ropes: Vec<(Vec<u64>, Address)> = Vec::new();
         for op in program.ops() {
             if let Some(turns) = op.rope().map(turns)
                 && ropes.iter().all(|(known, _)| *known != turns)
             {
-                let address = bump.take(8 * turns.len());
+                let address = pieces.take(8 * turns.len());
                 ropes.push((turns, address));
             }
         }

@@ -7,6 +7,7 @@ mod share;
 
 use crate::layout::Layout;
 use crate::memory::Pinned;
+use crate::space::Space;
 use crate::upload::upload;
 use crate::{Address, Device, Handle, Options, Queue};
 use pinning::Pinning;
@@ -34,8 +35,8 @@ pub struct Tiers {
     pinning: Option<Pinning>,
     store: Store,
     table: ExpertTable,
-    /// The address of the first slot, their number, and the most there may be.
-    base: Address,
+    /// Where the slots lie, their number, and the most there may be.
+    arena: Arc<Space>,
     slots: usize,
     most_slots: usize,
     /// What the device's expert-to-slot table holds, or will once `stale` is cleared.
@@ -59,13 +60,13 @@ pub struct Tiers {
 }
 
 impl Tiers {
-    /// Fills the RAM tier, and the slots in `room` bytes from `base`. Unless `tiered`, they hold every expert for good.
+    /// Fills the RAM tier, and the slots in `room` bytes of the arena. Unless `tiered`, they hold every expert for good.
     pub fn load(
         device: &dyn Device,
         layout: &Layout,
         limits: &Limits,
         options: &Options,
-        base: Address,
+        arena: Arc<Space>,
         room: usize,
         tiered: bool,
     ) -> Result<Self> {
@@ -78,12 +79,19 @@ impl Tiers {
             threads: options.threads.min(crate::upload::MAX_THREADS),
             profile: options.expert_profile.clone(),
         };
-        let split = |share: Option<f32>| share.map_or_else(Split::measured, |share| Split::fixed(share.into()));
+        let shares = !tiered || device.has_cpu_bits()?;
+        if !shares {
+            tracing::warn!("the CPU computes no experts, since {} does not round as it does", device.gpu().name);
+        }
+        let split = |share: Option<f32>| match shares {
+            true => share.map_or_else(Split::measured, |share| Split::fixed(share.into())),
+            false => Split::fixed(0.0),
+        };
         let mut tiers = Self {
             side: device.queue()?.into(),
             pinning: None,
             store: Store::open(&table, &store_options)?,
-            base,
+            arena,
             slots,
             most_slots: options.vram_slots,
             mirror: Pinned::new(device, 8 * table.total())?,
@@ -127,7 +135,7 @@ impl Tiers {
         let (bytes, ring) = (self.table.largest(), self.pinning().ring());
         let copy = || {
             let start = Instant::now();
-            self.side.copy(ring, self.base, bytes)?;
+            self.side.copy(ring, self.slot(0), bytes)?;
             self.side.finish().map(|()| start.elapsed())
         };
         let time = copy().and_then(|_| copy())?;
@@ -154,7 +162,7 @@ impl Tiers {
     }
 
     fn slot(&self, slot: usize) -> Address {
-        self.base + self.table.bytes_of(slot)
+        self.arena.at(self.table.bytes_of(slot))
     }
 
     fn bytes(&self, id: ExpertId) -> usize {

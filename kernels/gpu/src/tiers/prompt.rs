@@ -26,7 +26,8 @@ pub struct Staging {
     done: usize,
     half_bytes: usize,
     wave: usize,
-    pub address: Address,
+    /// Its place in the arena.
+    pub offset: usize,
 }
 
 impl Staging {
@@ -37,7 +38,7 @@ impl Staging {
         let ahead = if long && layers.iter().all(|layers| layers.len() <= 1) { layers.concat() } else { Vec::new() };
         let experts = if ahead.is_empty() { table.per_layer.min(rows * table.used) } else { table.per_layer };
         let wave = (ring_slots(table, limits) / 2).max(1);
-        Self { ahead, done: 0, half_bytes: experts * table.largest(), wave, address: Address::NULL }
+        Self { ahead, done: 0, half_bytes: experts * table.largest(), wave, offset: 0 }
     }
 
     pub fn bytes(&self) -> usize {
@@ -87,7 +88,7 @@ impl Tiers {
         let missing = (0..counts.len()).filter(|&index| counts[index] > 0 && table[index] == Address::NULL);
         let missing: Vec<_> = missing.map(|index| ExpertId { layer, index }).collect();
         for (place, id) in missing.iter().enumerate() {
-            table[id.index] = staging.address + half * staging.half_bytes + place * self.bytes(first);
+            table[id.index] = self.arena.at(staging.offset + half * staging.half_bytes + place * self.bytes(first));
         }
         // A slot of the ring is free again only when its copy is over, so those that pass through it go in waves.
         let through_ring = missing.iter().any(|&id| self.store.host_offset(id).is_none());

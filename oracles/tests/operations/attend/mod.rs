@@ -144,7 +144,7 @@ impl<'a> Trial<'a> {
         // The error of a sum grows with the root of its length.
         let sums = times(3.0 * (context as f64 / 4096.0).sqrt().max(1.0), SINGLE);
         let mut bound = match target {
-            Target::Cuda | Target::TestDevice => times(2.0, HALF),
+            Target::Cuda | Target::Vulkan(_) | Target::TestDevice => times(2.0, HALF),
             Target::Cpu(_) if kv == KvFormat::Q8_0 => Bound { worst: SAME_INT8.worst, ..sums },
             Target::Cpu(_) => sums,
         };
