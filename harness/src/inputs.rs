@@ -8,8 +8,15 @@ use anyhow::Result;
 use std::collections::{BTreeMap, BTreeSet};
 
 /// The variables that change what the engine computes, or how.
-const VARIABLES: [&str; 5] =
-    ["CUDA_VISIBLE_DEVICES", "RAM_GB", "STRATA_CPU_ISA", "STRATA_CUDA_ARCH", "STRATA_NO_PINNING"];
+const VARIABLES: [&str; 7] = [
+    "CUDA_VISIBLE_DEVICES",
+    "RAM_GB",
+    "STRATA_CPU_ISA",
+    "STRATA_CUDA_ARCH",
+    "STRATA_NO_PINNING",
+    "STRATA_VULKAN_FORM",
+    "STRATA_VULKAN_LEAST",
+];
 
 /// Those of them that the children inherit.
 pub fn environment() -> BTreeMap<String, String> {

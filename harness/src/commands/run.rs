@@ -136,10 +136,11 @@ fn check_gpu(experiment: &Experiment, arms: &[String], machine: &Machine) -> Res
     if arms.peek().is_none_or(|first| is_path("model", &first.model)) {
         return Ok(());
     }
-    let names_cuda = |device: &serde_json::Value| device.as_str().is_some_and(|names| names.contains("cuda"));
-    if machine.gpus.is_empty() && arms.all(|arm| arm.engine.get("device").is_some_and(names_cuda)) {
+    let driver = |names: &str| ["cuda", "vulkan"].into_iter().find(|driver| names.contains(driver));
+    let drivers: Option<Vec<_>> = arms.map(|arm| driver(arm.engine.get("device")?.as_str()?)).collect();
+    if let Some(drivers) = drivers.filter(|_| machine.gpus.is_empty()) {
         // NVML may be missing where CUDA works, so the engine has the last word. A preset's plan fetches nothing.
-        let options: Options = serde_json::from_value(json!({ "model": "synth:llama-small", "device": "cuda" }))?;
+        let options: Options = serde_json::from_value(json!({ "model": "synth:llama-small", "device": drivers[0] }))?;
         if let Err(error) = Plan::new(&options) {
             refuse!("{} runs on a GPU, and cannot start: {error}", experiment.name);
         }

@@ -26,12 +26,22 @@ impl Machine {
         let gpu = |device: nvml_wrapper::Device| {
             Some(format!("{} ({} MiB)", device.name().ok()?, device.memory_info().ok()?.total >> 20))
         };
+        let (mut gpus, mut driver): (Vec<_>, _) = (
+            monitor::gpus().filter_map(gpu).collect(),
+            monitor::nvml().and_then(|nvml| nvml.sys_driver_version().ok()),
+        );
+        if gpus.is_empty() {
+            let cards = strata_vulkan::cards().unwrap_or_default();
+            let real = || cards.iter().filter(|card| card.kind != strata_vulkan::Kind::Software);
+            gpus = real().map(|card| format!("{} ({} MiB)", card.name, card.total_bytes >> 20)).collect();
+            driver = real().next().map(|card| card.driver.clone());
+        }
         Self {
             cpu: system.iter().flat_map(System::cpus).next().map_or("unknown CPU", |cpu| cpu.brand().trim()).to_owned(),
             cores: std::thread::available_parallelism().map_or(1, usize::from),
             ram_gib: system.as_ref().map_or(0, System::total_memory).div_ceil(1 << 30),
-            gpus: monitor::gpus().filter_map(gpu).collect(),
-            driver: monitor::nvml().and_then(|nvml| nvml.sys_driver_version().ok()),
+            gpus,
+            driver,
             os: System::long_os_version().unwrap_or_else(|_| std::env::consts::OS.to_owned()),
             load_average: System::load_average().ok().map(|load| load.one),
         }

@@ -1,7 +1,9 @@
 //! The machine: its files, processes, memory and GPU.
 
+mod drm;
 pub mod files;
 pub mod hash;
+
 pub mod machine;
 pub mod monitor;
 pub mod privacy;

@@ -24,7 +24,7 @@ pub fn gpus() -> impl Iterator<Item = Device<'static>> {
     nvml().into_iter().flat_map(all)
 }
 
-/// Bytes on each card, where NVML shows them.
+/// Bytes on each card, where NVML shows them, and after those on the other cards that a process has open.
 pub type ByCard = Vec<Option<u64>>;
 
 /// The bytes in use on each card.
@@ -34,14 +34,16 @@ pub fn vram_in_use() -> ByCard {
 
 fn vram_of(pid: u32) -> ByCard {
     let on = |gpu: Device| {
-        let own = gpu.running_compute_processes().ok()?.into_iter().filter(|process| process.pid == pid);
+        // A process that uses Vulkan may be in either list, or in both.
+        let all = [gpu.running_compute_processes(), gpu.running_graphics_processes()].into_iter().flatten().flatten();
+        let own = all.filter(|process| process.pid == pid);
         let used = own.filter_map(|process| match process.used_gpu_memory {
             UsedGpuMemory::Used(bytes) => Some(bytes),
             UsedGpuMemory::Unavailable => None,
         });
-        used.reduce(|a, b| a + b)
+        used.max()
     };
-    gpus().map(on).collect()
+    gpus().map(on).chain(super::drm::vram_of(pid).into_iter().map(Some)).collect()
 }
 
 /// What a process takes of each card. A container or a virtual machine hides whose memory it is, and the rise of the
