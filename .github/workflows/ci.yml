@@ -21,6 +21,7 @@ jobs:
         with:
           persist-credentials: false
       - run: rustup toolchain install stable --profile minimal --component rustfmt,clippy && rustup default stable
+      - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
 
   windows:
