@@ -203,7 +203,7 @@ impl Card {
     pub(crate) fn abilities(&self, instance: &Instance, form: Option<Form>) -> Result<Abilities, String> {
         self.check(instance)?;
         let (name, limits) = (&self.name, self.limits(instance));
-        let floats = self.properties::<vk::PhysicalDeviceVulkan12Properties>(instance);
+        let older = self.properties::<vk::PhysicalDeviceVulkan12Properties>(instance);
         let newer = self.properties::<vk::PhysicalDeviceVulkan13Properties>(instance);
         // Where there is a choice, 16 leaves a thread on an Intel card twice the registers, and 32 suits the others.
         let wanted = if newer.min_subgroup_size <= 16 { 16 } else { 32 };
@@ -226,6 +226,17 @@ impl Card {
         let byte_matrices = matrices(vk::ComponentTypeKHR::SINT8, vk::ComponentTypeKHR::SINT32);
         let half_matrices = matrices(vk::ComponentTypeKHR::FLOAT16, vk::ComponentTypeKHR::FLOAT32);
         let has_matrices = byte_matrices.or(half_matrices).is_some();
+        // As llama.cpp found, AMD's own drivers list matrices before RDNA 3 too, which has no units for them, and Intel's
+        // are slow before Xe2. Those generations brought dot products of mixed signs, and wider subgroups.
+        let matrices_are_slow = match older.driver_id {
+            vk::DriverId::AMD_PROPRIETARY | vk::DriverId::AMD_OPEN_SOURCE => {
+                newer.integer_dot_product4x8_bit_packed_mixed_signedness_accelerated == 0
+            }
+            vk::DriverId::INTEL_PROPRIETARY_WINDOWS | vk::DriverId::INTEL_OPEN_SOURCE_MESA => {
+                newer.min_subgroup_size < 16
+            }
+            _ => false,
+        };
         // Every driver takes the instruction for dot products. Where it is not accelerated, f32 is the faster.
         let form = match form {
             Some(Form::Matrices) if !has_matrices => {
@@ -233,7 +244,7 @@ impl Card {
             }
             Some(form) => form,
             None if newer.integer_dot_product4x8_bit_packed_signed_accelerated == 0 => Form::Plain,
-            None if has_matrices => Form::Matrices,
+            None if has_matrices && !matrices_are_slow => Form::Matrices,
             None => Form::Dots,
         };
         Ok(Abilities {
@@ -245,9 +256,9 @@ impl Card {
             dots: form >= Form::Dots,
             byte_matrices: byte_matrices.filter(|_| form == Form::Matrices),
             half_matrices: half_matrices.filter(|_| form == Form::Matrices),
-            keeps_nans: floats.shader_signed_zero_inf_nan_preserve_float32 != 0,
-            keeps_subnormals: floats.shader_denorm_preserve_float32 != 0
-                && floats.denorm_behavior_independence != vk::ShaderFloatControlsIndependence::NONE,
+            keeps_nans: older.shader_signed_zero_inf_nan_preserve_float32 != 0,
+            keeps_subnormals: older.shader_denorm_preserve_float32 != 0
+                && older.denorm_behavior_independence != vk::ShaderFloatControlsIndependence::NONE,
         })
     }
 
