@@ -65,6 +65,18 @@ fn meaning(answer: &Value, choices: &[String]) -> Result<String, String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #[test]
+        fn an_edited_line_is_refused_or_can_be_answered(at in 0..78usize, cut in 0..6usize, new in "[ -~é\n]{0,3}") {
+            let line = r#"{"prompt": "p", "choices": ["1", 2, " c"], "answer": [0, "c"], "pattern": "(\\d+)|x{2}"}"#;
+            for question in parse(&[&line[..at], &new, &line[at + cut..]].concat()).unwrap_or_default() {
+                let is_offered = |answer: &String| question.choices.iter().any(|choice| choice.trim() == answer);
+                prop_assert!(question.choices.is_empty() || question.answers.iter().all(is_offered));
+            }
+        }
+    }
 
     #[test]
     fn an_answer_is_a_text_or_a_place_and_never_a_guess() {
