@@ -113,10 +113,11 @@ fn batching(family: &Family) -> bool {
     let short = [prompt(2, 5), prompt(3, 1)];
     let alone = short.each_ref().map(|prompt| fresh(&engine, prompt, 12));
     let before = engine.stats().steps;
-    let answers = together(&engine, vec![request(&prompt(1, LONG), 6), request(&short[0], 12), request(&short[1], 12)]);
+    let answers = together(&engine, vec![request(&short[0], 12), request(&short[1], 12), request(&prompt(1, LONG), 6)]);
     let answers: Vec<_> = answers.into_iter().map(|answer| bits(&answer.unwrap())).collect();
-    assert_eq!((&answers[0], &answers[1..]), (&family.expected, &alone[..]));
-    assert!(engine.stats().steps - before < 5 + 11, "no step was shared");
+    assert_eq!((&answers[2], &answers[..2]), (&family.expected, &alone[..]));
+    // The short ones start a step apart. Whether they outlast the long prompt depends on how fast that is read.
+    assert!(engine.stats().steps - before <= 1 + 11 + 5, "the short requests did not share their steps");
     true
 }
 

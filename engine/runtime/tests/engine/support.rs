@@ -198,15 +198,18 @@ pub fn with_experts(ty: WeightType) -> Edit {
     edit
 }
 
-/// Holds the engine up until all the requests are queued, and waits for their answers.
+/// Holds the engine up until all the requests are queued, in order, and waits for their answers.
 pub fn together(engine: &Engine, requests: Vec<Request>) -> Vec<strata_runtime::Result<Completion>> {
     let (open, gate) = std::sync::mpsc::channel::<()>();
     let wait = move |_| gate.recv().map_or(ControlFlow::Break(()), ControlFlow::Continue);
     let _ticket = engine.submit(request(&[1], 0), wait).unwrap();
     std::thread::scope(|scope| {
-        let threads: Vec<_> = requests.into_iter().map(|request| scope.spawn(|| engine.generate(request))).collect();
-        while (engine.stats().active, engine.stats().queued) != (1, threads.len()) {
-            std::thread::sleep(std::time::Duration::from_millis(1));
+        let mut threads = Vec::new();
+        for request in requests {
+            threads.push(scope.spawn(|| engine.generate(request)));
+            while (engine.stats().active, engine.stats().queued) != (1, threads.len()) {
+                std::thread::sleep(std::time::Duration::from_millis(1));
+            }
         }
         drop(open);
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
