@@ -53,7 +53,7 @@ template <class W, int OWN = ROWS> struct Int8Matmul {
                     UNROLL for (int i = 0; i < 4; i++) {
                         const int row = n % 2 * 2 + i % 2;
                         dots.template add<true>(lane[2 * n + i % 2][tile][i / 2], i, w[tile][i / 2], run, x_scales[row],
-                                 x_sums[run][row]);
+                                                x_sums[run][row]);
                     }
                 }
             }
