@@ -11,6 +11,8 @@ mod os;
 #[cfg(target_os = "linux")]
 mod cgroup;
 #[cfg(target_os = "linux")]
+mod drm;
+#[cfg(target_os = "linux")]
 mod faults;
 mod files;
 #[cfg(any(test, all(windows, target_env = "gnu")))]
@@ -26,7 +28,7 @@ pub use mapped::MappedFile;
 pub use os::{
     MEMORY_LIMIT, cached_share, cpu_seconds_except, create_unnamed, drop_pages, evict, expect_random_reads,
     link_unnamed, memory_room, open_direct, peak_resident_bytes, prefer_huge_pages, prefer_short_turns, resident_bytes,
-    survive_large_files, tie_to_parent,
+    survive_large_files, tie_to_parent, vram_by_card,
 };
 pub use text::{TextLines, decode_text, read_text};
 

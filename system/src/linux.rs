@@ -1,6 +1,7 @@
 //! The calls of Linux.
 
 pub use crate::cgroup::{MEMORY_LIMIT, memory_room};
+pub use crate::drm::vram_by_card;
 pub(crate) use crate::faults::FaultGuard;
 use crate::{HUGE_PAGE, MappedFile};
 use std::ffi::CString;

@@ -63,6 +63,10 @@ pub fn peak_resident_bytes(_: u32) -> Option<u64> {
     None
 }
 
+pub fn vram_by_card(_: u32) -> Vec<u64> {
+    Vec::new()
+}
+
 pub fn cpu_seconds_except(_: u32) -> Option<f64> {
     None
 }

@@ -1,6 +1,5 @@
 //! The machine: its files, processes, memory and GPU.
 
-mod drm;
 pub mod files;
 pub mod hash;
 

@@ -43,7 +43,7 @@ fn vram_of(pid: u32) -> ByCard {
         });
         used.max()
     };
-    gpus().map(on).chain(super::drm::vram_of(pid).into_iter().map(Some)).collect()
+    gpus().map(on).chain(strata_system::vram_by_card(pid).into_iter().map(Some)).collect()
 }
 
 /// What a process takes of each card. A container or a virtual machine hides whose memory it is, and the rise of the

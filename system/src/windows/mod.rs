@@ -1,6 +1,7 @@
 //! What Windows does in place of the calls in `linux.rs`, which has each contract.
 
 mod files;
+mod gpu;
 mod job;
 mod memory;
 #[path = "../portable.rs"]
@@ -10,6 +11,7 @@ mod process;
 
 pub use files::open_direct;
 pub(crate) use files::{mark_sparse, open_unchanging, read_at, status};
+pub use gpu::vram_by_card;
 pub use job::tie_to_parent;
 pub use memory::{MEMORY_LIMIT, drop_pages, memory_room};
 pub(crate) use portable::FaultGuard;

@@ -24,8 +24,8 @@ fn by_card(texts: impl Iterator<Item = String>) -> Vec<u64> {
     cards.into_values().collect()
 }
 
-/// The bytes on each such card that the process has open, in the order of their places on PCIe.
-pub fn vram_of(pid: u32) -> Vec<u64> {
+/// The bytes of VRAM that a process holds on each card for which the system tells it.
+pub fn vram_by_card(pid: u32) -> Vec<u64> {
     let descriptors = std::fs::read_dir(format!("/proc/{pid}/fdinfo")).into_iter().flatten().flatten();
     by_card(descriptors.filter_map(|entry| std::fs::read_to_string(entry.path()).ok()))
 }
