@@ -54,6 +54,16 @@ pub struct Abilities {
     pub keeps_subnormals: bool,
 }
 
+impl Abilities {
+    fn form(&self) -> Form {
+        match self.byte_matrices.or(self.half_matrices) {
+            Some(_) => Form::Matrices,
+            None if self.dots => Form::Dots,
+            None => Form::Plain,
+        }
+    }
+}
+
 /// A GPU that a Vulkan driver lists.
 #[derive(Clone, Debug)]
 pub struct Card {
@@ -262,6 +272,11 @@ impl Card {
         })
     }
 
+    /// The best form of the kernels that it has, or why it has none.
+    pub fn form(&self) -> Result<Form, String> {
+        Ok(self.abilities(instance()?, None)?.form())
+    }
+
     /// The VRAM that this process may still take.
     pub(crate) fn free_bytes(&self, instance: &Instance) -> usize {
         if !self.has(ext::memory_budget::NAME) {
@@ -288,11 +303,7 @@ impl Card {
     }
 
     pub(crate) fn gpu(&self, instance: &Instance, abilities: &Abilities) -> Gpu {
-        let form = match abilities.byte_matrices.or(abilities.half_matrices) {
-            Some(_) => Form::Matrices,
-            None if abilities.dots => Form::Dots,
-            None => Form::Plain,
-        };
+        let form = abilities.form();
         let largest = [
             self.properties::<vk::PhysicalDeviceVulkan11Properties>(instance).max_memory_allocation_size,
             self.properties::<vk::PhysicalDeviceVulkan13Properties>(instance).max_buffer_size,
