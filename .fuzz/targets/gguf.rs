@@ -17,9 +17,10 @@ use strata_text::Tokenizer;
 /// Zeros follow a header up to this length, which holds the tensors of any of the presets.
 const FILE_BYTES: usize = 32 << 20;
 
-static PRESETS: LazyLock<[Gguf; 9]> = LazyLock::new(|| {
-    ["qwen35moe", "qwen35", "granitemoe", "llama", "qwen4exp", "lfm2moe", "gemma4", "deepseek4", "glm5-next"]
-        .map(preset)
+static PRESETS: LazyLock<Vec<Gguf>> = LazyLock::new(|| {
+    let hybrids = ["qwen35moe", "qwen35", "qwen4exp", "lfm2moe", "glm5-next", "nemotron_h_moe"];
+    let others = ["granitemoe", "llama", "gemma4", "gemma4-e", "gpt-oss", "deepseek2", "deepseek4"];
+    hybrids.into_iter().chain(others).map(preset).collect()
 });
 
 fn header(preset: &Gguf) -> Vec<u8> {

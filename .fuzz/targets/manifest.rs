@@ -12,6 +12,7 @@ fn seeds() -> impl Iterator<Item = Vec<u8>> {
     let small = [
         "model = 'm'\n\0repeats=3\0kv=q8_0,f16\0prompt_tokens=512,4K\0env.A=1\0?kv=f16",
         "model = 'm'\n[[arm]]\nname = 'a'\n[[arm]]\nexpert_cache = '25%'\n\0max_context=8K\0?a",
+        "model = 'm'\n[engine]\ndevice = 'cuda:1,vulkan:0,cpu'\nlayers = '1,2,3'\nstage_vram_mib = [7168, 512, 0]\n\0request_rate=0.5",
     ];
     stock.filter_map(|file| fs::read(file.unwrap().path()).ok()).chain(small.map(Vec::from))
 }

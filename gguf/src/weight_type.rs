@@ -59,8 +59,11 @@ weight_types! {
     IQ4_XS = 23, 256, 136;
     IQ1_M = 29, 256, 56;
     BF16 = 30, 1, 2;
+    TQ1_0 = 34, 256, 54;
+    TQ2_0 = 35, 256, 66;
     MXFP4 = 39, 32, 17;
     NVFP4 = 40, 64, 36;
+    Q1_0 = 41, 128, 18;
     Q2_0 = 42, 64, 18;
     I32 = 26, 1, 4;
 }
@@ -85,9 +88,6 @@ impl WeightType {
             9 => "Q8_1",
             15 => "Q8_K",
             24..=28 => ["I8", "I16", "I32", "I64", "F64"][id as usize - 24],
-            34 => "TQ1_0",
-            35 => "TQ2_0",
-            41 => "Q1_0",
             43 => "F8_E4M3",
             4 | 5 | 31..=33 | 36..=38 => return Err(format!("the retired type {id}; use a newer file of the model")),
             _ => return Err(format!("the unknown type {id}; the file may be made for a fork such as ik_llama.cpp")),

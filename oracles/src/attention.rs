@@ -7,7 +7,7 @@ use crate::sequence::{Cell, Sequence, View};
 use rayon::prelude::*;
 use std::collections::HashMap;
 use std::sync::Arc;
-use strata_ops::{Attend, AttentionMask, Buffer, Cache, Cells, Holds, Norm, Pairing, Rope};
+use strata_ops::{Attend, AttentionMask, Buffer, Cache, Cells, Holds, Norm, Pairing, ROTARY_KEY, Rope};
 
 fn turn(head: &mut [f64], rope: &Rope, positions: &[f64]) {
     let head = &mut head[rope.offset..];
@@ -49,7 +49,11 @@ impl Decoded {
             let (page, place) = spec.locate(cell);
             let first = firsts.entry(Arc::as_ptr(&pages[page])).or_insert_with(|| {
                 distinct.extend((0..spec.page_cells()).map(|cell| {
-                    let [key, value] = Side::BOTH.map(|side| view.codec.read(&pages[page], cache, side, cell));
+                    let read = |side| view.codec.read(&pages[page], cache, side, cell);
+                    let [mut key, value] = Side::BOTH.map(read);
+                    if spec.holds == Holds::Latent {
+                        key.extend(read(Side::Rotary));
+                    }
                     Cell::new(view, key, value)
                 }));
                 distinct.len() - spec.page_cells()
@@ -110,12 +114,16 @@ impl Sequence {
     fn store(&mut self, op: &Attend, view: &View, position: usize) {
         let (spec, codec) = (view.program[op.cache], view.codec);
         let heads = |buffer| view.row(buffer, position).chunks(spec.width);
+        let positions = view.rotary(&op.rope, position, position);
+        if let Some(parts) = op.decoupled {
+            let key = prepare(view.row(parts.k, position), &None, &op.rope, &positions);
+            codec.write(self.page_mut(codec, position), op.cache, Side::Rotary, position, &key);
+        }
         let row = |side| -> Vec<f64> {
             match (side, spec.holds) {
                 (Side::Value, Holds::KeysAndValues) => heads(op.v).flat_map(|v| maybe_rms(v, &op.v_norm)).collect(),
-                _ => heads(op.k)
-                    .flat_map(|k| prepare(k, &op.k_norm, &op.rope, &view.rotary(&op.rope, position, position)))
-                    .collect(),
+                (_, Holds::Latent) => maybe_rms(view.row(op.k, position), &op.k_norm),
+                _ => heads(op.k).flat_map(|k| prepare(k, &op.k_norm, &op.rope, &positions)).collect(),
             }
         };
         if let Cells::Window(_) = spec.cells {
@@ -137,11 +145,18 @@ fn weigh(op: &Attend, view: &View, seen: &[(&Cell, f64)], position: usize) -> Ve
     let mut out = Vec::new();
     for (n, head) in view.row(op.q, position).chunks(spec.width * (1 + usize::from(op.gated))).enumerate() {
         let (query, gate) = head.split_at(spec.width);
-        let query = prepare(query, &op.q_norm, &op.rope, &view.rotary(&op.rope, position, position));
+        let turned = |head, norm| prepare(head, norm, &op.rope, &view.rotary(&op.rope, position, position));
+        let (query, rotary) = match op.decoupled.map(|parts| view.row(parts.q, position)) {
+            Some(all) => (
+                maybe_rms(query, &op.q_norm),
+                turned(&all[(n + 1) * all.len() / op.heads - ROTARY_KEY..][..ROTARY_KEY], &None),
+            ),
+            None => (turned(query, &op.q_norm), Vec::new()),
+        };
         let query = if rounding.backend.q8_0_queries { through_q8_0(&query, rounding.doubt) } else { query };
-        let query = rounding.in_attention(query);
+        let query = rounding.in_attention([query, rotary].concat());
         let start = n / (op.heads / spec.heads) * spec.width;
-        let products = seen.iter().map(|(cell, _)| dot(&query, &cell.key[start..][..spec.width]));
+        let products = seen.iter().map(|(cell, _)| dot(&query, &cell.key[start..][..query.len()]));
         let scores = products.zip(&gains).map(|(product, gain)| f64::from(op.scale) * product + gain);
         let scores: Vec<f64> = scores.chain(sinks.as_ref().map(|sinks| sinks[n])).collect();
         let mut sum = vec![0.0; spec.width];

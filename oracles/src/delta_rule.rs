@@ -1,10 +1,10 @@
-//! The gated delta rule.
+//! The gated delta rule, and Mamba-2.
 
 use crate::Rows;
 use crate::math::{add_scaled, dot, rms, sigmoid, silu, softplus, values};
 use crate::sequence::{Memory, Sequence, View};
 use rayon::prelude::*;
-use strata_ops::{DELTA_HEAD, DELTA_TAPS, Decay, DeltaRule, Gate, HeadOrder, StateSpec};
+use strata_ops::{DELTA_HEAD, DELTA_TAPS, Decay, Decays, DeltaRule, Gate, HeadOrder, StateSpec, Update};
 
 impl Sequence {
     pub fn delta_rule(&mut self, op: &DeltaRule, view: &View) -> Rows {
@@ -17,9 +17,11 @@ impl Sequence {
         let conv: Vec<f64> = op.conv.iter().flat_map(values).collect();
         let step = |position: usize| {
             let qkv: Vec<f64> = op.qkv.iter().flat_map(|&buffer| view.row(buffer, position)).copied().collect();
-            let [z, alpha, beta] = [op.z, op.alpha, op.beta].map(|buffer| view.row(buffer, position).to_vec());
+            let [z, alpha, beta] =
+                [op.z, op.alpha, op.beta().unwrap_or(op.alpha)].map(|buffer| view.row(buffer, position).to_vec());
             let group = memory.spec.value_heads / memory.spec.key_heads;
-            let [beta, alpha] = if op.order == HeadOrder::Tiled { [beta, alpha] } else { parted(&beta, [group; 2]) };
+            let are_apart = op.order == HeadOrder::Tiled || op.beta().is_none();
+            let [beta, alpha] = if are_apart { [beta, alpha] } else { parted(&beta, [group; 2]) };
             let out = if op.order == HeadOrder::Joined {
                 let [q, k, v, z] = parted(&z, [1, 1, group, group].map(|heads| heads * DELTA_HEAD));
                 memory.step(op, &conv, [q, k, v].concat(), [&z, &alpha, &beta])
@@ -58,37 +60,54 @@ impl Memory {
         self.taps.remove(0);
         self.taps.push(qkv);
         let [a, dt_bias] = [&op.a, &op.dt_bias].map(values);
-        let convolve = |channel| (0..DELTA_TAPS).map(|j| conv[DELTA_TAPS * channel + j] * self.taps[j][channel]).sum();
-        let mixed: Vec<f64> = (0..self.spec.channels()).map(convolve).map(silu).collect();
-        let head = |index: usize| &mixed[index * DELTA_HEAD..][..DELTA_HEAD];
-        let unit = |x: &[f64]| -> Vec<f64> {
-            let length = (dot(x, x) + f64::from(op.eps)).sqrt();
-            x.iter().map(|x| x / length).collect()
+        let (biases, skip) = match &op.update {
+            Update::Delta { .. } => (vec![0.0; self.spec.channels()], Vec::new()),
+            Update::Mamba { conv_bias, skip } => (conv_bias.iter().flat_map(values).collect(), values(skip)),
         };
-        let StateSpec { key_heads, value_heads, decays_by_key } = self.spec;
+        let convolve = |channel| (0..DELTA_TAPS).map(move |j| (conv[DELTA_TAPS * channel + j], j));
+        let convolve = |channel| convolve(channel).map(|(tap, j)| tap * self.taps[j][channel]).sum::<f64>();
+        let mixed: Vec<f64> = (0..biases.len()).map(|channel| silu(convolve(channel) + biases[channel])).collect();
+        let head = |index: usize| &mixed[index * DELTA_HEAD..][..DELTA_HEAD];
+        let StateSpec { key_heads, value_heads, decays } = self.spec;
         let gate = if op.gate == Gate::Silu { silu } else { sigmoid };
         let step = |(n, state): (usize, &mut Vec<f64>)| -> Vec<f64> {
             let key = if op.order == HeadOrder::Tiled { n % key_heads } else { n * key_heads / value_heads };
-            let [q, k] = [0, key_heads].map(|first| unit(head(first + key)));
-            let v = head(2 * key_heads + n);
+            let (q, k, v) = (head(key), head(key_heads + key), head(2 * key_heads + n));
+            let half = |value: usize| 2 * n + 2 * value / DELTA_HEAD;
             let decay = |index: usize| {
-                let x = alpha[index] + dt_bias[index];
+                let (a, x) = (a[if decays == Decays::ByHalf { index } else { n }], alpha[index] + dt_bias[index]);
                 match op.decay {
-                    Decay::Softplus => (a[n] * softplus(x)).exp(),
-                    Decay::Bounded { floor } => (f64::from(floor) * sigmoid(-a[n] * x)).exp(),
+                    Decay::Softplus => (a * softplus(x)).exp(),
+                    Decay::Bounded { floor } => (f64::from(floor) * sigmoid(-a * x)).exp(),
                 }
             };
-            let of_head = (!decays_by_key).then(|| decay(n));
+            let factors: Vec<f64> = (n * decays.count()..(n + 1) * decays.count()).map(decay).collect();
             for (key, row) in state.chunks_mut(DELTA_HEAD).enumerate() {
-                let decay = of_head.unwrap_or_else(|| decay(n * DELTA_HEAD + key));
-                row.iter_mut().for_each(|value| *value *= decay);
+                for (half, values) in row.chunks_mut(DELTA_HEAD / 2).enumerate() {
+                    let factor = factors[if decays == Decays::ByKey { key } else { half % factors.len() }];
+                    values.iter_mut().for_each(|value| *value *= factor);
+                }
             }
-            let delta = v.iter().zip(recall(state, &k)).map(|(v, old)| sigmoid(beta[n]) * (v - old));
-            let delta: Vec<f64> = delta.collect();
-            state.chunks_mut(DELTA_HEAD).zip(&k).for_each(|(row, &k)| add_scaled(row, k, &delta));
-            let read: Vec<f64> = recall(state, &q).iter().map(|value| value / (DELTA_HEAD as f64).sqrt()).collect();
-            let normed = rms(&read, &op.norm);
-            normed.iter().zip(&z[n * DELTA_HEAD..]).map(|(value, &z)| value * gate(z)).collect()
+            let learn = |state: &mut [f64], k: &[f64], delta: Vec<f64>| {
+                state.chunks_mut(DELTA_HEAD).zip(k).for_each(|(row, &k)| add_scaled(row, k, &delta));
+            };
+            let y: Vec<f64> = if let Update::Delta { eps, norm, .. } = &op.update {
+                let [q, k] = [q, k].map(|x| -> Vec<f64> {
+                    let length = (dot(x, x) + f64::from(*eps)).sqrt();
+                    x.iter().map(|x| x / length).collect()
+                });
+                let delta = v.iter().zip(recall(state, &k)).map(|(v, old)| sigmoid(beta[n]) * (v - old)).collect();
+                learn(state, &k, delta);
+                rms(&recall(state, &q).iter().map(|value| value / (DELTA_HEAD as f64).sqrt()).collect::<Vec<_>>(), norm)
+            } else {
+                learn(
+                    state,
+                    k,
+                    (0..DELTA_HEAD).map(|at| softplus(alpha[half(at)] + dt_bias[half(at)]) * v[at]).collect(),
+                );
+                recall(state, q).iter().enumerate().map(|(at, read)| read + skip[half(at)] * v[at]).collect()
+            };
+            y.iter().zip(&z[n * DELTA_HEAD..]).map(|(value, &z)| value * gate(z)).collect()
         };
         self.heads.par_iter_mut().enumerate().with_min_len(4).map(step).collect::<Rows>().concat()
     }

@@ -139,8 +139,14 @@ impl<'a> Interpreter<'a> {
                 row.into_iter().map(f64::from).collect()
             }),
             Op::Norm(op) => self.write(op.out, |buffers, _| normalize(op, buffers)),
+            Op::Columns(Columns { input, out, parts, column }) => self.write(*out, |buffers, _| {
+                let [pitch, width] = [input, out].map(|&buffer| program[buffer].width / parts);
+                buffers(*input).chunks(pitch).flat_map(|part| &part[*column..][..width]).copied().collect()
+            }),
             Op::NormAdd { input, norm, stream, scale } => {
-                self.add(*stream, 1.0, self.read(*input).iter().map(|x| rms(x, norm)).collect());
+                let width = norm.weight.as_ref().map_or(program[*input].width, |weight| weight.columns());
+                let normed = |x: &Vec<f64>| x.chunks(width).flat_map(|part| rms(part, norm)).collect();
+                self.add(*stream, 1.0, self.read(*input).iter().map(normed).collect());
                 self.write(*stream, |buffers, _| scaled(*scale, buffers(*stream)));
             }
             Op::Project { input, parts } => {
@@ -270,6 +276,6 @@ fn part(values: &[f64], width: usize, i: usize) -> &[f64] {
 
 fn project_group(matrix: &Matrix, height: usize, group: usize, inputs: &Rows, rounding: Rounding) -> Rows {
     let first = matrix.rows.start + if matrix.rows.len() == height { 0 } else { group * height };
-    let (own, width) = (Matrix { tensor: matrix.tensor.clone(), rows: first..first + height }, matrix.tensor.columns());
+    let (own, width) = (matrix.with_rows(first..first + height), matrix.tensor.columns());
     product(&own, &inputs.iter().map(|input| input[group * width..][..width].to_vec()).collect(), rounding)
 }

@@ -47,6 +47,11 @@ pub fn activate(activation: Activation, gate: &[f64], up: &[f64]) -> Vec<f64> {
     let join = |(&gate, &up): (&f64, &f64)| match activation {
         Activation::Silu => silu(gate) * up,
         Activation::ClampedSilu { limit } => silu(gate.min(limit.into())) * up.clamp((-limit).into(), limit.into()),
+        Activation::ClampedQuickGelu { limit } => {
+            let (gate, up) = (gate.min(limit.into()), up.clamp((-limit).into(), limit.into()));
+            gate * sigmoid(1.702 * gate) * (up + 1.0)
+        }
+        Activation::SquaredRelu => gate.max(0.0).powi(2) * up,
         Activation::Gelu => {
             let inner = (2.0 / std::f64::consts::PI).sqrt() * (gate + 0.044715 * gate.powi(3));
             0.5 * gate * (1.0 + inner.tanh()) * up

@@ -5,18 +5,20 @@ use half::f16;
 use std::ops::Range;
 use std::sync::Arc;
 use strata_ops::kv::{Encoding, KvFormat, PageLayout};
-use strata_ops::{Cache, CacheSpec, Program};
+use strata_ops::{Cache, CacheSpec, Program, ROTARY_KEY};
 
 /// The bytes of a page. Attention reads clones of one page only once, which is what makes a long cache affordable.
 pub type Page = Arc<Vec<u8>>;
 
-/// Which half of a cell.
+/// Which part of a cell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
     /// The key.
     Key,
     /// The value, which is the key in a cache that holds no values.
     Value,
+    /// The rotary key, which only a cache of latents holds.
+    Rotary,
 }
 
 impl Side {
@@ -77,9 +79,15 @@ impl Codec {
         vec![0xff; self.layout.bytes]
     }
 
+    /// The values in a head.
+    pub fn width(&self, cache: Cache, side: Side) -> usize {
+        if side == Side::Rotary { ROTARY_KEY } else { self.caches[cache.index()].width }
+    }
+
     fn form(&self, cache: Cache, side: Side) -> Form {
         let spec = self.caches[cache.index()];
         let (encoding, rotation) = match (side, spec.encodings(self.format)) {
+            (Side::Rotary, _) => (spec.rotary_encoding(self.format).expect("the cache holds latents"), 1),
             (Side::Value, (_, Some(values))) => (values, 64),
             (_, (keys, _)) => (keys, spec.width),
         };
@@ -89,17 +97,18 @@ impl Codec {
     /// Where each head of a cell has its codes and its scales.
     fn places(&self, cache: Cache, side: Side, cell: usize) -> impl Iterator<Item = [Range<usize>; 2]> {
         let (spec, encoding) = (self.caches[cache.index()], self.form(cache, side).encoding);
-        let first = self.layout.offsets[cache.index()].expect("a window is in no page")[side as usize];
-        let (codes, scales, cells) =
-            (encoding.code_bytes(spec.width), 2 * encoding.scales(spec.width), spec.page_cells());
+        let is_second = side == Side::Rotary || (side == Side::Value && spec.encodings(self.format).1.is_some());
+        let first = self.layout.offsets[cache.index()].expect("a window is in no page")[usize::from(is_second)];
+        let (width, cells) = (self.width(cache, side), spec.page_cells());
+        let (codes, scales) = (encoding.code_bytes(width), 2 * encoding.scales(width));
         let of_cell = move |plane: usize, size: usize| plane + cell % cells * size..plane + (cell % cells + 1) * size;
-        let starts = (0..spec.heads).map(move |head| first + head * encoding.head_bytes(spec.width, cells));
+        let starts = (0..spec.heads).map(move |head| first + head * encoding.head_bytes(width, cells));
         starts.map(move |start| [of_cell(start, codes), of_cell(start + cells * codes, scales)])
     }
 
     /// Stores the heads of one cell, side by side in `row`, in the page that holds it.
     pub fn write(&self, page: &mut [u8], cache: Cache, side: Side, cell: usize, row: &[f64]) {
-        for (places, head) in self.places(cache, side, cell).zip(row.chunks(self.caches[cache.index()].width)) {
+        for (places, head) in self.places(cache, side, cell).zip(row.chunks(self.width(cache, side))) {
             for (place, bytes) in places.into_iter().zip(self.form(cache, side).store(head)) {
                 page[place].copy_from_slice(&bytes);
             }

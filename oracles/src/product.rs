@@ -1,6 +1,7 @@
 //! Products with weights, which take nearly all of the interpreter's time.
 
 use crate::Rows;
+use crate::math::{row, values};
 use crate::rounding::Rounding;
 use rayon::prelude::*;
 use std::ops::Range;
@@ -35,13 +36,23 @@ pub(crate) fn product(matrix: &Matrix, inputs: &Rows, rounding: Rounding) -> Row
         let row_bytes = tensor.ty.row_bytes(tensor.columns());
         tensor.drop_pages(matrix.rows.start * row_bytes..matrix.rows.end * row_bytes);
     }
+    let (scale, biases) = affine(matrix);
     let result = |input: usize| {
         let mut result: Vec<f64> = Vec::with_capacity(blocks.len() * BLOCK);
         blocks.iter().for_each(|block| result.extend(&block[input]));
-        result.truncate(matrix.rows.len());
-        result
+        result.iter().zip(&biases).map(|(sum, bias)| scale * sum + bias).collect()
     };
     (0..inputs.len()).into_par_iter().map(result).collect()
+}
+
+fn affine(Matrix { tensor, rows, affine }: &Matrix) -> (f64, Vec<f64>) {
+    let scale = |scales: Vec<f64>| scales[rows.start / (tensor.rows() / scales.len())];
+    let biases = |bias: &Tensor| {
+        let width = bias.columns();
+        let all = (rows.start / width..rows.end.div_ceil(width)).flat_map(|index| row(bias, index));
+        all.skip(rows.start % width).take(rows.len()).collect()
+    };
+    (affine.scale.as_ref().map(values).map_or(1.0, scale), affine.bias.as_ref().map_or(vec![0.0; rows.len()], biases))
 }
 
 /// Wider registers change no bit, since each sum runs in order and nothing is fused.

@@ -128,6 +128,14 @@ GEMMA: Config = DENSE | {
     "final_logit_softcapping": 30.0,
 }
 GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 96}
+GEMMA_SHARING: Config = {
+    "attention_k_eq_v": False,
+    "num_key_value_heads": 1,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 64,
+    "vocab_size_per_layer_input": VOCABULARY,
+}
 GEMMA_TOKENS = ("<turn|>", "<|turn>", "<|channel>", "<channel|>", "<|tool>", "<tool|>", "<|tool_call>", "<tool_call|>")
 GEMMA_GAINS = {"q_norm.weight": 0.25, "k_norm.weight": 0.25, "router.scale": 16.0, "layernorm.weight": 0.5}
 
@@ -137,6 +145,19 @@ GLM_BLOCK = f"model.layers.{BLOCKS}."
 GLM_JOIN: Shapes = {f"{GLM_BLOCK}eh_proj.weight": (WIDTH, 2 * WIDTH)}
 GLM_JOIN |= {f"{GLM_BLOCK}{name}.weight": (WIDTH,) for name in ["enorm", "hnorm", "shared_head.norm"]}
 GLM_TABLES: Shapes = {f"{GLM_BLOCK}{name}.weight": (VOCABULARY, WIDTH) for name in ["embed_tokens", "shared_head.head"]}
+LATENT: Config = {"num_key_value_heads": 4, "q_lora_rank": 256, "kv_lora_rank": 512, "first_k_dense_replace": 1}
+YARN: Config = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+DEEPSEEK3 = {"n_routed_experts": 8, "n_group": 4, "topk_group": 3, "scoring_func": "sigmoid"}
+DEEPSEEK_TOKENS = ("<｜end▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜>")  # noqa: RUF001
+NEMOTRON: Config = {
+    "layers_block_type": ["mamba", "moe", "attention", "moe"],
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 64,
+    "n_groups": 2,
+    "n_routed_experts": 6,
+    "moe_shared_expert_intermediate_size": 512,
+    "routed_scaling_factor": 2.5,
+}
 GLM5: Config = {
     "num_key_value_heads": 4,
     "q_lora_rank": 256,
@@ -261,6 +282,7 @@ FAMILIES = [
         for name, config in [
             ("gemma4", GEMMA | GEMMA_EXPERTS),
             ("gemma4-dense", GEMMA),
+            ("gemma4-e", GEMMA | GEMMA_SHARING),
         ]
     ),
     Family(
@@ -268,7 +290,7 @@ FAMILIES = [
         "DeepseekV4ForCausalLM",
         COMMON | EXPERTS | DEEPSEEK4,
         "deepseek-ai-DeepSeek-V4",
-        ("<｜end▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜>", "｜DSML｜"),  # noqa: RUF001
+        (*DEEPSEEK_TOKENS, "｜DSML｜"),  # noqa: RUF001
         "joyai-llm",
         DEEPSEEK4_DRAFT,
     ),
@@ -297,5 +319,40 @@ FAMILIES = [
         "MiniMax-M2",
         ("[e~[", "]~b]", "]~!b["),
         "minimax-m2",
+    ),
+    Family(
+        "gpt-oss",
+        "GptOssForCausalLM",
+        # llama.cpp always rounds the ends of YaRN's ramp.
+        MIXTRAL | rope(1.5e5, **YARN, truncate=True) | {"head_dim": 64, "sliding_window": 64, "num_experts_per_tok": 3},
+        "openai-gpt-oss-120b",
+        ("<|return|>",),
+        "gpt-4o",
+    ),
+    Family(
+        "deepseek2",
+        "DeepseekV3ForCausalLM",
+        GLM | LATENT | DEEPSEEK3 | rope(1e4, **YARN, mscale=1.0, mscale_all_dim=1.0) | {"num_nextn_predict_layers": 0},
+        "deepseek-ai-DeepSeek-V3.1",
+        DEEPSEEK_TOKENS,
+        "deepseek-v3",
+        fusions=(GATE_UP,),
+    ),
+    Family(
+        "deepseek2-glm",
+        "Glm4MoeLiteForCausalLM",
+        GLM | LATENT | rope(1e6),
+        "GLM-4.7-Flash",
+        GLM_TOKENS,
+        "glm4",
+        Draft(GLM_BLOCK, GLM_JOIN | GLM_TABLES),
+        fusions=(GATE_UP,),
+    ),
+    Family(
+        "nemotron_h_moe",
+        "NemotronHForCausalLM",
+        DENSE | EXPERTS | NEMOTRON,
+        "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
+        pre_tokenizer="pixtral",
     ),
 ]

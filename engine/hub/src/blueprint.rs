@@ -105,6 +105,9 @@ pub(crate) fn set_file_type(metadata: &mut Metadata, ty: WeightType) {
         BF16 => 32,
         MXFP4 => 38,
         NVFP4 => 39,
+        TQ1_0 => 36,
+        TQ2_0 => 37,
+        Q1_0 => 40,
         Q2_0 => 41,
         I32 => unreachable!("I32 is no type of weights"),
     };

@@ -96,8 +96,10 @@ impl Block<'_> {
         Ok(self.source.reshaped_weights(&self.weight(name), &[&[columns, rows, groups], &flat], &flat)?.into())
     }
 
-    pub(crate) fn stack(&self, name: &str, shape: [usize; 3]) -> Result<Stack> {
-        Ok(Stack { tensor: self.source.weights(&self.weight(name), &shape)?, rows: 0..shape[1] })
+    /// `shape` has the columns, the rows and, unless it is one matrix, the experts.
+    pub(crate) fn stack(&self, name: &str, shape: &[usize]) -> Result<Stack> {
+        let tensor = self.source.weights(&self.weight(name), shape)?;
+        Ok(Stack { affine: self.source.affine(&self.weight(name), &shape[1..])?, ..tensor.into() })
     }
 
     /// Matrices that share their input: each from its own tensor, or in order from the `merged` one.
@@ -107,30 +109,7 @@ impl Block<'_> {
         columns: usize,
         parts: [(&str, usize); N],
     ) -> Result<[Matrix; N]> {
-        Ok(self.cut(merged, &[columns], parts)?.map(|Stack { tensor, rows }| Matrix { tensor, rows }))
-    }
-
-    /// The biases of [`matrices`](Self::matrices), where the file has them.
-    pub(crate) fn biases<const N: usize>(
-        &self,
-        merged: &str,
-        parts: [(&str, usize); N],
-    ) -> Result<[Option<Tensor>; N]> {
-        let read = |name: &str, width| {
-            let name = format!("{name}.bias");
-            self.source.has(&self.name(&name)).then(|| self.vector(&name, width)).transpose()
-        };
-        let all = if self.has(merged) { read(merged, parts.iter().map(|part| part.1).sum())? } else { None };
-        let all = all.map(|all| (all.to_f32(), all.name));
-        let (mut biases, mut first) = ([const { None }; N], 0);
-        for (bias, (name, width)) in biases.iter_mut().zip(parts) {
-            *bias = match &all {
-                Some((values, whole)) => Some(Tensor::vector(format!("{whole}.{name}"), &values[first..][..width])),
-                None => read(name, width)?,
-            };
-            first += width;
-        }
-        Ok(biases)
+        Ok(self.cut(merged, &[columns], parts)?.map(|stack| stack.matrix(0)))
     }
 
     /// As [`matrices`](Self::matrices), for tensors whose shape is `around` with the rows put second.
@@ -141,17 +120,16 @@ impl Block<'_> {
         parts: [(&str, usize); N],
     ) -> Result<[Stack; N]> {
         let shape = |rows| [&around[..1], &[rows], &around[1..]].concat();
-        let read = |name, rows| self.source.weights(&self.weight(name), &shape(rows));
         let mut stacks = Vec::new();
         if self.has(merged) {
-            let tensor = read(merged, parts.iter().map(|part| part.1).sum())?;
+            let whole = self.stack(merged, &shape(parts.iter().map(|part| part.1).sum()))?;
             for (_, rows) in parts {
                 let first = stacks.last().map_or(0, |before: &Stack| before.rows.end);
-                stacks.push(Stack { tensor: tensor.clone(), rows: first..first + rows });
+                stacks.push(Stack { rows: first..first + rows, ..whole.clone() });
             }
         } else {
             for (name, rows) in parts {
-                stacks.push(Stack { tensor: read(name, rows)?, rows: 0..rows });
+                stacks.push(self.stack(name, &shape(rows))?);
             }
         }
         Ok(stacks.try_into().expect("one stack for each part"))

@@ -6,12 +6,14 @@ use crate::ngrams::Ngrams;
 use crate::passes::Passes;
 use crate::source::{EPSILONS, Source};
 use std::collections::HashMap;
+use std::ops::Range;
 use strata_gguf::Tensor;
 use strata_ops::{
-    Buffer, Cache, CacheSpec, Head, Matrix, Norm, Normalize, Op, Program, Ring, RingSpec, Stage, StageId,
+    Buffer, Cache, CacheSpec, Columns, Head, Matrix, Norm, Normalize, Op, Program, Ring, RingSpec, Stage, StageId,
 };
 
 const EMBEDDING: &str = "token_embd.weight";
+const HEAD: &str = "output.weight";
 
 /// What a sublayer reads, and where its result goes.
 #[derive(Clone, Copy)]
@@ -54,8 +56,11 @@ impl Builder {
         Ok(Self {
             program: Program::default(),
             width,
-            embedding: source.matrix(EMBEDDING, width, vocabulary)?.tensor,
-            eps: source.number("attention.layer_norm_rms_epsilon", EPSILONS)?,
+            embedding: source.weights(EMBEDDING, &[width, vocabulary])?,
+            eps: source.number(
+                source.either_key("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"),
+                EPSILONS,
+            )?,
             ngrams: None,
             experts: None,
             locals: Vec::new(),
@@ -165,17 +170,11 @@ impl Builder {
         outs
     }
 
-    /// As [`project`](Self::project), and then adds each bias.
-    pub(crate) fn project_biased<const N: usize>(
-        &mut self,
-        input: Buffer,
-        parts: [(Matrix, Option<Tensor>); N],
-    ) -> [Buffer; N] {
-        let outs = self.project(input, parts.each_ref().map(|(matrix, _)| matrix.clone()));
-        for ((_, bias), buffer) in parts.into_iter().zip(outs) {
-            self.ops.extend(bias.map(|bias| Op::AddBias { buffer, bias, activation: None }));
-        }
-        outs
+    /// Some columns of each of the `parts` of `input`, in a local buffer.
+    pub(crate) fn columns(&mut self, input: Buffer, parts: usize, columns: Range<usize>) -> Buffer {
+        let out = self.local(parts * columns.len());
+        self.push(Op::Columns(Columns { input, out, parts, column: columns.start }));
+        out
     }
 
     /// As [`project`](Self::project), with the block's matrices of these names and rows.
@@ -220,10 +219,10 @@ impl Builder {
 
     /// The model's head, after the named norm if it has one. Without a matrix of its own it uses the embedding.
     pub(crate) fn head(&self, source: &Source, norm: Option<&str>, input: Buffer) -> Result<Head> {
-        let name = if source.has("output.weight") { "output.weight" } else { EMBEDDING };
         let weight = norm.map(|norm| source.tensor(&format!("{norm}.weight"), &[self.width])).transpose()?;
         let norm = weight.map(|weight| self.norm_with(Some(weight)));
-        let matrix = source.matrix(name, self.width, self.embedding.rows())?;
+        let own = source.has(HEAD).then(|| source.matrix(HEAD, self.width, self.embedding.rows())).transpose()?;
+        let matrix = own.unwrap_or_else(|| self.embedding.clone().into());
         Ok(Head { input, norm, matrix, scale: 1.0, cap: None })
     }
 }

@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 use strata_gguf::{Gguf, Metadata, Tensor, TensorInfo, Value, WeightType};
-use strata_ops::{Matrix, exact};
+use strata_ops::{Affine, Matrix, exact};
 
 /// No size in a real model comes near this, and products of two such sizes cannot overflow.
 pub(crate) const MAX_SIZE: usize = 1 << 28;
@@ -149,6 +149,11 @@ impl<'a> Source<'a> {
     /// One of the architecture's own keys, of whatever kind.
     pub(crate) fn value(&self, key: &str) -> Option<&'a Value> {
         self.metadata.get(&self.key(key))
+    }
+
+    /// The usual name of a key, or the `other` one if the file has only that.
+    pub(crate) fn either_key<'k>(&self, usual: &'k str, other: &'k str) -> &'k str {
+        if self.value(usual).is_none() && self.value(other).is_some() { other } else { usual }
     }
 
     /// Reads one of the architecture's own keys with a getter of [`Metadata`].
@@ -309,7 +314,22 @@ impl<'a> Source<'a> {
     }
 
     pub(crate) fn matrix(&self, name: &str, columns: usize, rows: usize) -> Result<Matrix> {
-        Ok(self.weights(name, &[columns, rows])?.into())
+        Ok(Matrix { affine: self.affine(name, &[rows])?, ..self.weights(name, &[columns, rows])?.into() })
+    }
+
+    /// The tensor beside some weights that has `suffix` in place of theirs, if there is one.
+    pub(crate) fn beside(&self, weights: &str, suffix: &str, shape: &[usize]) -> Result<Option<Tensor>> {
+        let name = format!("{}.{suffix}", weights.trim_end_matches(".weight"));
+        let Some(tensor) = self.has(&name).then(|| self.tensor(&name, shape)).transpose()? else { return Ok(None) };
+        let error = || self.error(format_args!("tensor `{name}` is {}, but must hold floats", tensor.ty));
+        self.check(tensor.ty.is_float(), error)?;
+        Ok(Some(tensor))
+    }
+
+    /// The scale and the bias of weights with these rows, and then experts if they have any.
+    pub(crate) fn affine(&self, weights: &str, rows: &[usize]) -> Result<Affine> {
+        let scale = self.beside(weights, "scale", &[rows[1..].iter().product()])?;
+        Ok(Affine { scale, bias: self.beside(weights, "bias", rows)? })
     }
 
     /// Lets the tensors that `spare` names go unused.
@@ -329,7 +349,7 @@ impl<'a> Source<'a> {
         unread.filter(is_set).map(|key| self.key(key)).collect()
     }
 
-    /// Refuses a file with a tensor that the forward pass would leave out, such as a bias.
+    /// Refuses a file with a tensor that the forward pass would leave out, such as a norm of its own.
     pub(crate) fn finish(&self) -> Result<()> {
         // These calibrate 4-bit activations, and no product here has those.
         self.skip(|name| name.ends_with(".input_scale"));

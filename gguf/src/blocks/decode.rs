@@ -31,6 +31,28 @@ fn five_bit_codes(bytes: &[u8]) -> [u8; 32] {
     std::array::from_fn(|i| low[i] | (bytes[i / 8] >> (i % 8) & 1) << 4)
 }
 
+/// Scale, 16 bytes of eight consecutive signs each.
+pub fn q1_0(block: &[u8; 18], out: &mut [f32; 128]) {
+    let scale = get_half(block);
+    *out = std::array::from_fn(|i| if block[2 + i / 8] >> (i % 8) & 1 == 1 { scale } else { -scale });
+}
+
+/// Runs of 32, 16 and 4 bytes, scale. A byte is a fraction in base 3, with five digits, or four in the last run. A run's
+/// first digits come first.
+pub fn tq1_0(block: &[u8; 54], out: &mut [f32; 256]) {
+    let scale = get_half(&block[52..]);
+    let digits = [(0..32, 5), (32..48, 5), (48..52, 4)].into_iter().flat_map(|(run, places)| {
+        (0..places).flat_map(move |place| block[run.clone()].iter().map(move |byte| byte.wrapping_mul(3u8.pow(place))))
+    });
+    out.iter_mut().zip(digits).for_each(|(out, rest)| *out = (f32::from((u16::from(rest) * 3) >> 8) - 1.0) * scale);
+}
+
+/// Planes of two bits in runs of 32 bytes, scale.
+pub fn tq2_0(block: &[u8; 66], out: &mut [f32; 256]) {
+    let scale = get_half(&block[64..]);
+    *out = fields::<2>(&block[..64], 32).map(|code| (f32::from(code) - 1.0) * scale);
+}
+
 /// Scale, 16 bytes of four consecutive codes each.
 pub fn q2_0(block: &[u8; 18], out: &mut [f32; 64]) {
     let scale = get_half(block);

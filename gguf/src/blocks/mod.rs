@@ -33,6 +33,9 @@ pub fn dequantize(ty: WeightType, bytes: &[u8], values: &mut [f32]) {
                 halves[..values.len()].convert_to_f32_slice(values);
             }
         }
+        Q1_0 => each(bytes, values, decode::q1_0),
+        TQ1_0 => each(bytes, values, decode::tq1_0),
+        TQ2_0 => each(bytes, values, decode::tq2_0),
         Q2_0 => each(bytes, values, decode::q2_0),
         Q4_0 => each(bytes, values, decode::q4_0),
         Q4_1 => each(bytes, values, decode::q4_1),
@@ -61,7 +64,7 @@ pub fn dequantize(ty: WeightType, bytes: &[u8], values: &mut [f32]) {
 impl WeightType {
     /// Whether [`quantize`] can write this type. The rest are of little use without calibration data.
     pub const fn can_quantize(self) -> bool {
-        !matches!(self, IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S | NVFP4)
+        !matches!(self, IQ1_S | IQ1_M | TQ1_0 | TQ2_0 | Q1_0 | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S | NVFP4)
     }
 }
 
@@ -96,7 +99,9 @@ pub fn quantize(ty: WeightType, values: &[f32], bytes: &mut [u8]) {
         IQ4_NL => each(values, bytes, encode::iq4_nl),
         IQ4_XS => each(values, bytes, encode::iq4_xs),
         MXFP4 => each(values, bytes, encode::mxfp4),
-        IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S | NVFP4 => panic!("{ty} has no quantizer"),
+        IQ1_S | IQ1_M | TQ1_0 | TQ2_0 | Q1_0 | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S | NVFP4 => {
+            panic!("{ty} has no quantizer")
+        }
     }
 }
 

@@ -49,7 +49,7 @@ fn fill(ty: WeightType, mut rng: Rng, typical: f32, bytes: &mut [u8]) {
             Q2_K => (80, Some(1.5)),
             Q4_K => (0, Some(7.5)),
             Q5_K => (0, Some(15.5)),
-            Q3_K | Q6_K => (block.len() - 2, None),
+            Q3_K | Q6_K | TQ1_0 | TQ2_0 => (block.len() - 2, None),
             IQ1_M => {
                 let bits = half::f16::from_f32(scale).to_bits();
                 for (word, byte) in block[49..].iter_mut().step_by(2).enumerate() {

@@ -42,7 +42,7 @@ fn relative_error(ty: WeightType, values: &[f32]) -> f64 {
 }
 
 /// FNV-1a of the values that ggml (llama.cpp f5e6915c2) makes of `seeded(ty, 0.05, 1 << 18)`.
-const GGML_VALUES: [(WeightType, u64); 25] = [
+const GGML_VALUES: [(WeightType, u64); 28] = [
     (F32, 0x8b68ac600193eeb5),
     (F16, 0x7dcf903cb32f40a4),
     (Q4_0, 0x886480b020cb6e51),
@@ -65,8 +65,11 @@ const GGML_VALUES: [(WeightType, u64); 25] = [
     (IQ4_XS, 0xdac388253c09e905),
     (IQ1_M, 0x8d88a4000d176290),
     (BF16, 0xf77a11c5566863e2),
+    (TQ1_0, 0x6c4124c8e5a2e6e3),
+    (TQ2_0, 0x5e43c644d7b2f0d1),
     (MXFP4, 0xadf326ca330aa0f7),
     (NVFP4, 0xf6825a4c4a8cc12b),
+    (Q1_0, 0xdeb6fcc4e984c2a5),
     (Q2_0, 0xa734a36aaf117b63),
 ];
 

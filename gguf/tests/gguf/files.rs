@@ -180,7 +180,7 @@ fn damaged_headers_are_named() {
         ("blk.0.b", 11, &[33], "Q8_0 needs a multiple of 32"),
         ("blk.0.b", 19, &huge, "impossible shape"),
         ("blk.0.b", 19, &[0], "impossible shape"),
-        ("blk.0.b", 27, &[35], "TQ2_0"),
+        ("blk.0.b", 27, &[43], "F8_E4M3"),
         ("blk.0.b", 27, &[144], "unknown type 144"),
         ("blk.0.b", 31, &[33], "not a multiple of 32"),
         ("blk.0.b", 31, &[0], "overlaps"),

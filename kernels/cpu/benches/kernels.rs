@@ -57,6 +57,7 @@ impl Draft {
             k_norm: None,
             v_norm: None,
             rope: rope(),
+            decoupled: None,
             scale: (cache.width as f32).sqrt().recip(),
             sinks: None,
         }
@@ -198,26 +199,28 @@ fn sparse_attention(criterion: &mut Criterion) {
 }
 
 fn delta_rule(criterion: &mut Criterion) {
-    let by_head = StateSpec { key_heads: 16, value_heads: 32, decays_by_key: false };
-    let by_key = StateSpec { key_heads: 64, value_heads: 64, decays_by_key: true };
+    let by_head = StateSpec { key_heads: 16, value_heads: 32, decays: Decays::ByHead };
+    let by_key = StateSpec { key_heads: 64, value_heads: 64, decays: Decays::ByKey };
     for (name, spec) in [("delta_rule", by_head), ("delta_rule/glm5-next", by_key)] {
         let (heads, values) = (spec.value_heads, spec.value_heads * DELTA_HEAD);
-        let decays = if spec.decays_by_key { values } else { heads };
+        let decays = heads * spec.decays.count();
         bench(criterion, name, 4 * values * DELTA_HEAD, || {
             let mut draft = Draft::default();
             let op = DeltaRule {
                 qkv: vec![draft.input(spec.channels())],
                 z: draft.input(values),
                 alpha: draft.input(decays),
-                beta: draft.input(heads),
                 out: draft.program.local(values),
                 state: draft.program.add_state(spec),
                 conv: vec![tensor("conv", &[DELTA_TAPS, spec.channels()], F32, 0.5)],
                 a: tensor("a", &[heads], F32, 0.01),
                 dt_bias: tensor("dt_bias", &[decays], F32, 1.0),
                 decay: Decay::Softplus,
-                eps: 1e-6,
-                norm: Norm { weight: Some(tensor("norm", &[DELTA_HEAD], F32, 1.0)), eps: 1e-6 },
+                update: Update::Delta {
+                    beta: draft.input(heads),
+                    eps: 1e-6,
+                    norm: Norm { weight: Some(tensor("norm", &[DELTA_HEAD], F32, 1.0)), eps: 1e-6 },
+                },
                 gate: Gate::Silu,
                 order: HeadOrder::Tiled,
             };

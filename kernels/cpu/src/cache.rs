@@ -4,7 +4,7 @@ use crate::cells::Plane;
 use crate::memory::{Parts, Region};
 use std::ops::Range;
 use strata_ops::kv::{KvFormat, PAGE_CELLS};
-use strata_ops::{CacheSpec, Holds, RingSpec};
+use strata_ops::{CacheSpec, Holds, ROTARY_KEY, RingSpec};
 
 /// The most rows that are stored in a window before they attend. A window has room for them besides its own cells.
 pub const WINDOW_STEP: usize = 2 * PAGE_CELLS;
@@ -23,19 +23,22 @@ pub struct Placement {
     pub keys: Plane,
     /// The keys again, if they serve as values.
     pub values: Plane,
+    pub rotary: Option<Plane>,
 }
 
 impl Placement {
     pub fn new(spec: CacheSpec, format: KvFormat, [key_offset, value_offset]: [usize; 2]) -> Self {
         let (keys, values) = spec.encodings(format);
         let keys = Plane::keys(&spec, keys, key_offset);
-        Self { spec, keys, values: values.map_or(keys, |values| Plane::values(&spec, values, value_offset)) }
+        let rotary = |encoding| Plane::keys(&CacheSpec { width: ROTARY_KEY, ..spec }, encoding, value_offset);
+        let values = values.map_or(keys, |values| Plane::values(&spec, values, value_offset));
+        Self { spec, keys, values, rotary: spec.rotary_encoding(format).map(rotary) }
     }
 
-    /// The keys and, if it holds any, the values.
+    /// The keys, and any values or rotary keys.
     #[inline(always)]
     pub fn planes(&self) -> impl Iterator<Item = Plane> + use<> {
-        [self.keys, self.values].into_iter().take(1 + usize::from(self.holds_values()))
+        [self.keys, self.values].into_iter().take(1 + usize::from(self.holds_values())).chain(self.rotary)
     }
 
     #[inline(always)]

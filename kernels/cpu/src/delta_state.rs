@@ -8,7 +8,7 @@ pub const HISTORY: usize = DELTA_TAPS - 1 + MAX_WINDOW;
 
 /// A value head's strips, and then its log.
 pub fn head_len(spec: &StateSpec) -> usize {
-    DELTA_HEAD * DELTA_HEAD + (MAX_WINDOW - 1) * log_row(if spec.decays_by_key { DELTA_HEAD } else { 1 })
+    DELTA_HEAD * DELTA_HEAD + (MAX_WINDOW - 1) * log_row(spec.decays.count())
 }
 
 /// The values in one sequence's state: the value heads, and then the history of each head of channels.

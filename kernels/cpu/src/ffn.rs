@@ -1,4 +1,4 @@
-//! Gated feed-forward networks, each spread over all threads.
+//! Feed-forward networks, each spread over all threads.
 //!
 //! One run of the pool holds both halves. The first tasks make groups of 32 hidden values and quantize them. The later
 //! ones multiply tiles of `down`, as soon as their own network's hidden values are whole. Each half is one [`Deal`].
@@ -23,15 +23,34 @@ const WAITING_STEP: usize = 1024;
 /// What all the networks of a run share.
 #[derive(Clone, Copy)]
 pub struct Form {
-    /// Gate, up and down.
-    pub shapes: [Shape; 3],
+    pub shapes: Matrices<Shape>,
     pub activation: Activation,
+}
+
+/// Something of each matrix of a network.
+#[derive(Clone, Copy)]
+pub struct Matrices<T> {
+    gate: T,
+    up: Option<T>,
+    down: T,
+}
+
+/// From gate, up if there is one, and down.
+impl<T> FromIterator<T> for Matrices<T> {
+    fn from_iter<I: IntoIterator<Item = T>>(all: I) -> Self {
+        let mut all = all.into_iter();
+        match [all.next(), all.next(), all.next()] {
+            [Some(gate), Some(down), None] => Self { gate, up: None, down },
+            [Some(gate), up, Some(down)] => Self { gate, up, down },
+            _ => panic!("a network has at least two matrices"),
+        }
+    }
 }
 
 /// One network, and the rows that take it.
 pub struct Network<'a> {
-    /// Gate, up and down, in tiles.
-    pub weights: [&'a [u8]; 3],
+    /// In tiles.
+    pub weights: Matrices<&'a [u8]>,
     /// Pairs of an input row and an output row.
     pub rows: &'a [(usize, usize)],
 }
@@ -89,7 +108,7 @@ impl Ffn {
         network: impl Fn(usize) -> Network<'a> + Sync,
         outputs: &mut [f32],
     ) {
-        let down = shapes[2];
+        let down = shapes.down;
         // Tasks write whole groups and tiles, which would otherwise reach into another task's row.
         assert!(down.columns.is_multiple_of(GROUP) && down.rows.is_multiple_of(WIDTH), "{down:?} has a ragged edge");
         self.prepare(down, (0..count).map(|index| network(index).rows), outputs.len() / down.rows);
@@ -119,7 +138,7 @@ impl Ffn {
             Some(hand) => {
                 for (unit, turn) in steps.turns(hand).map(|turn| turn.split(run.streams.steps)) {
                     // SAFETY: a deal gives each step to one task.
-                    unsafe { run.project_down(&units[unit], network(units[unit].network).weights[2], turn) };
+                    unsafe { run.project_down(&units[unit], network(units[unit].network).weights.down, turn) };
                 }
             }
         });
@@ -151,7 +170,7 @@ impl Ffn {
 
 struct Run<'a> {
     cores: &'a Cores,
-    shapes: [Shape; 3],
+    shapes: Matrices<Shape>,
     activation: Activation,
     input: Input<'a>,
     rows: &'a [(usize, usize)],
@@ -168,24 +187,26 @@ impl Run<'_> {
     ///
     /// # Safety
     /// Nothing else may use that group.
-    unsafe fn make_group(&self, unit: &Unit, weights: [&[u8]; 3], Turn { items: groups, starts_run }: Turn) {
-        let matrices = [0, 1].map(|matrix| Tiled { shape: self.shapes[matrix], bytes: weights[matrix] });
-        for matrix in matrices.iter().filter(|_| starts_run) {
+    unsafe fn make_group(&self, unit: &Unit, weights: Matrices<&[u8]>, Turn { items: groups, starts_run }: Turn) {
+        let gate = Tiled { shape: self.shapes.gate, bytes: weights.gate };
+        let up = self.shapes.up.zip(weights.up).map(|(shape, bytes)| Tiled { shape, bytes });
+        for matrix in [gate].into_iter().chain(up).filter(|_| starts_run) {
             Lookahead::of_this_processor().start(matrix.bytes_of(2 * groups.start..2 * groups.end));
         }
-        let (isa, down, group, rows) = (self.cores.isa, self.shapes[2], groups.start, &self.rows[unit.rows.clone()]);
+        let (isa, down, group, rows) = (self.cores.isa, self.shapes.down, groups.start, &self.rows[unit.rows.clone()]);
         let half = |tile, sums| {
-            let tiles = matrices.map(|matrix| matrix.first_of(tile..2 * groups.end));
-            product(isa, &tiles, self.input, Rows::Listed(rows), sums).split_at(rows.len())
+            let tiles = [gate, up.unwrap_or(gate)].map(|matrix| matrix.first_of(tile..2 * groups.end));
+            let tiles = &tiles[..1 + usize::from(up.is_some())];
+            product(isa, tiles, self.input, Rows::Listed(rows), sums).split_at(rows.len())
         };
         let mut sums = [Sums::new(), Sums::new()];
         let [low, high] = &mut sums;
-        let ((gate_low, up_low), (gate_high, up_high)) = (half(2 * group, low), half(2 * group + 1, high));
+        let halves = [half(2 * group, low), half(2 * group + 1, high)];
         with_simd!(isa, |s| for row in 0..unit.rows.len() {
             let mut hidden = [0.0; GROUP];
-            for ((gate, up), out) in [(gate_low, up_low), (gate_high, up_high)].into_iter().zip(lines_mut(&mut hidden))
-            {
-                activate(s, self.activation, s.load(&gate[row]), s.load(&up[row])).store(out);
+            for ((gate, up), out) in halves.into_iter().zip(lines_mut(&mut hidden)) {
+                let up = up.get(row).unwrap_or(&[1.0; WIDTH]);
+                activate(s, self.activation, s.load(&gate[row]), s.load(up)).store(out);
             }
             let at = (unit.rows.start + row) * down.columns / GROUP + group;
             // SAFETY: the caller has this group of the unit's rows alone.
@@ -203,7 +224,7 @@ impl Run<'_> {
     /// # Safety
     /// No other thread may have this step of the unit, and a group that is counted as made must stay as it is.
     unsafe fn project_down(&self, unit: &Unit, weights: &[u8], turn: Turn) {
-        let down = Tiled { shape: self.shapes[2], bytes: weights };
+        let down = Tiled { shape: self.shapes.down, bytes: weights };
         let (width, pairs) = (down.shape.columns, &self.rows[unit.rows.clone()]);
         // Tasks start in order, so those awaited are under way. Meanwhile the weights come.
         let ready = || unit.groups_made.load(Acquire) == width / GROUP;

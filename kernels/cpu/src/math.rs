@@ -62,6 +62,14 @@ pub fn activate<S: Simd>(s: S, activation: Activation, gate: S::F, up: S::F) -> 
             let gate = s.splat(limit).min(gate);
             gated(s, gate, gate) * s.splat(-limit).max(s.splat(limit).min(up))
         }
+        Activation::ClampedQuickGelu { limit } => {
+            let (gate, up) = (s.splat(limit).min(gate), s.splat(-limit).max(s.splat(limit).min(up)));
+            gated(s, gate, gate * s.splat(strata_ops::exact::QUICK_GELU)) * (up + s.splat(1.0))
+        }
+        Activation::SquaredRelu => {
+            let gate = s.splat(0.0).max(gate);
+            gate * gate * up
+        }
         Activation::Gelu => {
             gated(s, gate, gate * (gate * gate).mul_add(s.splat(0.071_354_814), s.splat(1.595_769_2))) * up
         }

@@ -1,6 +1,6 @@
 //! Routed experts on their own, for a GPU that lacks them.
 
-use crate::ffn::{Ffn, Form, Network};
+use crate::ffn::{Ffn, Form, Matrices, Network};
 use crate::product::{Group, Input, Shape, quantize};
 use crate::simd::with_simd;
 use crate::{Cores, Isa};
@@ -19,14 +19,12 @@ pub struct ExpertJob<'a> {
 
 impl<'a> ExpertJob<'a> {
     pub(crate) fn network(self, layer: &ExpertLayer) -> Network<'a> {
-        Network { weights: layer.offsets.map(|offset| &self.weights[offset..]), rows: self.rows }
+        Network { weights: layer.offsets.iter().map(|&offset| &self.weights[offset..]).collect(), rows: self.rows }
     }
 }
 
-/// The shapes of an expert's gate, up and down.
-pub(crate) fn shapes(layer: &ExpertLayer) -> [Shape; 3] {
-    let stacks = layer.stacks.each_ref();
-    stacks.map(|stack| Shape { ty: stack.tensor.ty, columns: stack.tensor.columns(), rows: stack.rows.len() })
+pub(crate) fn shapes(layer: &ExpertLayer) -> Matrices<Shape> {
+    layer.stacks.iter().map(Shape::of_each).collect()
 }
 
 /// Computes experts. It allocates only when a run is larger than all before it.
@@ -70,8 +68,7 @@ impl ExpertRunner {
         jobs: &[ExpertJob],
         outputs: &mut [f32],
     ) {
-        let shapes = shapes(layer);
-        let width = shapes[0].columns;
+        let (shapes, width) = (shapes(layer), layer.stacks[0].tensor.columns());
         self.groups.resize(self.groups.len().max(inputs.len() / GROUP), Group::default());
         self.quantized.clear();
         self.quantized.resize(inputs.len() / width, false);

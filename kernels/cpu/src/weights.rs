@@ -32,22 +32,18 @@ impl Weights {
 
     pub fn load(program: &Program, pool: &Pool) -> Result<Self> {
         let mut matrices = HashMap::<_, Vec<_>>::new();
-        let (mut pieces, mut end) = (Vec::new(), 0);
+        let (mut pieces, mut maps, mut end) = (Vec::new(), Vec::new(), 0);
         for matrix in program.matrices() {
             matrices.entry(matrix.tensor.name.clone()).or_default().push((matrix.rows.clone(), end));
-            let shape = Shape::of(matrix);
-            let tiles = TASK_BYTES.div_ceil(shape.tile_bytes());
-            for tile in (0..shape.tiles()).step_by(tiles) {
-                let first = matrix.rows.start + tile * tile::ROWS;
-                let rows = first..matrix.rows.end.min(first + tiles * tile::ROWS);
-                pieces.push((Matrix { tensor: matrix.tensor.clone(), rows }, end + tile * shape.tile_bytes()));
-            }
+            pieces.extend(matrix.pieces(TASK_BYTES).map(|(offset, piece)| (piece, end + offset)));
+            maps.extend(matrix.affine.is_some().then_some((matrix, end)));
             end += stride(matrix);
         }
         let mut tiles = Region::new(end)?;
+        maps.into_iter().for_each(|(matrix, start)| matrix.pack_affine(&mut tiles[start..][matrix.affine_place()]));
         let parts = Parts::new(&mut tiles);
         pool.run(pieces.len(), &|task| {
-            let (piece @ Matrix { tensor, rows }, start) = &pieces[task];
+            let (piece @ Matrix { tensor, rows, .. }, start) = &pieces[task];
             // SAFETY: pieces do not overlap.
             tile::pack(tensor.ty, tensor.columns(), piece.data(), unsafe { parts.take(*start, piece.tiled_bytes()) });
             let row_bytes = tensor.ty.row_bytes(tensor.columns());

@@ -98,6 +98,7 @@ fn main() {
     bench(&mut criterion, "experts", "expert", 0, programs::every_operation);
     bench(&mut criterion, "experts/narrow", "expert", 0, programs::families::variants);
     bench(&mut criterion, "delta_rule/by_key", "delta", 0, programs::families::decay_by_key);
+    bench(&mut criterion, "delta_rule/mamba", "delta", 0, programs::families::mamba);
     bench(&mut criterion, "product/sliced", "project_slices", 0, programs::families::gated_streams);
     criterion.final_summary();
 }

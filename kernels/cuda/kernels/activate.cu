@@ -1,9 +1,11 @@
-// out = activation(SCALE · gate, up), where up is 1 unless GATED. If SCALE is not defined, out = gate, which only gives
+// out = activation(SCALE · gate, up), where up is 1 unless GATED. If SCALE is not defined, out = gate, which also gives
 // it its int8 form. Blocks along x take a row each, and a thread four values.
 //
-// As activation.cuh; WIDTH; THREADS; SCALE; GATED.
-#include "activation.cuh"
+// WIDTH; PITCH: from one row of the inputs to the next; THREADS; SCALE, and with it GATED and as activation.cuh.
 #include "quantized.cuh"
+#ifdef SCALE
+#include "activation.cuh"
+#endif
 
 struct Args {
     const float* gate;
@@ -15,7 +17,7 @@ KERNEL(THREADS, 1) activate(const Args args) {
     release_next_kernel();
     await_earlier_kernels();
     const int row = blockIdx.x, column = 4 * (blockIdx.y * THREADS + threadIdx.x);
-    const u64 at = u64(row) * stride_of(WIDTH) + column;
+    const u64 at = u64(row) * PITCH + column;
     float x[4] = {};
     if (column < WIDTH) load_values(x, args.gate + at);
 #ifdef SCALE

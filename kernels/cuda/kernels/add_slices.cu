@@ -3,7 +3,9 @@
 //
 // SLICES; THREADS; PARTS; EACH_PART(X) calls X(index, outputs).
 // ACTIVATED, if defined, is the part that then goes on as in activate.cu, with SCALE.
+#ifdef ACTIVATED
 #include "activation.cuh"
+#endif
 #include "quantized.cuh"
 
 struct Args {

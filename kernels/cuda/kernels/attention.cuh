@@ -1,12 +1,19 @@
 // The shape of one attention operation.
 //
 // HEADS; KV_HEADS; HEAD (its width); GATED; HAS_VALUES (false if the keys serve as values); KeyEncoding and
-// ValueEncoding; Storage (Pages or PageRing).
+// ValueEncoding; Storage (Pages or PageRing); ROTARY: the width of a rotary key that lies in the values' place, or 0.
 #pragma once
 #include "kv.cuh"
 
 using Keys = KeyEncoding<HEAD>;
 using Values = ValueEncoding<HEAD>;
+
+template <int PARTS> struct Unquantized : KvF16<64> {};
+template <> struct Unquantized<2> : KvF32<64> {};
+using RotaryKeys = Unquantized<Keys::PARTS>;
+
+// A query's rotary part follows it.
+constexpr int QUERY_WIDTH = HEAD + ROTARY;
 
 // Query heads for each KV head. They and a segment's rows together are the rows of a tensor-core product: "queries".
 constexpr int SHARING = HEADS / KV_HEADS;

@@ -11,9 +11,9 @@
 
 constexpr int WARPS = TILES * SPLIT, THREADS = 32 * WARPS, QUERIES = 16 * TILES;
 constexpr int COLUMNS = HEAD / SPLIT, SLICES = COLUMNS / 32, RUNS = KEYS / 8;
-constexpr int LANES = THREADS / KEYS, LOADS = HEAD / 8 / LANES; // for one cell
-constexpr int PARTS = Keys::PARTS;                              // a tile has KEYS rows for each
-constexpr int ROW_BYTES = 2 * HEAD + 16, TILE_BYTES = PARTS * KEYS * ROW_BYTES;
+constexpr int LANES = THREADS / KEYS; // for one cell
+constexpr int PARTS = Keys::PARTS;    // a tile has KEYS rows for each
+constexpr int ROW_BYTES = 2 * QUERY_WIDTH + 16, TILE_BYTES = PARTS * KEYS * ROW_BYTES;
 
 using PooledCells = Pooled<most(POOL, 1)>;
 
@@ -93,12 +93,15 @@ struct Walk {
     }
     DEVICE Source key(int step, Place place) const { return source<Keys, 0>(step, place); }
     DEVICE Source value(int step, Place place) const { return source<Values, 1>(step, place); }
+    DEVICE Source rotary_key(int step, Place place) const { return source<RotaryKeys, 1>(step, place); }
 };
 
-template <class Encoding> struct TileLoad {
+template <class Encoding, int WIDTH = HEAD> struct TileLoad {
+    static constexpr int LOADS = ceil_div(WIDTH / 8, LANES);
     typename Encoding::Fetched fetched[LOADS];
 
-    static DEVICE u32 column(int i) { return 8 * (i * LANES + threadIdx.x % LANES); }
+    // Where there are more threads than loads, several make the same.
+    static DEVICE u32 column(int i) { return 8 * (i * LANES + threadIdx.x % least(LANES, WIDTH / 8)); }
 
     static DEVICE void prefetch(Source from) {
         prefetch_range(from.head + from.cell * Encoding::CELL_BYTES, Encoding::CELL_BYTES, threadIdx.x % LANES, LANES);
@@ -127,8 +130,28 @@ template <class Encoding> struct TileLoad {
     }
 };
 
-// A score is the sum of the dots of four quarters of a head, or of two halves of the narrowest, whatever SPLIT is.
+// Any rotary key follows the key in its row of the tile.
+struct KeyLoad {
+    TileLoad<Keys> key;
+    TileLoad<RotaryKeys, 64> rotary;
+
+    DEVICE void start(u8* tile, const Walk& walk, int step, Place place) {
+        key.start(tile, walk.key(step, place));
+        if (ROTARY) rotary.start(tile + 2 * HEAD, walk.rotary_key(step, place));
+    }
+
+    DEVICE void finish(u8* tile) const {
+        key.finish(tile);
+        if (ROTARY) rotary.finish(tile + 2 * HEAD);
+    }
+};
+
+// A score is the sum of the dots of four quarters of a head, or of two halves of the narrowest, whatever SPLIT is. Each
+// dot ends with a quarter of any rotary part.
 constexpr int OWN_DOTS = least(HEAD / 32, 4) / SPLIT;
+
+// The first of a thread's four columns of that.
+DEVICE int rotary_column(int dot) { return HEAD + 16 * (warp_id() % SPLIT * OWN_DOTS + dot) + 4 * in_quad(); }
 
 template <int N> DEVICE Packed<float, 4> add_dots(const Packed<float, 4> (&dots)[N]) {
     Packed<float, 4> sum = dots[0];
@@ -141,7 +164,8 @@ template <int N> DEVICE Packed<float, 4> add_dots(const Packed<float, 4> (&dots)
 
 DEVICE int first_column() { return warp_id() % SPLIT * COLUMNS; }
 
-DEVICE void score(Scores& scores, const half2 (&queries)[2 * SLICES][4], const u8* tile) {
+DEVICE void score(Scores& scores, const half2 (&queries)[2 * SLICES][4], const half2 (&rotary)[OWN_DOTS][4],
+                  const u8* tile) {
     const u8* from = tile + row_at(quad_id()) + 2 * (first_column() + 8 * in_quad());
     UNROLL for (int run = 0; run < RUNS; run++) {
         Packed<float, 4> dots[OWN_DOTS] = {};
@@ -151,6 +175,12 @@ DEVICE void score(Scores& scores, const half2 (&queries)[2 * SLICES][4], const u
             const uint4 b = *reinterpret_cast<const uint4*>(from + (part * KEYS + 8 * run) * ROW_BYTES + 64 * slice);
             mma_f16(dots[dot].items, queries[2 * slice], b.x, b.y);
             mma_f16(dots[dot].items, queries[2 * slice + 1], b.z, b.w);
+        }
+        UNROLL for (int item = 0; ROTARY && item < OWN_DOTS * PARTS; item++) {
+            const int dot = item % OWN_DOTS, cell = item / OWN_DOTS * KEYS + 8 * run;
+            const uint2 b =
+                *reinterpret_cast<const uint2*>(tile + row_at(quad_id()) + cell * ROW_BYTES + 2 * rotary_column(dot));
+            mma_f16(dots[dot].items, rotary[dot], b.x, b.y);
         }
         scores[run] = add_dots(dots);
     }
@@ -225,13 +255,16 @@ KERNEL(THREADS, WARPS > 4 || COLUMNS * PARTS > 64 ? 1 : Keys::IS_F16 ? 4 : 3) at
     // Keys that serve as values stay for the whole step, so the next go to the other tile.
     const auto key_tile = [](int step) { return shared_memory() + (HAS_VALUES ? 0 : step % 2 * TILE_BYTES); };
     const auto query_of = [&](int r) { return first_query + warp_id() / SPLIT * 16 + 8 * r + quad_id(); };
-    TileLoad<Keys> first_load;
-    first_load.start(key_tile(0), walk.key(0, place));
+    KeyLoad first_load;
+    first_load.start(key_tile(0), walk, 0, place);
     const auto index_of = [&](int query) { return query_index(segment, kv_head, least(query, last_query)); };
-    half2 queries[2 * SLICES][4];
-    UNROLL for (int slice = 0; slice < SLICES; slice++) {
-        const auto query = [&](int r) { return args.queries + u64(index_of(query_of(r))) * HEAD; };
+    const auto query = [&](int r) { return args.queries + u64(index_of(query_of(r))) * QUERY_WIDTH; };
+    half2 queries[2 * SLICES][4], rotary[OWN_DOTS][4];
+    UNROLL for (int slice = 0; slice < SLICES; slice++)
         load_query_slice(queries[2 * slice], queries[2 * slice + 1], query(0), query(1), first_column() + 32 * slice);
+    UNROLL for (int item = 0; ROTARY && item < 2 * OWN_DOTS; item++) {
+        const uint2 four = *reinterpret_cast<const uint2*>(query(item % 2) + rotary_column(item / 2));
+        rotary[item / 2][item % 2] = four.x, rotary[item / 2][2 + item % 2] = four.y;
     }
     Flash<COLUMNS> flash;
     Earlier earlier;
@@ -246,16 +279,16 @@ KERNEL(THREADS, WARPS > 4 || COLUMNS * PARTS > 64 ? 1 : Keys::IS_F16 ? 4 : 3) at
         constexpr bool EARLY = !HAS_VALUES && Keys::IS_F16; // such a load needs neither this tile nor registers
         const bool more = step + 1 < walk.steps(), pooled = walk.is_pooled(step);
         u8* values = HAS_VALUES ? shared_memory() + TILE_BYTES : key_tile(step);
-        TileLoad<Keys> key_load;
+        KeyLoad key_load;
         TileLoad<Values> value_load;
         if (HAS_VALUES) value_load.start(values, walk.value(step, place));
         const auto look_ahead = [&] {
-            if (more) key_load.start(key_tile(step + 1), walk.key(step + 1, next));
+            if (more) key_load.start(key_tile(step + 1), walk, step + 1, next);
             place = next, next = walk.place(step + 2, picked), picked = walk.pick(step + 3);
         };
         if (EARLY) look_ahead();
         Scores scores;
-        score(scores, queries, key_tile(step));
+        score(scores, queries, rotary, key_tile(step));
         if (HAS_VALUES) value_load.finish(values);
         if (SPLIT > 1)
             exchange(scores);

@@ -2,7 +2,8 @@
 // a head.
 //
 // As attention.cuh and heads.cuh; BARE_Q_NORM and BARE_K_NORM (norms without weights); V_NORM; THREADS; BLOCKS;
-// STAGED (whether `pages` is a prompt's copy of a window, whose own pages then get the last rows too).
+// STAGED (whether `pages` is a prompt's copy of a window, whose own pages then get the last rows too); with ROTARY,
+// ROTARY_PITCH: the width of a head's part, which ends in its rotary query.
 #include "attention.cuh"
 #include "heads.cuh"
 
@@ -24,11 +25,19 @@ struct Args {
     float v_eps;
     Storage window;
     const float* positions;
+#if ROTARY
+    struct {
+        const float* q;
+        const float* k;
+    } rotary;
+#endif
 };
 
 KERNEL(THREADS, 1) attention_store(const Args args) {
     __shared__ float2 angles[most(PAIRS, 1)];
+#if !ROTARY
     __shared__ Packed<float, HEAD> exchange[WARPS];
+#endif
     release_next_kernel();
     const int row = blockIdx.x, column = N * lane_id();
     const Segment segment = args.rows.segment_of(row);
@@ -70,6 +79,17 @@ KERNEL(THREADS, 1) attention_store(const Args args) {
         load_values(x, from + column);
         const float* norm = is_key ? args.k_norm : args.q_norm;
         if (norm || (is_key ? BARE_K_NORM : BARE_Q_NORM)) normalize(x, norm, is_key ? args.k_eps : args.q_eps);
+        f16* query = args.queries + (u64(row) * HEADS + head) * QUERY_WIDTH;
+#if ROTARY
+        const float* end = is_key ? args.rotary.k + u64(row + 1) * ROTARY
+                                  : args.rotary.q + (u64(row) * HEADS + head + 1) * ROTARY_PITCH;
+        const float2 pair = reinterpret_cast<const float2*>(end - ROTARY)[lane_id()], angle = angles[lane_id()];
+        const float turned[2] = {fmaf(pair.x, angle.x, -pair.y * angle.y), fmaf(pair.y, angle.x, pair.x * angle.y)};
+        if (is_key)
+            RotaryKeys::store(page + args.pages.offsets[1], position % PAGE_CELLS, turned);
+        else
+            store_values(query + HEAD + 2 * lane_id(), turned);
+#else
         float* whole = exchange[warp_id()].items;
         sync_warp();
         store_values(whole + column, x);
@@ -82,11 +102,12 @@ KERNEL(THREADS, 1) attention_store(const Args args) {
             const float other = whole[ROPE_OFFSET + (ADJACENT ? at ^ 1 : second ? at - PAIRS : at + PAIRS)];
             x[i] = fmaf(x[i], angle.x, (second ? other : -other) * angle.y);
         }
+#endif
         if (Keys::ROTATED) hadamard<32>(x);
         if (is_key && lasting) Keys::store(key_head(args.pages, lasting, head), position % PAGE_CELLS, x);
         if (is_key)
             Keys::store(key_head(args.pages, page, head), position % PAGE_CELLS, x);
         else
-            store_values(args.queries + (u64(row) * HEADS + head) * HEAD + column, x);
+            store_values(query + column, x);
     }
 }

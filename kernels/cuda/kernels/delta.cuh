@@ -2,14 +2,15 @@
 //
 // KEY_HEADS; VALUE_HEADS; INPUTS: 1, or 3 where queries, keys and values come apart; BY_KEY: each key
 // has a decay of its own; GATE (a function); FLOOR, if defined, bounds the logarithm of the decay;
-// GROUPED: the order of heads is not `HeadOrder::Tiled`; JOINED: it is `HeadOrder::Joined`.
+// GROUPED: the order of heads is not `HeadOrder::Tiled`; JOINED: it is `HeadOrder::Joined`; MAMBA: the update is that.
 #pragma once
 #include "quantized.cuh"
 
 constexpr int HEAD = 128, TAPS = 4;
 constexpr int CHANNELS = (2 * KEY_HEADS + VALUE_HEADS) * HEAD;
-constexpr int DECAYS = BY_KEY ? HEAD : 1;     // of one head
-constexpr float QUERY_SCALE = 0.08838834764f; // 1 / sqrt(HEAD)
+constexpr int SECTIONS = MAMBA ? 2 : 1;          // of a head's values, which have rates of their own
+constexpr int DECAYS = BY_KEY ? HEAD : SECTIONS; // of one head
+constexpr float QUERY_SCALE = 0.08838834764f;    // 1 / sqrt(HEAD)
 
 // The convolution's inputs are kept by position, for a window and the taps before it. Taking rows back then costs
 // nothing, and no block overwrites what another still reads.
@@ -64,6 +65,18 @@ struct Delta {
     const float* norm;
     float eps;
     float norm_eps;
+#if MAMBA
+    struct {
+        const float* conv_bias[INPUTS];
+        const float* skip;
+    } mamba;
+
+    DEVICE float conv_bias(int channel) const { return *place_of(mamba.conv_bias, channel, 1); }
+    DEVICE float skip(int section) const { return mamba.skip[section]; }
+#else
+    DEVICE float conv_bias(int) const { return 0; }
+    DEVICE float skip(int) const { return 0; }
+#endif
 
     // The place of a channel in whichever input holds it. Each channel has `size` items there.
     template <class T> static DEVICE const T* place_of(const T* const (&inputs)[INPUTS], int channel, int size) {
@@ -97,18 +110,28 @@ struct Delta {
     }
 
     // `index` counts the decays of all heads.
+    DEVICE float rate(int row, int index, float bias) const {
+        return alpha[GROUPED && !MAMBA ? grouped_beta(row, index) + GROUP
+                                       : row * stride_of(VALUE_HEADS * DECAYS) + index] +
+               bias;
+    }
+
+    DEVICE float a_of(int index) const { return a[BY_KEY ? index / HEAD : index]; }
+    static DEVICE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
+
     DEVICE float decay(int row, int index, float head_a, float bias) const {
-        const float x =
-            alpha[GROUPED ? grouped_beta(row, index) + GROUP : row * stride_of(VALUE_HEADS * DECAYS) + index] + bias;
+        const float x = rate(row, index, bias);
 #ifdef FLOOR
         return expf(FLOOR / (1 + expf(head_a * x)));
 #else
-        return expf(head_a * (x > 20 ? x : log1pf(expf(x))));
+        return expf(head_a * softplus(x));
 #endif
     }
 
-    DEVICE float strength(int row, int head) const {
-        return sigmoid(beta[GROUPED ? grouped_beta(row, head) : row * stride_of(VALUE_HEADS) + head]);
+    // `section` counts those of all heads.
+    DEVICE float strength(int row, int section, float bias) const {
+        if (MAMBA) return softplus(rate(row, section, bias));
+        return sigmoid(beta[GROUPED ? grouped_beta(row, section) : row * stride_of(VALUE_HEADS) + section]);
     }
 
     // For a query or a key, of which each lane of a warp has four values.
@@ -118,20 +141,25 @@ struct Delta {
             x[i] *= factor;
     }
 
-    // A warp normalises and gates one head's result, which still lacks QUERY_SCALE. Each lane has four values.
+    DEVICE void load_norm(float (&weight)[4]) const {
+        if (!MAMBA) load_values(weight, norm + 4 * lane_id());
+    }
+
+    // A warp gates one head's result, after the norm of a delta rule, which also applies QUERY_SCALE. Each lane has
+    // four values.
     DEVICE void finish(int row, int head, float (&x)[4], const float (&gate)[4], const float (&weight)[4]) const {
         const float factor = QUERY_SCALE / sqrtf(warp_squares(x) / (HEAD * HEAD) + norm_eps);
         UNROLL for (int i = 0; i < 4; i++)
-            x[i] = x[i] * factor * weight[i] * GATE(gate[i]);
+            x[i] = (MAMBA ? x[i] : x[i] * factor * weight[i]) * GATE(gate[i]);
         out.store(row, VALUE_HEADS * HEAD, head * HEAD + 4 * lane_id(), x);
     }
 };
 
 // Slides a channel's window of inputs on by one, and gives the convolution's result.
-DEVICE float convolve(float (&window)[TAPS - 1], const float (&taps)[TAPS], float x) {
+DEVICE float convolve(float (&window)[TAPS - 1], const float (&taps)[TAPS], float bias, float x) {
     const float sum = fmaf(taps[3], x, fmaf(taps[2], window[2], fmaf(taps[1], window[1], taps[0] * window[0])));
     window[0] = window[1], window[1] = window[2], window[2] = x;
-    return silu(sum);
+    return silu(MAMBA ? sum + bias : sum);
 }
 
 // The sum over the threads that have the same place in their quads. It waits for two rounds of shuffles, not three.
@@ -140,13 +168,14 @@ DEVICE float quads_sum(float value) {
     return (value + shuffle_xor(value, 8)) + (shuffle_xor(value, 16) + shuffle_xor(value, 24));
 }
 
-// A thread's part of a state: sixteen keys of two values. A warp has eight values. Decode and prompts share this
+// A thread's part of a state: sixteen keys of two values. A warp has eight values. Decode and prompts section this
 // arithmetic.
 struct StateRows {
     using Keys = float[4][4];
     Keys s[2];
 
     static DEVICE int first_value(int warp) { return 8 * warp + 2 * in_quad(); }
+    static DEVICE int section_of(int value) { return value / (HEAD / SECTIONS); }
     static DEVICE int key_at(int run) { return 32 * run + 4 * quad_id(); }
 
     static DEVICE void load_keys(Keys& x, const float* vector) {
@@ -192,10 +221,10 @@ struct StateRows {
         float known[2], given[2];
         load_values(given, values);
         if (BY_KEY) fade(decays);
-        share_of_dot(known, key);
+        if (!MAMBA) share_of_dot(known, key);
         if (!BY_KEY) fade(decays);
         UNROLL for (int n = 0; n < 2; n++)
-            delta[n] = strength * fmaf(BY_KEY ? -1 : -*decays, quads_sum(known[n]), given[n]);
+            delta[n] = strength * (MAMBA ? given[n] : fmaf(BY_KEY ? -1 : -*decays, quads_sum(known[n]), given[n]));
         learn(key, delta);
     }
 };
@@ -211,7 +240,7 @@ struct alignas(16) KeyChunk {
 struct alignas(16) ValueChunk {
     float v[CHUNK][HEAD];
     float decays[CHUNK][DECAYS];
-    float strengths[CHUNK];
+    float strengths[CHUNK][SECTIONS];
 };
 
 struct Prepared {

@@ -14,7 +14,7 @@ KERNEL(THREADS, 1) delta_finish(const Args args) {
     const Delta& op = args.delta;
     const int row = blockIdx.x;
     float weight[4], x[4], gate[4];
-    load_values(weight, op.norm + 4 * lane_id());
+    op.load_norm(weight);
     for (int head = warp_id(); head < VALUE_HEADS; head += THREADS / 32) {
         const u64 at = (u64(row) * VALUE_HEADS + head) * HEAD + 4 * lane_id();
         load_values(x, op.out.values + at);

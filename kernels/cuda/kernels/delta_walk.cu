@@ -32,7 +32,8 @@ KERNEL(THREADS, 1) delta_walk(const Args args) {
     __shared__ ValueChunk value_stages[STAGES];
     const Segment& segment = args.segment;
     const int head = blockIdx.y, value = StateRows::first_value(blockIdx.x * THREADS / 32 + warp_id());
-    const int chunks = ceil_div(segment.rows, CHUNK);
+    const int chunks = ceil_div(segment.rows, CHUNK), section = StateRows::section_of(value);
+    const float skip = args.delta.skip(head * SECTIONS + section);
     const auto copy_chunk = [&](u32 chunk) {
         if (chunk < chunks) {
             copy_whole(key_stages[chunk % STAGES], args.keys[chunk * KEY_HEADS + key_of(head)]);
@@ -54,10 +55,13 @@ KERNEL(THREADS, 1) delta_walk(const Args args) {
         float shares[CHUNK][2];
         UNROLL for (int i = 0; i < CHUNK; i++) {
             float delta[2];
-            state.advance(delta, values.decays[i], keys.k[i], values.v[i] + value, values.strengths[i]);
+            state.advance(delta, values.decays[i] + section, keys.k[i], values.v[i] + value,
+                          values.strengths[i][section]);
             state.share_of_dot(shares[i], keys.q[i]);
         }
         sum_by_row(shares);
+        UNROLL for (int n = 0; MAMBA && n < 2; n++)
+            shares[0][n] = fmaf(skip, values.v[quad_id()][value + n], shares[0][n]);
         const u64 row = chunk * CHUNK + quad_id();
         if (row < segment.rows)
             store_values(args.delta.out.values + (row * VALUE_HEADS + head) * HEAD + value, shares[0]);

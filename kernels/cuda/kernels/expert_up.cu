@@ -1,14 +1,22 @@
 // Decode: the hidden values of every expert. A block makes 32 of them, which is one group of int8: eight of its warps
-// take the gate's rows, and eight those of the up matrix. Blocks along y take eight rows of the shared expert each, and
+// take the gate's rows, and eight those of any up matrix. Blocks along y take eight rows of the shared expert each, and
 // then a job each.
 //
-// As activation.cuh; WIDTH; HIDDEN; USED; GATE and UP (types); UP_OFFSET;
-// with a shared expert, SHARED_GATE, SHARED_UP and SHARED_HIDDEN.
+// As activation.cuh; WIDTH; HIDDEN; USED; GATE and, if there is one, UP (types); UP_OFFSET;
+// with a shared expert, SHARED_GATE, SHARED_UP likewise, and SHARED_HIDDEN.
 #include "activation.cuh"
 #include "matvec.cuh"
 #include "routing.cuh"
 
-constexpr int THREADS = 2 * MATVEC_THREADS;
+#ifdef UP
+constexpr bool HAS_UP = true;
+#else
+constexpr bool HAS_UP = false;
+#define UP GATE
+#define SHARED_UP SHARED_GATE
+#endif
+
+constexpr int THREADS = (1 + HAS_UP) * MATVEC_THREADS;
 
 struct Args {
     const Job* jobs;
@@ -28,7 +36,7 @@ DEVICE void run(const Args& args, const u8* gate_weights, const u8* up_weights, 
     if (32 * blockIdx.x >= OUTPUTS) return;
     // Shared memory has room for only half a window of float inputs.
     constexpr int TURN = Gate::FLOAT || Up::FLOAT ? MAX_WINDOW / 2 : MAX_WINDOW;
-    const bool is_up = threadIdx.x >= MATVEC_THREADS;
+    const bool is_up = HAS_UP && threadIdx.x >= MATVEC_THREADS;
     NO_UNROLL for (int first = 0; first < MAX_WINDOW; first += TURN) {
         if (first > 0 && first >= count) break;
         if (first > 0) __syncthreads();
@@ -46,12 +54,14 @@ DEVICE void run(const Args& args, const u8* gate_weights, const u8* up_weights, 
         }
         __syncthreads();
         if (warp_id() >= rows) continue;
-        const float hidden[1] = {activation<true>(gate.result(warp_id(), lane_id()), up.result(warp_id(), lane_id()))};
+        const float hidden[1] = {
+            activation<true>(gate.result(gate_weights, blockIdx.x, warp_id(), lane_id()),
+                             HAS_UP ? up.result(up_weights, blockIdx.x, warp_id(), lane_id()) : 1)};
         out.store(out_of(first + warp_id()), OUTPUTS, 32 * blockIdx.x + lane_id(), hidden);
     }
 }
 
-KERNEL(THREADS, 2) expert_up(const Args args) {
+KERNEL(THREADS, HAS_UP ? 2 : 4) expert_up(const Args args) {
     // In this order, the next kernel may read the jobs and their weights as soon as it starts.
     const auto await = [] { await_earlier_kernels(), release_next_kernel(); };
     const int index = int(blockIdx.y) - ceil_div(args.shared_rows, MAX_WINDOW);

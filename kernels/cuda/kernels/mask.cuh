@@ -97,7 +97,7 @@ struct Results {
             store_values(sums + N * lane_id(), x);
             sync_warp();
         }
-        if (!HAS_VALUES) turn_head(sums, {turns}, 0, -position);
+        if (!HAS_VALUES && !ROTARY) turn_head(sums, {turns}, 0, -position);
         UNROLL for (int run = 0; run < gates.RUNS; run++) {
             float x[Gates<COLUMNS>::RUN];
             load_values(x, sums + gates.column(run));

@@ -47,6 +47,12 @@ struct Task {
         UNROLL for (int i = 0; i < N; i++)
             to[i] =
                 out + u64(u32(rows[row_of(i)])) * u32(stride_of(outputs)) + (first_tile * TILE_ROWS + 2 * pair_id<W>());
+        UNROLL for (int item = 0; IS_AFFINE<W> && item < 4 * N; item++) {
+            const int output =
+                least(first_tile + item / 2 % 2, (outputs - 1) / TILE_ROWS) * TILE_ROWS + 2 * pair_id<W>();
+            float& sum = sums[item / 4][item / 2 % 2][item % 2];
+            sum = AffineMap<W>(weights, outputs, PITCH)(sum, output + item % 2);
+        }
         UNROLL for (int item = 0; ADD && item < 2 * N; item++) {
             float before[2] = {}, (&sum)[2] = sums[item / 2][item % 2];
             if (has(item / 2, item % 2)) load_values(before, to[item / 2] + item % 2 * TILE_ROWS);

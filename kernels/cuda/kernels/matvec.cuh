@@ -125,6 +125,8 @@ struct Matvec {
         return reinterpret_cast<float*>(shared + 8 * rows * sizeof(Input)) + (tile * LANES + lane) * rows * Work::SUMS;
     }
 
+    static DEVICE AffineMap<W> affine(const u8* matrix) { return {matrix, OUTPUTS, TILE_COLUMNS}; }
+
     static DEVICE void prefetch(const u8* weights, int span) {
         if (span < SPANS) prefetch_range(weights, SPAN_BYTES * groups_in<COLUMNS>(span) / SPAN_GROUPS, lane_id(), 32);
     }
@@ -139,6 +141,8 @@ struct Matvec {
             return matrix + u64(least(block * BLOCK_TILES + team * DEPTH + i, TILES - 1)) * TILE_BYTES +
                    span * SPAN_BYTES;
         };
+        if (lane == 0)
+            affine(matrix).prefetch(least((block * TEAMS + team) * DEPTH * TILE_ROWS + lane_id(), OUTPUTS - 1));
         Input* spans = reinterpret_cast<Input*>(shared) + warp * rows;
         NO_UNROLL for (int item = 0; item < ceil_div(SPANS, 8) * DEPTH; item++) {
             const int i = item % DEPTH, span = lane + item / DEPTH * 8, next_span = lane + (item + 1) / DEPTH * 8;
@@ -169,14 +173,14 @@ struct Matvec {
     }
 
     // One of the block's outputs, once its warps have added and synchronised.
-    DEVICE float result(int row, int output) const {
+    DEVICE float result(const u8* matrix, int block, int row, int output) const {
         const auto lane_sum = [&](int lane) {
             return Work::lane_sum(sums(output / TILE_ROWS, lane) + row * Work::SUMS, output % TILE_ROWS);
         };
         float sum = lane_sum(0);
         UNROLL for (int lane = 1; lane < LANES; lane++)
             sum += lane_sum(lane);
-        return sum;
+        return affine(matrix)(sum, block * BLOCK_OUTPUTS + output);
     }
 
     // The whole product, in a block of eight warps: `output(row, column, sum)` takes each result.
@@ -186,7 +190,7 @@ struct Matvec {
         __syncthreads();
         NO_UNROLL for (u32 item = threadIdx.x; item < u32(rows * BLOCK_OUTPUTS); item += MATVEC_THREADS) {
             const int row = item / BLOCK_OUTPUTS, at = item % BLOCK_OUTPUTS, column = block * BLOCK_OUTPUTS + at;
-            if (column < OUTPUTS) output(row, column, result(row, at));
+            if (column < OUTPUTS) output(row, column, result(matrix, block, row, at));
         }
     }
 };

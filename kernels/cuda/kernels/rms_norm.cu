@@ -81,7 +81,7 @@ KERNEL(THREADS, 1) rms_norm(const Args args) {
     Row x = {};
     if (!OVERWRITE) load_row(x, input);
 #ifdef ADDED_WEIGHT
-    float* stream = args.added.stream + u64(row) * WIDTH;
+    float* stream = args.added.stream + (u64(row) * PARTS + part) * WIDTH;
     load_row(before, stream);
 #endif
 #ifdef USED

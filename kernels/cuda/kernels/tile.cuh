@@ -9,6 +9,25 @@ template <class W> __host__ __device__ constexpr int tile_bytes(int columns) {
     return (W::FLOAT ? columns * (W::BYTES / W::BLOCK) : columns / W::BLOCK * W::BYTES) * TILE_ROWS;
 }
 
+// A type whose matrices have an affine map after their tiles.
+template <class W> struct Affine : W {};
+template <class W> constexpr bool IS_AFFINE = false;
+template <class W> constexpr bool IS_AFFINE<Affine<W>> = true;
+
+template <class W> struct AffineMap {
+    const float* values; // the scale four times, and then the biases
+
+    DEVICE AffineMap(const u8* matrix, int outputs, int columns)
+        : values(reinterpret_cast<const float*>(matrix + u64(ceil_div(outputs, TILE_ROWS)) * tile_bytes<W>(columns))) {}
+
+    DEVICE void prefetch(int output) const {
+        if (IS_AFFINE<W>) prefetch_l2(values), prefetch_l2(values + 4 + output);
+    }
+    DEVICE float operator()(float sum, int output) const {
+        return IS_AFFINE<W> ? fmaf(sum, values[0], values[4 + output]) : sum;
+    }
+};
+
 // A thread's pair of rows, and its share of their columns. With float weights, which no tensor core takes, neighbours
 // share their columns, and so their loads of the input.
 template <class W> DEVICE int pair_id() { return W::FLOAT ? lane_id() % 8 : quad_id(); }

@@ -64,6 +64,43 @@ DEVICE Group one_scale(u32 low, u32 high, float scale, float bias = 0) {
     return {{low, high}, {scale, scale}, {bias, bias}};
 }
 
+// ---- Types with one scale and no offset for a long block
+
+struct Q1_0 : Quantized<128, 18> {
+    UNPACK {
+        const u32 signs = block.word(2 + 4 * j) >> 4 * t;
+        return one_scale(centred<1>(2 * spread_bits(signs)), centred<1>(2 * spread_bits(signs >> 16)), block.half(0));
+    }
+};
+
+// One digit in base 3 of each byte of a word.
+DEVICE u32 digits(u32 word, int place) {
+    constexpr u32 PAIR = 0x00ff00ff;
+    const u32 power = pick_bytes(0x1b090301, 81, 0x5550 + place);
+    const u32 even = (word & PAIR) * power & PAIR, odd = (word >> 8 & PAIR) * power & PAIR;
+    return (even * 3 >> 8 & 0x00030003) | (odd * 3 & 0x03000300);
+}
+
+struct TQ1_0 : Quantized<256, 54> {
+    UNPACK {
+        u32 codes[2];
+        HALVES {
+            const bool is_last = j == 7 && h == 1;
+            const u32 word = block.word(j < 5 ? 16 * h + 4 * t : is_last ? 48 : 32 + 4 * t);
+            codes[h] = centred<1>(digits(word, j < 5 ? j : is_last ? t : 2 * (j - 5) + h));
+        }
+        return one_scale(codes[0], codes[1], block.half(52));
+    }
+};
+
+struct TQ2_0 : Quantized<256, 66> {
+    UNPACK {
+        u32 codes[2];
+        HALVES codes[h] = centred<1>(fields<2>(block.word(j / 4 * 32 + 16 * h + 4 * t), j % 4 * 2));
+        return one_scale(codes[0], codes[1], block.half(64));
+    }
+};
+
 // ---- Blocks of 32 and 64
 
 struct Q8_0 : Quantized<32, 34> {

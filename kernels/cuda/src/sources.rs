@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 use strata_gguf::codebooks;
-use strata_gpu::kernel::{Constant, Kind, Launch, Member, Source};
+use strata_gpu::kernel::{Constant, Kind, Launch, MatrixType, Member, Source};
 use strata_gpu::mailbox::PATIENCE;
 
 macro_rules! sources {
@@ -113,7 +113,8 @@ fn spelled(value: &Constant) -> String {
         Constant::Int(number) => number.to_string(),
         Constant::Flag(flag) => flag.to_string(),
         Constant::Float(bits) => format!("float_of({bits:#x}u)"),
-        Constant::Weights(ty) => ty.to_string(),
+        Constant::Weights(MatrixType { ty, affine: false }) => ty.to_string(),
+        Constant::Weights(MatrixType { ty, affine: true }) => format!("Affine<{ty}>"),
         Constant::Encoding(encoding) => format!("Kv{encoding:?}"),
         Constant::Name(name) => (*name).into(),
         Constant::Parts(parts) => {

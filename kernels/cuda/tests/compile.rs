@@ -9,7 +9,7 @@
 mod programs;
 
 use programs::encoder::encoder;
-use programs::families::{decay_by_key, gated_streams, variants};
+use programs::families::{decay_by_key, gated_streams, mamba, variants};
 use programs::masks::Layer;
 use programs::{attention, every_operation, product};
 use std::collections::HashSet;
@@ -28,11 +28,11 @@ fn compile(arch: u32) {
     let types = WeightType::ALL.iter().skip(turn).step_by(ARCHS.len()).map(|&ty| product(ty, 256));
     let formats = KvFormat::ALL.into_iter().skip(turn).step_by(ARCHS.len()).map(attention);
     let layer = |layer: Layer| layer.program(KvFormat::ALL[turn]);
-    let [deepseek, gemma_window, gemma_global, flash_next, glm] = Layer::ALL;
+    let [deepseek, gemma_window, gemma_global, flash_next, glm, latent] = Layer::ALL;
     let own = match arch {
         80 => vec![gated_streams(), decay_by_key(), layer(deepseek), encoder()],
-        86 => vec![layer(gemma_global), layer(glm)],
-        90 => vec![variants(), layer(gemma_window)],
+        86 => vec![layer(gemma_global), layer(glm), layer(latent)],
+        90 => vec![variants(), layer(gemma_window), mamba()],
         _ => vec![layer(flash_next)],
     };
     let programs: Vec<_> = std::iter::once(every_operation()).chain(types).chain(formats).chain(own).collect();

@@ -5,7 +5,6 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
-use strata_gguf::WeightType;
 use strata_ops::experts::{ExpertId, ExpertLayer, ExpertTable};
 use strata_ops::{Error, Result, Stack, tile};
 use strata_system::MappedFile;
@@ -17,17 +16,28 @@ pub(crate) const PIECE_BYTES: usize = 256 << 10;
 /// The alignment of a direct read's address, offset and length.
 const BLOCK: usize = 4096;
 
-/// Whole tiles of one matrix, for any expert of a layer.
+/// Whole tiles of one matrix, for any expert of a layer. The last piece of a matrix also has its affine map.
 pub(crate) struct Piece {
     file: usize,
     /// Where the first expert's rows lie in the file, and how far apart those of two experts are.
     start: u64,
     stride: u64,
     pub(crate) stored_bytes: usize,
-    ty: WeightType,
-    columns: usize,
+    stack: Arc<Stack>,
+    affine_bytes: usize,
     /// Its place in a slot.
     pub(crate) tiles: Range<usize>,
+}
+
+impl Piece {
+    /// Fills its place, given an expert's stored rows.
+    fn pack(&self, expert: usize, rows: &[u8], place: &mut [u8]) {
+        let (tiles, affine) = place.split_at_mut(place.len() - self.affine_bytes);
+        tile::pack(self.stack.tensor.ty, self.stack.tensor.columns(), rows, tiles);
+        if !affine.is_empty() {
+            self.stack.matrix(expert).pack_affine(affine);
+        }
+    }
 }
 
 /// Whether a read goes through the page cache.
@@ -112,7 +122,7 @@ impl Source {
         let mut source = Self { files: Vec::new(), pieces: Vec::new(), scratch_bytes: scratch_bytes(table) };
         for layer in &table.layers {
             let mut pieces = Vec::new();
-            for (stack, offset) in layer.stacks.iter().zip(layer.offsets) {
+            for (stack, offset) in layer.stacks.iter().zip(&layer.offsets) {
                 let (mapped, (_, start)) = (stack.tensor.file(), stack.tensor.location());
                 let file = source.files.iter().position(|file| Arc::ptr_eq(&file.buffered, mapped));
                 let file = file.unwrap_or(source.files.len());
@@ -120,17 +130,19 @@ impl Source {
                     source.files.push(ModelFile::new(mapped.clone()));
                 }
                 let (ty, columns, step) = (stack.tensor.ty, stack.tensor.columns(), piece_rows(stack));
-                let row_bytes = ty.row_bytes(columns);
+                let (row_bytes, stack) = (ty.row_bytes(columns), Arc::new(stack.clone()));
                 pieces.extend((0..stack.rows.len()).step_by(step).map(|first| {
                     let (rows, at) = (step.min(stack.rows.len() - first), offset + first * row_bytes);
+                    let is_last = first + rows == stack.rows.len();
+                    let affine_bytes = if is_last { stack.matrix(0).affine_place().len() } else { 0 };
                     Piece {
                         file,
                         start: start + ((stack.rows.start + first) * row_bytes) as u64,
                         stride: (stack.tensor.shape[1] * row_bytes) as u64,
                         stored_bytes: rows * row_bytes,
-                        ty,
-                        columns,
-                        tiles: at..at + tile::bytes(ty, columns, rows),
+                        stack: stack.clone(),
+                        affine_bytes,
+                        tiles: at..at + tile::bytes(ty, columns, rows) + affine_bytes,
                     }
                 }));
             }
@@ -161,7 +173,7 @@ impl Source {
 
     /// Fills `tiles` with one piece of an expert, as the disk tier does.
     pub(crate) fn read_piece(&self, id: ExpertId, piece: &Piece, scratch: &mut [u8], tiles: &mut [u8]) -> Result<()> {
-        tile::pack(piece.ty, piece.columns, self.stored(id, piece, Access::Direct, scratch)?, tiles);
+        piece.pack(id.index, self.stored(id, piece, Access::Direct, scratch)?, tiles);
         Ok(())
     }
 
@@ -169,7 +181,7 @@ impl Source {
     pub(crate) fn read_expert(&self, id: ExpertId, scratch: &mut [u8], slot: &mut [u8]) -> Result<()> {
         for piece in self.pieces(id.layer) {
             let rows = self.stored(id, piece, Access::Buffered, scratch)?;
-            tile::pack(piece.ty, piece.columns, rows, &mut slot[piece.tiles.clone()]);
+            piece.pack(id.index, rows, &mut slot[piece.tiles.clone()]);
         }
         Ok(())
     }

@@ -4,7 +4,9 @@
 
 use crate::layout::is_sliced;
 use strata_gguf::Tensor;
-use strata_ops::{Activation, Buffer, Experts, Head, LayerNorm, Matrix, Norm, Normalize, Op, WriteStreams};
+use strata_ops::{
+    Activation, Buffer, Columns, Experts, Head, LayerNorm, Matrix, Norm, Normalize, Op, Program, WriteStreams,
+};
 
 /// `Op::NormAdd`.
 #[derive(Clone, Copy, Debug)]
@@ -13,6 +15,8 @@ pub struct NormAdd<'a> {
     pub norm: &'a Norm,
     pub stream: Buffer,
     pub scale: f32,
+    /// How many norms a row has.
+    pub parts: usize,
 }
 
 /// A norm that ends a run.
@@ -50,6 +54,12 @@ pub enum Run<'a> {
         scale: f32,
         out: Buffer,
     },
+    /// A product in groups, and the copy of the columns that it reads.
+    Narrowed {
+        columns: Columns,
+        matrix: &'a Matrix,
+        out: Buffer,
+    },
     /// A bias on a stream, and then its layer norm.
     Shifted {
         shift: &'a Tensor,
@@ -60,12 +70,13 @@ pub enum Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    fn of(op: &'a Op) -> Self {
+    fn of(op: &'a Op, program: &Program) -> Self {
         let none = Between::default();
         match op {
             Op::Experts(op) => Self::Between(Between { experts: Some(op), ..none }),
             &Op::NormAdd { input, ref norm, stream, scale } => {
-                Self::Between(Between { added: Some(NormAdd { input, norm, stream, scale }), ..none })
+                let parts = norm.weight.as_ref().map_or(1, |weight| program[stream].width / weight.columns());
+                Self::Between(Between { added: Some(NormAdd { input, norm, stream, scale, parts }), ..none })
             }
             Op::Norm(op) => Self::Between(Between { normed: Some(Normed::Op(op)), ..none }),
             op => Self::Alone(op),
@@ -80,8 +91,9 @@ impl<'a> Run<'a> {
                 Self::Between(Between { experts: None, added, normed }),
             ) => {
                 let fits = match (added, normed) {
-                    (Some(added), _) => before.added.is_none() && added.input == through,
                     // Blocks that share a row cannot also write it.
+                    _ if before.added.iter().chain(&added).any(|added| added.parts > 1) => false,
+                    (Some(added), _) => before.added.is_none() && added.input == through,
                     (_, Some(Normed::Op(op))) => op.parts == 1,
                     _ => true,
                 };
@@ -98,6 +110,11 @@ impl<'a> Run<'a> {
                 let part = parts.iter().position(|&(_, sums)| sums == through)?;
                 Self::Activated { input: *input, parts, part, activation, scale, out }
             }
+            (Self::Alone(&Op::Columns(columns)), Self::Alone(&Op::ProjectGroups { ref matrix, groups, out, .. }))
+                if groups == columns.parts =>
+            {
+                Self::Narrowed { columns, matrix, out }
+            }
             (Self::Alone(Op::AddBias { bias, activation: None, .. }), Self::Alone(Op::LayerNorm { norm, out, .. }))
                 if bias.columns() == norm.weight.columns() =>
             {
@@ -109,8 +126,12 @@ impl<'a> Run<'a> {
 }
 
 /// The runs of some operations and a head, each with how many of the operations are complete after it.
-pub fn fuse<'a>(ops: impl IntoIterator<Item = &'a Op>, head: Option<&'a Head>) -> Vec<(Run<'a>, usize)> {
-    let ops = ops.into_iter().map(|op| (Run::of(op), op.reads(), op.writes(), 1));
+pub fn fuse<'a>(
+    program: &Program,
+    ops: impl IntoIterator<Item = &'a Op>,
+    head: Option<&'a Head>,
+) -> Vec<(Run<'a>, usize)> {
+    let ops = ops.into_iter().map(|op| (Run::of(op, program), op.reads(), op.writes(), 1));
     let head = head.map(|head| {
         let normed = Between { normed: Some(Normed::Head(head)), ..Between::default() };
         (if head.norm.is_some() { Run::Between(normed) } else { Run::Head(head) }, vec![head.input], Vec::new(), 0)
@@ -137,7 +158,6 @@ pub fn fuse<'a>(ops: impl IntoIterator<Item = &'a Op>, head: Option<&'a Head>) -
 #[cfg(test)]
 mod tests {
     use super::*;
-    use strata_ops::Program;
 
     #[test]
     fn a_norm_joins_the_addition_whose_row_it_reads() {
@@ -147,7 +167,7 @@ mod tests {
         let add = Op::NormAdd { input: result, norm: weightless(), stream, scale: 1.0 };
         let norm =
             |input, parts| Op::Norm(Normalize { input, norm: weightless(), out, parts, column: 0, width: 64 / parts });
-        let ends = |ops: &[Op]| fuse(ops, None).iter().map(|&(_, done)| done).collect::<Vec<_>>();
+        let ends = |ops: &[Op]| fuse(&program, ops, None).iter().map(|&(_, done)| done).collect::<Vec<_>>();
         assert_eq!(ends(&[add.clone(), norm(stream, 1), norm(stream, 1)]), [2, 3]);
         assert_eq!(ends(&[add.clone(), norm(result, 1)]), [1, 2]);
         assert_eq!(ends(&[add.clone(), norm(stream, 2)]), [1, 2]);

@@ -41,11 +41,12 @@ pub fn upload_weights(
 ) -> Result<()> {
     let mut pieces = Vec::new();
     for matrix in program.matrices() {
-        let row_bytes = matrix.tensor.ty.row_bytes(matrix.tensor.columns());
-        let rows = (PIECE_BYTES / row_bytes).max(1).next_multiple_of(tile::ROWS);
-        for first in matrix.rows.clone().step_by(rows) {
-            let piece = Matrix { tensor: matrix.tensor.clone(), rows: first..matrix.rows.end.min(first + rows) };
-            pieces.push((weights.matrix(matrix) + (first - matrix.rows.start) * row_bytes, piece.tiled_bytes(), piece));
+        let (start, place) = (weights.matrix(matrix), matrix.affine_place());
+        pieces.extend(matrix.pieces(PIECE_BYTES).map(|(offset, piece)| (start + offset, piece.tiled_bytes(), piece)));
+        if !place.is_empty() {
+            let mut map = vec![0; place.len()];
+            matrix.pack_affine(&mut map);
+            queue.upload(start + place.start, &map)?;
         }
     }
     upload(device, &pieces, threads, |piece, buffer, tiles| {

@@ -18,10 +18,14 @@
 //! - With float weights `x` stays f32, and a lane has four chains, each starting at `+0`. Value `k` goes to chain
 //!   `(k mod 16) div 4` as `chain = fma(weight, x, chain)`, in order, and the lane is `(c0 + c1) + (c2 + c3)`.
 //!
+//! A matrix with an [`Affine`](crate::Affine) map then gives `fma(sum, scale, bias)`.
+//!
 //! **Routing.** Under a softmax, experts are ranked by their logits `l`, and `p_i = exp((l_i − l_0) · sharpness)` for
 //! those that are kept, from the largest down. Otherwise `p` is [`sigmoid`] or the square root of [`softplus`], and they
 //! are ranked by `p + bias`, or come in the order in which they were chosen. The weight is
-//! `w_i = p_i / (((p_0 + p_1) + p_2) + …) · scale`, times the expert's gain if there are gains.
+//! `w_i = p_i / (((p_0 + p_1) + p_2) + …) · scale` where they are renormalized. Otherwise it is `p_i · scale`, or under a
+//! softmax `p_i / total · scale`: expert `e` adds its `p` to chain `e mod 8`, in order, and the total is
+//! `((c0 + c1) + (c2 + c3)) + ((c4 + c5) + (c6 + c7))`.
 //!
 //! **Experts.** The hidden values are [`activate`]. `sum` starts at `+0`, and takes `sum = fma(w_i, result_i, sum)` in
 //! the router's order and the shared expert last, weighed by [`sigmoid`]. Then `stream = fma(scale, sum, stream)`.
@@ -38,6 +42,9 @@ pub const SPAN: usize = 256;
 
 /// Partial sums of a product.
 pub const LANES: usize = 8;
+
+/// `x · σ(QUICK_GELU · x)` is near `gelu(x)`.
+pub const QUICK_GELU: f32 = 1.702;
 
 /// Turns a group into int8, and returns its scale, which is NaN if a value is.
 #[inline(always)]
@@ -78,11 +85,23 @@ pub fn swiglu(gate: f32, up: f32) -> f32 {
 /// A hidden value of a feed-forward network. A NaN passes through the limits.
 #[inline(always)]
 pub fn activate(activation: Activation, gate: f32, up: f32) -> f32 {
+    let clamped = |limit: f32| {
+        let below = |x: f32| if x > limit { limit } else { x };
+        (below(gate), -below(-below(up)))
+    };
     match activation {
         Activation::Silu => swiglu(gate, up),
         Activation::ClampedSilu { limit } => {
-            let below = |x: f32| if x > limit { limit } else { x };
-            swiglu(below(gate), -below(-below(up)))
+            let (gate, up) = clamped(limit);
+            swiglu(gate, up)
+        }
+        Activation::ClampedQuickGelu { limit } => {
+            let (gate, up) = clamped(limit);
+            gate / (1.0 + exp(-(gate * QUICK_GELU))) * (up + 1.0)
+        }
+        Activation::SquaredRelu => {
+            let gate = if gate < 0.0 { 0.0 } else { gate };
+            gate * gate * up
         }
         // `(1 + tanh u) / 2` is `σ(2u)`.
         Activation::Gelu => gate / (1.0 + exp(-(gate * (gate * gate).mul_add(0.071_354_814, 1.595_769_2)))) * up,

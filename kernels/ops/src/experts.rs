@@ -1,6 +1,6 @@
 //! The routed experts of a program, and the slots that hold them.
 //!
-//! An expert is one run of bytes, the same in RAM and VRAM: its gate, up and down matrices in [tiles](crate::tile).
+//! An expert is one run of bytes, the same in RAM and VRAM: its gate, any up, and down matrices in [tiles](crate::tile).
 //! Layers differ in type, so experts differ in size. A tier of `n` slots is the first `n` of one endless row, in which
 //! slot `i` has the size of layer `i mod layers`. A slot takes any expert of its size, whatever the layer, and a tier
 //! that shrinks takes from all sizes alike.
@@ -19,12 +19,24 @@ pub struct ExpertId {
 /// The routed experts of one layer.
 #[derive(Clone, Debug)]
 pub struct ExpertLayer {
-    /// Gate, up and down.
-    pub stacks: [Stack; 3],
+    /// Gate, up if there is one, and down.
+    pub stacks: Vec<Stack>,
     /// Where each of them starts in a slot: a multiple of 256.
-    pub offsets: [usize; 3],
+    pub offsets: Vec<usize>,
     /// The size of a slot: a multiple of 256.
     pub bytes: usize,
+}
+
+impl ExpertLayer {
+    /// Lays the matrices out one after another.
+    pub fn new(stacks: impl IntoIterator<Item = Stack>) -> Self {
+        let mut layer = Self { stacks: stacks.into_iter().collect(), offsets: Vec::new(), bytes: 0 };
+        for stack in &layer.stacks {
+            layer.offsets.push(layer.bytes);
+            layer.bytes += stack.matrix(0).tiled_bytes().next_multiple_of(256);
+        }
+        layer
+    }
 }
 
 /// All routed experts of a program. Every layer has the same number.
@@ -46,10 +58,7 @@ impl ExpertTable {
             table.used = table.used.max(op.router.used);
             if table.find(op).is_none() {
                 assert!(table.layers.is_empty() || table.per_layer == op.count(), "layers differ in their experts");
-                let stacks = [op.gate.clone(), op.up.clone(), op.down.clone()];
-                let [gate, up, down] =
-                    stacks.each_ref().map(|stack| stack.matrix(0).tiled_bytes().next_multiple_of(256));
-                table.layers.push(ExpertLayer { stacks, offsets: [0, gate, gate + up], bytes: gate + up + down });
+                table.layers.push(ExpertLayer::new(op.stacks().cloned()));
                 table.per_layer = op.count();
             }
         }
@@ -57,7 +66,7 @@ impl ExpertTable {
     }
 
     fn find(&self, op: &Experts) -> Option<usize> {
-        self.layers.iter().position(|layer| layer.stacks[2].tensor.name == op.down.tensor.name)
+        self.layers.iter().position(|layer| layer.stacks[0].tensor.name == op.gate.tensor.name)
     }
 
     /// The layer of one of the program's operations.

@@ -2,10 +2,10 @@
 //!
 //! A page holds [`PAGE_CELLS`] consecutive positions of one sequence, for every cache of the program but those that keep
 //! a window. A pooled cell is in the page of its group's last position. The indexes come first. Each cache has its key
-//! heads and then its value heads. A head has a plane of codes, cell after cell, and then a plane of f16 scales, cell
-//! after cell. Cells that were never written hold anything, and must not reach a result.
+//! heads and then its value heads, or its rotary key. A head has a plane of codes, cell after cell, and then a plane of
+//! f16 scales, cell after cell. Cells that were never written hold anything, and must not reach a result.
 
-use crate::{CacheSpec, Cells, Holds, Program};
+use crate::{CacheSpec, Cells, Holds, Program, ROTARY_KEY};
 
 /// Positions in a page.
 pub const PAGE_CELLS: usize = 64;
@@ -142,8 +142,17 @@ impl CacheSpec {
         let [keys, values] = format.encodings();
         match (self.holds, format) {
             (Holds::KeysAndValues, _) => (keys, Some(values)),
-            (Holds::Keys, _) | (Holds::Index, KvFormat::F32) => (keys, None),
+            (Holds::Keys | Holds::Latent, _) | (Holds::Index, KvFormat::F32) => (keys, None),
             (Holds::Index, _) => (Encoding::F16, None),
+        }
+    }
+
+    /// The encoding of its rotary key, if it holds one. That is small, and is never quantized.
+    pub const fn rotary_encoding(&self, format: KvFormat) -> Option<Encoding> {
+        match (self.holds, format) {
+            (Holds::Latent, KvFormat::F32) => Some(Encoding::F32),
+            (Holds::Latent, _) => Some(Encoding::F16),
+            _ => None,
         }
     }
 
@@ -163,19 +172,20 @@ impl CacheSpec {
         (last / PAGE_CELLS, last % PAGE_CELLS / self.group())
     }
 
-    /// The bytes of all its key heads, and of all its value heads, for the positions of one page.
+    /// The bytes of all its key heads, and of all its value heads or its rotary key, for the positions of one page.
     pub fn page_bytes(&self, format: KvFormat) -> [usize; 2] {
         let (keys, values) = self.encodings(format);
         let bytes = |encoding: Encoding| self.heads * encoding.head_bytes(self.width, self.page_cells());
-        [bytes(keys), values.map_or(0, bytes)]
+        let rotary = self.rotary_encoding(format).map(|encoding| encoding.head_bytes(ROTARY_KEY, self.page_cells()));
+        [bytes(keys), values.map(bytes).or(rotary).unwrap_or(0)]
     }
 }
 
 /// Where each cache lies in a page.
 #[derive(Clone, Debug)]
 pub struct PageLayout {
-    /// For each cache, the offsets of its first key head and of its first value head, which are equal if it holds no
-    /// values. A cache that keeps a window has none.
+    /// For each cache, the offsets of its first key head and of its first value head or its rotary key. They are equal
+    /// if it holds neither. A cache that keeps a window has none.
     pub offsets: Vec<Option<[usize; 2]>>,
     /// The size of the indexes, with which a page starts: a multiple of 256.
     pub index_bytes: usize,

@@ -70,7 +70,15 @@ impl CacheSpec {
     pub const fn full(heads: usize, width: usize) -> Self {
         Self { heads, width, holds: Holds::KeysAndValues, cells: Cells::Every }
     }
+
+    /// The values of a query that meet a cell.
+    pub const fn query_width(&self) -> usize {
+        self.width + if matches!(self.holds, Holds::Latent) { ROTARY_KEY } else { 0 }
+    }
 }
+
+/// The width of the rotary key of a [`Holds::Latent`].
+pub const ROTARY_KEY: usize = 64;
 
 /// The widths of attention heads that every backend runs.
 pub const HEAD_WIDTHS: [usize; 4] = [64, 128, 256, 512];
@@ -82,6 +90,9 @@ pub enum Holds {
     KeysAndValues,
     /// A key for each head, which serves as its value too.
     Keys,
+    /// The same for one head that is at least 128 wide, and a [rotary key](crate::Decoupled) beside it. Every position has
+    /// a cell.
+    Latent,
     /// The key of one head, 64 or 128 wide, for a [`Select`](crate::Select). The cells are pooled.
     Index,
 }
@@ -125,8 +136,26 @@ pub struct StateSpec {
     pub key_heads: usize,
     /// Value heads: a multiple of `key_heads`.
     pub value_heads: usize,
-    /// Whether each of a head's keys has a decay of its own. If so, there are as many key heads as value heads.
-    pub decays_by_key: bool,
+    /// What has a decay of its own.
+    pub decays: Decays,
+}
+
+/// The parts of a value head's state that decay apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Decays {
+    /// All of it decays alike.
+    ByHead,
+    /// Each half of its values.
+    ByHalf,
+    /// Each key. There are as many key heads as value heads.
+    ByKey,
+}
+
+impl Decays {
+    /// How many a value head has.
+    pub const fn count(self) -> usize {
+        [1, 2, DELTA_HEAD][self as usize]
+    }
 }
 
 impl StateSpec {

@@ -6,6 +6,8 @@
 //!
 //! So a 4-byte element of all sixteen rows fills one AVX-512 register, as `vpdpbusd` wants it, and eight bytes of it
 //! are one thread's share of a tensor-core operand. The same bytes serve both devices, and a miss is a plain copy.
+//!
+//! A matrix's [`Affine`](crate::Affine) map follows its tiles, as f32: the scale four times, and a bias for each row.
 
 use strata_gguf::WeightType;
 
@@ -18,7 +20,7 @@ pub const fn elements(ty: WeightType) -> &'static [(usize, usize)] {
     match ty {
         F32 | I32 => &[(4, 1)],
         F16 | BF16 => &[(2, 1)],
-        Q4_0 | IQ4_NL | Q2_0 => &[(2, 1), (4, 4)],
+        Q4_0 | IQ4_NL | Q2_0 | Q1_0 => &[(2, 1), (4, 4)],
         Q4_1 => &[(2, 2), (4, 4)],
         Q5_0 => &[(2, 1), (4, 5)],
         Q5_1 => &[(2, 2), (4, 5)],
@@ -35,6 +37,8 @@ pub const fn elements(ty: WeightType) -> &'static [(usize, usize)] {
         IQ3_S => &[(2, 1), (4, 27)],
         IQ1_S => &[(2, 1), (4, 12)],
         IQ1_M => &[(4, 14)],
+        TQ1_0 => &[(4, 13), (2, 1)],
+        TQ2_0 => &[(4, 16), (2, 1)],
         IQ4_XS => &[(2, 2), (4, 33)],
         MXFP4 => &[(1, 1), (4, 4)],
         NVFP4 => &[(4, 9)],
@@ -44,6 +48,14 @@ pub const fn elements(ty: WeightType) -> &'static [(usize, usize)] {
 /// The size of a matrix in tiles.
 pub const fn bytes(ty: WeightType, columns: usize, rows: usize) -> usize {
     rows.next_multiple_of(ROWS) * ty.row_bytes(columns)
+}
+
+/// Where the biases start in an affine map.
+pub const BIASES: usize = 16;
+
+/// The size of the affine map of a matrix with this many rows.
+pub const fn affine_bytes(rows: usize) -> usize {
+    BIASES + 4 * rows.next_multiple_of(ROWS)
 }
 
 /// Lays out whole rows, as the file stores them, in tiles. `tiles` has the size that [`bytes`] gives.

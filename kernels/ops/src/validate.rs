@@ -1,7 +1,7 @@
 //! Checks that a program keeps the contracts of its operations, which backends then rely on.
 
-use crate::{Access, Buffer, Error, HEAD_WIDTHS, HeadOrder, Holds, LayerNorm, Lifetime, Matrix, Op, Operand};
-use crate::{Program, Result, STREAMS, Stage};
+use crate::{Access, Attend, AttentionMask, Buffer, CacheSpec, Cells, Decays, Error, HEAD_WIDTHS, HeadOrder, Holds};
+use crate::{LayerNorm, Lifetime, Matrix, Op, Operand, Pairing, Program, ROTARY_KEY, Result, STREAMS, Stage};
 use std::collections::HashSet;
 
 type Check = std::result::Result<(), String>;
@@ -74,6 +74,20 @@ impl Program {
         self.is(input, matrix.tensor.columns()).and(self.is(out, matrix.rows.len()))
     }
 
+    fn check_decoupled(&self, op: &Attend) -> Check {
+        let CacheSpec { heads, width, holds, cells } = self[op.cache];
+        let Some(parts) = op.decoupled else {
+            return if holds == Holds::Latent { Err("lacks its rotary parts".into()) } else { Ok(()) };
+        };
+        let turns = (op.rope.pairing, op.rope.offset, 2 * op.rope.frequencies.len());
+        let is_latent = (holds, heads, cells) == (Holds::Latent, 1, Cells::Every) && width >= 2 * ROTARY_KEY;
+        if !is_latent || turns != (Pairing::Adjacent, 0, ROTARY_KEY) || !matches!(op.mask, AttentionMask::All) {
+            return Err("has rotary parts, but not the cache, the positions or the mask that they need".into());
+        }
+        let queries = self[parts.q].width.max(op.heads * ROTARY_KEY).next_multiple_of(32 * op.heads);
+        self.is(parts.k, ROTARY_KEY).and(self.is(parts.q, queries))
+    }
+
     fn check_widths(&self, op: &Op) -> Check {
         let width = |buffer: Buffer| self[buffer].width;
         let all_alike = || self.are(op.operands().iter().map(|it| it.buffer), width(op.writes()[0]));
@@ -87,6 +101,14 @@ impl Program {
                 let least = op.parts * (op.column + op.width);
                 self.is(op.input, parts * op.width).and(self.is(op.out, width(op.out).max(least)))
             }
+            Op::Columns(op) => {
+                let least = op.parts * op.column + width(op.out);
+                self.is(op.input, width(op.input).max(least).next_multiple_of(32 * op.parts))?;
+                self.is(op.out, width(op.out).next_multiple_of(32 * op.parts))
+            }
+            Op::ProjectGroups { matrix, .. } if matrix.affine.is_some() => {
+                Err(format!("cannot apply the scale or the bias of `{}`", matrix.tensor.name))
+            }
             Op::Project { input, parts } => parts.iter().try_for_each(|(matrix, out)| self.maps(matrix, *input, *out)),
             Op::ProjectAdd { input, matrix, stream, .. } => self.maps(matrix, *input, *stream),
             Op::ProjectGroups { input, matrix, groups, .. } => self.is(*input, groups * matrix.tensor.columns()),
@@ -98,17 +120,26 @@ impl Program {
                 let (cache, heads) = (self[op.cache], op.heads * self[op.cache].width);
                 let values = (cache.holds == Holds::KeysAndValues).then_some(op.v);
                 self.are([op.k].into_iter().chain(values), cache.heads * cache.width)?;
+                self.check_decoupled(op)?;
                 self.are(op.out.map(|_| op.q), heads * (1 + usize::from(op.gated))).and(self.are(op.out, heads))
             }
             Op::AttendAll(op) => self.is(op.qkv, 3 * width(op.out)),
             Op::DeltaRule(op) => {
-                let (spec, grouped) = (self[op.state], op.order != HeadOrder::Tiled);
-                let joined = op.order == HeadOrder::Joined;
-                if (grouped && (op.alpha != op.beta || spec.decays_by_key)) || (joined && op.qkv != [op.z]) {
+                let (spec, beta, joined) = (self[op.state], op.beta(), op.order == HeadOrder::Joined);
+                let mingled = op.order != HeadOrder::Tiled && beta.is_some();
+                let apart = beta != Some(op.alpha) || spec.decays != Decays::ByHead;
+                if (mingled && apart) || (joined && op.qkv != [op.z]) {
                     return Err(format!("has other buffers than the order {:?} needs", op.order));
                 }
-                self.is(op.beta, (1 + usize::from(grouped)) * spec.value_heads)?;
+                if beta.is_none() != (spec.decays == Decays::ByHalf) {
+                    return Err(format!("cannot update a state that decays {:?}", spec.decays));
+                }
+                self.is(op.alpha, if mingled { 2 } else { spec.decays.count() } * spec.value_heads)?;
+                self.are(beta.filter(|_| !mingled), spec.value_heads)?;
                 self.is(op.z, width(op.out) + usize::from(joined) * spec.channels())
+            }
+            Op::Experts(op) if op.shared.as_ref().is_some_and(|shared| shared.up.is_some() != op.up.is_some()) => {
+                Err("has an up matrix in only one kind of expert".into())
             }
             Op::Experts(op) => {
                 self.are(op.router.chosen, op.router.used)?;

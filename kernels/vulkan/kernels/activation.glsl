@@ -1,18 +1,27 @@
 // How a feed-forward network joins its gate and up values: `strata_ops::exact::activate`, bit for bit.
 //
-// SwiGLU, unless GELU is defined. LIMIT, if defined, clamps both values.
+// ACTIVATION; LIMIT, if defined, clamps both values.
+
+#define SILU 0
+#define GELU 1
+#define QUICK_GELU 2
+#define SQUARED_RELU 3
 
 float activation(float gate, float up) {
 #ifdef LIMIT
     gate = gate > LIMIT ? LIMIT : gate;
     up = up > LIMIT ? LIMIT : up < -LIMIT ? -LIMIT : up;
 #endif
-#ifdef GELU
-    const float x = gate * fma(gate * gate, 0.071354814, 1.5957692);
+#if ACTIVATION == SQUARED_RELU
+    gate = gate < 0 ? 0 : gate;
+    return gate * gate * up;
+#elif ACTIVATION == QUICK_GELU
+    return divide(gate, 1 + exact_exp(-(gate * 1.702))) * (up + 1);
+#elif ACTIVATION == GELU
+    return divide(gate, 1 + exact_exp(-(gate * fma(gate * gate, 0.071354814, 1.5957692)))) * up;
 #else
-    const float x = gate;
+    return divide(gate, 1 + exact_exp(-gate)) * up;
 #endif
-    return divide(gate, 1 + exact_exp(-x)) * up;
 }
 
 vec4 activation(vec4 gate, vec4 up) {

@@ -2,7 +2,9 @@
 // product, and a thread four values.
 //
 // SLICES; PARTS_0(i), the outputs of each. ACTIVATED, if defined, is the part that then goes on as in activate.comp.
+#ifdef ACTIVATED
 #include "activation.glsl"
+#endif
 #include "quantized.glsl"
 
 void main() {

@@ -37,7 +37,7 @@ ivec2 seen_by_any(bool of_pool) {
 }
 
 ivec2 seen_keys(int step, int query) { return seen(is_pooled(step), position_of(query)) - first_entry(step); }
-Address query_at(int query) { return item_at(arg_queries, index_of(query), 2 * HEAD); }
+Address query_at(int query) { return item_at(arg_queries, index_of(query), 2 * QUERY_WIDTH); }
 
 #if SELECTED
 int selected(int index) {
@@ -46,8 +46,9 @@ int selected(int index) {
 #endif
 
 Cells cells_in(Address page, int key_offset, int value_offset, int cell, int count) {
-    return Cells(cell_at(KeyEncoding, page + key_offset, kv_head, cell, count),
-                 cell_at(ValueEncoding, page + (HAS_VALUES != 0 ? value_offset : key_offset), kv_head, cell, count));
+    const Cell key = cell_at(KeyEncoding, page + key_offset, kv_head, cell, count);
+    if (ROTARY != 0) return Cells(key, rotary_cell(page + value_offset, cell));
+    return Cells(key, HAS_VALUES != 0 ? cell_at(ValueEncoding, page + value_offset, kv_head, cell, count) : key);
 }
 
 // Cells outside the range hold anything. Their place is taken by the nearest.

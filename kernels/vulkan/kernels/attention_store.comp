@@ -2,7 +2,8 @@
 // blocks along y some heads: of values, then of keys, and then of queries.
 //
 // As attention.glsl; BARE_Q_NORM and BARE_K_NORM (norms without weights); V_NORM; STAGED (whether `pages` is a prompt's
-// copy of a window, whose own pages then get the last rows too).
+// copy of a window, whose own pages then get the last rows too); with ROTARY, ROTARY_PITCH: the width of a head's part,
+// which ends in its rotary query.
 #include "attention.glsl"
 
 #define KV_BLOCKS CEIL_DIV(KV_HEADS, BLOCK_HEADS)
@@ -19,6 +20,26 @@ void store(const int encoding, int side, Segment segment, int position, Address 
     store_cell(encoding, cell_at(encoding, lasting, head, cell, PAGE_CELLS), HEAD_COLUMN, encoded);
 #endif
 }
+
+#if ROTARY
+// The first threads of a head turn its rotary part.
+void store_rotary(bool is_query, int row, int head, int position, Address page) {
+    if (HEAD_COLUMN >= ROTARY || head >= (is_query ? HEADS : KV_HEADS)) return;
+    const vec4 x =
+        f32x4(is_query ? value_at(arg_rotary_q, row * HEADS + head, ROTARY_PITCH, ROTARY_PITCH - ROTARY + HEAD_COLUMN)
+                       : value_at(arg_rotary_k, row, ROTARY, HEAD_COLUMN));
+    const Turns turns = Turns(arg_turns, arg_positions);
+    const vec4 angles =
+        vec4(angle_of(turns, HEAD_COLUMN / 2, row, position), angle_of(turns, HEAD_COLUMN / 2 + 1, row, position));
+    const vec4 turned = fma(x, angles.xxzz, vec4(-x.y, x.x, -x.w, x.z) * angles.yyww);
+    if (is_query)
+        u32x2(item_at(arg_queries, row * HEADS + head, 2 * (HEAD + ROTARY)) + 2 * (HEAD + HEAD_COLUMN)) =
+            to_halves(turned);
+    else
+        store_cell(RotaryEncoding, rotary_cell(page + arg_pages_offsets(1), position % PAGE_CELLS), HEAD_COLUMN,
+                   encode(RotaryEncoding, turned));
+}
+#endif
 
 void main() {
     const int row = BLOCK_X, block = BLOCK_Y - HAS_VALUES * KV_BLOCKS;
@@ -40,10 +61,14 @@ void main() {
     const Address norm = is_query ? arg_q_norm : arg_k_norm;
     if (norm != NULL || (is_query ? BARE_Q_NORM : BARE_K_NORM) != 0)
         x = normalize_head(x, norm, is_query ? arg_q_eps : arg_k_eps);
+#if ROTARY
+    store_rotary(is_query, row, head, position, page);
+#else
     x = turn_head(x, Turns(arg_turns, arg_positions), row, position);
+#endif
     if (IS_ROTATED(KeyEncoding)) x = hadamard(x, HEAD);
     if (!is_query)
         store(KeyEncoding, 0, segment, position, page, head, x);
     else if (head < HEADS)
-        u32x2(item_at(arg_queries, row * HEADS + head, 2 * HEAD) + 2 * HEAD_COLUMN) = to_halves(x);
+        u32x2(item_at(arg_queries, row * HEADS + head, 2 * (HEAD + ROTARY)) + 2 * HEAD_COLUMN) = to_halves(x);
 }

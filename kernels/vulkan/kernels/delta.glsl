@@ -2,14 +2,16 @@
 //
 // KEY_HEADS; VALUE_HEADS; INPUTS: 1, or 3 where queries, keys and values come apart; BY_KEY: each key has a decay of
 // its own; GATE (a function); FLOOR, if defined, bounds the logarithm of the decay; GROUPED: the order of heads is not
-// `HeadOrder::Tiled`; JOINED: it is `HeadOrder::Joined`.
+// `HeadOrder::Tiled`; JOINED: it is `HeadOrder::Joined`; MAMBA: the update is that.
 #include "lanes.glsl"
 #include "quantized.glsl"
 
 #define HEAD 128
 #define TAPS 4
 #define CHANNELS ((2 * KEY_HEADS + VALUE_HEADS) * HEAD)
-#define DECAYS (BY_KEY != 0 ? HEAD : 1) // of one head
+#define SECTIONS (1 + MAMBA) // of a head's values, which have rates of their own
+#define SECTION_OF(value) ((value) / (HEAD / SECTIONS))
+#define DECAYS (BY_KEY != 0 ? HEAD : SECTIONS) // of one head
 #define GROUP (VALUE_HEADS / KEY_HEADS)
 #define QUERY_SCALE 0.08838834764 // 1 / sqrt(HEAD)
 
@@ -64,21 +66,40 @@ mat4 load_taps(int channel) {
     return transpose(mat4(f32x4(at), f32x4(at + 16), f32x4(at + 32), f32x4(at + 48)));
 }
 
-vec4 convolve(mat4 taps, vec4 a, vec4 b, vec4 c, vec4 d) {
-    return silu(fma(taps[3], d, fma(taps[2], c, fma(taps[1], b, taps[0] * a))));
+#if MAMBA
+vec4 load_bias(int channel) {
+    return f32x4(arg_delta_mamba_conv_bias(input_of(channel)) + 4 * (channel - input_of(channel) * KEY_HEADS * HEAD));
+}
+
+// Adds to a result what passes by the state.
+vec2 add_skipped(vec2 read, int head, int value, vec2 given) {
+    return fma(vec2(f32(arg_delta_mamba_skip + 4 * (head * SECTIONS + SECTION_OF(value)))), given, read);
+}
+#else
+#define load_bias(channel) vec4(0)
+#define add_skipped(read, head, value, given) (read)
+#endif
+
+vec4 convolve(mat4 taps, vec4 bias, vec4 a, vec4 b, vec4 c, vec4 d) {
+    const vec4 sum = fma(taps[3], d, fma(taps[2], c, fma(taps[1], b, taps[0] * a)));
+    return silu(MAMBA != 0 ? sum + bias : sum);
 }
 
 // What makes a query or a key a unit vector. Each of 32 threads has four values, and the whole block calls it.
-float unit_factor(vec4 x) { return inversesqrt(lanes_sum(add_products(x, x, 0), 32) + arg_delta_eps); }
+float unit_factor(vec4 x) { return MAMBA != 0 ? 1 : inversesqrt(lanes_sum(add_products(x, x, 0), 32) + arg_delta_eps); }
 
 int grouped_beta(int head) { return head + head / GROUP * GROUP; }
 
 // `index` counts the decays of all heads.
-float decay_of(int row, int head, int index) {
-    const Address at = GROUPED != 0
+float rate_of(int row, int index) {
+    const Address at = GROUPED != 0 && MAMBA == 0
                            ? value_at(arg_delta_alpha, row, STRIDE_OF(2 * VALUE_HEADS), grouped_beta(index) + GROUP)
                            : value_at(arg_delta_alpha, row, STRIDE_OF(VALUE_HEADS * DECAYS), index);
-    const float x = f32(at) + f32(arg_delta_dt_bias + 4 * index), a = f32(arg_delta_a + 4 * head);
+    return f32(at) + f32(arg_delta_dt_bias + 4 * index);
+}
+
+float decay_of(int row, int index) {
+    const float x = rate_of(row, index), a = f32(arg_delta_a + 4 * (BY_KEY != 0 ? index / HEAD : index));
 #ifdef FLOOR
     return exact_exp(FLOOR / (1 + exact_exp(a * x)));
 #else
@@ -86,7 +107,8 @@ float decay_of(int row, int head, int index) {
 #endif
 }
 
-float strength_of(int row, int head) {
+float strength_of(int row, int head, int section) {
+    if (MAMBA != 0) return exact_softplus(rate_of(row, head * SECTIONS + section));
     return sigmoid(f32(value_at(arg_delta_beta, row, STRIDE_OF((1 + GROUPED) * VALUE_HEADS),
                                 GROUPED != 0 ? grouped_beta(head) : head)));
 }
@@ -96,12 +118,14 @@ vec4 load_gate(int row, int head) {
     const int column = THREAD % 32 * 4;
     const vec4 z = JOINED != 0 ? load_input(row, CHANNELS + head * HEAD + column)
                                : f32x4(value_at(arg_delta_z, row * VALUE_HEADS + head, HEAD, column));
-    return f32x4(arg_delta_norm + 4 * column) * GATE(z);
+    return MAMBA != 0 ? GATE(z) : f32x4(arg_delta_norm + 4 * column) * GATE(z);
 }
 
-// 32 threads normalise and gate one head's result, which still lacks QUERY_SCALE. The whole block calls it.
+// 32 threads gate one head's result, after the norm of a delta rule, which also applies QUERY_SCALE. The whole block
+// calls it.
 void finish(int row, int head, vec4 x, vec4 gate, bool real) {
-    const float factor = QUERY_SCALE * rms_factor(add_products(x, x, 0), 32, HEAD * HEAD, arg_delta_norm_eps);
+    const float factor =
+        MAMBA != 0 ? 1 : QUERY_SCALE * rms_factor(add_products(x, x, 0), 32, HEAD * HEAD, arg_delta_norm_eps);
     store_activations(ACTIVATIONS(arg_delta_out), row, VALUE_HEADS * HEAD, head * HEAD + THREAD % 32 * 4,
                       x * factor * gate, real);
 }
@@ -152,18 +176,20 @@ void learn(Keys key, vec2 delta) {
         EACH_RUN state[n][run] = fma(key[run], vec4(delta[n]), state[n][run]);
 }
 
+Keys all_keys(float x) { return Keys(vec4(x), vec4(x), vec4(x), vec4(x)); }
+
 #if BY_KEY
-#define DECAYS_IN(array, start) KEYS_IN(array, start)
+#define DECAYS_IN(array, start, section) KEYS_IN(array, start)
 #else
-#define DECAYS_IN(array, start) Keys(array[start].xxxx, array[start].xxxx, array[start].xxxx, array[start].xxxx)
+#define DECAYS_IN(array, start, section) all_keys(array[start][section])
 #endif
 
 // Takes a row, and gives its delta. With one decay for the head, the state fades while the dots are being summed.
 vec2 advance(Keys decays, Keys key, vec2 given, float strength) {
     if (BY_KEY != 0) fade(decays);
-    const vec2 known = state_times(key);
+    const vec2 known = MAMBA != 0 ? vec2(0) : state_times(key);
     if (BY_KEY == 0) fade(decays);
-    const vec2 delta = strength * fma(vec2(BY_KEY != 0 ? -1 : -decays[0].x), known, given);
+    const vec2 delta = strength * (MAMBA != 0 ? given : fma(vec2(BY_KEY != 0 ? -1 : -decays[0].x), known, given));
     learn(key, delta);
     return delta;
 }
@@ -175,6 +201,6 @@ vec2 advance(Keys decays, Keys key, vec2 given, float strength) {
 #ifdef arg_keys
 Address key_chunk(int chunk, int head) { return item_at(arg_keys, chunk * KEY_HEADS + head, 4 * 2 * CHUNK * HEAD); }
 Address value_chunk(int chunk, int head) {
-    return item_at(arg_values, chunk * VALUE_HEADS + head, 4 * CHUNK * (HEAD + DECAYS + 1));
+    return item_at(arg_values, chunk * VALUE_HEADS + head, 4 * CHUNK * (HEAD + DECAYS + SECTIONS));
 }
 #endif

@@ -13,7 +13,7 @@
 #define FOURS_OF(row, part) (((row) * 4 + (part)) * 32)
 
 shared vec4 prepared[MAX_WINDOW * 4 * 32], earlier[MAX_WINDOW * LOGGED_FOURS];
-shared float strengths[MAX_WINDOW];
+shared float strengths[MAX_WINDOW][SECTIONS];
 
 vec2 pair_of(vec4 four) { return THREAD / 8 % 2 == 0 ? four.xy : four.zw; }
 
@@ -25,13 +25,13 @@ void prepare(Segment segment, int head, int i) {
         vec4 window[TAPS];
         UNROLL for (int tap = 0; tap < TAPS; tap++)
             window[tap] = input_or_history(segment, i + tap + 1 - TAPS, channel);
-        x = convolve(load_taps(channel), window[0], window[1], window[2], window[3]);
+        x = convolve(load_taps(channel), load_bias(channel), window[0], window[1], window[2], window[3]);
         if (part == VALUE || is_first(head)) f32x4(history_at(segment.slot, segment.position + i, channel)) = window[3];
     } else if (i < segment.rows) {
-        const float strength = strength_of(row, head);
+        const float strength = strength_of(row, head, THREAD % SECTIONS);
         UNROLL for (int k = 0; k < LEAST(DECAYS, 4); k++)
-            x[k] = decay_of(row, head, head * DECAYS + (column + k) % DECAYS);
-        if (column == 0) strengths[i] = strength;
+            x[k] = decay_of(row, head * DECAYS + (column + k) % DECAYS);
+        if (THREAD % 32 < SECTIONS) strengths[i][THREAD % SECTIONS] = strength;
     }
     const float factor = unit_factor(x);
     prepared[FOURS_OF(i, part) + THREAD % 32] = part <= KEY ? x * factor : x;
@@ -51,7 +51,7 @@ void main() {
         prepare(segment, head, first + THREAD / 128);
     barrier();
     NO_UNROLL for (int start = 0; start < replayed * LOGGED_FOURS; start += LOGGED_FOURS) {
-        fade(DECAYS_IN(earlier, start + 64));
+        fade(DECAYS_IN(earlier, start + 64, SECTION_OF(value)));
         learn(KEYS_IN(earlier, start), pair_of(earlier[start + 32 + value / 4]));
     }
     store_state(matrix);
@@ -59,9 +59,9 @@ void main() {
     barrier();
     NO_UNROLL for (int i = 0; i < segment.rows; i++) {
         const vec2 given = pair_of(prepared[FOURS_OF(i, VALUE) + value / 4]);
-        const vec2 delta =
-            advance(DECAYS_IN(prepared, FOURS_OF(i, DECAY)), KEYS_IN(prepared, FOURS_OF(i, KEY)), given, strengths[i]);
-        const vec2 result = state_times(KEYS_IN(prepared, FOURS_OF(i, QUERY)));
+        const vec2 delta = advance(DECAYS_IN(prepared, FOURS_OF(i, DECAY), SECTION_OF(value)),
+                                   KEYS_IN(prepared, FOURS_OF(i, KEY)), given, strengths[i][SECTION_OF(value)]);
+        const vec2 result = add_skipped(state_times(KEYS_IN(prepared, FOURS_OF(i, QUERY))), head, value, given);
         const Address logged = logged_at(segment.slot, head, i, segment.firm);
         if (THREAD % 8 == 0) f32x2(logged + 4 * (HEAD + value)) = delta, earlier[64 * i + THREAD / 8] = result.xyxy;
         if (THREAD < 32) f32x4(logged + 16 * THREAD) = prepared[FOURS_OF(i, KEY) + THREAD];

@@ -5,7 +5,7 @@
 #include "delta.glsl"
 
 #define KEY_LOADS (2 * CHUNK * HEAD / 4 / THREADS)
-#define FACTOR_FOURS (CHUNK * (DECAYS + 1) / 4)
+#define FACTOR_FOURS (CHUNK * (DECAYS + SECTIONS) / 4)
 #define FACTOR_LOADS CEIL_DIV(FACTOR_FOURS, THREADS)
 
 shared vec4 keys[2 * CHUNK * HEAD / 4], factors[FACTOR_FOURS];
@@ -44,17 +44,18 @@ void main() {
         // Each of eight threads keeps the result of one row.
         vec2 kept = vec2(0);
         UNROLL for (int i = 0; i < CHUNK; i++) {
+            const int at = SECTIONS * i + SECTION_OF(value);
 #if BY_KEY
             const Keys decays = KEYS_IN(factors, 32 * i);
 #else
-            const vec4 decay = vec4(factors[i / 4][i % 4]);
-            const Keys decays = Keys(decay, decay, decay, decay);
+            const Keys decays = all_keys(factors[at / 4][at % 4]);
 #endif
             advance(decays, KEYS_IN(keys, 32 * (CHUNK + i)), values[16 * i + THREAD / 8],
-                    factors[CHUNK * DECAYS / 4 + i / 4][i % 4]);
+                    factors[CHUNK * DECAYS / 4 + at / 4][at % 4]);
             const vec2 result = state_times(KEYS_IN(keys, 32 * i));
             kept = THREAD % 8 == i ? result : kept;
         }
+        kept = add_skipped(kept, head, value, values[THREAD % 8 * 16 + THREAD / 8]);
         const int row = chunk * CHUNK + THREAD % 8;
         if (row < segment.rows) f32x2(value_at(arg_delta_out_values, row * VALUE_HEADS + head, HEAD, value)) = kept;
     }

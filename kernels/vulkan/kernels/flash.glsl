@@ -5,15 +5,24 @@
 // values pass through shared memory, CHUNK columns at a time, while the next chunk is loaded.
 //
 // As kv.glsl; QUERIES; KEYS; CHUNK; KeyEncoding and ValueEncoding; MATRIX_M, if there are cooperative matrices. A head
-// is padded with zeros to whole chunks. The kernel defines the functions that are declared here.
+// is padded with zeros to whole chunks. A rotary key, if ROTARY is its width, is one more. The kernel defines the
+// functions that are declared here.
 #include "powers.glsl"
 
+#ifndef ROTARY
+#define ROTARY 0
+#define RotaryEncoding KV_F16
+#endif
+
+#define QUERY_WIDTH (HEAD + ROTARY)
 #define CHUNKS CEIL_DIV(HEAD, CHUNK)
+#define KEY_CHUNKS CEIL_DIV(QUERY_WIDTH, CHUNK)
 #define KEY_LANES (THREADS / KEYS) // the threads that load one cell
 #define LOADS CEIL_DIV(CHUNK / 8, KEY_LANES)
 #define Cells Cell[2]
 
-// The key and the value that one of a step's entries stands for. Each must hold numbers, even if no query sees it.
+// The key, and the value or the rotary key, that one of a step's entries stands for. Each must hold numbers, even if no
+// query sees it.
 Cells cells_of(int step, int key);
 // The first and the last of a step's entries that a query sees, which may lie beyond it.
 ivec2 seen_keys(int step, int query);
@@ -29,7 +38,7 @@ shared float fades[QUERIES], factors[QUERIES];
 vec2 own_mass;
 
 uvec4 load_query(int query, int column) {
-    return HEAD % CHUNK == 0 || column < HEAD ? u32x4(query_at(query) + 2 * column) : uvec4(0);
+    return QUERY_WIDTH % CHUNK == 0 || column < QUERY_WIDTH ? u32x4(query_at(query) + 2 * column) : uvec4(0);
 }
 
 #ifdef MATRIX_M
@@ -44,11 +53,11 @@ Fetched fetched[LOADS];
 #define EACH_LOAD UNROLL for (int i = 0; i < LOADS; i++)
 #define LOADED_COLUMN (8 * (i * KEY_LANES + THREAD % KEY_LANES))
 
-void fetch(const int encoding, Cell cell, int chunk) {
+void fetch(const int encoding, Cell cell, int chunk, const int width) {
     EACH_LOAD {
         const int column = chunk * CHUNK + LOADED_COLUMN;
         const bool inside =
-            (CHUNK / 8 % KEY_LANES == 0 && HEAD % CHUNK == 0) || (LOADED_COLUMN < CHUNK && column < HEAD);
+            (CHUNK / 8 % KEY_LANES == 0 && width % CHUNK == 0) || (LOADED_COLUMN < CHUNK && column < width);
         fetched[i] = inside ? fetch_eight(encoding, cell, column) : Fetched(uvec4(0), uvec4(0));
     }
 }
@@ -88,7 +97,7 @@ void restart() {
 
 void begin() {
     next_cells = cells_of(0, THREAD / KEY_LANES);
-    fetch(KeyEncoding, next_cells[0], 0);
+    fetch(KeyEncoding, next_cells[0], 0, HEAD);
     load_queries();
     restart();
 }
@@ -98,15 +107,21 @@ void take_step(int step, int steps, float scale) {
     cells = next_cells;
     if (step + 1 < steps) next_cells = cells_of(step + 1, THREAD / KEY_LANES);
     clear_scores();
-    UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++) {
+    const Cell value = cells[ROTARY != 0 ? 0 : 1];
+    UNROLL for (int chunk = 0; chunk < KEY_CHUNKS; chunk++) {
         barrier();
-        put(KeyEncoding);
+        if (chunk < CHUNKS)
+            put(KeyEncoding);
+        else
+            put(RotaryEncoding);
         put_queries(chunk);
         barrier();
         if (chunk + 1 < CHUNKS)
-            fetch(KeyEncoding, cells[0], chunk + 1);
+            fetch(KeyEncoding, cells[0], chunk + 1, HEAD);
+        else if (chunk + 1 < KEY_CHUNKS)
+            fetch(RotaryEncoding, cells[1], 0, ROTARY);
         else
-            fetch(ValueEncoding, cells[1], 0);
+            fetch(ValueEncoding, value, 0, HEAD);
         add_scores(chunk);
     }
     put_scores();
@@ -116,9 +131,9 @@ void take_step(int step, int steps, float scale) {
         put(ValueEncoding);
         barrier();
         if (chunk + 1 < CHUNKS)
-            fetch(ValueEncoding, cells[1], chunk + 1);
+            fetch(ValueEncoding, value, chunk + 1, HEAD);
         else if (step + 1 < steps)
-            fetch(KeyEncoding, next_cells[0], 0);
+            fetch(KeyEncoding, next_cells[0], 0, HEAD);
         add_values(chunk);
     }
 }

@@ -28,7 +28,7 @@ shared uvec4 tile[MOST(KEYS, QUERIES) * PITCH];
 shared vec2 all_scores[MOST(QUERIES * SCORE_PITCH, MATRIX_M* MATRIX_N / 2)];
 shared uint all_weights[QUERIES * WEIGHT_PITCH * 4];
 
-Left queries[CHUNKS][CHUNK / MATRIX_K];
+Left queries[KEY_CHUNKS][CHUNK / MATRIX_K];
 Sums scores[OWN(KEYS)], sums[CHUNKS][OWN(CHUNK)];
 
 uint rounded(vec2 x) { return packFloat2x16(f16vec2(x)); }
@@ -39,13 +39,13 @@ void put_weights(int query, int key, vec2 weights) {
 void put_queries(int chunk) {}
 
 void load_queries() {
-    uvec4 loaded[CHUNKS][CEIL_DIV(CHUNK, 64)];
+    uvec4 loaded[KEY_CHUNKS][CEIL_DIV(CHUNK, 64)];
 #define EACH_EIGHT                                                                                                     \
     UNROLL for (int i = 0; i < CEIL_DIV(CHUNK, 64); i++)                                                               \
         if (OWN_QUERY < QUERIES && 8 * i + THREAD % 8 < CHUNK / 8)
-    EACH_CHUNK
+    UNROLL for (int chunk = 0; chunk < KEY_CHUNKS; chunk++)
         EACH_EIGHT loaded[chunk][i] = load_query(OWN_QUERY, chunk * CHUNK + 64 * i + THREAD % 8 * 8);
-    EACH_CHUNK {
+    UNROLL for (int chunk = 0; chunk < KEY_CHUNKS; chunk++) {
         if (chunk > 0) barrier();
         EACH_EIGHT tile[OWN_QUERY * PITCH + 8 * i + THREAD % 8] = loaded[chunk][i];
         barrier();
@@ -72,6 +72,7 @@ void clear_sums() {
 void add_scores(int chunk) {
     EACH_OWN(KEYS) {
         UNROLL for (int k = 0; k < CHUNK / MATRIX_K; k++) {
+            if (chunk * CHUNK + k * MATRIX_K >= QUERY_WIDTH) break;
             Right keys;
             coopMatLoad(keys, tile, FIRST * PITCH + k * MATRIX_K / 8, PITCH, BY_COLUMN);
             scores[n] = coopMatMulAdd(queries[chunk][k], keys, scores[n]);

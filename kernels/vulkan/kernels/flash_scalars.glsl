@@ -13,7 +13,7 @@ shared vec2 of_queries[QUERIES * 2 * PITCH];
 
 float scores[OWN_QUERIES][KEYS / 16];
 vec4 sums[CHUNKS][OWN_QUERIES];
-uvec4 queries[CHUNKS];
+uvec4 queries[KEY_CHUNKS];
 
 vec4 four_of_query(int query, int four) {
     return vec4(of_queries[2 * (query * PITCH + four)], of_queries[2 * (query * PITCH + four) + 1]);
@@ -22,7 +22,7 @@ vec2 scores_at(int query, int key) { return of_queries[2 * query * PITCH + key /
 void put_weights(int query, int key, vec2 weights) { of_queries[2 * query * PITCH + key / 2] = weights; }
 
 void load_queries() {
-    UNROLL for (int chunk = 0; chunk < CHUNKS; chunk++)
+    UNROLL for (int chunk = 0; chunk < KEY_CHUNKS; chunk++)
         queries[chunk] = load_query(OWN_QUERY % QUERIES, chunk * CHUNK + THREAD % 8 * 8);
 }
 
@@ -48,7 +48,7 @@ void clear_sums() {
 }
 
 void add_scores(int chunk) {
-    PARTLY_UNROLL for (int four = 0; four < LEAST(CHUNK, HEAD - chunk * CHUNK) / 4; four++) {
+    PARTLY_UNROLL for (int four = 0; four < LEAST(CHUNK, QUERY_WIDTH - chunk * CHUNK) / 4; four++) {
         EACH_QUERY
             EACH_KEY
                 scores[q][k] =

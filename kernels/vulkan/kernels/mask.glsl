@@ -67,7 +67,7 @@ void finish(vec4 sums, float largest, float mass, vec4 gates, int query, int pos
     const int head = query % HEADS;
     if (arg_results_sinks != NULL) mass += exp2(fma(f32(arg_results_sinks + 4 * head), LOG2_E, -largest));
     if (IS_ROTATED(ValueEncoding)) sums = hadamard(sums, HAS_VALUES != 0 ? 64 : HEAD);
-    if (HAS_VALUES == 0) sums = turn_head(sums, Turns(arg_results_turns, NULL), 0, -position);
+    if (HAS_VALUES == 0 && ROTARY == 0) sums = turn_head(sums, Turns(arg_results_turns, NULL), 0, -position);
     store_activations(ACTIVATIONS(arg_results_out), query / HEADS, HEADS * HEAD, head * HEAD + HEAD_COLUMN,
                       sums * (1 / mass) * gates, real);
 }

@@ -72,6 +72,7 @@ uint stage_after(uint column, uint size) {
 
 void write_results(uint row, uint first, vec4 sums) {
     if (row >= row_count || first_output + first >= outputs) return;
+    if (PARTS_AFFINE(KIND)) sums = apply_affine(sums, TYPE, weights, outputs, PITCH, first_output + int(first));
     const Address to = value_at(results, output_rows[row], STRIDE_OF(outputs), first_output + int(first));
     f32x4(to) = ADD != 0 ? fma(vec4(arg_scale), sums, f32x4(to)) : sums;
 }

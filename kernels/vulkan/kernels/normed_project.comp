@@ -35,7 +35,7 @@ void main() {
     multiply(Activations(NULL, NULL), WIDTH, arg_rows);
     const int outputs = PARTS_1(part), row = THREAD / 4, column = first_tile * TILE_ROWS + THREAD % 4 * 4;
     if (row < arg_rows && column < outputs)
-        f32x4(value_at(arg_parts_out(part), row, STRIDE_OF(outputs), column)) = result(row, THREAD % 4, WIDTH);
+        f32x4(value_at(arg_parts_out(part), row, STRIDE_OF(outputs), column)) = part_result(row, THREAD % 4, WIDTH);
     const int step = 4 * THREADS * int(gl_NumWorkGroups.x);
     NO_UNROLL for (int at = 4 * (BLOCK_X * THREADS + THREAD); at < arg_rows * WIDTH; at += step)
         store_activations(ACTIVATIONS(arg_normed), at / WIDTH, WIDTH, at % WIDTH, input_at(at / WIDTH, at % WIDTH),

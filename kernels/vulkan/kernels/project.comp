@@ -33,7 +33,7 @@ void main() {
     if (ADD != 0 && writes) y = f32x4(to);
     multiply(ACTIVATIONS(arg_input), WIDTH, rows);
     if (!writes) return;
-    const vec4 sum = result(row, quad, WIDTH);
+    const vec4 sum = part_result(row, quad, PITCH);
     y = ADD != 0 ? fma(vec4(arg_scale), sum, y) : arg_scale * sum;
 #ifdef CAP
     y = vec4(capped(y.x), capped(y.y), capped(y.z), capped(y.w));

@@ -46,7 +46,7 @@ void main() {
     const float added_factor = norm_factor(arg_added_eps);
     EACH_ROUND {
         if (!INSIDE) continue;
-        const Address stream = value_at(arg_added_stream, row, WIDTH, column);
+        const Address stream = value_at(arg_added_stream, row * PARTS + part, WIDTH, column);
         const vec4 weight = ADDED_WEIGHT != 0 ? f32x4(arg_added_norm + 4 * column) : vec4(1);
         f32x4(stream) = x[i] = arg_added_scale * (f32x4(stream) + x[i] * added_factor * weight);
     }

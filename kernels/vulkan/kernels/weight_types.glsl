@@ -20,6 +20,12 @@ uint tile_bytes(int type, int columns) {
                           : columns / (32 * BLOCK_GROUPS(type)) * BLOCK_BYTES(type) * TILE_ROWS;
 }
 
+// Applies the affine map that follows a matrix's tiles to four of its results, from `first` on.
+vec4 apply_affine(vec4 sums, int type, Address matrix, int outputs, int columns, int first) {
+    const Address map = item_at(matrix, CEIL_DIV(outputs, TILE_ROWS), int(tile_bytes(type, columns)));
+    return fma(sums, f32x4(map), f32x4(item_at(map + 16, first, 4)));
+}
+
 // ---- Floats: one column of two neighbouring rows, and of four.
 
 vec2 widen(int type, uint pair) {
@@ -104,6 +110,40 @@ vec4 odd_scale(vec4 d, uvec4 n) { return d * vec4(2 * n + 1); }
 #define HALVES UNROLL for (uint h = 0; h < 2; h++)
 // Of the types whose low nibbles are the first half of a group.
 #define NIBBLES(offset) fields(word(b, 0, offset + i % 4 * 4), i / 4 * 4, 4)
+
+// ---- Types with one scale and no offset for a long block
+
+#ifdef USES_Q1_0
+UNPACK(Q1_0) {
+    WORDS g.codes[i] = centred(2 * spread_bits(word(b, 4 * j, 2) >> 4 * i), 1);
+    g.scale[0] = half_word(b, 0);
+}
+#endif
+
+#ifdef USES_TQ1_0
+// One digit in base 3 of each byte of a word.
+uvec4 digits(uvec4 words, uint place) {
+    const uint pair = 0x00ff00ffu, power = place == 4 ? 81 : 0x1b090301u >> 8 * place & 255u;
+    const uvec4 even = (words & pair) * power & pair, odd = (words >> 8 & pair) * power & pair;
+    return (even * 3 >> 8 & 0x00030003u) | (odd * 3 & 0x03000300u);
+}
+
+UNPACK(TQ1_0) {
+    WORDS {
+        const bool is_last = j == 7 && i >= 4;
+        const uvec4 q = word(b, j < 5 ? 4 * i : is_last ? 48 : 32 + i % 4 * 4, 0);
+        g.codes[i] = centred(digits(q, j < 5 ? j : is_last ? i % 4 : 2 * (j - 5) + i / 4), 1);
+    }
+    g.scale[0] = half_word(b, 52);
+}
+#endif
+
+#ifdef USES_TQ2_0
+UNPACK(TQ2_0) {
+    WORDS g.codes[i] = centred(fields(word(b, j / 4 * 32, 4 * i), j % 4 * 2, 2), 1);
+    g.scale[0] = half_word(b, 64);
+}
+#endif
 
 // ---- Blocks of 32 and 64
 

@@ -156,11 +156,16 @@ fn spelled(value: &Constant) -> String {
         Constant::Int(number) => number.to_string(),
         Constant::Flag(flag) => u8::from(*flag).to_string(),
         Constant::Float(bits) => format!("uintBitsToFloat({bits:#x}u)"),
-        Constant::Weights(ty) => ty.to_string(),
+        Constant::Weights(weights) => weights.ty.to_string(),
         Constant::Encoding(encoding) => format!("KV_{encoding:?}").to_uppercase(),
         Constant::Name(name) => (*name).into(),
         Constant::Parts(parts) => parts.len().to_string(),
     }
+}
+
+/// Whether the matrices of a type have an affine map.
+fn affinity(value: &Constant) -> Option<String> {
+    if let Constant::Weights(weights) = value { Some(weights.affine.to_string()) } else { None }
 }
 
 /// The body of a macro that gives item `i` of a list.
@@ -286,7 +291,10 @@ pub fn text(pass: &Pass, launch: &Launch, target: Target) -> String {
     let mut macros = Macros::new();
     for (name, value) in launch.kernel.constants.iter() {
         macros.insert(name.into(), spelled(value));
+        macros.extend(affinity(value).map(|affine| (format!("{name}_AFFINE"), affine)));
         let Constant::Parts(parts) = value else { continue };
+        let affine: Option<Vec<_>> = parts.iter().map(|part| affinity(&part[0])).collect();
+        macros.extend(affine.map(|affine| (format!("{name}_AFFINE(i)"), choice(&affine))));
         for column in 0..parts[0].len() {
             macros.insert(
                 format!("{name}_{column}(i)"),

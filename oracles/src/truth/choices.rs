@@ -1,6 +1,6 @@
 //! Judges the operations that choose. At a near tie either choice is right, and the results of the two are far apart.
 
-use crate::experts::{Kept, ranks};
+use crate::experts::{Kept, best_among, best_groups, group_of, ranks, worths};
 use crate::math::size;
 use crate::{Interpreter, Rows};
 use strata_ops::{Experts, Router};
@@ -19,12 +19,24 @@ pub fn largest(values: impl IntoIterator<Item = f64>) -> f64 {
     values.into_iter().fold(0.0, |largest, value| largest.max(value.abs()))
 }
 
-/// The experts of a row with one of them exchanged for one that may outrank it.
+/// The experts of a row with one of them, or one of their groups, exchanged for one that may outrank it.
 fn swaps(router: &Router, [logits, doubted]: [&[f64]; 2], kept: &Kept) -> Vec<Kept> {
     let doubt = largest(logits.iter().zip(doubted).map(|(logit, doubted)| logit - doubted));
     let slack = MULTIPLE * doubt + FLOOR * largest(logits.iter().copied());
     let [least, most] = [-slack, slack].map(|slack| ranks(router, logits.iter().map(|logit| logit + slack)));
-    let dropped = (0..logits.len()).filter(|expert| !kept.contains(expert) && router.chosen.is_none());
+    let ranks = ranks(router, logits.iter().copied());
+    let groups = best_groups(router, &ranks);
+    let mut swaps = exchanges(kept, [&least, &most], |rival| groups.contains(&group_of(router, rival)));
+    if let Some([least, most]) = router.groups.map(|groups| [&least, &most].map(|ranks| worths(groups, ranks))) {
+        let others = exchanges(&groups, [&least, &most], |_| true);
+        swaps.extend(others.iter().map(|groups| best_among(router, &ranks, groups)));
+    }
+    if router.chosen.is_some() { Vec::new() } else { swaps }
+}
+
+/// `kept` with one of them exchanged for a rival, given the bounds on the worth of each.
+fn exchanges(kept: &[usize], [least, most]: [&[f64]; 2], competes: impl Fn(usize) -> bool) -> Vec<Vec<usize>> {
+    let dropped = (0..most.len()).filter(|&rival| !kept.contains(&rival) && competes(rival));
     let pairs = dropped.flat_map(|rival| (0..kept.len()).map(move |place| (rival, place)));
     let near = pairs.filter(|&(rival, place)| most[rival] + RANK_STEP >= least[kept[place]]);
     near.take(SWAPS).map(|(rival, place)| [&kept[..place], &kept[place + 1..], &[rival]].concat()).collect()

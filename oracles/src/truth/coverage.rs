@@ -61,8 +61,8 @@ impl Budget {
         let mut seconds: f64 = op.matrices().into_iter().map(|matrix| self.product(matrix, [1, 1], ROWS)).sum();
         let (terms, values) = match op {
             Op::Experts(op) => {
-                let stacks = [&op.gate, &op.up, &op.down].map(|stack| stack.matrix(0));
-                seconds += stacks.iter().map(|it| self.product(it, [op.count(), op.router.used], ROWS)).sum::<f64>();
+                seconds +=
+                    op.stacks().map(|it| self.product(&it.matrix(0), [op.count(), op.router.used], ROWS)).sum::<f64>();
                 (0, 0)
             }
             Op::Attend(op) => {
@@ -143,7 +143,7 @@ fn kind(layer: &[Op]) -> String {
     let describe = |op: &Op| {
         let types: Vec<_> = op.matrices().iter().map(|matrix| (matrix.tensor.ty, matrix.rows.len())).collect();
         let more = match op {
-            Op::Experts(op) => format!("{:?}", [&op.gate, &op.up, &op.down].map(|stack| stack.tensor.ty)),
+            Op::Experts(op) => format!("{:?}", op.stacks().map(|stack| stack.tensor.ty).collect::<Vec<_>>()),
             Op::Attend(op) => format!("{:?}", std::mem::discriminant(&op.mask)),
             _ => String::new(),
         };

@@ -28,6 +28,12 @@ pub fn add(suite: &mut Suite) {
     suite.both("project::32", |target, kind| project(target, kind, 32, &[(Q8_0, 40), (F32, 40)]));
     suite.both("project::real", |target, kind| project(target, kind, 2048, &[(Q5_K, 8192), (Q4_K, 512), (F32, 32)]));
     suite.both("project::parts", parts);
+    suite.both("project::affine", affine);
+    for (name, ty) in [("q8_0", Q8_0), ("f16", F16)] {
+        suite.both(format!("project_groups::narrowed::{name}"), move |target, kind| narrowed(target, kind, ty));
+    }
+    suite.both("columns", columns);
+    suite.both("norm_add::parts", norm_add_parts);
     suite.both("project::beyond_f16", beyond_f16);
     suite.heavy().add("project::many_rows", many_rows);
     suite.both("project::few_and_wide", few_and_wide);
@@ -141,11 +147,53 @@ fn parts(target: Target, kind: BatchKind) -> Outcome {
     let cuts = [(&blocks, 5..101, Local), (&floats, 3..9, Local), (&blocks, 101..138, Stream), (&floats, 0..40, Local)];
     let parts = cuts.map(|(tensor, rows, lifetime)| {
         let out = sketch.buffer(rows.len(), lifetime);
-        (Matrix { tensor: tensor.clone(), rows }, out)
+        (Matrix { rows, ..tensor.clone().into() }, out)
     });
     let outs = parts.each_ref().map(|(_, out)| *out);
     sketch.push(Op::Project { input, parts: parts.into() });
     sketch.finish(&outs, None).check(target, &awkward_counts(kind), SINGLE)
+}
+
+/// A scale and a bias, each alone and both, beside a matrix with neither, and then into a stream.
+fn affine(target: Target, kind: BatchKind) -> Outcome {
+    let mut sketch = Sketch::new();
+    let (input, stream) = (sketch.input(sketch.weights.lattice(AWKWARD)), sketch.stream(200, 0.1));
+    let matrix = |ty, scaled: bool, biased: bool| {
+        let matrix = sketch.weights.matrix([AWKWARD, 200], ty);
+        let Affine { scale, bias } = sketch.weights.affine(&matrix.tensor);
+        Matrix { affine: Affine { scale: scale.filter(|_| scaled), bias: bias.filter(|_| biased) }, ..matrix }
+    };
+    let (both, added) = (matrix(Q8_0, true, true), matrix(Q5_1, true, true));
+    let matrices =
+        [both.with_rows(5..101), matrix(Q8_0, false, false), matrix(NVFP4, true, false), matrix(F32, false, true)];
+    let parts =
+        matrices.map(|matrix| (sketch.program.local(matrix.rows.len()), matrix)).map(|(out, matrix)| (matrix, out));
+    let outs: Vec<_> = parts.iter().map(|(_, out)| *out).chain([stream]).collect();
+    sketch.push(Op::Project { input, parts: parts.into() });
+    sketch.push(Op::ProjectAdd { input, matrix: added, scale: 0.22, stream });
+    sketch.finish(&outs, None).check(target, &awkward_counts(kind), SINGLE)
+}
+
+/// Groups that read only some columns of each part of their input.
+fn narrowed(target: Target, kind: BatchKind, ty: WeightType) -> Outcome {
+    let mut sketch = Sketch::new();
+    let input = sketch.input(sketch.weights.lattice(3 * 160));
+    let [narrow, out] = [3 * 96, 3 * 64].map(|width| sketch.program.local(width));
+    sketch.push(Op::Columns(Columns { input, out: narrow, parts: 3, column: 32 }));
+    sketch.push(Op::ProjectGroups { input: narrow, matrix: sketch.weights.matrix([96, 3 * 64], ty), groups: 3, out });
+    sketch.finish(&[narrow, out], None).check(target, &awkward_counts(kind), SINGLE)
+}
+
+/// Columns of a stream, whole and in parts, each as the input of a product.
+fn columns(target: Target, kind: BatchKind) -> Outcome {
+    let mut sketch = Sketch::new();
+    let input = sketch.embed(sketch.weights.lattice(AWKWARD), 1.0, Stream);
+    let outs = [(1, 288, 64), (3, 32, 128)].map(|(parts, column, width)| {
+        let out = sketch.program.local(parts * width);
+        sketch.push(Op::Columns(Columns { input, out, parts, column }));
+        [out, sketch.project(out, Q8_0, 40, Local)]
+    });
+    sketch.finish(outs.as_flattened(), None).check(target, &awkward_counts(kind), SINGLE)
 }
 
 /// Few outputs of a wide input, as before a low-rank gate. One part is activated and projected again.
@@ -193,7 +241,7 @@ impl Groups {
         let (input, out) =
             (sketch.input(sketch.weights.lattice(groups * width)), sketch.buffer(groups * height, lifetime));
         let rows = 3..3 + height * if shared { 1 } else { groups };
-        let matrix = Matrix { tensor: sketch.weights.random(&[width, rows.end], ty), rows };
+        let matrix = sketch.weights.matrix([width, rows.end], ty).with_rows(rows);
         sketch.push(Op::ProjectGroups { input, matrix, groups, out });
         let passes = if lifetime == Local { awkward_counts(kind) } else { row_counts(kind) };
         sketch.finish(&[out], None).check(target, &passes, SINGLE)
@@ -247,6 +295,15 @@ fn norm_add(target: Target, kind: BatchKind, width: usize) -> Outcome {
     let (input, stream) = (ranging(&mut sketch, width, 1), sketch.stream(width, 0.7));
     sketch.push(Op::NormAdd { input, norm: sketch.weights.norm(width), stream, scale: 0.3 });
     sketch.finish(&[stream], None).check(target, &row_counts(kind), SINGLE)
+}
+
+/// The norm that follows it reads the whole row.
+fn norm_add_parts(target: Target, kind: BatchKind) -> Outcome {
+    let mut sketch = Sketch::new();
+    let (input, stream) = (sketch.operand(5 * 96), sketch.stream(5 * 96, 0.7));
+    sketch.push(Op::NormAdd { input, norm: sketch.weights.norm(96), stream, scale: 0.3 });
+    let normed = sketch.normed(stream, 1);
+    sketch.finish(&[stream, normed], None).check(target, &awkward_counts(kind), SINGLE)
 }
 
 /// Some gates are so far from zero that their exponential overflows.

@@ -27,7 +27,7 @@ pub enum Routing {
     Biased,
     /// A table names each token's experts.
     Chosen,
-    /// An input of its own, and a gain for each expert.
+    /// An input of its own.
     Apart,
 }
 
@@ -49,6 +49,11 @@ pub struct Shape {
     pub routing: Routing,
     /// The router's scale.
     pub scale: f32,
+    pub groups: Option<ExpertGroups>,
+    pub renormalized: bool,
+    /// Whether its matrices have scales and biases.
+    pub affine: bool,
+    /// With a squared ReLU there is no up matrix.
     pub activation: Activation,
     pub overwrite: bool,
 }
@@ -66,6 +71,9 @@ pub const SMALL: Shape = Shape {
     scoring: Scoring::Softmax { sharpness: 1.0 },
     routing: Routing::Plain,
     scale: 1.0,
+    groups: None,
+    renormalized: true,
+    affine: false,
     activation: Activation::Silu,
     overwrite: false,
 };
@@ -76,6 +84,7 @@ pub const GELU: Shape = Shape {
     scoring: Scoring::Softmax { sharpness: 1.7 },
     routing: Routing::Apart,
     activation: Activation::Gelu,
+    affine: true,
     fused: true,
     overwrite: true,
     ..SMALL
@@ -90,6 +99,10 @@ pub const CLAMPED: Shape = Shape {
     overwrite: true,
     ..SIGMOID
 };
+
+const QUICK_GELU: Shape = Shape { activation: Activation::ClampedQuickGelu { limit: 1.2 }, affine: true, ..SMALL };
+
+const SQUARED: Shape = Shape { activation: Activation::SquaredRelu, shared: Shared::Plain, ..SIGMOID };
 
 pub fn add(suite: &mut Suite) {
     suite.add("experts::after_a_norm", after_a_norm);
@@ -112,6 +125,8 @@ pub fn add(suite: &mut Suite) {
         ("lfm2moe", sized(2048, 1792, 4, types, SIGMOID)),
         ("gemma4", sized(2816, 704, 8, [Q4_K, Q4_K, Q5_1], GELU)),
         ("deepseek4", sized(4096, 2048, 6, [MXFP4; 3], CLAMPED)),
+        ("gpt_oss", sized(2880, 2880, 4, [MXFP4; 3], QUICK_GELU)),
+        ("nemotron", sized(2688, 1856, 6, [Q5_0; 3], SQUARED)),
     ];
     for (name, shape) in families {
         suite.heavy().both(format!("experts::real::{name}"), move |target, kind| briefly(target, kind, shape));
@@ -119,6 +134,7 @@ pub fn add(suite: &mut Suite) {
     let narrowed =
         |count, used, shape| Shape { width: 64, hidden: 32, types: [Q8_0; 3], count, period: count, used, ..shape };
     let narrow = narrowed(6, 2, SMALL);
+    let grouped = |count, used| Shape { groups: Some(ExpertGroups { count, used }), ..SIGMOID };
     let awkward = [
         ("256_of_them", Shape { count: 256, period: 256, used: 8, shared: Shared::Weighed, ..narrow }),
         ("ties", Shape { count: 40, period: 13, used: 5, ..narrow }),
@@ -133,6 +149,12 @@ pub fn add(suite: &mut Suite) {
         ("chosen", Shape { routing: Routing::Chosen, ..narrowed(40, 6, CLAMPED) }),
         ("gelu", Shape { width: 576, ..narrowed(9, 3, GELU) }),
         ("gelu_f16", Shape { types: [F16; 3], router: Q8_0, shared: Shared::Weighed, ..narrowed(9, 3, GELU) }),
+        ("quick_gelu", Shape { width: 576, shared: Shared::Weighed, ..narrowed(9, 3, QUICK_GELU) }),
+        ("squared", Shape { width: 576, hidden: 96, ..narrowed(9, 3, SQUARED) }),
+        ("squared_f16", Shape { types: [F16; 3], affine: true, ..narrowed(9, 3, SQUARED) }),
+        ("groups", Shape { renormalized: false, ..narrowed(256, 8, grouped(8, 4)) }),
+        ("groups_ties", Shape { period: 12, ..narrowed(42, 5, grouped(7, 2)) }),
+        ("whole_softmax", Shape { renormalized: false, scale: 4.0, ..narrowed(43, 6, SMALL) }),
     ];
     for (name, shape) in awkward {
         suite.both(format!("experts::{name}"), move |target, kind| check(target, shape, &awkward_counts(kind)));
@@ -164,7 +186,10 @@ impl Shape {
         };
         let bias =
             (routing == Routing::Biased).then(|| weights.values(&[count], |expert, _| 0.1 * periodic(expert, period)));
-        let gains = (routing == Routing::Apart).then(|| weights.gains(count));
+        let offset = self
+            .affine
+            .then(|| weights.values(&[count], |expert, _| (periodic(expert, period) * 64.0).round() / 256.0));
+        let matrix = Matrix { affine: Affine { scale: None, bias: offset }, ..matrix.into() };
         let input = match (routing, sketch.source) {
             (Routing::Apart, None) => sketch.input(sketch.weights.lattice(width)),
             (Routing::Apart, Some(_)) => sketch.normed(input, 1),
@@ -179,25 +204,42 @@ impl Shape {
             });
             sketch.embed(table, 1.0, Lifetime::Stream)
         });
-        Router { input, matrix: matrix.into(), scoring, used, bias, chosen, scale, gains }
+        Router {
+            input,
+            matrix,
+            scoring,
+            used,
+            bias,
+            chosen,
+            groups: self.groups,
+            renormalized: self.renormalized,
+            scale,
+        }
     }
 
     pub fn push(&self, sketch: &mut Sketch, input: Buffer, stream: Buffer) {
         let Self { width, hidden, count, types, fused, activation, overwrite, .. } = *self;
         let (router, weights) = (self.router(sketch, input), &sketch.weights);
-        let gate =
-            Stack { rows: 0..hidden, ..weights.stack([width, hidden * (1 + usize::from(fused)), count], types[0]) };
-        let up = if fused {
-            Stack { rows: hidden..2 * hidden, ..gate.clone() }
-        } else {
-            weights.stack([width, hidden, count], types[1])
+        let affine = |tensor: &_| if self.affine { weights.affine(tensor) } else { Affine::default() };
+        let stack = |columns, rows, ty| {
+            let stack = weights.stack([columns, rows, count], ty);
+            Stack { affine: affine(&stack.tensor), ..stack }
         };
-        let down = weights.stack([hidden, width, count], types[2]);
+        let matrix = |shape| {
+            let matrix = weights.matrix(shape, Q8_0);
+            Matrix { affine: affine(&matrix.tensor), ..matrix }
+        };
+        let gate = Stack { rows: 0..hidden, ..stack(width, hidden * (1 + usize::from(fused)), types[0]) };
+        let up = (activation != Activation::SquaredRelu).then(|| match fused {
+            true => Stack { rows: hidden..2 * hidden, ..gate.clone() },
+            false => stack(width, hidden, types[1]),
+        });
+        let down = stack(hidden, width, types[2]);
         // As in real files, the shared expert has a type and a size of its own.
         let shared = (self.shared != Shared::Absent).then(|| SharedExpert {
-            gate: weights.matrix([width, 160], Q8_0),
-            up: weights.matrix([width, 160], Q8_0),
-            down: weights.matrix([160, width], Q8_0),
+            gate: matrix([width, 160]),
+            up: up.is_some().then(|| matrix([width, 160])),
+            down: matrix([160, width]),
             weight: (self.shared == Shared::Weighed).then(|| weights.random(&[width], F32).into()),
         });
         let op = Experts { input, stream, overwrite, scale: 0.6, router, activation, gate, up, down, shared };

@@ -43,7 +43,8 @@ impl<'a> Pair<'a> {
         });
         let sides = |cache: Cache| {
             let (keys, values) = program[cache].encodings(kv);
-            let encodings = Side::BOTH.into_iter().zip([keys].into_iter().chain(values));
+            let rotary = program[cache].rotary_encoding(kv).map(|encoding| (Side::Rotary, encoding));
+            let encodings = Side::BOTH.into_iter().zip([keys].into_iter().chain(values)).chain(rotary);
             encodings.map(move |(side, encoding)| (cache, side, Errors::new(one_step(encoding))))
         };
         let backend = target.open(program, setup)?;
@@ -70,7 +71,8 @@ impl<'a> Pair<'a> {
         for &(cache, side, _) in &self.stored {
             let spec = self.model.program[cache];
             for cell in 0..positions * spec.page_cells() / PAGE_CELLS {
-                let row: Vec<f64> = (0..spec.heads * spec.width).map(|place| value(side, place).into()).collect();
+                let row: Vec<f64> =
+                    (0..spec.heads * self.codec.width(cache, side)).map(|place| value(side, place).into()).collect();
                 self.codec.write(&mut page, cache, side, cell, &row);
             }
         }

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use strata_gguf::{Gguf, Metadata, Rng, Tensor, TensorInfo, WeightType, Writer, quantize, random_blocks};
-use strata_ops::{Matrix, Norm, Stack};
+use strata_ops::{Affine, Matrix, Norm, Stack};
 use tempfile::TempDir;
 
 /// Rows in a table of inputs.
@@ -50,7 +50,13 @@ impl Weights {
     }
 
     pub fn stack(&self, shape: [usize; 3], ty: WeightType) -> Stack {
-        Stack { tensor: self.random(&shape, ty), rows: 0..shape[1] }
+        self.random(&shape, ty).into()
+    }
+
+    /// A scale for each of a tensor's matrices, and a bias for each row.
+    pub fn affine(&self, tensor: &Tensor) -> Affine {
+        let (scale, bias) = (self.gains(tensor.shape[2..].iter().product()), self.normal(&tensor.shape[1..], 0.5));
+        Affine { scale: Some(scale), bias: Some(bias) }
     }
 
     /// A tensor of any type, given a function of each value's index.

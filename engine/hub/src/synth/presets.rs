@@ -12,7 +12,7 @@ use strata_gguf::{Metadata, Value};
 use strata_models::{Choices, block_of};
 use toml::Table;
 
-const FILES: [&str; 10] = [
+const FILES: [&str; 13] = [
     include_str!("../../presets/qwen35.toml"),
     include_str!("../../presets/llama.toml"),
     include_str!("../../presets/qwen4exp.toml"),
@@ -23,6 +23,9 @@ const FILES: [&str; 10] = [
     include_str!("../../presets/qwen3.toml"),
     include_str!("../../presets/glm4moe.toml"),
     include_str!("../../presets/minimax-m2.toml"),
+    include_str!("../../presets/gpt-oss.toml"),
+    include_str!("../../presets/deepseek2.toml"),
+    include_str!("../../presets/nemotron_h_moe.toml"),
 ];
 
 pub(super) static PRESETS: LazyLock<Vec<Preset>> = LazyLock::new(|| FILES.into_iter().flat_map(read).collect());

@@ -12,8 +12,8 @@ use crate::passes::{Passes, WithMtp};
 use crate::source::{EPSILONS, Source};
 use strata_gguf::Metadata;
 use strata_ops::{
-    Blend, Cache, Cells, DELTA_HEAD, DELTA_TAPS, Decay, DeltaRule, Gate, HeadOrder, LayerNorm, Op, PoolScores,
-    StateSpec,
+    Blend, Cache, Cells, DELTA_HEAD, DELTA_TAPS, Decay, Decays, DeltaRule, Gate, HeadOrder, LayerNorm, Op, PoolScores,
+    StateSpec, Update,
 };
 
 const INDEXER_TYPES: &str = "attention.indexer.types";
@@ -75,15 +75,13 @@ fn delta_attention(b: &mut Builder, block: Block, io: Io) -> Result<()> {
         qkv,
         z,
         alpha,
-        beta,
         out,
-        state: b.program.add_state(StateSpec { key_heads: heads, value_heads: heads, decays_by_key: true }),
+        state: b.program.add_state(StateSpec { key_heads: heads, value_heads: heads, decays: Decays::ByKey }),
         conv: conv.into_iter().collect::<Result<_>>()?,
         a: block.vector("ssm_a", heads)?,
         dt_bias: block.vector("ssm_dt.bias", inner)?,
         decay: floor.map_or(Decay::Softplus, |floor| Decay::Bounded { floor }),
-        eps: 1e-6,
-        norm: b.norm(block, "ssm_norm", DELTA_HEAD)?,
+        update: Update::Delta { beta, eps: 1e-6, norm: b.norm(block, "ssm_norm", DELTA_HEAD)? },
         gate: Gate::Sigmoid,
         order: HeadOrder::Tiled,
     };

@@ -8,7 +8,7 @@ use crate::parts::residual::{Residual, plain_model};
 use crate::parts::{MAX_TAPS, feed_forward};
 use crate::passes::Passes;
 use crate::source::Source;
-use strata_ops::{Activation, Convolve, Convolved, Matrix, Op, Pairing, RingSpec, Scoring};
+use strata_ops::{Activation, Convolve, Convolved, Op, Pairing, RingSpec, Scoring};
 
 pub(super) fn build(b: &mut Builder, source: &Source) -> Result<Passes> {
     plain_model(b, source, "token_embd_norm", body)
@@ -24,8 +24,8 @@ fn body(b: &mut Builder, block: Block, residual: Residual) -> Result<()> {
 
 fn convolution(b: &mut Builder, block: Block, io: Io) -> Result<()> {
     let (width, count) = (b.width, block.source.within("shortconv.l_cache", 2..=MAX_TAPS)?);
-    let tensor = block.matrix("shortconv.in_proj", width, 3 * width)?.tensor;
-    let thirds = [0, 1, 2].map(|third| Matrix { tensor: tensor.clone(), rows: third * width..(third + 1) * width });
+    let whole = block.matrix("shortconv.in_proj", width, 3 * width)?;
+    let thirds = [0, 1, 2].map(|third| whole.with_rows(third * width..(third + 1) * width));
     let [times, gate, input] = b.project(io.input, thirds);
     let (taps, out) = (block.tensor("shortconv.conv", &[count, width])?, b.local(width));
     let (ring, result) =

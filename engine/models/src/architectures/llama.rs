@@ -3,7 +3,7 @@
 use crate::Result;
 use crate::block::Block;
 use crate::builder::{Builder, Io};
-use crate::parts::attention::{Attention, head_width};
+use crate::parts::attention::{Attention, with_yarn};
 use crate::parts::residual::{Residual, Scheme};
 use crate::parts::{feed_forward, rope};
 use crate::passes::Passes;
@@ -34,10 +34,6 @@ pub(super) fn build_scaled(b: &mut Builder, source: &Source, scales: Scales) -> 
 }
 
 fn attention(b: &Builder, block: Block, scale: Option<f32>) -> Result<Attention> {
-    let (source, head) = (block.source, head_width(b, block, "")?);
-    // YaRN's gain is a factor on the scores only where the whole head turns.
-    let turns_whole = 2 * rope::pairs(source, "rope.dimension_count", head)? == head;
-    let known = if turns_whole { &rope::ANY_SCALING[..] } else { &rope::LINEAR_SCALING };
-    let plain = Attention::new(block, head, rope::read(source, Pairing::Adjacent, head, known)?)?;
-    Ok(Attention { scale: scale.unwrap_or(plain.scale) * rope::gain(source)?.unwrap_or(1.0), ..plain })
+    let (plain, gain) = (with_yarn(b, block, Pairing::Adjacent)?, rope::gain(block.source)?.unwrap_or(1.0));
+    Ok(Attention { scale: scale.map_or(plain.scale, |scale| scale * gain), ..plain })
 }

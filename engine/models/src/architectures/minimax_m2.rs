@@ -20,7 +20,7 @@ fn body(b: &mut Builder, block: Block, residual: Residual) -> Result<()> {
 
 fn attention(b: &mut Builder, block: Block, io: Io) -> Result<()> {
     let attention = Attention::read(b, block, Pairing::Halves)?;
-    let [q, k, v] = b.project_biased(io.input, attention.inputs(b, block)?);
+    let [q, k, v] = b.project(io.input, attention.inputs(b, block)?);
     let (q, k) = (b.normed(block, "attn_q_norm", q)?, b.normed(block, "attn_k_norm", k)?);
     let out = attention.attend(b, block, [q, k, v]);
     b.output(block, "attn_output", out, io.sink)

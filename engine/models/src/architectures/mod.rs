@@ -1,13 +1,16 @@
 //! A file for each architecture, and the table that finds it by name.
 
+mod deepseek2;
 mod deepseek4;
 mod gemma4;
 mod glm4moe;
 mod glm5_next;
+mod gpt_oss;
 mod granite;
 mod lfm2moe;
 mod llama;
 mod minimax_m2;
+mod nemotron_h;
 mod qwen3;
 mod qwen35;
 mod qwen4exp;
@@ -19,7 +22,7 @@ use crate::source::Source;
 
 type Build = fn(&mut Builder, &Source, WithMtp<&Source>) -> Result<Passes>;
 
-const ARCHITECTURES: [(&str, Build); 14] = [
+const ARCHITECTURES: [(&str, Build); 17] = [
     ("qwen35moe", qwen35::build),
     ("qwen35", qwen35::build),
     ("qwen4exp", qwen4exp::build),
@@ -27,11 +30,14 @@ const ARCHITECTURES: [(&str, Build); 14] = [
     ("gemma4", |b, source, _| gemma4::build(b, source)),
     ("deepseek4", deepseek4::build),
     ("glm5-next", glm5_next::build),
-    ("qwen3next", qwen35::build_next),
+    ("qwen3next", qwen35::build),
     ("qwen3moe", |b, source, _| qwen3::build(b, source)),
     ("qwen3", |b, source, _| qwen3::build(b, source)),
     ("glm4moe", glm4moe::build),
     ("minimax-m2", |b, source, _| minimax_m2::build(b, source)),
+    ("gpt-oss", |b, source, _| gpt_oss::build(b, source)),
+    ("deepseek2", deepseek2::build),
+    ("nemotron_h_moe", |b, source, _| nemotron_h::build(b, source)),
     ("granitemoe", |b, source, _| granite::build(b, source)),
     ("llama", |b, source, _| llama::build(b, source)),
 ];

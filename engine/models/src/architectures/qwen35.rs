@@ -15,19 +15,11 @@ use strata_ops::Gate;
 pub(super) fn build(b: &mut Builder, source: &Source, with_mtp: WithMtp<&Source>) -> Result<Passes> {
     // Ollama's files hold the encoder of images, and an MTP block in the checkpoint's own form.
     source.skip_starting(&["v.", "mm.", "mtp."]);
-    mtp::plain_model(b, source, with_mtp, "post_attention_norm", |b, block, residual| {
-        body(b, block, residual, Heads::Tiled)
-    })
+    mtp::plain_model(b, source, with_mtp, "post_attention_norm", body)
 }
 
-pub(super) fn build_next(b: &mut Builder, source: &Source, with_mtp: WithMtp<&Source>) -> Result<Passes> {
-    source.skip_starting(&["mtp."]);
-    mtp::plain_model(b, source, with_mtp, "post_attention_norm", |b, block, residual| {
-        body(b, block, residual, Heads::Grouped)
-    })
-}
-
-fn body(b: &mut Builder, block: Block, residual: Residual, heads: Heads) -> Result<()> {
+fn body(b: &mut Builder, block: Block, residual: Residual) -> Result<()> {
+    let heads = if block.source.architecture == "qwen3next" { Heads::Grouped } else { Heads::Tiled };
     let mixer = |b: &mut Builder, io: Io| match delta_net::is_in(block)? {
         true => delta_net::sublayer(b, block, io, Gate::Silu, heads),
         false => gated_attention(b, block)?.sublayer(b, block, io),

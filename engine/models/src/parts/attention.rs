@@ -7,7 +7,7 @@ use crate::builder::{Builder, Io, Sink};
 use crate::source::Source;
 use strata_gguf::{Metadata, Tensor};
 use strata_ops::{
-    Attend, AttentionMask, Buffer, CacheSpec, Cells, HEAD_WIDTHS, Holds, Matrix, Norm, Op, Pairing, Rope,
+    Attend, AttentionMask, Buffer, CacheSpec, Cells, Decoupled, HEAD_WIDTHS, Holds, Matrix, Norm, Op, Pairing, Rope,
 };
 
 const KV_HEADS: &str = "attention.head_count_kv";
@@ -21,6 +21,7 @@ pub(crate) struct Attention {
     pub(crate) cache: CacheSpec,
     pub(crate) mask: AttentionMask,
     pub(crate) rope: Rope,
+    pub(crate) decoupled: Option<Decoupled>,
     pub(crate) scale: f32,
     pub(crate) gated: bool,
     pub(crate) q_norm: Option<Norm>,
@@ -51,6 +52,16 @@ pub(crate) fn window(source: &Source) -> Result<Cells> {
     source.within("attention.sliding_window", 1..=MAX_WINDOW).map(Cells::Window)
 }
 
+/// As [`Attention::read`], for heads without norms, which may be stretched by YaRN.
+pub(crate) fn with_yarn(b: &Builder, block: Block, pairing: Pairing) -> Result<Attention> {
+    let (source, head) = (block.source, head_width(b, block, "")?);
+    // The gain is a factor on the scores only where the whole head turns.
+    let turns_whole = 2 * rope::pairs(source, "rope.dimension_count", head)? == head;
+    let known = if turns_whole { &rope::ANY_SCALING[..] } else { &rope::LINEAR_SCALING };
+    let plain = Attention::new(block, head, rope::read(source, pairing, head, known)?)?;
+    Ok(Attention { scale: plain.scale * rope::gain(source)?.unwrap_or(1.0), ..plain })
+}
+
 /// A cache of one vector for each cell, which is the key and the value of every head.
 pub(crate) fn shared_cache(block: Block, width: usize, cells: Cells) -> Result<CacheSpec> {
     let heads = block.optional_size(KV_HEADS)?.unwrap_or(1);
@@ -72,6 +83,7 @@ impl Attention {
             cache: CacheSpec::full(kv_heads, head),
             mask: AttentionMask::All,
             rope,
+            decoupled: None,
             scale: (head as f32).sqrt().recip(),
             gated: false,
             q_norm: None,
@@ -98,23 +110,21 @@ impl Attention {
         self.heads * self.cache.width * (1 + usize::from(self.gated))
     }
 
-    /// The matrices of queries, keys and values, each with its bias if it has one.
-    pub(crate) fn inputs(&self, b: &Builder, block: Block) -> Result<[(Matrix, Option<Tensor>); 3]> {
+    /// The matrices of queries, keys and values.
+    pub(crate) fn inputs(&self, b: &Builder, block: Block) -> Result<[Matrix; 3]> {
         let kv = self.cache.heads * self.cache.width;
-        let parts = [("attn_q", self.query_width()), ("attn_k", kv), ("attn_v", kv)];
-        let ([q, k, v], mut biases) = (block.matrices("attn_qkv", b.width, parts)?, block.biases("attn_qkv", parts)?);
-        Ok([(q, biases[0].take()), (k, biases[1].take()), (v, biases[2].take())])
+        block.matrices("attn_qkv", b.width, [("attn_q", self.query_width()), ("attn_k", kv), ("attn_v", kv)])
     }
 
     /// The whole sublayer.
     pub(crate) fn sublayer(self, b: &mut Builder, block: Block, io: Io) -> Result<()> {
         let [q, k, v] = self.inputs(b, block)?;
         if io.sink == Sink::Nowhere {
-            let kv = b.project_biased(io.input, [k, v]);
+            let kv = b.project(io.input, [k, v]);
             self.fill(b, block, kv);
             return Ok(());
         }
-        let qkv = b.project_biased(io.input, [q, k, v]);
+        let qkv = b.project(io.input, [q, k, v]);
         let out = self.attend(b, block, qkv);
         b.output(block, "attn_output", out, io.sink)
     }
@@ -133,9 +143,10 @@ impl Attention {
     }
 
     fn push(self, b: &mut Builder, block: Block, [q, k, v]: [Buffer; 3], out: Option<Buffer>) {
-        let Self { heads, cache, mask, rope, scale, gated, q_norm, k_norm, v_norm, sinks } = self;
+        let Self { heads, cache, mask, rope, decoupled, scale, gated, q_norm, k_norm, v_norm, sinks } = self;
         let cache = b.cache(block, "attention", cache);
-        let op = Attend { q, k, v, out, cache, mask, heads, gated, q_norm, k_norm, v_norm, rope, scale, sinks };
+        let op =
+            Attend { q, k, v, out, cache, mask, heads, gated, q_norm, k_norm, v_norm, rope, decoupled, scale, sinks };
         b.push(Op::Attend(Box::new(op)));
     }
 }

@@ -5,7 +5,7 @@ use crate::block::Block;
 use crate::builder::{Builder, Io};
 use crate::source::Source;
 use strata_gguf::Metadata;
-use strata_ops::{DELTA_HEAD, DELTA_TAPS, Decay, DeltaRule, Gate, HeadOrder, Op, StateSpec};
+use strata_ops::{DELTA_HEAD, DELTA_TAPS, Decay, Decays, DeltaRule, Gate, HeadOrder, Op, StateSpec, Update};
 
 /// Whether a block has a DeltaNet in place of attention. An MTP block never has.
 pub(crate) fn is_in(block: Block) -> Result<bool> {
@@ -52,15 +52,13 @@ pub(crate) fn sublayer(b: &mut Builder, block: Block, io: Io, gate: Gate, stored
         qkv: vec![qkv],
         z,
         alpha,
-        beta,
         out,
         state: b.program.add_state(spec),
         conv: vec![block.tensor("ssm_conv1d", &[taps, channels])?],
         a: block.vector("ssm_a", heads)?,
         dt_bias: source.tensor(&source.either(block.name("ssm_dt.bias"), block.name("ssm_dt")), &[heads])?,
         decay: Decay::Softplus,
-        eps: b.eps,
-        norm: b.norm(block, "ssm_norm", head)?,
+        update: Update::Delta { beta, eps: b.eps, norm: b.norm(block, "ssm_norm", head)? },
         gate,
         order,
     };
@@ -72,5 +70,5 @@ fn state(source: &Source) -> Result<StateSpec> {
     let (key_heads, value_heads) = (source.size("ssm.group_count")?, source.size("ssm.time_step_rank")?);
     let rule = format_args!("a divisor of the {value_heads} value heads");
     source.require("ssm.group_count", key_heads, value_heads.is_multiple_of(key_heads), rule)?;
-    Ok(StateSpec { key_heads, value_heads, decays_by_key: false })
+    Ok(StateSpec { key_heads, value_heads, decays: Decays::ByHead })
 }

@@ -2,14 +2,17 @@
 
 use crate::block::Block;
 use crate::builder::{Builder, Io, Sink};
-use crate::source::FACTORS;
+use crate::source::{FACTORS, Source};
 use crate::{Error, Result};
 use strata_gguf::{Metadata, WeightType};
 use strata_ops::experts::ExpertTable;
-use strata_ops::{Activation, Buffer, Experts, Op, Program, Router, Scoring, SharedExpert};
+use strata_ops::{
+    Activation, Affine, Buffer, ExpertGroups, Experts, MAX_EXPERTS, Matrix, Op, Program, Router, Scoring,
+};
+use strata_ops::{SharedExpert, Stack};
 
-const MAX_EXPERTS: usize = 1024;
 const MAX_USED: usize = 16;
+const WEIGHTS_SCALE: &str = "expert_weights_scale";
 const DENSE_WIDTH: &str = "feed_forward_length";
 
 /// The sublayer of llama's and Qwen's relatives: dense, or routed by a softmax if the model has experts.
@@ -25,7 +28,7 @@ pub(crate) fn usual(b: &mut Builder, block: Block, io: Io, shared_gate: bool) ->
         hidden => hidden,
     };
     let weight = shared_gate.then(|| block.matrix("ffn_gate_inp_shexp", b.width, 1)).transpose()?;
-    let shared = hidden.map(|hidden| shared(b, block, hidden)).transpose()?;
+    let shared = hidden.map(|hidden| shared(b, block, hidden, Activation::Silu)).transpose()?;
     routed(b, block, io, router, Activation::Silu, shared.map(|shared| SharedExpert { weight, ..shared }))
 }
 
@@ -41,14 +44,19 @@ pub(crate) fn balanced(b: &mut Builder, block: Block, io: Io) -> Result<()> {
 /// The routed sublayer of DeepSeek's relatives, with clamped activations and a shared expert that has no gate.
 pub(crate) fn clamped(b: &mut Builder, block: Block, io: Io, router: Router) -> Result<()> {
     let source = block.source;
-    let normed = source.get("expert_weights_norm", Metadata::bool)?;
-    source.require("expert_weights_norm", normed, normed, "true: only weights that sum to 1 are implemented")?;
     let [activation, of_shared] = clamps(block)?;
     let (same, rule) = (activation == of_shared, "the routed experts' limit: one limit for both is implemented");
     source.require("swiglu_clamp_shexp", format_args!("different in block {}", block.index), same, rule)?;
     let (hidden, count) = (expert_width(block)?, source.optional_size("expert_shared_count")?);
-    let shared = count.map(|count| shared(b, block, count * hidden)).transpose()?;
-    routed(b, block, io, router, activation, shared)
+    let shared = count.map(|count| shared(b, block, count * hidden, activation)).transpose()?;
+    routed(b, block, io, as_the_keys_weigh(block, router)?, activation, shared)
+}
+
+/// A router whose weights are renormalized only if the file says so.
+pub(crate) fn as_the_keys_weigh(block: Block, router: Router) -> Result<Router> {
+    let renormalized = block.source.get("expert_weights_norm", Metadata::optional_bool)?.unwrap_or(false);
+    let scale = block.source.optional_number(WEIGHTS_SCALE, FACTORS)?.unwrap_or(1.0);
+    Ok(Router { renormalized, scale, ..router })
 }
 
 /// The activation of a block's routed experts, and that of its shared expert or its dense network.
@@ -82,8 +90,7 @@ pub(crate) fn router(b: &mut Builder, block: Block, input: Buffer, scoring: Scor
     source.require(key, experts, experts == first, format_args!("{first}, as in the model"))?;
     let (used, most) = (block.size("expert_used_count")?, experts.min(MAX_USED));
     source.require("expert_used_count", used, used <= most, format_args!("at most {most}"))?;
-    let groups = source.optional_size("expert_group_count")?.unwrap_or(1);
-    source.require("expert_group_count", groups, groups == 1, "1: routing by groups is not implemented")?;
+    let groups = groups(source, experts, used, scoring)?;
 
     let (code, name) = match scoring {
         Scoring::Softmax { .. } => (1, "softmax"),
@@ -93,11 +100,33 @@ pub(crate) fn router(b: &mut Builder, block: Block, input: Buffer, scoring: Scor
     let gating = source.optional_size("expert_gating_func")?.unwrap_or(code);
     let rule = format_args!("{code}: only {name} routing is implemented for this architecture");
     source.require("expert_gating_func", gating, gating == code, rule)?;
-    let scale = source.optional_number("expert_weights_scale", FACTORS)?.unwrap_or(1.0);
-    let sound = scale == 1.0 || !matches!(scoring, Scoring::Softmax { .. });
-    source.require("expert_weights_scale", scale, sound, "1: this architecture has no other scale")?;
-    let matrix = block.matrix("ffn_gate_inp", b.width, experts)?;
-    Ok(Router { input, matrix, scoring, used, bias: None, chosen: None, scale, gains: None })
+    let scale = source.optional_number(WEIGHTS_SCALE, FACTORS)?.unwrap_or(1.0);
+    let sound = scale == 1.0 || !matches!(scoring, Scoring::Softmax { .. }) || source.architecture == "deepseek2";
+    source.require(WEIGHTS_SCALE, scale, sound, "1: this architecture has no other scale")?;
+    // Gemma's `.scale` beside it is the weight of a norm.
+    let name = block.weight("ffn_gate_inp");
+    let matrix = Matrix::from(source.weights(&name, &[b.width, experts])?);
+    let matrix = Matrix { affine: Affine { scale: None, bias: source.beside(&name, "bias", &[experts])? }, ..matrix };
+    Ok(Router { input, matrix, scoring, used, bias: None, chosen: None, groups, renormalized: true, scale })
+}
+
+fn groups(source: &Source, experts: usize, used: usize, scoring: Scoring) -> Result<Option<ExpertGroups>> {
+    let key = "expert_group_count";
+    let Some(count) = source.optional_size(key)?.filter(|&count| count > 1) else { return Ok(None) };
+    let has_scores = !matches!(scoring, Scoring::Softmax { .. });
+    source.require(key, count, has_scores, "1: groups are not implemented under a softmax")?;
+    let (most, size) = (ExpertGroups::MOST, experts / count);
+    let sound = count <= most && size >= 2 && experts.is_multiple_of(count);
+    source.require(
+        key,
+        count,
+        sound,
+        format_args!("at most {most}, and cut the {experts} experts into equal groups of two or more"),
+    )?;
+    Ok(Some(ExpertGroups {
+        count,
+        used: source.within("expert_group_used_count", used.div_ceil(size.max(1))..=count)?,
+    }))
 }
 
 /// As [`router`], with the bias that balances the experts' load.
@@ -145,8 +174,11 @@ pub(crate) fn routed(
 ) -> Result<()> {
     let (experts, hidden) = (router.matrix.rows.len(), expert_width(block)?);
     let parts = [("ffn_gate_exps", hidden), ("ffn_up_exps", hidden)];
-    let [gate, up] = block.cut("ffn_gate_up_exps", &[b.width, experts], parts)?;
-    let down = block.stack("ffn_down_exps", [hidden, b.width, experts])?;
+    let (gate, up) = match is_gated(activation) {
+        true => block.cut("ffn_gate_up_exps", &[b.width, experts], parts).map(|[gate, up]| (gate, Some(up)))?,
+        false => (block.stack("ffn_up_exps", &[b.width, hidden, experts])?, None),
+    };
+    let down = down(block, [hidden, b.width, experts])?;
     let (stream, overwrite, scale) = match io.sink {
         Sink::Add(stream, scale) => (stream, false, scale),
         Sink::Set(stream) => (stream, true, 1.0),
@@ -157,15 +189,29 @@ pub(crate) fn routed(
     Ok(())
 }
 
+/// A network with a squared ReLU has one matrix on the way in, which files call `up`.
+fn is_gated(activation: Activation) -> bool {
+    activation != Activation::SquaredRelu
+}
+
+/// Ollama's files of Gemma have its scales beside the router.
+fn down(block: Block, shape: [usize; 3]) -> Result<Stack> {
+    let mut down = block.stack("ffn_down_exps", &shape)?;
+    if down.affine.scale.is_none() && block.source.architecture == "gemma4" {
+        down.affine.scale = block.source.beside(&block.weight("ffn_gate_inp"), "per_expert_scale", &shape[2..])?;
+    }
+    Ok(down)
+}
+
 fn expert_width(block: Block) -> Result<usize> {
     block.optional_size("expert_feed_forward_length")?.map_or_else(|| block.size(DENSE_WIDTH), Ok)
 }
 
-fn shared(b: &Builder, block: Block, hidden: usize) -> Result<SharedExpert> {
-    Ok(SharedExpert {
-        gate: block.matrix("ffn_gate_shexp", b.width, hidden)?,
-        up: block.matrix("ffn_up_shexp", b.width, hidden)?,
-        down: block.matrix("ffn_down_shexp", hidden, b.width)?,
-        weight: None,
-    })
+pub(crate) fn shared(b: &Builder, block: Block, hidden: usize, activation: Activation) -> Result<SharedExpert> {
+    let inward = |name| block.matrix(name, b.width, hidden);
+    let (gate, up) = match is_gated(activation) {
+        true => (inward("ffn_gate_shexp")?, Some(inward("ffn_up_shexp")?)),
+        false => (inward("ffn_up_shexp")?, None),
+    };
+    Ok(SharedExpert { gate, up, down: block.matrix("ffn_down_shexp", hidden, b.width)?, weight: None })
 }

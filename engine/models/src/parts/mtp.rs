@@ -6,7 +6,7 @@ use crate::block::Block;
 use crate::builder::Builder;
 use crate::passes::{Passes, WithMtp};
 use crate::source::{Source, block_of};
-use strata_ops::{Buffer, Head, Matrix, Normalize, Op, RingSpec};
+use strata_ops::{Buffer, Head, Normalize, Op, RingSpec};
 
 pub(crate) fn is_in(block: Block) -> bool {
     block.has("nextn.eh_proj")
@@ -90,12 +90,14 @@ impl Mtp<'_> {
         body(b, block, residual)?;
         let name = "nextn.shared_head_norm";
         let own_norm = (head.norm.is_some() && block.has(name)).then(|| b.norm(block, name, b.width)).transpose()?;
+        let name = "nextn.shared_head_head";
+        let own_head = block.has(name).then(|| block.matrix(name, b.width, b.embedding.rows()));
         // Sinkhorn streams are merged by tensors of the trunk's names, of which a side file has its own.
         let merger = if let Scheme::Gated { .. } = scheme { block.name("nextn.hc_head") } else { "output_hc".into() };
         let head = Head {
             input: residual.merged(b, block.source, &merger)?,
             norm: own_norm.or(head.norm),
-            matrix: self.own(b, "nextn.shared_head_head")?.unwrap_or(head.matrix),
+            matrix: own_head.transpose()?.unwrap_or(head.matrix),
             ..head
         };
         let state = self.state(b, residual, &head);
@@ -118,7 +120,8 @@ impl Mtp<'_> {
     fn join(&self, b: &mut Builder, stream: Buffer) -> Result<()> {
         let (block, parts, width) = (self.block, self.scheme.streams(), b.width);
         let matrix = block.matrix("nextn.eh_proj", 2 * width, width)?;
-        let table = self.own(b, "nextn.embed_tokens")?.map_or_else(|| b.embedding.clone(), |matrix| matrix.tensor);
+        let (name, shape) = (block.weight("nextn.embed_tokens"), [width, b.embedding.rows()]);
+        let table = if block.source.has(&name) { block.source.weights(&name, &shape)? } else { b.embedding.clone() };
         let of_state = match self.scheme {
             Scheme::Gated { .. } => norm_of_each(b, block.source, &block.weight("nextn.hnorm"))?,
             _ => b.norm(block, "nextn.hnorm", width)?,
@@ -134,10 +137,5 @@ impl Mtp<'_> {
         });
         b.end_sublayer();
         Ok(())
-    }
-
-    /// The block's own embedding or head, if it has one.
-    fn own(&self, b: &Builder, name: &str) -> Result<Option<Matrix>> {
-        self.block.has(name).then(|| self.block.matrix(name, b.width, b.embedding.rows())).transpose()
     }
 }

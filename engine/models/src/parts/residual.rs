@@ -41,6 +41,8 @@ impl Scheme {
 /// Builds one block, of the trunk or for drafts.
 pub(crate) type Body = fn(&mut Builder, Block, Residual) -> Result<()>;
 
+pub(crate) type Sublayer = fn(&mut Builder, Block, Io) -> Result<()>;
+
 /// A whole model with one residual stream and no MTP block. Its head reads the stream through `last_norm`.
 pub(crate) fn plain_model(b: &mut Builder, source: &Source, last_norm: &str, body: Body) -> Result<Passes> {
     let residual = Residual::embed(b, Scheme::PLAIN, 1.0);
@@ -94,6 +96,12 @@ impl Residual {
         feed_forward(b, io)?;
         leave(b, write);
         Ok(())
+    }
+
+    /// A block that is one sublayer, with the norm of a mixer.
+    pub(crate) fn single(self, b: &mut Builder, block: Block, sublayer: Sublayer) -> Result<()> {
+        let (io, write) = self.enter(b, block, "attn")?;
+        sublayer(b, block, io).map(|()| leave(b, write))
     }
 
     /// Reads the input of the sublayer on this `side`. Where its result is not simply added, an operation must follow.

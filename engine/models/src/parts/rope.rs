@@ -88,6 +88,15 @@ pub(crate) fn gain(source: &Source) -> Result<Option<f32>> {
     Ok((kind == "yarn" && stretch >= 1.0).then(|| (1.0 + 0.1 * stretch.ln()).powi(2) as f32))
 }
 
+/// What DeepSeek-V2's relatives multiply all scores by, in place of the [`gain`].
+pub(crate) fn score_gain(source: &Source) -> Result<f32> {
+    let ((kind, stretch), key) = (scaling(source, &ANY_SCALING)?, "rope.scaling.yarn_log_multiplier");
+    let multiplier = source.optional_number(key, FACTORS)?;
+    let sound = stretch == 1.0 || (kind == "yarn" && stretch > 1.0 && multiplier.is_some());
+    source.require_stored(key, sound, "given: this architecture is stretched only by YaRN, and only with that key")?;
+    Ok((1.0 + f64::from(multiplier.unwrap_or(0.0)) * stretch.ln()).powi(2) as f32)
+}
+
 /// A norm of queries that also applies the [`gain`].
 pub(crate) fn with_gain(source: &Source, rope: &Rope, norm: Norm) -> Result<Norm> {
     let (Some(gain), Some(weight)) = (gain(source)?, &norm.weight) else { return Ok(norm) };
@@ -106,8 +115,11 @@ pub(crate) fn with_yarn(source: &Source, base: f64, pairs: usize) -> Result<Vec<
         let turns = f64::from(source.optional_number(key, FACTORS)?.unwrap_or(turns));
         Ok(pairs as f64 * (original / (turns * TAU)).ln() / base.ln())
     };
-    let fast = pair_with("rope.scaling.yarn_beta_fast", 32.0)?.floor().max(0.0);
-    let slow = pair_with("rope.scaling.yarn_beta_slow", 1.0)?.ceil().min((2 * pairs - 1) as f64);
+    let (fast, slow) =
+        (pair_with("rope.scaling.yarn_beta_fast", 32.0)?, pair_with("rope.scaling.yarn_beta_slow", 1.0)?);
+    let is_whole = source.get("rope.scaling.yarn_truncate", Metadata::optional_bool)?.unwrap_or(true);
+    let (fast, slow) = if is_whole { (fast.floor(), slow.ceil()) } else { (fast, slow) };
+    let (fast, slow) = (fast.max(0.0), slow.min((2 * pairs - 1) as f64));
     let stretched = |pair: usize| match kind {
         "yarn" => ((pair as f64 - fast) / (slow - fast).max(0.001)).clamp(0.0, 1.0),
         _ => 1.0,
@@ -135,7 +147,7 @@ fn scaling<'a>(source: &Source<'a>, known: &[&str]) -> Result<(&'a str, f64)> {
         None => Ok((kind, factor.filter(|_| kind != "none").unwrap_or(1.0).into())),
         Some(scale) if known.contains(&"yarn") => Ok(("yarn", scale.into())),
         Some(_) => Err(Error::Refused(format!(
-            "--rope-scale cannot be used: the {} architecture has no YaRN here; llama, granitemoe, deepseek4 and the Qwen families do",
+            "--rope-scale cannot be used: the {} architecture has no YaRN here; llama, granitemoe, gpt-oss, DeepSeek's and the Qwen families do",
             source.architecture
         ))),
     }

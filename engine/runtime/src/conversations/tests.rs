@@ -1,13 +1,13 @@
 //! Parked files that are sound by their checksums, which no edit of their bytes gives.
 
 use super::*;
-use strata_ops::kv::{KvFormat, PageLayout};
-use strata_ops::{CacheSpec, Limits, Program, Progress, Segment, StateSpec};
+use strata_ops::kv::{Decays, KvFormat, PageLayout};
+use strata_ops::{CacheSpec, Decays, Limits, Program, Progress, Segment, StateSpec};
 
 #[test]
 fn a_file_whose_state_the_backend_refuses_is_dropped() {
     // The state takes more than one record.
-    let states = vec![StateSpec { key_heads: 1, value_heads: 72, decays_by_key: false }];
+    let states = vec![StateSpec { key_heads: 1, value_heads: 72, decays: Decays::ByHead }];
     let program = Program { caches: vec![CacheSpec::full(1, 64)], states, ..Program::default() };
     let kv = KvFormat::default();
     let limits = Limits { sequences: 1, context: 128, kv, kv_pages: 2, chunk: 64, span: 64, decode_rows: 1 };

@@ -340,9 +340,7 @@ pub(crate) fn weight_bytes_per_token(program: &Program) -> [usize; 2] {
     let stage = &program.stages[0];
     let always = stage.ops().flat_map(Op::matrices).chain(stage.head.iter().map(|head| &head.matrix));
     let routed = stage.ops().filter_map(|op| match op {
-        Op::Experts(op) => {
-            Some(op.router.used * [&op.gate, &op.up, &op.down].map(|s| s.matrix(0).bytes()).iter().sum::<usize>())
-        }
+        Op::Experts(op) => Some(op.router.used * op.stacks().map(|stack| stack.matrix(0).bytes()).sum::<usize>()),
         _ => None,
     });
     [always.map(|matrix| matrix.bytes()).sum(), routed.sum()]

@@ -7,12 +7,13 @@ use std::collections::HashSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use strata_runtime::{Completion, Engine, KvFormat, Picture, Plan, Request, Token};
 
-pub const FAMILIES: [&str; 14] = [
+pub const FAMILIES: [&str; 18] = [
     "qwen35moe",
     "qwen35",
     "qwen4exp",
     "lfm2moe",
     "gemma4",
+    "gemma4-e",
     "deepseek4",
     "glm5-next",
     "qwen3next",
@@ -20,6 +21,9 @@ pub const FAMILIES: [&str; 14] = [
     "qwen3",
     "glm4moe",
     "minimax-m2",
+    "gpt-oss",
+    "deepseek2",
+    "nemotron_h_moe",
     "granitemoe",
     "llama",
 ];

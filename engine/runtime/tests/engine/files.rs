@@ -180,17 +180,22 @@ fn keys_that_cannot_be_honoured_are_named() {
 #[test]
 fn no_key_of_any_family_takes_an_impossible_value() {
     // The converter writes these, and llama.cpp has no use for them either.
-    const UNUSED: [&str; 4] = [
+    const UNUSED: [&str; 8] = [
+        "gpt-oss.feed_forward_length",
+        "nemotron_h_moe.attention.layer_norm_epsilon",
+        "nemotron_h_moe.expert_shared_count",
+        "nemotron_h_moe.rope.scaling.type",
         "glm5-next.attention.value_length",
         "glm5-next.rope.freq_base",
         "qwen3moe.feed_forward_length",
         "qwen3next.feed_forward_length",
     ];
+    let mut missed = Vec::new();
     for preset in strata_hub::presets().filter(|name| name.ends_with("-small")) {
         let model = resolve(&format!("synth:{preset}:q8_0"));
         let metadata = Gguf::open(&model).unwrap().metadata().clone();
         let family = metadata.string("general.architecture").unwrap();
-        let own = metadata.iter().filter(|(key, _)| key.starts_with(family) && !UNUSED.contains(key));
+        let own = metadata.iter().filter(|(key, _)| key.starts_with(family));
         let cases = own.flat_map(|(key, value)| {
             let wrong = match value {
                 Value::F32(_) => [f32::NAN.into(), 3e38f32.into()],
@@ -200,15 +205,18 @@ fn no_key_of_any_family_takes_an_impossible_value() {
             wrong.map(|value| (key.to_owned(), value))
         });
         let scaling = format!("{family}.rope.scaling.type");
-        let has_yarn = ["deepseek4", "llama", "granitemoe"].contains(&family) || family.starts_with("qwen");
+        let has_yarn = ["deepseek", "gpt-oss", "granitemoe", "llama", "qwen"].iter().any(|it| family.starts_with(it));
         let unknown = Value::from(if has_yarn { "longrope" } else { "yarn" });
-        for (key, value) in cases.chain([(scaling, unknown)]) {
+        for (key, value) in cases.chain([(scaling, unknown)]).filter(|(key, _)| !UNUSED.contains(&key.as_str())) {
             let what = format!("{key} = {value}");
             let header = headers_with(&model, |metadata, _| _ = metadata.set(&key, value));
-            let error = Plan::new(&options(&header.path, json!({ "mtp": "auto" }))).expect_err(&what);
-            assert!(error.is_bad_input() && error.to_string().contains(&key), "{what}: {error}");
+            let error = Plan::new(&options(&header.path, json!({ "mtp": "auto" }))).err();
+            if !error.as_ref().is_some_and(|error| error.is_bad_input() && error.to_string().contains(&key)) {
+                missed.push(format!("{what}: {error:?}"));
+            }
         }
     }
+    assert!(missed.is_empty(), "{missed:#?}");
 }
 
 #[test]
@@ -239,8 +247,8 @@ fn the_mtp_file_of_a_wider_model_is_named() {
 #[test]
 fn a_tensor_too_many_or_too_few_is_named() {
     let mut edit = Edit::of(LLAMA);
-    edit.put("blk.1.attn_output.bias", &[256], WeightType::F32, &[0.1; 256]);
-    assert_says(&refusal(&edit.write().path, json!({})), &["blk.1.attn_output.bias", "change the answers"]);
+    edit.put("blk.1.attn_norm.bias", &[256], WeightType::F32, &[0.1; 256]);
+    assert_says(&refusal(&edit.write().path, json!({})), &["blk.1.attn_norm.bias", "change the answers"]);
     edit.take("blk.0.ffn_up.weight");
     assert_says(&refusal(&edit.write().path, json!({})), &["`blk.0.ffn_up.weight` is missing"]);
 }

@@ -110,3 +110,42 @@ fn rope_scale_does_what_the_keys_do() {
         assert_says(&refusal(&small(family), json!({ "rope_scale": 2 })), &["--rope-scale", family]);
     }
 }
+
+/// Files in NVFP4 have a `.scale` beside each matrix. Powers of two change no bit of a product with floats.
+#[test]
+fn a_matrix_and_each_expert_may_have_a_scale() {
+    for model in ["synth:qwen35moe-small", "synth:nemotron_h_moe-small"] {
+        let (mut edit, kinds) = (Edit::of(model), ["attn_", "ffn_", "ssm_in", "ssm_out", "ssm_alpha", "output."]);
+        let is_matrix = |name: &str| kinds.iter().any(|kind| name.contains(kind)) && !name.contains("gate_inp");
+        let infos = edit.tensors.iter().map(|(info, _)| info.clone());
+        let matrices: Vec<_> = infos.filter(|info| info.shape.len() > 1 && is_matrix(&info.name)).collect();
+        for (info, first) in matrices.iter().zip(0..) {
+            let count = info.shape.get(2).copied().unwrap_or(1);
+            let scales: Vec<_> = (first..first + count).map(|index| [4.0, 0.5, 16.0][index % 3]).collect();
+            edit.change(&info.name, WeightType::F32, |values| {
+                let each = values.len() / count;
+                values.iter_mut().enumerate().for_each(|(at, value)| *value /= scales[at / each]);
+            });
+            edit.put(&info.name.replace(".weight", ".scale"), &[count], WeightType::F32, &scales);
+        }
+        assert_eq!(answer(&edit.write().path, json!({})), answer(model, json!({})), "{model}");
+    }
+}
+
+/// gpt-oss does not round the ends of YaRN's ramp to whole pairs, and newer converters say so.
+#[test]
+fn yarn_s_ramp_may_end_between_pairs() {
+    let frequencies = |truncate: Option<bool>| {
+        let file = headers_with(&small("gpt-oss"), |metadata, _| {
+            truncate.into_iter().for_each(|flag| _ = metadata.set("gpt-oss.rope.scaling.yarn_truncate", flag));
+        });
+        let file = strata_gguf::Gguf::open(&file.path).unwrap();
+        let model = strata_models::Model::build(&file, strata_models::WithMtp::No, None).unwrap();
+        model.program.ops().find_map(|op| op.rope()).unwrap().frequencies.clone()
+    };
+    // Of the 32 pairs, the ramp runs from 8.09 to 17.40, or from 8 to 18.
+    let stretched = |share: f64| 1.5e5f64.powf(-12.0 / 32.0) * (1.0 - share + share / 32.0);
+    for (truncate, share) in [(None, 0.4), (Some(true), 0.4), (Some(false), 0.419_894)] {
+        assert!((frequencies(truncate)[12] / stretched(share) - 1.0).abs() < 1e-4, "{truncate:?}");
+    }
+}

@@ -1,21 +1,25 @@
-//! The gated delta rule.
+//! The gated delta rule, and Mamba-2.
 //!
 //! The columns of a state evolve apart, so it is stored in strips of sixteen, and a strip stays in the first cache
 //! while many rows pass over it. Prompts and decode share the arithmetic. The kernels are generic over `D`, the
-//! number of decays that a head has: one, or one for each key.
+//! number of decays that a head has: one, one for each key, or [`MAMBA`].
 
 use super::{Pass, Piece};
 use crate::delta_state::{HISTORY, head_len, log_row};
-use crate::math::{self, Rms, dot, exp, gated, lines, lines_mut, rms_norm, scale};
+use crate::math::{self, Rms, add_scaled, dot, exp, gated, lines, lines_mut, rms_norm, scale};
 use crate::memory::{Parts, Region};
 use crate::prefetch::prefetch;
 use crate::sequences::Sequences;
 use crate::simd::{Floats, Line, Simd, WIDTH, with_simd};
 use strata_ops::{
-    DELTA_HEAD, DELTA_TAPS, Decay, DeltaRule, Gate, HeadOrder, Program, Result, Segment, StateSpec, exact,
+    DELTA_HEAD, DELTA_TAPS, Decay, Decays, DeltaRule, Gate, HeadOrder, Program, Result, Segment, StateSpec, Update,
+    exact,
 };
 
 const STRIPS: usize = DELTA_HEAD / WIDTH;
+
+/// The decays of a head of Mamba-2, the only rule whose halves decay apart.
+const MAMBA: usize = Decays::ByHalf.count();
 
 /// Rows that pass over one strip before the next strip takes them.
 const BLOCK: usize = 32;
@@ -55,6 +59,7 @@ impl Heads {
     fn rates(self, head: usize) -> [usize; 3] {
         let (heads, before) = (self.spec.value_heads, head / self.group() * self.group());
         match self.order {
+            _ if self.spec.decays == Decays::ByHalf => [head, head, heads],
             HeadOrder::Tiled => [head, head, heads],
             _ => [head + before, head + before + self.group(), 2 * heads],
         }
@@ -87,9 +92,10 @@ impl Delta {
             let (heads, history) =
                 sequences.state(piece.segment.slot, op.state).split_at_mut(spec.value_heads * head_len(&spec));
             self.convolve(pass, op, piece, history);
-            match spec.decays_by_key {
-                true => self.recur::<DELTA_HEAD>(pass, op, piece, heads),
-                false => self.recur::<1>(pass, op, piece, heads),
+            match spec.decays {
+                Decays::ByHead => self.recur::<1>(pass, op, piece, heads),
+                Decays::ByHalf => self.recur::<MAMBA>(pass, op, piece, heads),
+                Decays::ByKey => self.recur::<DELTA_HEAD>(pass, op, piece, heads),
             }
         }
         2 * pass.pieces.len() * spec.value_heads * size_of::<[Strip; STRIPS]>()
@@ -100,6 +106,11 @@ impl Delta {
         let buffers: Vec<_> = op.qkv.iter().map(|buffer| pass.read_piece(*buffer, piece)).collect();
         let sources = buffers.iter().zip(&op.conv).map(|(values, taps)| [values, pass.weights.vector(taps)]);
         let sources: Vec<[&[Head]; 2]> = sources.map(|source| source.map(|values| values.as_chunks().0)).collect();
+        let (eps, biases) = match &op.update {
+            Update::Delta { eps, .. } => (Some(*eps), &[][..]),
+            Update::Mamba { conv_bias, .. } => (None, &conv_bias[..]),
+        };
+        let biases: Vec<&[Head]> = biases.iter().map(|bias| pass.weights.vector(bias).as_chunks().0).collect();
         let (mixed, history) = (Parts::new(self.mixed.as_chunks_mut().0), Parts::new(history.as_chunks_mut().0));
         pass.cores.pool.run(spec.channels() / DELTA_HEAD, &|task| {
             // SAFETY: each task has its own head.
@@ -114,6 +125,7 @@ impl Delta {
             let earlier = |back| position.checked_sub(back).map_or(&[0.0; DELTA_HEAD], |at| &history[at % HISTORY]);
             let mut window: [&Head; DELTA_TAPS] = std::array::from_fn(|tap| earlier(DELTA_TAPS - tap));
             let taps: [&Head; DELTA_TAPS] = std::array::from_fn(|tap| &taps[tap * heads + head]);
+            let bias = biases.get(source).map_or(&[0.0; DELTA_HEAD], |biases| &biases[head]);
             let [head, heads] = match op.order {
                 HeadOrder::Joined => Heads { spec, order: op.order }.joined(head),
                 _ => [head, heads],
@@ -122,14 +134,14 @@ impl Delta {
                 window = [window[1], window[2], window[3], &qkv[row * heads + head]];
                 prefetch(qkv.as_ptr().wrapping_add((row + 4) * heads + head).cast(), STRIPS);
                 for (index, out) in lines_mut(out).iter_mut().enumerate() {
-                    let mut sum = s.splat(0.0);
+                    let mut sum = s.load(&lines(bias)[index]);
                     for (tap, values) in taps.iter().zip(window) {
                         sum = s.load(&lines(*tap)[index]).mul_add(s.load(&lines(values)[index]), sum);
                     }
                     gated(s, sum, sum).store(out);
                 }
-                if task < 2 * spec.key_heads {
-                    let factor = 1.0 / (dot(s, out, out) + op.eps).sqrt();
+                if let Some(eps) = eps.filter(|_| task < 2 * spec.key_heads) {
+                    let factor = 1.0 / (dot(s, out, out) + eps).sqrt();
                     scale(s, out, factor);
                 }
             });
@@ -142,9 +154,13 @@ impl Delta {
     fn recur<const D: usize>(&self, pass: &Pass, op: &DeltaRule, piece: &Piece, states: &mut [f32]) {
         let spec @ StateSpec { key_heads, value_heads, .. } = pass.program[op.state];
         let (isa, rows, width) = (pass.cores.isa, piece.segment.rows, value_heads * DELTA_HEAD);
-        let ([a, dt_bias], norm) =
-            ([&op.a, &op.dt_bias].map(|tensor| pass.weights.vector(tensor)), pass.weights.norm(&op.norm));
-        let [z, alpha, beta] = [op.z, op.alpha, op.beta].map(|buffer| pass.read_piece(buffer, piece));
+        let [a, dt_bias] = [&op.a, &op.dt_bias].map(|tensor| pass.weights.vector(tensor));
+        let (norm, skip) = match &op.update {
+            Update::Delta { norm, .. } => (Some(pass.weights.norm(norm)), &[][..]),
+            Update::Mamba { skip, .. } => (None, pass.weights.vector(skip)),
+        };
+        let [z, alpha, beta] =
+            [op.z, op.alpha, op.beta().unwrap_or(op.alpha)].map(|buffer| pass.read_piece(buffer, piece));
         let (z, alpha, beta, mut out) = (&*z, &*alpha, &*beta, pass.write(op.out));
         let (out, states) = (Parts::new(&mut out[piece.values(width)]), Parts::new(states));
         let heads = Heads { spec, order: op.order };
@@ -171,18 +187,19 @@ impl Delta {
                         step.query = &mixed[key * rows + row];
                         step.key = &mixed[(key_heads + key) * rows + row];
                         step.value = &mixed[(2 * key_heads + head) * rows + row];
-                        step.beta = exact::sigmoid(beta[row * rates + beta_at]);
-                        step.set_decays(
-                            s,
-                            op.decay,
-                            a[head],
-                            &alpha[(row * rates + alpha_at) * D..],
-                            &dt_bias[head * D..],
-                        );
+                        if D != MAMBA {
+                            step.strengths = [exact::sigmoid(beta[row * rates + beta_at]); 2];
+                        }
+                        let (alpha, bias) = (&alpha[(row * rates + alpha_at) * D..], &dt_bias[head * D..]);
+                        step.set_decays(s, op.decay, &a[if D == MAMBA { D * head } else { head }..], alpha, bias);
                     }
                     // Only a decode window has tentative rows, and it fits one block.
                     advance_head(s, strips, steps, piece.segment.tentative, &mut outputs, log);
-                    for (row, output) in (first..).zip(&mut outputs[..steps.len()]) {
+                    for ((row, output), step) in (first..).zip(&mut outputs).zip(&*steps) {
+                        let halves = output.chunks_mut(DELTA_HEAD / 2).zip(step.value.chunks(DELTA_HEAD / 2));
+                        for ((output, value), &skip) in halves.zip(skip.iter().skip(MAMBA * head)) {
+                            add_scaled(s, output, skip, value);
+                        }
                         let (at, z) = (row * width + head * DELTA_HEAD, &z[(row * z_heads + z_at) * DELTA_HEAD..]);
                         // SAFETY: each task has its own head.
                         finish(s, output, norm, op.gate, z, unsafe { out.take(at, DELTA_HEAD) });
@@ -202,25 +219,31 @@ struct Step<'a, const D: usize> {
     decays: [f32; D],
     /// `decays ∘ key`, if each key has a decay.
     decayed_key: [f32; D],
-    beta: f32,
+    /// How strongly each half of the values is learned.
+    strengths: [f32; 2],
 }
 
 impl<const D: usize> Step<'_, D> {
     const NONE: Self = {
         let zeros = &[0.0; DELTA_HEAD];
-        Self { query: zeros, key: zeros, value: zeros, decays: [0.0; D], decayed_key: [0.0; D], beta: 0.0 }
+        Self { query: zeros, key: zeros, value: zeros, decays: [0.0; D], decayed_key: [0.0; D], strengths: [0.0; 2] }
     };
 
     /// It must have its key.
     #[inline(always)]
-    fn set_decays<S: Simd>(&mut self, s: S, decay: Decay, a: f32, alpha: &[f32], bias: &[f32]) {
-        if D == 1 {
-            let x = alpha[0] + bias[0];
-            self.decays[0] = exact::exp(match decay {
-                Decay::Softplus => a * if x > 20.0 { x } else { x.exp().ln_1p() },
-                Decay::Bounded { floor } => floor * exact::sigmoid(-a * x),
+    fn set_decays<S: Simd>(&mut self, s: S, decay: Decay, a: &[f32], alpha: &[f32], bias: &[f32]) {
+        for at in 0..D % WIDTH {
+            let x = alpha[at] + bias[at];
+            let softplus = if x > 20.0 { x } else { x.exp().ln_1p() };
+            if D == MAMBA {
+                self.strengths[at] = softplus;
+            }
+            self.decays[at] = exact::exp(match decay {
+                Decay::Softplus => a[at] * softplus,
+                Decay::Bounded { floor } => floor * exact::sigmoid(-a[at] * x),
             });
         }
+        let a = a[0];
         for at in 0..D / WIDTH {
             let x = s.load(&lines(alpha)[at]) + s.load(&lines(bias)[at]);
             let logarithm = match decay {
@@ -240,6 +263,12 @@ impl<const D: usize> Step<'_, D> {
     }
 }
 
+/// Which of a head's decays a key has in a strip.
+#[inline(always)]
+const fn decay_of<const D: usize>(strip: usize, key: usize) -> usize {
+    if D == DELTA_HEAD { key } else { strip * D / STRIPS }
+}
+
 /// `S = decay · S + k δᵀ`, for one key of a strip.
 #[inline(always)]
 fn update<S: Simd>(s: S, line: &mut Line, decay: f32, key: f32, delta: S::F) -> S::F {
@@ -254,7 +283,7 @@ fn replay<S: Simd, const D: usize>(s: S, strips: &mut [Strip], log: &[f32]) {
         for row in log.chunks_exact(log_row(D)) {
             let (delta, decays) = (s.load(&lines(row)[STRIPS + index]), &row[2 * DELTA_HEAD..][..D]);
             for (at, (line, &key)) in strip.iter_mut().zip(row).enumerate() {
-                update(s, line, decays[at % D], key, delta);
+                update(s, line, decays[decay_of::<D>(index, at)], key, delta);
             }
         }
     }
@@ -317,27 +346,35 @@ fn advance<S: Simd, const D: usize>(
     recalled: S::F,
     output: &mut Head,
 ) -> (S::F, S::F) {
-    let Step { query, key, value, beta, .. } = *step;
+    let Step { query, key, value, strengths, .. } = *step;
     let ((_, factor), (next_probe, _)) = (step.probe(), next.unwrap_or(step).probe());
-    let delta = s.splat(beta) * (s.load(&lines(value)[index]) - s.splat(factor) * recalled);
+    let given = s.load(&lines(value)[index]);
+    let delta =
+        s.splat(strengths[2 * index / STRIPS]) * if D == MAMBA { given } else { given - s.splat(factor) * recalled };
     let (mut read, mut recalled) = ([s.splat(0.0); 2], [s.splat(0.0); 2]);
     for pair in 0..DELTA_HEAD / 2 {
         for parity in 0..2 {
             let at = 2 * pair + parity;
-            let line = update(s, &mut strip[at], if D == 1 { factor } else { step.decays[at] }, key[at], delta);
+            let line = update(s, &mut strip[at], step.decays[decay_of::<D>(index, at)], key[at], delta);
             read[parity] = line.mul_add(s.splat(query[at]), read[parity]);
-            recalled[parity] = line.mul_add(s.splat(next_probe[at]), recalled[parity]);
+            if D != MAMBA {
+                recalled[parity] = line.mul_add(s.splat(next_probe[at]), recalled[parity]);
+            }
         }
     }
     (read[0] + read[1]).store(&mut lines_mut(output)[index]);
     (recalled[0] + recalled[1], delta)
 }
 
-/// `out = rms(output / sqrt(128), norm) ∘ gate(z)`.
+/// `out = rms(output / sqrt(128), norm) ∘ gate(z)`, or without a norm `output ∘ gate(z)`.
 #[inline(always)]
-fn finish<S: Simd>(s: S, output: &mut Head, norm: Rms, gate: Gate, z: &[f32], out: &mut [f32]) {
-    scale(s, output, (DELTA_HEAD as f32).sqrt().recip());
-    rms_norm(s, output, norm, out);
+fn finish<S: Simd>(s: S, output: &mut Head, norm: Option<Rms>, gate: Gate, z: &[f32], out: &mut [f32]) {
+    if let Some(norm) = norm {
+        scale(s, output, (DELTA_HEAD as f32).sqrt().recip());
+        rms_norm(s, output, norm, out);
+    } else {
+        out.copy_from_slice(output);
+    }
     for (out, z) in lines_mut(out).iter_mut().zip(lines(z)) {
         let numerator = if gate == Gate::Silu { s.load(z) } else { s.splat(1.0) };
         (s.load(out) * gated(s, numerator, s.load(z))).store(out);

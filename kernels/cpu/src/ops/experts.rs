@@ -12,7 +12,7 @@ use crate::simd::with_simd;
 use crate::{ExpertJob, Options};
 use strata_experts::{Store, StoreOptions};
 use strata_ops::experts::ExpertTable;
-use strata_ops::{BatchKind, Experts, Op, Program, Result, SharedExpert, exact};
+use strata_ops::{BatchKind, Experts, Matrix, Op, Program, Result, SharedExpert, exact};
 
 /// Values of one row that a task sums the experts' results for.
 const SUM_PIECE: usize = 512;
@@ -145,13 +145,12 @@ impl Mixture {
     }
 
     fn run_shared(&mut self, pass: &Pass, op: &Experts, shared: &SharedExpert, input: Input) -> usize {
-        let matrices = [&shared.gate, &shared.up, &shared.down].map(|matrix| pass.weights.matrix(matrix));
+        let weights = shared.matrices().map(|matrix| pass.weights.matrix(matrix).bytes).collect();
         let rows: Vec<_> = (0..pass.rows.len()).map(|row| (row, row * places(op) + op.router.used)).collect();
-        let network = |_| Network { weights: matrices.map(|matrix| matrix.bytes), rows: &rows };
         let results = &mut self.results[..rows.len() * places(op) * op.down.rows.len()];
-        let form = Form { shapes: matrices.map(|matrix| matrix.shape), activation: op.activation };
-        self.ffn.run(pass.cores, form, input, 1, network, results);
-        matrices.iter().map(|matrix| matrix.bytes.len()).sum()
+        let form = Form { shapes: shared.matrices().map(Shape::of).collect(), activation: op.activation };
+        self.ffn.run(pass.cores, form, input, 1, |_| Network { weights, rows: &rows }, results);
+        shared.matrices().map(Matrix::tiled_bytes).sum()
     }
 
     fn add_results(&self, pass: &Pass, op: &Experts) {

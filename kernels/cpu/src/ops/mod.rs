@@ -161,6 +161,10 @@ impl Kernels {
             Op::NormAdd { input, norm, stream, scale } => {
                 ("norm and add", rows::norm_add(pass, *input, norm, *stream, *scale))
             }
+            Op::Columns(op) => {
+                rows::columns(pass, op);
+                ("columns", 0)
+            }
             Op::Project { input, parts } => {
                 let mut outs: Vec<_> = parts.iter().map(|(_, out)| pass.write(*out)).collect();
                 let targets = parts.iter().zip(&mut outs);

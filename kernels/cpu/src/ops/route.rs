@@ -1,9 +1,9 @@
 //! The choice of a row's experts, in the order of [`strata_ops::exact`].
 
-use crate::math::{gated, softplus};
-use crate::simd::{Floats, Simd, WIDTH};
+use crate::math::{gated, lines_mut, softplus};
+use crate::simd::{Floats, Simd};
 use crate::weights::Weights;
-use strata_ops::{Error, Result, Router, Scoring, exact};
+use strata_ops::{Error, ExpertGroups, MAX_EXPERTS, Result, Router, Scoring, exact};
 
 /// An expert that a row takes.
 #[derive(Clone, Copy, Default)]
@@ -16,13 +16,11 @@ pub struct Pick {
 pub struct Routing<'a> {
     router: &'a Router,
     bias: Option<&'a [f32]>,
-    gains: Option<&'a [f32]>,
 }
 
 impl<'a> Routing<'a> {
     pub fn new(weights: &'a Weights, router: &'a Router) -> Self {
-        let [bias, gains] = [&router.bias, &router.gains].map(|tensor| Some(weights.vector(tensor.as_ref()?)));
-        Self { router, bias, gains }
+        Self { router, bias: router.bias.as_ref().map(|bias| weights.vector(bias)) }
     }
 
     /// Takes the experts that a stream names. They come from the model's file.
@@ -53,43 +51,69 @@ impl<'a> Routing<'a> {
             };
             sum += pick.weight;
         }
-        for pick in picks {
-            pick.weight = pick.weight / sum * self.router.scale * self.gains.map_or(1.0, |gains| gains[pick.expert]);
-        }
+        let total = match self.router.scoring {
+            _ if self.router.renormalized => sum,
+            Scoring::Softmax { sharpness } => {
+                let mut c = [0.0; 8];
+                logits.iter().enumerate().for_each(|(at, logit)| c[at % 8] += exact::exp((logit - first) * sharpness));
+                ((c[0] + c[1]) + (c[2] + c[3])) + ((c[4] + c[5]) + (c[6] + c[7]))
+            }
+            _ => 1.0,
+        };
+        picks.iter_mut().for_each(|pick| pick.weight = pick.weight / total * self.router.scale);
     }
 
     /// Picks the best experts, from the best down. They are distinct even among NaNs.
     #[inline(always)]
     fn rank<S: Simd>(&self, s: S, logits: &[f32], picks: &mut [Pick]) {
-        for (index, logits) in logits.chunks(WIDTH).enumerate() {
-            let mut line = [0.0; WIDTH];
-            line[..logits.len()].copy_from_slice(logits);
+        let scores = &mut [0.0; MAX_EXPERTS][..logits.len().next_multiple_of(16)];
+        scores[..logits.len()].copy_from_slice(logits);
+        for line in lines_mut(scores) {
             match self.router.scoring {
                 Scoring::Softmax { .. } => {}
-                Scoring::Sigmoid => gated(s, s.splat(1.0), s.load(&line)).store(&mut line),
+                Scoring::Sigmoid => gated(s, s.splat(1.0), s.load(line)).store(line),
                 Scoring::RootSoftplus => {
-                    softplus(s, s.load(&line)).store(&mut line);
+                    softplus(s, s.load(line)).store(line);
                     line.iter_mut().for_each(|score| *score = score.sqrt());
                 }
             }
-            for (expert, &score) in (index * WIDTH..).zip(&line[..logits.len()]) {
-                insert(picks, Pick { expert, weight: self.bias.map_or(score, |bias| score + bias[expert]) });
-            }
+        }
+        let scores = &mut scores[..logits.len()];
+        scores.iter_mut().zip(self.bias.unwrap_or_default()).for_each(|(score, bias)| *score += bias);
+        self.router.groups.into_iter().for_each(|groups| drop_groups(groups, scores));
+        best(scores.iter().copied(), picks);
+    }
+}
+
+/// Takes the experts of all but the best groups out of the running.
+fn drop_groups(ExpertGroups { count, used }: ExpertGroups, scores: &mut [f32]) {
+    let (size, kept) = (scores.len() / count, &mut [Pick::default(); ExpertGroups::MOST][..used]);
+    let worth = |scores: &[f32]| {
+        let mut two = [Pick::default(); 2];
+        best(scores.iter().copied(), &mut two);
+        two[0].weight + two[1].weight
+    };
+    best(scores.chunks(size).map(worth), kept);
+    for (group, scores) in scores.chunks_mut(size).enumerate() {
+        if kept.iter().all(|kept| kept.expert != group) {
+            scores.fill(f32::NEG_INFINITY);
         }
     }
 }
 
-/// Gives an expert its place among the best of those before it.
+/// Fills `picks` with the places of the best scores, and those scores.
 #[inline(always)]
-fn insert(picks: &mut [Pick], pick: Pick) {
-    let mut place = pick.expert.min(picks.len());
-    while place > 0 && pick.weight > picks[place - 1].weight {
-        if place < picks.len() {
-            picks[place] = picks[place - 1];
+fn best(scores: impl Iterator<Item = f32>, picks: &mut [Pick]) {
+    for (expert, weight) in scores.enumerate() {
+        let mut place = expert.min(picks.len());
+        while place > 0 && weight > picks[place - 1].weight {
+            if place < picks.len() {
+                picks[place] = picks[place - 1];
+            }
+            place -= 1;
         }
-        place -= 1;
-    }
-    if place < picks.len() {
-        picks[place] = pick;
+        if place < picks.len() {
+            picks[place] = Pick { expert, weight };
+        }
     }
 }

@@ -5,7 +5,7 @@ use crate::math::{self, Rms, add_scaled, line_or, lines, lines_mut, moments, rms
 use crate::sequences::Sequences;
 use crate::simd::{Floats, Simd, with_simd};
 use strata_gguf::Tensor;
-use strata_ops::{Activation, Buffer, LayerNorm, MAX_WINDOW, Norm, Normalize, Result, Ring};
+use strata_ops::{Activation, Buffer, Columns, LayerNorm, MAX_WINDOW, Norm, Normalize, Result, Ring};
 
 pub fn feed(pass: &Pass, out: Buffer) -> Result<usize> {
     let feed = pass.feed.expect("the batch was admitted");
@@ -28,8 +28,8 @@ pub fn norm(pass: &Pass, op: &Normalize) -> usize {
 }
 
 pub fn norm_add(pass: &Pass, input: Buffer, norm: &Norm, stream: Buffer, scale: f32) -> usize {
-    let (isa, norm, width) = (pass.cores.isa, pass.weights.norm(norm), pass.buffers.width(input));
-    let input = &*pass.read(input);
+    let (isa, norm) = (pass.cores.isa, pass.weights.norm(norm));
+    let (width, input) = (norm.weight.map_or(pass.buffers.width(input), <[f32]>::len), &*pass.read(input));
     pass.cores.for_rows(&mut pass.write(stream), width, |row, stream| {
         let input = &input[row * width..][..width];
         with_simd!(isa, |s| {
@@ -41,6 +41,13 @@ pub fn norm_add(pass: &Pass, input: Buffer, norm: &Norm, stream: Buffer, scale: 
         });
     });
     norm.weight.map_or(0, size_of_val)
+}
+
+pub fn columns(pass: &Pass, op: &Columns) {
+    let ([pitch, width], input) = ([op.input, op.out].map(|it| pass.buffers.width(it) / op.parts), pass.read(op.input));
+    for (out, input) in pass.write(op.out).chunks_mut(width).zip(input.chunks(pitch)) {
+        out.copy_from_slice(&input[op.column..][..width]);
+    }
 }
 
 pub fn activate(pass: &Pass, activation: Activation, scale: f32, gate: Buffer, up: Option<Buffer>, out: Buffer) {

@@ -16,12 +16,12 @@ pub use single::{Row, multiply};
 
 use crate::deal::Turn;
 use crate::isa::Verified;
-use crate::prefetch::Lookahead;
-use crate::simd::{Line, Simd, WIDTH, select_simd};
+use crate::prefetch::{Lookahead, prefetch};
+use crate::simd::{Floats, Ints, Line, Simd, WIDTH, select_simd, with_simd};
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use strata_gguf::WeightType;
-use strata_ops::{Matrix, tile};
+use strata_ops::{Matrix, Stack, tile};
 
 /// The most rows in one product. Unpacking is then a small share of the work, and the sums stay in the first cache.
 pub const MAX_ROWS: usize = 128;
@@ -35,11 +35,18 @@ pub struct Shape {
     pub ty: WeightType,
     pub columns: usize,
     pub rows: usize,
+    /// Whether an affine map follows its tiles.
+    pub affine: bool,
 }
 
 impl Shape {
-    pub fn of(matrix: &Matrix) -> Self {
-        Self { ty: matrix.tensor.ty, columns: matrix.tensor.columns(), rows: matrix.rows.len() }
+    pub fn of(Matrix { tensor, rows, affine }: &Matrix) -> Self {
+        Self { ty: tensor.ty, columns: tensor.columns(), rows: rows.len(), affine: affine.is_some() }
+    }
+
+    /// That of each of its experts.
+    pub fn of_each(Stack { tensor, rows, affine }: &Stack) -> Self {
+        Self { ty: tensor.ty, columns: tensor.columns(), rows: rows.len(), affine: affine.is_some() }
     }
 
     pub fn tiles(self) -> usize {
@@ -51,7 +58,7 @@ impl Shape {
     }
 
     pub fn bytes(self) -> usize {
-        self.tiles() * self.tile_bytes()
+        self.tiles() * self.tile_bytes() + if self.affine { tile::affine_bytes(self.rows) } else { 0 }
     }
 }
 
@@ -88,6 +95,8 @@ pub struct Tile<'a> {
     bytes: &'a [u8],
     /// The bytes from its start that the same thread will read. Prefetching more would take time from those.
     reach: usize,
+    /// The bytes of its scale and of its biases, if it has any.
+    affine: Option<(&'a [u8; 4], &'a [u8; 4 * WIDTH])>,
 }
 
 impl<'a> Tiled<'a> {
@@ -97,8 +106,12 @@ impl<'a> Tiled<'a> {
 
     /// The first of some tiles that one thread takes in order.
     pub fn first_of(self, tiles: Range<usize>) -> Tile<'a> {
+        let affine = self.shape.affine.then(|| {
+            let map = &self.bytes[self.shape.tiles() * self.shape.tile_bytes()..];
+            (format::array(map), format::array(&map[tile::BIASES + 4 * WIDTH * tiles.start..]))
+        });
         let stream = self.bytes_of(tiles);
-        Tile { ty: self.shape.ty, bytes: &stream[..self.shape.tile_bytes()], reach: stream.len() }
+        Tile { ty: self.shape.ty, bytes: &stream[..self.shape.tile_bytes()], reach: stream.len(), affine }
     }
 
     /// Multiplies the tiles of one step by up to [`MAX_ROWS`] rows, and shows `take` each one's index and its line for
@@ -161,6 +174,7 @@ pub fn product<'s>(isa: Verified, tiles: &[Tile], input: Input, rows: Rows, sums
     assert!(tiles.iter().all(|tile| tile.bytes.len() == tile::bytes(tile.ty, input.width, tile::ROWS)));
     let (out, operands) =
         (sums.zeros(tiles.len() * rows.len()), Operands { input, rows, lookahead: Lookahead::of_this_processor() });
+    tiles.iter().filter_map(|tile| tile.affine).for_each(|(_, biases)| prefetch(biases.as_ptr(), 2));
     let mut rest = &mut *out;
     for tiles in tiles.chunk_by(|a, b| a.ty == b.ty) {
         let out = rest.split_off_mut(..tiles.len() * operands.rows.len()).expect("each tile has its lines");
@@ -173,6 +187,12 @@ pub fn product<'s>(isa: Verified, tiles: &[Tile], input: Input, rows: Rows, sums
             crate::Isa::NeonDot => integer_product(crate::simd::Neon::<true>::new(isa), tiles, &operands, out),
             _ => select_simd!(isa, |s| integer_product(s, tiles, &operands, out)),
         }
+    }
+    for (index, tile) in tiles.iter().enumerate() {
+        let (Some((scale, biases)), rows) = (tile.affine, operands.rows.len()) else { continue };
+        with_simd!(isa, |s| for line in &mut out[index * rows..][..rows] {
+            s.load(line).mul_add(s.splat(f32::from_le_bytes(*scale)), s.load_words(biases).cast()).store(line);
+        });
     }
     out
 }
@@ -207,8 +227,8 @@ macro_rules! product_of_type {
 product_of_type! { float_product, float, float: F32 F16 BF16; }
 product_of_type! {
     integer_product, integer,
-    simple: Q2_0 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL MXFP4 NVFP4;
-    super_blocks: Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_XS;
+    simple: Q1_0 Q2_0 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 IQ4_NL MXFP4 NVFP4;
+    super_blocks: Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_XS TQ1_0 TQ2_0;
     grids: IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S;
 }
 

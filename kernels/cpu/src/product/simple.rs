@@ -1,4 +1,4 @@
-//! Unpackers of the types with blocks of 32 or 64 values.
+//! Unpackers of the types with blocks of 32 to 128 values.
 
 use super::format::{Block, Codes, SIGNED, define_format, each_byte, spread, with_offset, words};
 use crate::simd::{Ints, Simd};
@@ -22,6 +22,12 @@ static NVFP4_SCALES: [u32; 256] = {
 fn swap_bits<S: Simd>(word: S::I, mask: u32, distance: usize) -> S::I {
     let differing = (word ^ (word >> distance)) & mask;
     word ^ differing ^ (differing << distance)
+}
+
+define_format! {
+    Q1_0: Codes<32, 3, 1>;
+    codes(block, group, eighth) { words!(eighth, |word| spread::<S>(block.word(2, group) >> (4 * word), 1)) }
+    scale(block, _) { block.half(0) }
 }
 
 define_format! {

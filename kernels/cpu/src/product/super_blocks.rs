@@ -1,4 +1,4 @@
-//! Unpackers of the types whose blocks of 256 values hold a small integer scale for each run.
+//! Unpackers of the types whose blocks have 256 values, and need no grid.
 
 use super::format::{Block, Codes, SIGNED, define_format, words};
 use super::simple::IQ4_BYTES;
@@ -81,4 +81,31 @@ define_format! {
         let high = (block.short(2) >> (2 * run)) & 3;
         block.half(0) * block.less(block.bits(4, 4 * run, 4) | (high << 4), 32)
     }
+}
+
+/// One digit in base 3 of each byte of a word.
+#[inline(always)]
+fn digits<S: Simd>(word: S::I, place: usize) -> S::I {
+    const PAIR: u32 = 0x00ff_00ff;
+    let power = 3u32.pow(place as u32);
+    let (even, odd) = (((word & PAIR) * power) & PAIR, (((word >> 8) & PAIR) * power) & PAIR);
+    (((even * 3) >> 8) & 0x0003_0003) | ((odd * 3) & 0x0300_0300)
+}
+
+define_format! {
+    TQ1_0: Codes<32, 3, 1>;
+    codes(block, group, eighth) {
+        words!(eighth, |word| match 8 * group + word {
+            at @ ..40 => digits::<S>(block.word(0, at % 8), at / 8),
+            at @ ..60 => digits::<S>(block.word(32, at % 4), (at - 40) / 4),
+            at => digits::<S>(block.word(48, 0), at - 60),
+        })
+    }
+    scale(block, _) { block.half(52) }
+}
+
+define_format! {
+    TQ2_0: Codes<32, 3, 1>;
+    codes(block, group, eighth) { words!(eighth, |word| two_bits(block, 0, group, word)) }
+    scale(block, _) { block.half(64) }
 }

@@ -45,7 +45,7 @@ fn experts_have_the_bits_of_the_contract_and_other_rows_are_left_alone() {
         [([Q8_0; 3], Activation::Silu), ([F16, Q8_0, F16], Activation::Gelu), ([Q8_0, Q8_0, F16], clamped)]
     {
         let (layer, weights) = seeded::expert(types, WIDTH, 96);
-        let [gate, up, down] = layer.stacks.each_ref().map(|stack| &stack.tensor);
+        let [gate, up, down] = [0, 1, 2].map(|part| &layer.stacks[part].tensor);
         let ffn = |x| {
             let hidden = product(gate, x)
                 .into_iter()

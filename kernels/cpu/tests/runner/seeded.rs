@@ -16,16 +16,15 @@ pub fn tensor(name: &str, shape: &[usize], ty: WeightType, deviation: f32) -> Te
 
 /// A layer of one expert, and the bytes of its slot.
 pub fn expert([gate, up, down]: [WeightType; 3], width: usize, hidden: usize) -> (ExpertLayer, Vec<u8>) {
-    let stack = |name, ty, columns, rows| Stack { tensor: tensor(name, &[columns, rows, 1], ty, 0.03), rows: 0..rows };
-    let stacks =
-        [stack("gate", gate, width, hidden), stack("up", up, width, hidden), stack("down", down, hidden, width)];
-    let mut slot = Vec::new();
-    let offsets = stacks.each_ref().map(|Stack { tensor, .. }| {
-        let start = slot.len();
-        slot.resize(start + tensor.bytes(), 0);
-        tile::pack(tensor.ty, tensor.columns(), tensor.data(), &mut slot[start..]);
-        slot.resize(slot.len().next_multiple_of(256), 0);
-        start
-    });
-    (ExpertLayer { stacks, offsets, bytes: slot.len() }, slot)
+    let stack = |name, ty, columns, rows| Stack::from(tensor(name, &[columns, rows, 1], ty, 0.03));
+    let layer = ExpertLayer::new([
+        stack("gate", gate, width, hidden),
+        stack("up", up, width, hidden),
+        stack("down", down, hidden, width),
+    ]);
+    let mut slot = vec![0; layer.bytes];
+    for (Stack { tensor, .. }, &start) in layer.stacks.iter().zip(&layer.offsets) {
+        tile::pack(tensor.ty, tensor.columns(), tensor.data(), &mut slot[start..][..tensor.bytes()]);
+    }
+    (layer, slot)
 }

@@ -42,19 +42,74 @@ pub fn decay_by_key() -> (Program, Limits) {
         qkv: vec![input; 3],
         z: input,
         alpha: input,
-        beta,
         out,
-        state: program.add_state(StateSpec { key_heads: HEADS, value_heads: HEADS, decays_by_key: true }),
+        state: program.add_state(StateSpec { key_heads: HEADS, value_heads: HEADS, decays: Decays::ByKey }),
         conv: vec![vector("conv", DELTA_TAPS * HEADS * DELTA_HEAD); 3],
         a: vector("a", HEADS),
         dt_bias: vector("dt", HEADS * DELTA_HEAD),
         decay: Decay::Bounded { floor: -5.0 },
-        eps: 1e-6,
-        norm: norm(DELTA_HEAD),
+        update: Update::Delta { beta, eps: 1e-6, norm: norm(DELTA_HEAD) },
         gate: Gate::Sigmoid,
         order: HeadOrder::Tiled,
     };
     let ops = vec![embed(&program, input), embed(&program, beta), Op::DeltaRule(Box::new(op))];
+    finish(program, ops, None, KvFormat::F16)
+}
+
+/// Nemotron's Mamba-2, and its experts, which have no up matrix. Here they have biases, as gpt-oss's do.
+pub fn mamba() -> (Program, Limits) {
+    let mut program = Program::default();
+    let stream = program.stream(WIDTH);
+    let [keys, values, alpha, out] = [8 * DELTA_HEAD, WIDTH, WIDTH / 64, WIDTH].map(|width| program.local(width));
+    let channels = [8 * DELTA_HEAD, 8 * DELTA_HEAD, WIDTH];
+    let op = DeltaRule {
+        qkv: vec![keys, keys, values],
+        z: values,
+        alpha,
+        out,
+        state: program.add_state(StateSpec { key_heads: 8, value_heads: WIDTH / DELTA_HEAD, decays: Decays::ByHalf }),
+        conv: channels.map(|width| vector("conv", DELTA_TAPS * width)).into(),
+        a: vector("a", WIDTH / 64),
+        dt_bias: vector("dt", WIDTH / 64),
+        decay: Decay::Softplus,
+        update: Update::Mamba {
+            conv_bias: channels.map(|width| vector("conv_bias", width)).into(),
+            skip: vector("d", WIDTH / 64),
+        },
+        gate: Gate::Silu,
+        order: HeadOrder::Grouped,
+    };
+    let stack = |name, columns, rows| {
+        let affine = Affine { scale: None, bias: Some(tensor("biases", &[rows, 16], F32)) };
+        Stack { affine, ..tensor(name, &[columns, rows, 16], MXFP4).into() }
+    };
+    let (matrix, scoring) = (matrix("router", WIDTH, 16, F32), Scoring::Softmax { sharpness: 1.0 });
+    let router = Router {
+        input: out,
+        matrix,
+        scoring,
+        used: 4,
+        bias: None,
+        chosen: None,
+        groups: None,
+        renormalized: false,
+        scale: 1.0,
+    };
+    let (gate, down, activation) = (stack("ins", WIDTH, 1856), stack("outs", 1856, WIDTH), Activation::SquaredRelu);
+    let experts = Experts {
+        input: out,
+        stream,
+        overwrite: true,
+        scale: 1.0,
+        router,
+        activation,
+        gate,
+        up: None,
+        down,
+        shared: None,
+    };
+    let mut ops = Vec::from([keys, values, alpha].map(|buffer| embed(&program, buffer)));
+    ops.extend([Op::DeltaRule(Box::new(op)), Op::Experts(Box::new(experts))]);
     finish(program, ops, None, KvFormat::F16)
 }
 
@@ -63,7 +118,7 @@ pub fn variants() -> (Program, Limits) {
     let mut program = Program::default();
     let [streams, x, result, mixes] = [ALL, WIDTH, WIDTH, 24].map(|width| program.stream(width));
     let [u, out] = [WIDTH; 2].map(|width| program.local(width));
-    let stack = |name, columns, rows| Stack { tensor: tensor(name, &[columns, rows, 16], Q8_0), rows: 0..rows };
+    let stack = |name, columns, rows| Stack::from(tensor(name, &[columns, rows, 16], Q8_0));
     let router = Router {
         input: u,
         matrix: matrix("router", WIDTH, 16, Q8_0),
@@ -72,7 +127,8 @@ pub fn variants() -> (Program, Limits) {
         bias: Some(vector("bias", 16)),
         chosen: None,
         scale: 1.5,
-        gains: Some(vector("gains", 16)),
+        groups: Some(ExpertGroups { count: 4, used: 3 }),
+        renormalized: false,
     };
     let experts = Experts {
         input: u,
@@ -82,7 +138,7 @@ pub fn variants() -> (Program, Limits) {
         router,
         activation: Activation::ClampedSilu { limit: 10.0 },
         gate: stack("gates", WIDTH, 640),
-        up: stack("ups", WIDTH, 640),
+        up: Some(stack("ups", WIDTH, 640)),
         down: stack("downs", 640, WIDTH),
         shared: None,
     };

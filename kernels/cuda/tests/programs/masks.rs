@@ -13,10 +13,12 @@ pub enum Layer {
     GemmaGlobal,
     FlashNext,
     Glm,
+    Latent,
 }
 
 impl Layer {
-    pub const ALL: [Self; 5] = [Self::DeepSeek, Self::GemmaWindow, Self::GemmaGlobal, Self::FlashNext, Self::Glm];
+    pub const ALL: [Self; 6] =
+        [Self::DeepSeek, Self::GemmaWindow, Self::GemmaGlobal, Self::FlashNext, Self::Glm, Self::Latent];
 
     pub fn program(self, kv: KvFormat) -> (Program, Limits) {
         let mut layer = Builder::default();
@@ -43,6 +45,10 @@ impl Layer {
                 let rope = rope(Pairing::Halves, 0, 32);
                 let mask = AttentionMask::Blocks { selection: layer.select(4, 1, &rope), size: 4 };
                 Attend { mask, ..layer.attend(24, CacheSpec::full(2, 256), true, rope) }
+            }
+            Self::Latent => {
+                let cache = CacheSpec { holds: Holds::Latent, ..keys(Cells::Every) };
+                layer.attend(20, cache, false, rope(Pairing::Adjacent, 0, 32))
             }
             Self::Glm => {
                 let rope = rope(Pairing::Halves, 0, 0);
@@ -71,6 +77,8 @@ impl Builder {
     fn attend(&mut self, heads: usize, cache: CacheSpec, gated: bool, rope: Rope) -> Attend {
         let k = self.input(cache.heads * cache.width);
         Attend {
+            decoupled: (cache.holds == Holds::Latent)
+                .then(|| Decoupled { q: self.input(heads * 256), k: self.input(ROTARY_KEY) }),
             q: self.input(heads * cache.width * (1 + usize::from(gated))),
             k,
             v: k,

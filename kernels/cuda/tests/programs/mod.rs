@@ -53,7 +53,9 @@ fn finish(mut program: Program, ops: Vec<Op>, head: Option<Head>, kv: KvFormat) 
 }
 
 fn embed(program: &Program, out: Buffer) -> Op {
-    Op::Embed { table: tensor("table", &[program[out].width, TOKENS as usize], WeightType::Q8_0), scale: 20.0, out }
+    let width = program[out].width;
+    let ty = if width.is_multiple_of(32) { WeightType::Q8_0 } else { WeightType::F32 };
+    Op::Embed { table: tensor("table", &[width, TOKENS as usize], ty), scale: 20.0, out }
 }
 
 fn attend(program: &mut Program, out: Buffer) -> Vec<Op> {
@@ -65,6 +67,7 @@ fn attend(program: &mut Program, out: Buffer) -> Vec<Op> {
         Some(norm(256)),
     );
     let op = Attend {
+        decoupled: None,
         q,
         k,
         v,
@@ -91,13 +94,13 @@ pub fn every_operation() -> (Program, Limits) {
     let [u, qkv, z, alpha, beta, out, gated] =
         [WIDTH, 8192, 4096, 32, 32, 4096, 4096].map(|width| program.local(width));
     let (state, ring) = (
-        program.add_state(StateSpec { key_heads: 16, value_heads: 32, decays_by_key: false }),
+        program.add_state(StateSpec { key_heads: 16, value_heads: 32, decays: Decays::ByHead }),
         program.add_ring(RingSpec { width: WIDTH, reach: 0 }),
     );
     let parts = [("qkv", qkv, Q8_0), ("z", z, Q8_0), ("alpha", alpha, F32), ("beta", beta, F32)];
     let parts = parts.map(|(name, out, ty)| (matrix(name, WIDTH, program[out].width, ty), out)).to_vec();
     let (conv, a, dt_bias) = (vector("conv", 4 * 8192), vector("a", 32), vector("dt", 32));
-    let stack = |name, columns, rows, ty| Stack { tensor: tensor(name, &[columns, rows, 16], ty), rows: 0..rows };
+    let stack = |name, columns, rows, ty| Stack::from(tensor(name, &[columns, rows, 16], ty));
     let experts = Experts {
         input: u,
         stream: x,
@@ -111,15 +114,16 @@ pub fn every_operation() -> (Program, Limits) {
             bias: None,
             chosen: None,
             scale: 1.0,
-            gains: None,
+            groups: None,
+            renormalized: true,
         },
         activation: Activation::Silu,
         gate: stack("gates", WIDTH, 512, Q4_K),
-        up: stack("ups", WIDTH, 512, Q4_K),
+        up: Some(stack("ups", WIDTH, 512, Q4_K)),
         down: stack("downs", 512, WIDTH, Q5_K),
         shared: Some(SharedExpert {
             gate: matrix("gate", WIDTH, 512, Q8_0),
-            up: matrix("up", WIDTH, 512, Q8_0),
+            up: Some(matrix("up", WIDTH, 512, Q8_0)),
             down: matrix("down", 512, WIDTH, Q8_0),
             weight: Some(matrix("weight", WIDTH, 1, F32)),
         }),
@@ -132,15 +136,13 @@ pub fn every_operation() -> (Program, Limits) {
             qkv: vec![qkv],
             z,
             alpha,
-            beta,
             out,
             state,
             conv: vec![conv],
             a,
             dt_bias,
             decay: Decay::Softplus,
-            eps: 1e-6,
-            norm: norm(128),
+            update: Update::Delta { beta, eps: 1e-6, norm: norm(128) },
             gate: Gate::Silu,
             order: HeadOrder::Tiled,
         })),

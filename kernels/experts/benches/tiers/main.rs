@@ -23,11 +23,7 @@ fn write_model(path: &Path, layers: usize, shape: [usize; 3]) -> Result<ExpertTa
     let mut writer = Writer::create(path, &Metadata::new(), &infos)?;
     infos.iter().try_for_each(|_| writer.write(&bytes))?;
     let file = Gguf::open(writer.finish()?)?;
-    let layer = |tensors: &[_; 3]| {
-        let stacks = tensors.clone().map(|tensor| Stack { tensor, rows: 0..shape[1] });
-        let bytes = stacks[0].matrix(0).tiled_bytes().next_multiple_of(256);
-        ExpertLayer { stacks, offsets: [0, bytes, 2 * bytes], bytes: 3 * bytes }
-    };
+    let layer = |tensors: &[_; 3]| ExpertLayer::new(tensors.clone().map(Stack::from));
     Ok(ExpertTable { layers: file.tensors().as_chunks().0.iter().map(layer).collect(), per_layer: shape[2], used: 8 })
 }
 

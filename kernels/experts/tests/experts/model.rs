@@ -36,12 +36,9 @@ impl Model {
             writer.write(&bytes).unwrap();
         }
         let file = Gguf::open(writer.finish().unwrap()).unwrap();
-        let stack = |info: &TensorInfo, rows| Stack { tensor: file.tensor(&info.name).unwrap().clone(), rows };
-        let layer = |(both, down)| {
-            let stacks = [stack(both, 0..rows), stack(both, rows..2 * rows), stack(down, 0..rows)];
-            let bytes = stacks[0].matrix(0).tiled_bytes().next_multiple_of(256);
-            ExpertLayer { stacks, offsets: [0, bytes, 2 * bytes], bytes: 3 * bytes }
-        };
+        let stack = |info: &TensorInfo, rows| Stack { rows, ..file.tensor(&info.name).unwrap().clone().into() };
+        let layer =
+            |(both, down)| ExpertLayer::new([stack(both, 0..rows), stack(both, rows..2 * rows), stack(down, 0..rows)]);
         let table = ExpertTable { layers: both.iter().zip(&down).map(layer).collect(), per_layer, used: 2 };
         let pack = |stack: &Stack, index| {
             let matrix = stack.matrix(index);
@@ -50,7 +47,7 @@ impl Model {
             tiles
         };
         let experts = |layer: &ExpertLayer| {
-            (0..per_layer).map(|index| layer.stacks.each_ref().map(|stack| pack(stack, index))).collect()
+            (0..per_layer).map(|index| [0, 1, 2].map(|part| pack(&layer.stacks[part], index))).collect()
         };
         Self { tiles: table.layers.iter().map(experts).collect(), table, folder }
     }
@@ -71,7 +68,7 @@ impl Model {
     #[track_caller]
     pub fn check(&self, id: ExpertId, slot: &[u8]) {
         assert_eq!(slot.len(), self.bytes(id));
-        for (tiles, offset) in self.tiles[id.layer][id.index].iter().zip(self.table.layers[id.layer].offsets) {
+        for (tiles, offset) in self.tiles[id.layer][id.index].iter().zip(self.table.layers[id.layer].offsets.clone()) {
             assert!(slot[offset..][..tiles.len()] == tiles[..], "the slot does not hold {id:?}");
         }
     }

@@ -4,8 +4,7 @@ use super::trace::Copies;
 use crate::executor::{Executor, Recording};
 use crate::kernel::Launch;
 use crate::layout::max_steps;
-use crate::lower::Routed;
-use crate::lower::{DecodeShape, HostRows, Step, Target};
+use crate::lower::{DecodeShape, HostRows, Routed, Step, Target};
 use crate::{Address, StepForm};
 use strata_ops::{Experts, MAX_WINDOW, Result};
 

@@ -30,13 +30,15 @@ structs! {
     #[derive(Copy)]
     Ranks { all: Address, stride: usize, first_row: usize }
     #[derive(Copy)]
-    Router { bias: Address, chosen: Address, gains: Address }
+    Router { bias: Address, chosen: Address }
     #[derive(Copy, Default)]
     DeltaMemory { states: Address, held: Address, slot_bytes: u64 }
     Delta {
         memory: DeltaMemory, qkv: Vec<Address>, z: Address, alpha: Address, beta: Address,
         out: Output, conv: Vec<Address>, a: Address, dt_bias: Address, norm: Address, eps: f32, norm_eps: f32,
+        mamba: Option<Mamba>,
     }
+    Mamba { conv_bias: Vec<Address>, skip: Address }
     /// A `ticket` of 0 says that the CPU's results need not be waited for.
     ExpertSum {
         weights: Address, routed: Address, shared: Address, shared_logits: Address, scale: f32, ticket: usize,
@@ -51,6 +53,7 @@ structs! {
     DownPart { hidden: Output, out: Address }
     MatmulMatrix { out: Address, weights: u64, outputs: usize, kind: usize, across: usize }
     ProjectPart { weights: Address, out: Address }
+    RotaryParts { q: Address, k: Address }
     SlicePart { sums: Address, out: Address }
     Mixes { mixes: Address, bias: Address, scale: f32, eps: f32 }
 }
@@ -145,7 +148,7 @@ kernels! {
     AttentionStore {
         rows: Rows, pages: Storage, q: Address, k: Address, v: Address, queries: Address, q_norm: Address,
         k_norm: Address, turns: Address, q_eps: f32, k_eps: f32, v_norm: Address, v_eps: f32, window: Storage,
-        positions: Address,
+        positions: Address, rotary: Option<RotaryParts>,
     }
     Choose { logits: Address, summaries: Address, vocabulary: usize }
     Convolution {

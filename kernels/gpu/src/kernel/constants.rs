@@ -1,8 +1,23 @@
 //! What a kernel is specialised by. The head of each source lists its constants.
 
 use strata_gguf::WeightType;
-use strata_ops::Activation;
 use strata_ops::kv::Encoding;
+use strata_ops::{Activation, Matrix};
+
+/// What a product is specialised by of its matrix.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct MatrixType {
+    /// That of its tiles.
+    pub ty: WeightType,
+    /// Whether an affine map follows them.
+    pub affine: bool,
+}
+
+impl From<&Matrix> for MatrixType {
+    fn from(matrix: &Matrix) -> Self {
+        Self { ty: matrix.tensor.ty, affine: matrix.affine.is_some() }
+    }
+}
 
 /// One value that is known when a kernel is built.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -12,7 +27,7 @@ pub enum Constant {
     Flag(bool),
     /// The bits of a number that all layers share. One that varies is an argument, or each layer would be built apart.
     Float(u32),
-    Weights(WeightType),
+    Weights(MatrixType),
     Encoding(Encoding),
     /// One of the choices that the source names.
     Name(&'static str),
@@ -34,7 +49,7 @@ conversions! {
     usize => Self::Int,
     bool => Self::Flag,
     f32 => |value: f32| Self::Float(value.to_bits()),
-    WeightType => Self::Weights,
+    &Matrix => |matrix: &Matrix| Self::Weights(matrix.into()),
     Encoding => Self::Encoding,
     &'static str => Self::Name,
     Vec<Vec<Constant>> => Self::Parts
@@ -59,11 +74,14 @@ impl Constants {
     }
 
     pub(crate) fn with_activation(self, activation: Activation) -> Self {
-        match activation {
-            Activation::Silu => self,
-            Activation::ClampedSilu { limit } => self.with("LIMIT", limit),
-            Activation::Gelu => self.with("GELU", true),
-        }
+        let (name, limit) = match activation {
+            Activation::Silu => ("SILU", None),
+            Activation::ClampedSilu { limit } => ("SILU", Some(limit)),
+            Activation::ClampedQuickGelu { limit } => ("QUICK_GELU", Some(limit)),
+            Activation::Gelu => ("GELU", None),
+            Activation::SquaredRelu => ("SQUARED_RELU", None),
+        };
+        self.with("ACTIVATION", name).with_some("LIMIT", limit)
     }
 
     /// That of a name.

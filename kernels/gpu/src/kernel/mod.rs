@@ -10,7 +10,7 @@ mod packing;
 
 pub use args::{Args, Source};
 pub use cache::KernelCache;
-pub use constants::{Constant, Constants};
+pub use constants::{Constant, Constants, MatrixType};
 pub use packing::{Kind, Member};
 
 use std::time::Duration;

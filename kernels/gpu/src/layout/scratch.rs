@@ -6,7 +6,7 @@ use super::view::{View, take_spans};
 use crate::address::{Address, Bump};
 use strata_ops::exact::{LANES, SPAN};
 use strata_ops::{
-    Attend, BatchKind, Buffer, DELTA_HEAD, Experts, Limits, Matrix, Op, Program, Select, Stage, StateSpec,
+    Attend, BatchKind, Buffer, DELTA_HEAD, Decays, Experts, Limits, Matrix, Op, Program, Select, Stage, StateSpec,
 };
 
 /// Whose scratch it is.
@@ -56,7 +56,8 @@ pub const FEW_OUTPUTS: usize = 512;
 pub fn is_sliced(parts: &[(Matrix, Buffer)]) -> bool {
     let columns = parts.first().map_or(0, |(matrix, _)| matrix.tensor.columns());
     let outputs: usize = parts.iter().map(|(matrix, _)| matrix.rows.len()).sum();
-    columns >= 4 * SLICE && columns.is_multiple_of(SLICE) && outputs <= FEW_OUTPUTS
+    let is_linear = parts.iter().all(|(matrix, _)| !matrix.affine.is_some());
+    is_linear && columns >= 4 * SLICE && columns.is_multiple_of(SLICE) && outputs <= FEW_OUTPUTS
 }
 
 /// Room for the sums of each product's slices.
@@ -92,7 +93,7 @@ impl Attention {
             BatchKind::Decode => Seen::new(op, program, limits.kv).most_pieces(limits).iter().sum(),
         };
         Self {
-            queries: halves(bump, heads, cache.width),
+            queries: halves(bump, heads, cache.query_width()),
             partials: bump.take(heads * pieces * partial_bytes(cache.width)),
             staged: (kind == BatchKind::Prompt).then(|| Window::for_chunk(bump, cache, limits.kv, rows)).flatten(),
         }
@@ -144,10 +145,11 @@ impl DeltaChunks {
     pub const ROWS: usize = 8;
 
     pub fn take(bump: &mut Bump, spec: &StateSpec, rows: usize) -> Self {
-        let (rows, decays) = (rows.next_multiple_of(Self::ROWS), if spec.decays_by_key { DELTA_HEAD } else { 1 });
+        let (rows, decays) = (rows.next_multiple_of(Self::ROWS), spec.decays.count());
+        let strengths = if spec.decays == Decays::ByHalf { decays } else { 1 };
         Self {
             keys: bump.take(4 * rows * spec.key_heads * 2 * DELTA_HEAD),
-            values: bump.take(4 * rows * spec.value_heads * (DELTA_HEAD + decays + 1)),
+            values: bump.take(4 * rows * spec.value_heads * (DELTA_HEAD + decays + strengths)),
         }
     }
 }

@@ -12,7 +12,7 @@ pub const MATRIX_BYTES: usize = 4 * DELTA_HEAD * DELTA_HEAD;
 
 /// The size of one row's effect on all heads: the kernels' `Logged`, for each.
 fn logged_bytes(spec: &StateSpec) -> usize {
-    spec.value_heads * (2 * 4 * DELTA_HEAD + if spec.decays_by_key { 4 * DELTA_HEAD } else { 16 })
+    spec.value_heads * 4 * (2 * DELTA_HEAD + spec.decays.count().next_multiple_of(4))
 }
 
 /// The size of the kernels' `State`.

@@ -19,6 +19,7 @@ impl Lowering<'_> {
             None => (None, Constants::new()),
         };
         constants = constants.with_some("ADDED_WEIGHT", added.map(|op| op.norm.weight.is_some()));
+        let own = added.map_or(1, |added| added.parts);
         let added = added.map(|NormAdd { norm, stream, scale, .. }| AddedNorm {
             norm: self.norm_weight(norm),
             stream: self.address(stream),
@@ -32,7 +33,7 @@ impl Lowering<'_> {
             Some(Normed::Head(head)) => head.norm.as_ref().map(|norm| (norm, self.head_input(head), 1, 0, input.width)),
             None => None,
         };
-        let (parts, width) = end.map_or((1, input.width), |(_, _, parts, _, width)| (parts, width));
+        let (parts, width) = end.map_or((own, input.width / own), |(_, _, parts, _, width)| (parts, width));
         let mut args = RmsNorm { input: input.address, sum, added, normed: None };
         if let Some((norm, out, _, column, _)) = end {
             let weights = norm.weight.as_ref().map_or(0, |weight| weight.columns() * weight.rows() / width);

@@ -1,11 +1,12 @@
-//! The gated delta rule.
+//! The gated delta rule, and Mamba-2.
 
 use super::{Chunk, Lowering, Rows, Step};
-use crate::kernel::args::{self, Delta, DeltaDecode, DeltaFinish, DeltaMemory, DeltaPrepare, DeltaWalk};
+use crate::Address;
+use crate::kernel::args::{self, Delta, DeltaDecode, DeltaFinish, DeltaMemory, DeltaPrepare, DeltaWalk, Mamba};
 use crate::kernel::{Args, Constants, Launch, Traffic};
 use crate::layout::MATRIX_BYTES;
 use crate::layout::scratch::DeltaChunks;
-use strata_ops::{DELTA_HEAD, Decay, DeltaRule, Gate, HeadOrder};
+use strata_ops::{DELTA_HEAD, Decay, Decays, DeltaRule, Gate, HeadOrder, Update};
 
 /// Has each delta rule of a decode step bring the next one's state up to date, where `cores` are idle meanwhile.
 pub fn update_ahead(steps: &mut [Step], cores: usize) {
@@ -65,6 +66,13 @@ impl Lowering<'_> {
 
     fn delta(&self, op: &DeltaRule) -> Delta {
         let sequences = &self.target.layout.sequences;
+        let (norm, eps, norm_eps, mamba) = match &op.update {
+            Update::Delta { norm, eps, .. } => (self.norm_weight(norm), *eps, norm.eps, None),
+            Update::Mamba { conv_bias, skip } => {
+                let conv_bias = conv_bias.iter().map(|bias| self.vector(bias)).collect();
+                (Address::NULL, 0.0, 0.0, Some(Mamba { conv_bias, skip: self.vector(skip) }))
+            }
+        };
         Delta {
             memory: DeltaMemory {
                 states: sequences.states[op.state.index()],
@@ -74,14 +82,15 @@ impl Lowering<'_> {
             qkv: op.qkv.iter().map(|&buffer| self.address(buffer)).collect(),
             z: self.address(op.z),
             alpha: self.address(op.alpha),
-            beta: self.address(op.beta),
+            beta: self.address(op.beta()),
             out: self.view(op.out).output(),
             conv: op.conv.iter().map(|taps| self.vector(taps)).collect(),
             a: self.vector(&op.a),
             dt_bias: self.vector(&op.dt_bias),
-            norm: self.norm_weight(&op.norm),
-            eps: op.eps,
-            norm_eps: op.norm.eps,
+            norm,
+            eps,
+            norm_eps,
+            mamba,
         }
     }
 
@@ -91,7 +100,8 @@ impl Lowering<'_> {
             .with("KEY_HEADS", spec.key_heads)
             .with("VALUE_HEADS", spec.value_heads)
             .with("INPUTS", op.qkv.len())
-            .with("BY_KEY", spec.decays_by_key)
+            .with("BY_KEY", spec.decays == Decays::ByKey)
+            .with("MAMBA", spec.decays == Decays::ByHalf)
             .with("GROUPED", op.order != HeadOrder::Tiled)
             .with("JOINED", op.order == HeadOrder::Joined)
             .with("GATE", if op.gate == Gate::Silu { "silu" } else { "sigmoid" })

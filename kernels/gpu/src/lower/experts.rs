@@ -39,6 +39,26 @@ pub struct RoutedChunk {
     pub out: View,
 }
 
+/// The matrices of a routed or a shared expert.
+#[derive(Clone, Copy)]
+struct Network<'a> {
+    gate: &'a Matrix,
+    up: Option<&'a Matrix>,
+    down: &'a Matrix,
+}
+
+impl<'a> Network<'a> {
+    fn new(matrices: impl IntoIterator<Item = &'a Matrix>) -> Self {
+        let all: Vec<_> = matrices.into_iter().collect();
+        Self { gate: all[0], up: (all.len() == 3).then_some(all[1]), down: all[all.len() - 1] }
+    }
+
+    /// Those that read the input.
+    fn inward(self) -> impl Iterator<Item = &'a Matrix> {
+        std::iter::once(self.gate).chain(self.up)
+    }
+}
+
 /// Carries out the copies in the layout's `resolved`, for experts of one layer.
 pub fn fetch(layout: &Layout, layer: usize) -> Launch {
     let args = Fetch {
@@ -117,9 +137,10 @@ impl Lowering<'_> {
             .with("SCALE", router.scale)
             .with("BIASED", router.bias.is_some())
             .with("CHOSEN", router.chosen.is_some())
-            .with("GAINED", router.gains.is_some());
-        let (bias, gains) = (self.vector(&router.bias), self.vector(&router.gains));
-        (args::Router { bias, chosen: self.address(router.chosen), gains }, constants)
+            .with("RENORMALIZED", router.renormalized)
+            .with("EXPERT_GROUPS", router.groups.map_or(1, |groups| groups.count))
+            .with("USED_GROUPS", router.groups.map_or(1, |groups| groups.used));
+        (args::Router { bias: self.vector(&router.bias), chosen: self.address(router.chosen) }, constants)
     }
 
     /// There is no `form` where no expert can be missing.
@@ -165,65 +186,67 @@ impl Lowering<'_> {
     /// that share an expert read it once.
     fn networks(&self, op: &Experts, scratch: &Mixture, with_shared: bool) -> [Launch; 2] {
         let (layout, input, rows) = (self.target.layout, self.view(op.input), self.count());
-        let routed = [&op.gate, &op.up, &op.down].map(|stack| stack.matrix(0));
-        let shared = op.shared.as_ref().map(|shared| [&shared.gate, &shared.up, &shared.down]);
-        let kinds: Vec<[&Matrix; 3]> = std::iter::once(routed.each_ref()).chain(shared).collect();
-        let (offsets, jobs) = (layout.experts.layers[layout.experts.layer_of(op)].offsets, scratch.jobs);
-        let weights = shared.map(|all| all.map(|one| layout.weights.matrix(one))).unwrap_or_default();
+        let first: Vec<_> = op.stacks().map(|stack| stack.matrix(0)).collect();
+        let (routed, shared) = (Network::new(&first), op.shared.as_ref().map(|shared| Network::new(shared.matrices())));
+        let kinds = || std::iter::once(routed).chain(shared);
+        let (offsets, jobs) = (&layout.experts.layers[layout.experts.layer_of(op)].offsets, scratch.jobs);
+        let address = |matrix: Option<&Matrix>| matrix.map(|matrix| layout.weights.matrix(matrix)).unwrap_or_default();
         let shared_rows = if with_shared && shared.is_some() { rows } else { 0 };
         let grid =
             |across: Option<usize>| [across.unwrap_or(0), shared_rows.div_ceil(MAX_WINDOW) + scratch.max_jobs, 1];
-        let traffic = |part: usize| {
-            scratch.max_jobs * routed[part].tiled_bytes() + shared.map_or(0, |all| all[part].tiled_bytes())
-        };
-        let shared_type = |part: usize| shared.map(|all| all[part].tensor.ty);
+        let traffic =
+            |bytes: fn(Network) -> usize| Traffic::Fixed(scratch.max_jobs * bytes(routed) + shared.map_or(0, bytes));
         let constants = Constants::new()
             .with("WIDTH", input.width)
-            .with("HIDDEN", routed[0].rows.len())
-            .with_some("SHARED_HIDDEN", shared.map(|[gate, ..]| gate.rows.len()));
+            .with("HIDDEN", routed.gate.rows.len())
+            .with_some("SHARED_HIDDEN", shared.map(|shared| shared.gate.rows.len()));
         let of_shared = scratch.shared.as_ref().unwrap_or(&scratch.routed);
         let (hidden, shared_hidden) = (scratch.routed.hidden.output(), of_shared.hidden.output());
 
+        let [shared_gate, shared_up] = [shared.map(|shared| shared.gate), shared.and_then(|shared| shared.up)];
         let of_up = constants
             .clone()
-            .with("GATE", routed[0].tensor.ty)
-            .with("UP", routed[1].tensor.ty)
-            .with_some("SHARED_GATE", shared_type(0))
-            .with_some("SHARED_UP", shared_type(1))
+            .with("GATE", routed.gate)
+            .with_some("UP", routed.up)
+            .with_some("SHARED_GATE", shared_gate)
+            .with_some("SHARED_UP", shared_up)
             .with("USED", op.router.used)
             .with("UP_OFFSET", offsets[1])
             .with_activation(op.activation);
-        let shared_weights = [weights[0], weights[1]];
         let args = ExpertUp {
             jobs,
             input: input.output(),
             routed: hidden,
             shared: shared_hidden,
-            shared_weights,
+            shared_weights: [shared_gate, shared_up].map(address),
             shared_rows,
         };
-        let across = kinds.iter().map(|[gate, ..]| gate.rows.len() / GROUP).max();
-        let bytes = |&[gate, up, _]: &[&Matrix; 3]| {
-            let turn = if gate.tensor.ty.is_float() || up.tensor.ty.is_float() { MAX_WINDOW / 2 } else { MAX_WINDOW };
-            [gate, up].into_iter().map(|matrix| Matvec::whole(matrix, 2).shared_bytes(rows.min(turn))).sum()
+        let across = kinds().map(|network| network.gate.rows.len() / GROUP).max();
+        let bytes = |network: Network| {
+            let turn = MAX_WINDOW / if network.inward().any(|matrix| matrix.tensor.ty.is_float()) { 2 } else { 1 };
+            network.inward().map(|matrix| Matvec::whole(matrix, 2).shared_bytes(rows.min(turn))).sum()
         };
-        let up = Launch::new(args, of_up, grid(across), 2 * Matvec::THREADS);
-        let up =
-            up.with_shared(kinds.iter().map(bytes).max().unwrap_or(0)).moving(Traffic::Fixed(traffic(0) + traffic(1)));
+        let up = Launch::new(args, of_up, grid(across), routed.inward().count() * Matvec::THREADS)
+            .with_shared(kinds().map(bytes).max().unwrap_or(0))
+            .moving(traffic(|network| network.inward().map(Matrix::tiled_bytes).sum()));
 
-        let of_down = constants.with("DOWN", routed[2].tensor.ty).with_some("SHARED_DOWN", shared_type(2));
+        let shared_down = shared.map(|shared| shared.down);
+        let of_down = constants
+            .with("DOWN", routed.down)
+            .with_some("SHARED_DOWN", shared_down)
+            .with("DOWN_OFFSET", offsets[offsets.len() - 1]);
         let args = ExpertDown {
             jobs,
             routed: DownPart { hidden, out: scratch.routed.out.address },
             shared: DownPart { hidden: shared_hidden, out: of_shared.out.address },
-            shared_weights: weights[2],
+            shared_weights: address(shared_down),
             shared_rows,
         };
-        let downs = || kinds.iter().map(|&[.., matrix]| Matvec::whole(matrix, 1));
-        let grid = grid(downs().map(Matvec::blocks).max());
-        let down = Launch::new(args, of_down.with("DOWN_OFFSET", offsets[2]), grid, Matvec::THREADS);
-        let shared_bytes = downs().map(|product| product.shared_bytes(rows)).max().unwrap_or(0);
-        [up, down.with_shared(shared_bytes).moving(Traffic::Fixed(traffic(2)))]
+        let downs = || kinds().map(|network| Matvec::whole(network.down, 1));
+        let down = Launch::new(args, of_down, grid(downs().map(Matvec::blocks).max()), Matvec::THREADS)
+            .with_shared(downs().map(|product| product.shared_bytes(rows)).max().unwrap_or(0))
+            .moving(traffic(|network| network.down.tiled_bytes()));
+        [up, down]
     }
 
     fn prompt_experts(&mut self, op: &Experts, layer: usize, scratch: &Mixture) {
@@ -242,9 +265,9 @@ impl Lowering<'_> {
         let activation = (op.activation, 1.0);
         if let Some((shared, network)) = op.shared.as_ref().zip(scratch.shared.as_ref()) {
             let [gate, up] = network.halves;
-            let parts = [(&shared.gate, gate), (&shared.up, up)];
+            let parts: Vec<_> = Network::new(shared.matrices()).inward().zip(network.halves).collect();
             self.products("shared_expert", input, &parts, Groups::whole(input), Write::PLAIN);
-            self.activate(activation, rows, gate, Some(up), network.hidden);
+            self.activate(activation, rows, gate, op.up.is_some().then_some(up), network.hidden);
             let (hidden, parts) = (network.hidden, [(&shared.down, network.out)]);
             self.products("shared_expert", hidden, &parts, Groups::whole(hidden), Write::PLAIN);
         }
@@ -253,17 +276,20 @@ impl Lowering<'_> {
         self.steps.push(Step::Routed(chunk));
         let table = if self.target.tiered { layout.staged_slots } else { layout.expert_slots };
         let jobs = Jobs { count: max_jobs, jobs, pairs, experts: table + 8 * layer * experts };
-        let (offsets, touched, gpu) = (layout.experts.layers[layer].offsets, experts.min(rows * used), self.target.gpu);
+        let (offsets, touched, gpu) =
+            (&layout.experts.layers[layer].offsets, experts.min(rows * used), self.target.gpu);
         let launch = |input, parts: &[_], offsets, pairs_per_row| {
             let product = Matmul { input, parts, groups: Groups::whole(input), write: Write::PLAIN };
             let time = gpu.time_to_multiply(rows * used * product.work());
             product.routed(block, offsets, pairs_per_row, jobs, touched).taking(time)
         };
-        let ([gate, up, down], network) = ([&op.gate, &op.up, &op.down].map(|stack| stack.matrix(0)), &scratch.routed);
-        let [first, second] = network.halves;
-        self.push(launch(input, &[(&gate, first), (&up, second)], &offsets[..2], used).named("expert_up"));
-        self.activate(activation, rows * used, first, Some(second), network.hidden);
-        self.push(launch(network.hidden, &[(&down, network.out)], &offsets[2..], 1).named("expert_down"));
+        let (first, network): (Vec<_>, _) = (op.stacks().map(|stack| stack.matrix(0)).collect(), &scratch.routed);
+        let (matrices, [gate, up]) = (Network::new(&first), network.halves);
+        let parts: Vec<_> = matrices.inward().zip(network.halves).collect();
+        let (inward, outward) = offsets.split_at(parts.len());
+        self.push(launch(input, &parts, inward, used).named("expert_up"));
+        self.activate(activation, rows * used, gate, op.up.is_some().then_some(up), network.hidden);
+        self.push(launch(network.hidden, &[(matrices.down, network.out)], outward, 1).named("expert_down"));
         self.steps.push(Step::Shared(chunk));
     }
 }

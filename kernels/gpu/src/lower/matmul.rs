@@ -4,7 +4,7 @@ use super::Lowering;
 use super::shapes::{Groups, Write};
 use crate::Address;
 use crate::kernel::args::{self, MatmulMatrix};
-use crate::kernel::{Constant, Launch, Traffic};
+use crate::kernel::{Constant, Launch, MatrixType, Traffic};
 use crate::layout::View;
 use crate::layout::scratch::Mixture;
 use strata_gguf::WeightType;
@@ -78,9 +78,9 @@ impl Matmul<'_> {
         parts.sort_by_key(|((matrix, _), _)| !matrix.tensor.ty.is_float());
         let (mut types, mut matrices) = (Vec::new(), Vec::new());
         for (part @ (matrix, out), &weights) in parts {
-            let known = types.iter().position(|&ty| ty == matrix.tensor.ty);
+            let known = types.iter().position(|&ty| ty == MatrixType::from(*matrix));
             let kind = known.unwrap_or(types.len());
-            types.extend(known.is_none().then_some(matrix.tensor.ty));
+            types.extend(known.is_none().then_some(MatrixType::from(*matrix)));
             let (outputs, across) = (out.width, across(part));
             matrices.push(MatmulMatrix { out: out.address, weights, outputs, kind, across });
         }
@@ -88,13 +88,13 @@ impl Matmul<'_> {
             .with("ROWS", block.rows)
             .with("RESIDENT", if self.is_float() { 3 } else { block.resident })
             .with("MATRICES", matrices.len())
-            .with("PARTS", types.iter().map(|&ty| vec![Constant::from(ty)]).collect::<Vec<_>>())
+            .with("PARTS", types.iter().map(|&ty| vec![Constant::Weights(ty)]).collect::<Vec<_>>())
             .with_some("PAIRS_PER_ROW", routed.map(|(_, pairs_per_row)| pairs_per_row));
         let Jobs { count, jobs, pairs, experts } = routed.map(|(jobs, _)| jobs).unwrap_or_default();
         let grid = [self.blocks(block, rows), count.max(1), self.groups.count];
         let (input, scale) = (self.input.output(), self.write.scale());
         let args = args::Matmul { input, rows, scale, jobs, pairs, experts, matrices };
-        let shared = types.iter().map(|&ty| block.shared_bytes(ty)).max().unwrap_or(0);
+        let shared = types.iter().map(|weights| block.shared_bytes(weights.ty)).max().unwrap_or(0);
         Launch::new(args, constants, grid, 32 * WARPS).with_shared(shared)
     }
 

@@ -60,7 +60,7 @@ impl Lowering<'_> {
         let (mut blocks, mut shared, mut bytes) = (0, 0, 0);
         for &(matrix, out) in &parts {
             let product = product(matrix, out, if matrix.tensor.ty.is_float() { 1 } else { depth });
-            each.push(vec![matrix.tensor.ty.into(), out.width.into(), product.depth.into()]);
+            each.push(vec![matrix.into(), out.width.into(), product.depth.into()]);
             args.parts.push(ProjectPart { weights: weights.matrix(matrix), out: out.address });
             blocks += product.blocks();
             shared = shared.max(product.shared_bytes(rows));

@@ -154,7 +154,7 @@ impl<'a> Target<'a> {
     pub fn decode(self, stage: &Stage, shape: DecodeShape) -> Vec<Step> {
         let mut lowering = self.lowering(&self.layout.decode, Rows::Decode(shape));
         lowering.upload_batch();
-        let mut steps = lowering.runs(fuse(stage.ops(), stage.head.as_ref()));
+        let mut steps = lowering.runs(fuse(self.program, stage.ops(), stage.head.as_ref()));
         delta::update_ahead(&mut steps, self.gpu.cores);
         normed_router::join_norms(&mut steps, self.gpu);
         steps
@@ -162,7 +162,7 @@ impl<'a> Target<'a> {
 
     /// One layer over a chunk.
     pub fn chunk(self, frame: &'a Frame, layer: &[Op], chunk: Chunk) -> Vec<Step> {
-        self.lowering(frame, Rows::Chunk(chunk)).runs(fuse(layer, None))
+        self.lowering(frame, Rows::Chunk(chunk)).runs(fuse(self.program, layer, None))
     }
 
     /// The head over some rows of a prompt batch.
@@ -170,7 +170,7 @@ impl<'a> Target<'a> {
         let mut own = self.layout.decode.clone();
         own.buffers[head.input.index()] = frame.buffers[head.input.index()].starting_at(rows.start);
         let shape = DecodeShape { rows: rows.len(), segments: rows.len(), form: StepForm::Whole };
-        let steps = self.lowering(&own, Rows::Decode(shape)).runs(fuse([], Some(head)));
+        let steps = self.lowering(&own, Rows::Decode(shape)).runs(fuse(self.program, [], Some(head)));
         steps.into_iter().flat_map(Step::launches).collect()
     }
 
@@ -197,6 +197,9 @@ impl Lowering<'_> {
                 Run::Activated { input, parts, part, activation, scale, out } => {
                     self.project_slices(input, parts, Some((part, activation, scale, out)));
                 }
+                Run::Narrowed { columns, matrix, out } => {
+                    self.project_groups(self.view(columns.out), Some(columns), matrix, columns.parts, self.view(out))
+                }
                 Run::Shifted { shift, stream, norm, out } => self.layer_norm(stream, Some(shift), norm, out),
             }
             self.steps.push(Step::Done(done));
@@ -214,12 +217,13 @@ impl Lowering<'_> {
                 self.fill(HostRows::Feed { buffer: *out, width: self.view(*out).width }, self.view(*out))
             }
             Op::LayerNorm { input, norm, out } => self.layer_norm(*input, None, norm, *out),
+            Op::Columns(op) => self.columns(*op, None),
             Op::Project { input, parts } => self.project_parts(*input, parts),
             Op::ProjectAdd { input, matrix, scale, stream } => {
                 self.project("project_add", self.view(*input), &[(matrix, self.view(*stream))], Write::Add(*scale));
             }
             Op::ProjectGroups { input, matrix, groups, out } => {
-                self.project_groups(self.view(*input), matrix, *groups, self.view(*out))
+                self.project_groups(self.view(*input), None, matrix, *groups, self.view(*out))
             }
             Op::ProjectRuns { input, matrix, out } => self.project_runs(self.view(*input), matrix, self.view(*out)),
             Op::AddBias { buffer, bias, activation } => self.add_bias(self.view(*buffer), bias, *activation),

@@ -36,7 +36,7 @@ fn joined(norm: &Launch, router: &Launch, gpu: &Gpu) -> Option<Launch> {
     let is_whole = norm.grid[1] == 1 && norm.kernel.constants.get("WIDTH") == Some(&width.into());
     // Blocks that share a row cannot also write it.
     let is_apart = stream != normed.out.values;
-    let is_float = |part: &Vec<_>| matches!(part[0], Constant::Weights(ty) if ty.is_float());
+    let is_float = |part: &Vec<_>| matches!(part[0], Constant::Weights(weights) if weights.ty.is_float());
     let feeds = router.name == "router"
         && normed.out.values == input.values
         && matches!(each, Constant::Parts(each) if each.iter().all(is_float));

@@ -8,7 +8,7 @@ use crate::kernel::args::{AddSlices, SlicePart};
 use crate::kernel::{Constants, Launch};
 use crate::layout::scratch::{FEW_OUTPUTS, SLICE, slice_sums, spans_apart};
 use crate::layout::{View, is_sliced};
-use strata_ops::{Activation, BatchKind, Buffer, Matrix, tile};
+use strata_ops::{Activation, BatchKind, Buffer, Columns, Matrix, tile};
 
 impl Lowering<'_> {
     pub(super) fn project(&mut self, name: &'static str, input: View, parts: &[(&Matrix, View)], write: Write) {
@@ -73,9 +73,25 @@ impl Lowering<'_> {
         self.push(Launch::new(AddSlices { parts, activated }, constants, [self.count(), outs.len(), 1], THREADS));
     }
 
-    pub(super) fn project_groups(&mut self, input: View, matrix: &Matrix, count: usize, out: View) {
+    /// If `before` is given, that has yet to make the input.
+    pub(super) fn project_groups(
+        &mut self,
+        input: View,
+        before: Option<Columns>,
+        matrix: &Matrix,
+        count: usize,
+        out: View,
+    ) {
         let (columns, outputs, rows) = (matrix.tensor.columns(), out.width / count, self.count() * count);
-        let group = self.regrouped(input, matrix, columns, rows);
+        let group = match before {
+            Some(op) => {
+                let spans = spans_apart(&mut self.scratch(), matrix, columns, rows).unwrap_or(input.spans);
+                let spans = if matrix.tensor.ty.is_float() { Address::NULL } else { spans };
+                self.columns(op, Some(spans));
+                View { width: columns, spans, ..input }
+            }
+            None => self.regrouped(input, matrix, columns, rows),
+        };
         let step = if matrix.rows.len() == outputs { 0 } else { outputs / tile::ROWS * columns };
         let (groups, part) = (Groups { count, pitch: columns, step }, (matrix, View { width: outputs, ..out }));
         self.products("project_groups", group, &[part], groups, Write::PLAIN);

@@ -6,7 +6,7 @@ use crate::kernel::args::{self, Activate, AddBias, Upload};
 use crate::kernel::{Args, Constants, Launch};
 use crate::layout::{BATCH_BYTES, View};
 use strata_gguf::Tensor;
-use strata_ops::{Activation, Buffer, LayerNorm};
+use strata_ops::{Activation, Buffer, Columns, LayerNorm};
 
 fn upload(constants: Constants, from: Address, to: Address, count: usize) -> Launch {
     Launch::new(Upload { from, to, count, places: None }, constants, [count.div_ceil(4 * 256), 1, 1], 256)
@@ -97,12 +97,17 @@ impl Lowering<'_> {
     }
 
     fn launch_activate(&mut self, constants: Constants, rows: usize, [gate, up]: [View; 2], out: View) {
-        self.launch_by_fours(
-            Activate { gate: gate.address, up: up.address, out: out.output() },
-            constants,
-            rows,
-            out.width,
-        );
+        let args = Activate { gate: gate.address, up: up.address, out: out.output() };
+        self.launch_by_fours(args, constants.with("PITCH", gate.stride()), rows, out.width);
+    }
+
+    /// With `apart`, each part gets an int8 form there as a row of its own.
+    pub(super) fn columns(&mut self, op: Columns, apart: Option<Address>) {
+        let (input, out, is_whole) = (self.view(op.input), self.view(op.out), op.parts == 1 && apart.is_none());
+        let from = View { address: input.address + 4 * op.column, width: input.width / op.parts, ..input };
+        let spans = if is_whole { out.spans } else { apart.unwrap_or_default() };
+        self.copy(self.count() * op.parts, from, View { width: out.width / op.parts, spans, ..out });
+        self.wrote(out, is_whole);
     }
 
     /// Copies rows, and gives them their int8 form.

@@ -48,7 +48,7 @@ pub struct Positions {
 pub struct Attend {
     /// Queries, head after head. When `gated`, each head is `[query | gate]`.
     pub q: Buffer,
-    /// Keys.
+    /// Keys: any buffer, as the values are.
     pub k: Buffer,
     /// Values, which may be the buffer of the keys. A cache that [holds](crate::Holds) no values does not read them.
     pub v: Buffer,
@@ -68,12 +68,24 @@ pub struct Attend {
     pub k_norm: Option<Norm>,
     /// The norm of each value head.
     pub v_norm: Option<Norm>,
-    /// Rotary positions. Where keys serve as values, each head's result is turned back by the row's position.
+    /// Rotary positions. Where keys that turn serve as values, each head's result is turned back by the row's position.
     pub rope: Rope,
+    /// What turns in their place, if the cache [holds a latent](crate::Holds::Latent).
+    pub decoupled: Option<Decoupled>,
     /// Multiplies the scores.
     pub scale: f32,
     /// For each head, one more score in the softmax, which `scale` does not multiply and whose value is zero.
     pub sinks: Option<Tensor>,
+}
+
+/// The decoupled rotary parts of latent attention (DeepSeek-AI, 2024), whose product `rope(q_n) · rope(k)` joins each
+/// head's `q_n · K`. They are [`ROTARY_KEY`](crate::ROTARY_KEY) wide, and turn whole, in adjacent pairs. A row sees all cells.
+#[derive(Clone, Copy, Debug)]
+pub struct Decoupled {
+    /// A part for each head, a multiple of 32 wide, which ends in its rotary query.
+    pub q: Buffer,
+    /// The rotary key.
+    pub k: Buffer,
 }
 
 /// The cells that a row attends to. None lies after the row.

@@ -34,15 +34,18 @@ pub enum Op {
     Feed { out: Buffer },
     /// RMS norms.
     Norm(Normalize),
-    /// `stream = scale · (stream + rms(input, norm))`. `input` is a stream too.
+    /// `stream = scale · (stream + rms(input, norm))`. `input` is any buffer. If the norm's weight is narrower, each part
+    /// of that width has a norm of its own.
     NormAdd { input: Buffer, norm: Norm, stream: Buffer, scale: f32 },
+    /// Copies some columns of each part of a buffer.
+    Columns(Columns),
     /// `out = matrix · input` for each part. An `out` is any buffer.
     Project { input: Buffer, parts: Vec<(Matrix, Buffer)> },
     /// `stream += scale · matrix · input`.
     ProjectAdd { input: Buffer, matrix: Matrix, scale: f32, stream: Buffer },
     /// `out_g = matrix_g · input_g`, where both buffers are cut into groups, `input` at the matrix's width. The matrix
     /// has the rows of each group in turn, or those of one, which then serve all. `out` is any buffer, and a group of
-    /// it is a multiple of 32 wide.
+    /// it is a multiple of 32 wide. The matrix has no [`Affine`] map.
     ProjectGroups { input: Buffer, matrix: Matrix, groups: usize, out: Buffer },
     /// `out = activation(scale · gate, up)`. Without `up` it is taken as 1.
     Activate { activation: Activation, scale: f32, gate: Buffer, up: Option<Buffer>, out: Buffer },
@@ -52,7 +55,7 @@ pub enum Op {
     Pool(Box<Pool>),
     /// Picks the cells that sparse attention sees.
     Select(Box<Select>),
-    /// The gated delta rule.
+    /// The gated delta rule, or Mamba-2.
     DeltaRule(Box<DeltaRule>),
     /// A causal, depthwise convolution.
     Convolve(Box<Convolve>),
@@ -98,6 +101,18 @@ pub struct Normalize {
     pub width: usize,
 }
 
+/// `out_i = input_i[column..]`, as far as it has room, where both buffers are cut into `parts`.
+///
+/// `input` is any buffer. `column` and the widths of the parts are multiples of 32.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "the formula names the fields")]
+pub struct Columns {
+    pub input: Buffer,
+    pub out: Buffer,
+    pub parts: usize,
+    pub column: usize,
+}
+
 /// How a feed-forward network joins its gate and up values.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
@@ -108,8 +123,15 @@ pub enum Activation {
         /// The limit.
         limit: f32,
     },
+    /// `g · σ(1.702 · g) · (clamp(up, −limit, limit) + 1)`, with `g = min(gate, limit)`.
+    ClampedQuickGelu {
+        /// The limit.
+        limit: f32,
+    },
     /// `gelu(gate) · up`, in GELU's tanh form.
     Gelu,
+    /// `max(gate, 0)² · up`.
+    SquaredRelu,
 }
 
 impl Op {
@@ -120,6 +142,7 @@ impl Op {
             Self::Feed { .. } => "feed",
             Self::Norm(_) => "norm",
             Self::NormAdd { .. } => "norm and add",
+            Self::Columns(_) => "columns",
             Self::Project { .. } => "project",
             Self::ProjectAdd { .. } => "project and add",
             Self::ProjectGroups { .. } => "project groups",
@@ -155,7 +178,7 @@ impl Op {
                 vec![matrix]
             }
             Self::Experts(op) => {
-                let shared = op.shared.iter().flat_map(|s| [&s.gate, &s.up, &s.down].into_iter().chain(&s.weight));
+                let shared = op.shared.iter().flat_map(|s| s.matrices().chain(&s.weight));
                 std::iter::once(&op.router.matrix).chain(shared).collect()
             }
             _ => Vec::new(),
@@ -175,9 +198,15 @@ impl Op {
                 weights([&op.norm]).chain(before).chain(op.scores.iter().map(|scores| &scores.bias)).collect()
             }
             Self::Select(op) => weights([&op.q_norm]).collect(),
-            Self::DeltaRule(op) => op.conv.iter().chain([&op.a, &op.dt_bias]).chain(&op.norm.weight).collect(),
+            Self::DeltaRule(op) => {
+                let own: Vec<_> = match &op.update {
+                    Update::Delta { norm, .. } => norm.weight.iter().collect(),
+                    Update::Mamba { conv_bias, skip } => conv_bias.iter().chain([skip]).collect(),
+                };
+                op.conv.iter().chain([&op.a, &op.dt_bias]).chain(own).collect()
+            }
             Self::Convolve(op) => vec![&op.taps],
-            Self::Experts(op) => op.router.bias.iter().chain(&op.router.gains).collect(),
+            Self::Experts(op) => op.router.bias.iter().collect(),
             Self::ReadStreams(op) => match &op.blend {
                 Blend::Weighted { bias, .. } => vec![bias],
                 Blend::Mean | Blend::Gated { .. } => Vec::new(),

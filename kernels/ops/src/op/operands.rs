@@ -54,7 +54,8 @@ impl Op {
         let list = match self {
             Self::Embed { out, .. } | Self::Feed { out } => list.with(Write, ANY, [*out]),
             Self::Norm(op) => list.with(Read, ANY, [op.input]).with(Write, ANY, [op.out]),
-            Self::NormAdd { input, stream, .. } => list.with(Read, Stream, [*input]).with(Update, Stream, [*stream]),
+            Self::Columns(op) => list.with(Read, ANY, [op.input]).with(Write, Local, [op.out]),
+            Self::NormAdd { input, stream, .. } => list.with(Read, ANY, [*input]).with(Update, Stream, [*stream]),
             Self::LayerNorm { input, out, .. } => list.with(Read, Stream, [*input]).with(Write, Local, [*out]),
             Self::Project { input, parts } => {
                 list.with(Read, Local, [*input]).with(Write, ANY, parts.iter().map(|&(_, out)| out))
@@ -73,7 +74,9 @@ impl Op {
                     AttentionMask::Blocks { selection, .. } => Some(selection),
                     AttentionMask::WithPooled { selection, .. } => selection,
                 };
-                let list = list.with(Read, Local, [op.k, op.v]).with(Read, Local, op.out.map(|_| op.q));
+                let list = list.with(Read, ANY, [op.k, op.v]).with(Read, Local, op.decoupled.map(|parts| parts.k));
+                let queries = [op.q].into_iter().chain(op.decoupled.map(|parts| parts.q));
+                let list = list.with(Read, Local, queries.filter(|_| op.out.is_some()));
                 list.with(Read, Stream, op.out.and(selection)).with(Write, Local, op.out)
             }
             Self::AttendAll(op) => list.with(Consume, Local, [op.qkv]).with(Write, Local, [op.out]),
@@ -84,7 +87,7 @@ impl Op {
                 list.with(Read, Local, [op.q]).with(Read, Local, op.weights).with(Write, Stream, [op.out])
             }
             Self::DeltaRule(op) => list
-                .with(Read, Local, op.qkv.iter().copied().chain([op.z, op.alpha, op.beta]))
+                .with(Read, Local, op.qkv.iter().copied().chain([op.z, op.alpha]).chain(op.beta()))
                 .with(Write, Local, [op.out]),
             Self::Convolve(op) => {
                 let list = list.with(Read, Local, [op.input]).with(Read, Local, op.times);

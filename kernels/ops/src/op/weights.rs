@@ -1,25 +1,54 @@
 //! The weights that operations name.
 
+use crate::tile;
 use std::ops::Range;
-use strata_gguf::Tensor;
+use strata_gguf::{Tensor, dequantize};
 
-/// Consecutive rows of a tensor, as a linear map. Its width is a multiple of 32, or of 16 if it holds floats and only
+/// What follows a tensor's products: `scale · product + bias`. Both hold floats.
+#[derive(Clone, Debug, Default)]
+pub struct Affine {
+    /// One value for the tensor, or one for each expert. Without it, 1.
+    pub scale: Option<Tensor>,
+    /// One value for each row of the tensor. Without it, 0.
+    pub bias: Option<Tensor>,
+}
+
+impl Affine {
+    /// Whether it has either part.
+    pub fn is_some(&self) -> bool {
+        self.scale.is_some() || self.bias.is_some()
+    }
+}
+
+fn read(tensor: &Tensor, first: usize, values: &mut [f32]) {
+    let size = tensor.ty.block_bytes();
+    dequantize(tensor.ty, &tensor.data()[first * size..][..values.len() * size], values);
+}
+
+/// Consecutive rows of a tensor, as an affine map. Its width is a multiple of 32, or of 16 if it holds floats and only
 /// prompt batches add its product to a stream.
 #[derive(Clone, Debug)]
 pub struct Matrix {
     /// The tensor.
     pub tensor: Tensor,
-    /// Which of its rows.
+    /// Which of its rows: some of one expert's, if it has a scale for each.
     pub rows: Range<usize>,
+    /// That of the whole tensor.
+    pub affine: Affine,
 }
 
 impl From<Tensor> for Matrix {
     fn from(tensor: Tensor) -> Self {
-        Self { rows: 0..tensor.rows(), tensor }
+        Self { rows: 0..tensor.rows(), tensor, affine: Affine::default() }
     }
 }
 
 impl Matrix {
+    /// Other rows of its tensor.
+    pub fn with_rows(&self, rows: Range<usize>) -> Self {
+        Self { rows, ..self.clone() }
+    }
+
     /// The stored bytes of these rows.
     pub fn data(&self) -> &[u8] {
         let row_bytes = self.tensor.ty.row_bytes(self.tensor.columns());
@@ -36,9 +65,43 @@ impl Matrix {
         (self.tensor.name.clone(), self.rows.clone())
     }
 
-    /// Its size when laid out in [tiles](crate::tile).
+    /// Its scale, and the bias of each of its rows.
+    pub fn affine_map(&self) -> (f32, Vec<f32>) {
+        let (mut scale, mut biases) = ([1.0], vec![0.0; self.rows.len()]);
+        if let Some(scales) = &self.affine.scale {
+            read(scales, self.rows.start * scales.columns() / self.tensor.rows(), &mut scale);
+        }
+        self.affine.bias.iter().for_each(|bias| read(bias, self.rows.start, &mut biases));
+        (scale[0], biases)
+    }
+
+    /// Its size when laid out in [tiles](crate::tile), with its affine map.
     pub fn tiled_bytes(&self) -> usize {
-        crate::tile::bytes(self.tensor.ty, self.tensor.columns(), self.rows.len())
+        self.affine_place().end
+    }
+
+    /// Where its affine map lies after its tiles. It is empty if there is none.
+    pub fn affine_place(&self) -> Range<usize> {
+        let start = tile::bytes(self.tensor.ty, self.tensor.columns(), self.rows.len());
+        start..start + if self.affine.is_some() { tile::affine_bytes(self.rows.len()) } else { 0 }
+    }
+
+    /// Fills its [`affine_place`](Self::affine_place).
+    pub fn pack_affine(&self, place: &mut [u8]) {
+        let (scale, biases) = self.affine_map();
+        let values = [scale; tile::BIASES / 4].into_iter().chain(biases).chain(std::iter::repeat(0.0));
+        place.as_chunks_mut().0.iter_mut().zip(values).for_each(|(bytes, value)| *bytes = value.to_le_bytes());
+    }
+
+    /// Its rows without their affine map, in pieces of whole tiles and about this size. Each comes with its place among
+    /// the tiles.
+    pub fn pieces(&self, bytes: usize) -> impl Iterator<Item = (usize, Self)> {
+        let row_bytes = self.tensor.ty.row_bytes(self.tensor.columns());
+        let step = (bytes / row_bytes).max(1).next_multiple_of(tile::ROWS);
+        self.rows.clone().step_by(step).map(move |first| {
+            let piece = Self { rows: first..self.rows.end.min(first + step), ..self.tensor.clone().into() };
+            ((first - self.rows.start) * row_bytes, piece)
+        })
     }
 }
 
@@ -49,13 +112,22 @@ pub struct Stack {
     pub tensor: Tensor,
     /// Which rows of each expert: half of them where gate and up share a tensor.
     pub rows: Range<usize>,
+    /// That of the whole tensor.
+    pub affine: Affine,
+}
+
+impl From<Tensor> for Stack {
+    fn from(tensor: Tensor) -> Self {
+        Self { rows: 0..tensor.shape[1], tensor, affine: Affine::default() }
+    }
 }
 
 impl Stack {
     /// The matrix of one expert.
     pub fn matrix(&self, expert: usize) -> Matrix {
-        let first = expert * self.tensor.shape[1];
-        Matrix { tensor: self.tensor.clone(), rows: first + self.rows.start..first + self.rows.end }
+        let Self { tensor, rows, affine } = self.clone();
+        let first = expert * tensor.shape[1];
+        Matrix { tensor, rows: first + rows.start..first + rows.end, affine }
     }
 }
 

@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use strata_gguf::WeightType;
 use strata_gpu::Address;
 use strata_gpu::kernel::args::{Output, Rows, Segment};
-use strata_gpu::kernel::{Constant, Launch};
+use strata_gpu::kernel::{Constant, Launch, MatrixType};
 use strata_gpu::mailbox::{Answer, PATIENCE};
+use strata_ops::MAX_DECODE_ROWS;
 use strata_ops::exact::{self, GROUP, SPAN};
-use strata_ops::{Activation, MAX_DECODE_ROWS};
 
 /// The room for a span's int8 form. Here each group has its scale, and then its codes.
 const SPAN_BYTES: usize = 384;
@@ -43,7 +43,7 @@ values! {
     usize: Int => std::convert::identity,
     bool: Flag => std::convert::identity,
     f32: Float => f32::from_bits,
-    WeightType: Weights => std::convert::identity,
+    WeightType: Weights => |weights: MatrixType| weights.ty,
     &'static str: Name => std::convert::identity,
     Vec<Vec<Constant>>: Parts => std::convert::identity
 }
@@ -73,14 +73,6 @@ impl Call<'_> {
 
     pub fn int(&self, name: &str) -> usize {
         self.get(name)
-    }
-
-    pub fn activation(&self) -> Activation {
-        match (self.optional("LIMIT"), self.optional::<bool>("GELU")) {
-            (Some(limit), _) => Activation::ClampedSilu { limit },
-            (None, Some(_)) => Activation::Gelu,
-            (None, None) => Activation::Silu,
-        }
     }
 
     /// One of a decode batch's segments.

@@ -3,13 +3,13 @@
 use super::call::Call;
 use std::mem::offset_of;
 use strata_cpu::{ExpertJob, ExpertRunner};
-use strata_gguf::{TensorInfo, WeightType};
+use strata_gguf::{Tensor, TensorInfo, WeightType};
 use strata_gpu::Address;
 use strata_gpu::kernel::Args;
 use strata_gpu::kernel::args::{ExpertDown, ExpertSum};
 use strata_gpu::mailbox::{Answer, Resolved};
 use strata_ops::experts::ExpertLayer;
-use strata_ops::{MAX_WINDOW, Stack, exact};
+use strata_ops::{Activation, MAX_WINDOW, Stack, exact};
 
 /// `first` is the launch of the first product.
 pub fn compute(call: &Call, down: &ExpertDown, first: &Call, runner: &mut ExpertRunner) {
@@ -20,16 +20,16 @@ pub fn compute(call: &Call, down: &ExpertDown, first: &Call, runner: &mut Expert
         let hidden = call.int(&name("HIDDEN"));
         let parts = [(first, "GATE", width, hidden), (first, "UP", width, hidden), (call, "DOWN", hidden, width)];
         let stacks = parts.map(|(call, part, columns, rows)| {
-            let tensor = TensorInfo::new(part, [columns, rows], call.get::<WeightType>(&name(part))).into();
-            Stack { tensor, rows: 0..rows }
+            Stack::from(Tensor::from(TensorInfo::new(part, [columns, rows], call.get::<WeightType>(&name(part)))))
         });
         for (part, stack) in stacks.iter().enumerate() {
             offsets[part] = weights.len();
             weights.extend(memory.read::<u8>(starts[part], stack.matrix(0).tiled_bytes()));
         }
-        let (layer, mut result) = (ExpertLayer { stacks, offsets, bytes: weights.len() }, vec![0.0; width]);
+        let (layer, mut result) =
+            (ExpertLayer { stacks: stacks.into(), offsets: offsets.into(), bytes: weights.len() }, vec![0.0; width]);
         let (input, job) = (memory.row(up.input.values, row, width), ExpertJob { weights: &weights, rows: &[(0, 0)] });
-        runner.run(&layer, first.activation(), &input, &[job], &mut result);
+        runner.run(&layer, Activation::Silu, &input, &[job], &mut result);
         memory.write(out, &result);
     };
     for row in 0..down.shared_rows {

@@ -23,6 +23,14 @@ pub fn has(launch: &Launch) -> bool {
     let more = [Pool, ReadStreams, Recall, SelectBest, SelectQueries, SelectScores, WindowCopy, WriteStreams];
     let is_beyond = |constant: (_, &Constant)| match constant {
         (_, Constant::Encoding(encoding)) => *encoding != Encoding::F16,
+        (_, Constant::Weights(weights)) => weights.affine,
+        (_, Constant::Parts(parts)) => {
+            parts.iter().flatten().any(|it| matches!(it, Constant::Weights(it) if it.affine))
+        }
+        ("ACTIVATION", value) => *value != Constant::Name("SILU"),
+        ("LIMIT", _) => true,
+        ("RENORMALIZED", value) => *value == Constant::Flag(false),
+        ("EXPERT_GROUPS", value) => *value != Constant::Int(1),
         (name, value) => ["BY_KEY", "GROUPED"].contains(&name) && *value == Constant::Flag(true),
     };
     !lacking.iter().chain(&more).any(|&source| source == launch.kernel.source)

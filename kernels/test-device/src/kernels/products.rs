@@ -110,7 +110,7 @@ pub fn add_slices(call: &Call, args: &AddSlices) {
                 sums.fold(vec![0.0; width], |sum, part| sum.iter().zip(part).map(|(sum, part)| sum + part).collect());
             call.memory.set_row(part.out, row, &sums);
             if let Some(out) = args.activated.filter(|_| call.int("ACTIVATED") == index) {
-                let activate = |sum: &f32| exact::activate(call.activation(), call.get::<f32>("SCALE") * sum, 1.0);
+                let activate = |sum: &f32| exact::swiglu(call.get::<f32>("SCALE") * sum, 1.0);
                 call.store(out, [row, width, 0], &sums.iter().map(activate).collect::<Vec<_>>());
             }
         }

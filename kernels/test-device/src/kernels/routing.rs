@@ -16,7 +16,7 @@ const PCIE: f64 = 46e9 / 5.0;
 fn pick(call: &Call, router: Router, logits: Address, rows: usize, weights: Address) -> Vec<usize> {
     let (memory, experts, used, scoring) =
         (call.memory, call.int("EXPERTS"), call.int("USED"), call.get::<&str>("SCORING"));
-    let [bias, gains] = [router.bias, router.gains].map(|at| memory.vector(at, experts));
+    let bias = memory.vector(router.bias, experts);
     let of_row = |row| {
         let score = |logit| match scoring {
             "SIGMOID" => exact::sigmoid(logit),
@@ -37,8 +37,8 @@ fn pick(call: &Call, router: Router, logits: Address, rows: usize, weights: Addr
             .map(|&expert| if scoring == "SOFTMAX" { softened(scores[expert]) } else { scores[expert] })
             .collect();
         let (sum, scale): (f32, f32) = (p.iter().sum(), call.get("SCALE"));
-        let weight = |(p, &expert): (&f32, &usize)| p / sum * scale * gains.as_ref().map_or(1.0, |gains| gains[expert]);
-        memory.write(weights + 4 * row * used, &p.iter().zip(&picks).map(weight).collect::<Vec<_>>());
+        let weight = |p: &f32| p / sum * scale;
+        memory.write(weights + 4 * row * used, &p.iter().map(weight).collect::<Vec<_>>());
         picks
     };
     (0..rows).flat_map(of_row).collect()

@@ -25,11 +25,10 @@ pub fn upload(call: &Call, args: &Upload) {
 pub fn activate(call: &Call, args: &Activate) {
     let width = call.int("WIDTH");
     for row in 0..call.launch.grid[0] {
-        let mut values = call.memory.row(args.gate, row, width);
+        let mut values = call.memory.read::<f32>(args.gate + 4 * row * call.int("PITCH"), width);
         if let Some(scale) = call.optional::<f32>("SCALE") {
             let up = if call.get("GATED") { call.memory.row(args.up, row, width) } else { vec![1.0; width] };
-            let activation = call.activation();
-            values.iter_mut().zip(up).for_each(|(gate, up)| *gate = exact::activate(activation, scale * *gate, up));
+            values.iter_mut().zip(up).for_each(|(gate, up)| *gate = exact::swiglu(scale * *gate, up));
         }
         call.store(args.out, [row, width, 0], &values);
     }

@@ -55,7 +55,7 @@ fn terms(types: &[WeightType]) -> usize {
 }
 
 fn weight_type(constant: &Constant) -> Option<WeightType> {
-    if let Constant::Weights(ty) = *constant { Some(ty) } else { None }
+    if let Constant::Weights(weights) = *constant { Some(weights.ty) } else { None }
 }
 
 impl<'a> Job<'a> {
@@ -120,7 +120,8 @@ impl<'a> Job<'a> {
     }
 
     pub(super) fn expert_up(self) -> Pass {
-        let (columns, tiles) = (self.number("WIDTH"), 2 * GROUP / tile::ROWS);
+        let matrices = 1 + usize::from(self.constant("UP").is_some());
+        let (columns, tiles) = (self.number("WIDTH"), matrices * GROUP / tile::ROWS);
         let threads = UP_THREADS.min(32 * tiles * columns.div_ceil(SPAN).next_power_of_two());
         self.matvec(columns, threads, Some(tiles), |_| [self.hidden() / GROUP, self.launch.grid[1], 1])
     }

@@ -61,6 +61,8 @@ fn variants(suite: &mut Suite) {
         ("window", WINDOW, formats),
         ("wide", WIDE, formats),
         ("latent", LATENT, formats),
+        ("decoupled", DECOUPLED, formats),
+        ("sinks", Shape { sinks: true, ..PLAIN }, f16),
         ("pooled", POOLED, formats),
         ("pooled_by_128", of_128, formats),
         ("window_of_keys", Shape { sees: Sees::All, ..POOLED }, one),
@@ -85,7 +87,9 @@ fn variants(suite: &mut Suite) {
     ];
     // The GPU's pieces have several steps from 4,096 cells on, and in the dense kernels from 16,384.
     let pooled = Shape { sees: Sees::Pooled { pool: pool::Shape { group: 2, ..pool }, kept: None }, ..POOLED };
-    for (name, shape, start) in [("wide", WIDE, 4349), ("pooled", pooled, 8701), ("9_3_64", PLAIN, 17_405)] {
+    for (name, shape, start) in
+        [("wide", WIDE, 4349), ("decoupled", DECOUPLED, 4349), ("pooled", pooled, 8701), ("9_3_64", PLAIN, 17_405)]
+    {
         for &kv in f16 {
             suite.add(format!("attend::{name}::at_{start}"), move |target| far(target, shape, kv, start, 9));
         }
@@ -121,6 +125,11 @@ fn families(suite: &mut Suite) {
         ("deepseek4_by_4", deepseek4(4, Some(512)), [2046, (1 << 20) - 19]),
         ("deepseek4_by_128", deepseek4(128, None), [123, (1 << 20) - 19]),
         ("glm5", Shape { heads: 64, sees: blocks, ..LATENT }, [2046, 131_070]),
+        (
+            "deepseek2",
+            Shape { heads: 20, cache: CacheSpec { width: 512, ..DECOUPLED.cache }, ..DECOUPLED },
+            [60, 32_760],
+        ),
     ];
     for (name, shape, [near, distant]) in families {
         for (kv, start) in
@@ -189,7 +198,7 @@ fn filled(target: Target, model: &Model, kv: KvFormat, count: usize, context: us
     let mut page = |loudness: f32, positions: usize| {
         let mean = Rng::new(rng.next_u64());
         pair.page(positions, &mut |side, place| match side {
-            Side::Key => loudness * rng.normal(),
+            Side::Key | Side::Rotary => loudness * rng.normal(),
             Side::Value => mean.fork(place as u64).normal() + rng.normal(),
         })
     };

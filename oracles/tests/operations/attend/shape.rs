@@ -97,6 +97,9 @@ pub const WIDE: Shape =
 pub const LATENT: Shape =
     Shape { heads: 3, cache: keys(1, 512, Cells::Every), turn: Turn::NONE, sees: BLOCKS.sees, ..PLAIN };
 
+pub const DECOUPLED: Shape =
+    Shape { heads: 5, cache: CacheSpec { holds: Holds::Latent, ..keys(1, 128, Cells::Every) }, normed: true, ..PLAIN };
+
 pub const POOLED: Shape = Shape {
     heads: 5,
     cache: keys(1, 128, Cells::Window(27)),
@@ -128,7 +131,9 @@ impl Shape {
         }
         let (q, k) =
             (sketch.operand(heads * width * (1 + usize::from(gated))), sketch.operand(self.cache.heads * width));
-        let v = if holds == Holds::Keys || values == Values::NormedKeys {
+        let decoupled = (holds == Holds::Latent)
+            .then(|| Decoupled { q: sketch.operand(heads * 96), k: sketch.operand(ROTARY_KEY) });
+        let v = if holds != Holds::KeysAndValues || values == Values::NormedKeys {
             k
         } else {
             sketch.operand(self.cache.heads * width)
@@ -143,7 +148,7 @@ impl Shape {
         let sinks = self.sinks.then(|| sketch.weights.values(&[heads], sink));
         let (out, cache) = (Some(sketch.program.local(heads * width)), sketch.program.add_cache(self.cache));
         let (rope, scale) = (self.turn.rope(), 2.0 / (width as f32).sqrt());
-        Attend { q, k, v, out, cache, mask, heads, gated, q_norm, k_norm, v_norm, rope, scale, sinks }
+        Attend { q, k, v, out, cache, mask, heads, gated, q_norm, k_norm, v_norm, rope, decoupled, scale, sinks }
     }
 
     /// Adds the operation, and gives its result.

@@ -86,7 +86,8 @@ fn attend_split<S: Simd>(
     partials: &mut [f32],
 ) {
     let (width, placement) = (problem.width, problem.view.own.placement);
-    let (cells, scores) = lines_mut(&mut scratch.floats).split_at_mut(STRIP * width / WIDTH);
+    let key_lines = problem.query_width / WIDTH;
+    let (cells, scores) = lines_mut(&mut scratch.floats).split_at_mut(STRIP * key_lines);
     let queries = problem.rows * problem.group;
     let (scores, sums) = scores.split_at_mut(queries * STRIPS);
     let (scores, sums) = (scores.as_chunks_mut::<STRIPS>().0, &mut sums[..queries * width / WIDTH]);
@@ -104,7 +105,8 @@ fn attend_split<S: Simd>(
             if (tile + 1) * PAGE_CELLS < slots.end {
                 problem.view.prefetch(0, kv_head, tile + 1, strip);
             }
-            placement.keys.expand(s, keys, strip, cells, width / WIDTH, values);
+            placement.keys.expand(s, keys, strip, cells, key_lines, values);
+            problem.expand_rotary(s, tile, strip, cells, key_lines);
             for (query, scores) in scores.iter_mut().enumerate() {
                 score(s, lines(problem.query(kv_head, query)), cells, &mut scores[strip]);
             }

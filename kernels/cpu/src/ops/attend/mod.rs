@@ -17,13 +17,14 @@ use crate::cells::MAX_WIDTH;
 use crate::math::{gated, lines, lines_mut, scale};
 use crate::memory::{Parts, Region};
 use crate::sequences::Sequences;
-use crate::simd::{Floats, Simd, with_simd};
+use crate::simd::{Floats, Line, Simd, WIDTH, with_simd};
 use mask::{Reach, View};
 use rope::{Turn, copy_normed};
 use std::ops::Range;
 use std::sync::Mutex;
 use strata_ops::kv::PAGE_CELLS;
-use strata_ops::{Attend, AttentionMask, BatchKind, CacheSpec, Limits, MAX_WINDOW, Op, Program, Result, Rope, exact};
+use strata_ops::{Attend, AttentionMask, BatchKind, CacheSpec, Holds, Limits, MAX_WINDOW, Op, Program, ROTARY_KEY};
+use strata_ops::{Result, Rope, exact};
 
 pub struct Attention {
     /// One for each row.
@@ -49,10 +50,11 @@ fn lengths(program: &Program, limits: &Limits) -> [usize; 5] {
         let Op::Attend(op) = op else { continue };
         let (spec @ CacheSpec { heads, width, .. }, reach) = (program[op.cache], Reach::of(program, op));
         let together = if reach.dense_end() == 0 { 1 } else { decode_rows };
-        let floats = prompt::scratch_len(width).max(decode::scratch_len(together * op.heads / heads, width));
+        let widest = spec.query_width();
+        let floats = prompt::scratch_len(widest).max(decode::scratch_len(together * op.heads / heads, widest));
         let partials = decode::partials_len(together * op.heads, width, reach, limits.context);
         let staging = reach.picks.map_or(0, |_| spec.page_bytes(limits.kv).iter().sum::<usize>() / heads);
-        let lengths = [rows, rows * op.heads * width, partials, floats, staging];
+        let lengths = [rows, rows * op.heads * widest, partials, floats, staging];
         largest = std::array::from_fn(|index| lengths[index].max(largest[index]));
     }
     largest
@@ -108,7 +110,8 @@ impl Attention {
         let (k, v) = (&k[piece.values(heads * width)], v.as_ref().map(|v| &v[piece.values(heads * width)]));
         let [k_norm, v_norm] = [&op.k_norm, &op.v_norm].map(|norm| pass.weights.optional_norm(norm));
         let (isa, turns, positions) = (pass.cores.isa, Parts::new(&mut self.turns), pass.positions(&op.rope));
-        let positions = positions.rows();
+        let rotary = op.decoupled.map(|parts| pass.read_piece(parts.k, piece));
+        let (positions, rotary) = (positions.rows(), rotary.as_deref().zip(placement.rotary));
         pass.cores.pool.run(piece.segment.rows, &|row| {
             let (cell, buffer) = (piece.segment.position + row, &mut [0.0; MAX_WIDTH][..width]);
             // SAFETY: each task has its own row.
@@ -116,7 +119,14 @@ impl Attention {
             *turn = Turn::new(&op.rope, positions.of(piece.first + row, cell));
             with_simd!(isa, |s| for head in 0..heads {
                 let at = (row * heads + head) * width;
-                turn.apply(s, &op.rope, &k[at..][..width], k_norm, buffer);
+                if let Some((keys, plane)) = rotary {
+                    turn.apply(s, &op.rope, &keys[row * ROTARY_KEY..][..ROTARY_KEY], None, &mut buffer[..ROTARY_KEY]);
+                    // SAFETY: each task has its own cell.
+                    unsafe { cache.store(plane, head, cell, &mut buffer[..ROTARY_KEY]) };
+                    copy_normed(s, &k[at..][..width], k_norm, buffer);
+                } else {
+                    turn.apply(s, &op.rope, &k[at..][..width], k_norm, buffer);
+                }
                 // SAFETY: each task has its own cell.
                 unsafe { cache.store(placement.keys, head, cell, buffer) };
                 if let Some(v) = v {
@@ -148,12 +158,13 @@ impl Attention {
             queries: &self.queries,
             gates: op.gated.then(|| &q[piece.values(2 * op.heads * width)]),
             sinks: op.sinks.as_ref().map(|sinks| pass.weights.vector(sinks)),
-            turns: (!own.placement.holds_values()).then_some((&op.rope, &self.turns)),
+            turns: (own.placement.spec.holds == Holds::Keys).then_some((&op.rope, &self.turns)),
             out: Parts::new(&mut out[piece.values(op.heads * width)]),
             rows,
             kv_heads: heads,
             group: op.heads / heads,
             width,
+            query_width: own.placement.spec.query_width(),
         };
         let cells = match reach.picks {
             Some(_) => (0..rows).map(|row| problem.view.slots(row).len()).sum(),
@@ -170,11 +181,20 @@ impl Attention {
         let (isa, width, turns) = (pass.cores.isa, keys.width, &self.turns);
         let stride = if op.gated { 2 * width } else { width };
         let (q, norm) = (&*pass.read_piece(op.q, piece), pass.weights.optional_norm(&op.q_norm));
-        let queries = &mut self.queries[..piece.segment.rows * op.heads * width];
-        pass.cores.for_rows(queries, op.heads * width, |row, out| {
-            with_simd!(isa, |s| for (head, out) in out.chunks_mut(width).enumerate() {
-                turns[row].apply(s, &op.rope, &q[(row * op.heads + head) * stride..][..width], norm, out);
-                keys.match_query(out);
+        let rotary =
+            op.decoupled.map(|parts| (pass.read_piece(parts.q, piece), pass.buffers.width(parts.q) / op.heads));
+        let (rotary, whole) = (rotary.as_ref().map(|(q, pitch)| (&**q, *pitch)), pass.program[op.cache].query_width());
+        let queries = &mut self.queries[..piece.segment.rows * op.heads * whole];
+        pass.cores.for_rows(queries, op.heads * whole, |row, out| {
+            with_simd!(isa, |s| for (head, out) in (row * op.heads..).zip(out.chunks_mut(whole)) {
+                let (own, (first, rest)) = (&q[head * stride..][..width], out.split_at_mut(width));
+                if let Some((rotary, pitch)) = rotary {
+                    copy_normed(s, own, norm, first);
+                    turns[row].apply(s, &op.rope, &rotary[(head + 1) * pitch - ROTARY_KEY..][..ROTARY_KEY], None, rest);
+                } else {
+                    turns[row].apply(s, &op.rope, own, norm, first);
+                }
+                keys.match_query(first);
                 scale(s, out, op.scale);
             });
         });
@@ -201,6 +221,8 @@ struct Problem<'a> {
     /// Query heads for each KV head.
     group: usize,
     width: usize,
+    /// The same, with any rotary part.
+    query_width: usize,
 }
 
 /// A query's softmax over all its cells.
@@ -219,7 +241,22 @@ impl Problem<'_> {
 
     #[inline(always)]
     fn query(&self, kv_head: usize, query: usize) -> &[f32] {
-        &self.queries[self.place(kv_head, query) * self.width..][..self.width]
+        &self.queries[self.place(kv_head, query) * self.query_width..][..self.query_width]
+    }
+
+    /// Puts any rotary keys of a strip of a tile after its expanded keys, in rows of `stride` lines.
+    #[inline(always)]
+    fn expand_rotary<S: Simd>(&self, s: S, tile: usize, strip: usize, cells: &mut [Line], stride: usize) {
+        if let Some(plane) = self.view.own.placement.rotary {
+            plane.expand(
+                s,
+                plane.head(self.view.own.page(tile), 0),
+                strip,
+                &mut cells[self.width / WIDTH..],
+                stride,
+                &[],
+            );
+        }
     }
 
     /// The slots that a query sees.

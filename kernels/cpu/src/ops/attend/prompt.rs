@@ -64,7 +64,8 @@ pub(super) use blocked;
 #[inline(always)]
 unsafe fn attend_block<S: Simd>(s: S, problem: &Problem, kv_head: usize, block: Range<usize>, scratch: &mut Scratch) {
     let (width, vectors, placement) = (problem.width, block.len().div_ceil(WIDTH), problem.view.own.placement);
-    let (queries, rest) = lines_mut(&mut scratch.floats).split_at_mut(vectors * width);
+    let (query_width, key_stride) = (problem.query_width, stride(problem.query_width));
+    let (queries, rest) = lines_mut(&mut scratch.floats).split_at_mut(vectors * query_width);
     let (sums, rest) = rest.split_at_mut(vectors * width);
     let (wholes, rest) = rest.split_at_mut(vectors * width);
     let (scores, cells) = rest.split_at_mut(vectors * PAGE_CELLS);
@@ -72,7 +73,7 @@ unsafe fn attend_block<S: Simd>(s: S, problem: &Problem, kv_head: usize, block: 
     sums.fill([0.0; WIDTH]);
     wholes.fill([0.0; WIDTH]);
     for (lane, query) in block.clone().enumerate() {
-        for (line, &value) in queries[lane / WIDTH * width..].iter_mut().zip(problem.query(kv_head, query)) {
+        for (line, &value) in queries[lane / WIDTH * query_width..].iter_mut().zip(problem.query(kv_head, query)) {
             line[lane % WIDTH] = value;
         }
     }
@@ -86,11 +87,12 @@ unsafe fn attend_block<S: Simd>(s: S, problem: &Problem, kv_head: usize, block: 
             let [keys, values, next] = problem.view.tile(row, kv_head, tile, slots.end, &mut scratch.staging);
             for strip in strips.clone() {
                 problem.view.prefetch(row, kv_head, tile + 1, strip);
-                placement.keys.expand(s, keys, strip, cells, stride, values);
+                placement.keys.expand(s, keys, strip, cells, key_stride, values);
+                problem.expand_rotary(s, tile, strip, cells, key_stride);
                 blocked!(
                     S,
                     vectors,
-                    score(s, true, queries, width, cells.as_flattened(), &mut scores[strip * STRIP..])
+                    score(s, true, queries, query_width, cells.as_flattened(), &mut scores[strip * STRIP..])
                 );
             }
             let mut factors = [s.splat(0.0); VECTORS];

@@ -33,7 +33,7 @@ impl Lowering<'_> {
         let (parts, keys) = (if encoding == Encoding::F32 { 2 } else { 1 }, seen.pieces.keys);
         let exchange = if split > 1 { tiles * split * 16 * keys * 4 } else { 0 };
         let wholes = if decode { 0 } else { 8 * tiles * partial_bytes(cache.width) };
-        let shared = wholes.max(2 * parts * keys * (2 * cache.width + 16) + exchange);
+        let shared = wholes.max(2 * parts * keys * (2 * cache.query_width() + 16) + exchange);
 
         let units = match seen.selection {
             Some(_) => count * sharing.div_ceil(16 * tiles),

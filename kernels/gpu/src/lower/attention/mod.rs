@@ -6,7 +6,8 @@ mod gather;
 use super::{Chunk, DecodeShape, Lowering, Rows};
 use crate::Address;
 use crate::kernel::args::{
-    self, AttentionMerge, AttentionStore, Pages, Partials, Preparation, Results, Storage, Turns, WindowCopy,
+    self, AttentionMerge, AttentionStore, Pages, Partials, Preparation, Results, RotaryParts, Storage, Turns,
+    WindowCopy,
 };
 use crate::kernel::{Constants, LONGEST, Launch, Traffic};
 use crate::layout::pieces::Seen;
@@ -164,7 +165,8 @@ impl Lowering<'_> {
             .with("V_NORM", op.v_norm.is_some())
             .with("THREADS", 32 * warps)
             .with("BLOCKS", blocks)
-            .with("STAGED", scratch.staged.is_some());
+            .with("STAGED", scratch.staged.is_some())
+            .with_some("ROTARY_PITCH", op.decoupled.map(|parts| self.view(parts.q).width / op.heads));
         let [q, k, v] = [op.q, op.k, op.v].map(|buffer| self.address(buffer));
         let [(q_norm, q_eps), (k_norm, k_eps), (v_norm, v_eps)] =
             [&op.q_norm, &op.k_norm, &op.v_norm].map(|norm| self.head_norm(norm));
@@ -186,6 +188,7 @@ impl Lowering<'_> {
             v_eps,
             window,
             positions,
+            rotary: op.decoupled.map(|parts| RotaryParts { q: self.address(parts.q), k: self.address(parts.k) }),
         };
         self.push(Launch::new(args, constants, [self.count(), blocks, 1], 32 * warps));
     }
@@ -197,6 +200,7 @@ impl Lowering<'_> {
             .with("HEADS", op.heads)
             .with("KV_HEADS", cache.heads)
             .with("HEAD", cache.width)
+            .with("ROTARY", cache.query_width() - cache.width)
             .with("GATED", op.gated)
             .with("HAS_VALUES", values.is_some())
             .with("KeyEncoding", keys)
