@@ -78,6 +78,11 @@ impl Tensor {
         self.place().0
     }
 
+    /// Whether its bytes are in a file.
+    pub fn is_stored(&self) -> bool {
+        matches!(self.storage, Storage::File(..))
+    }
+
     fn place(&self) -> (&Arc<MappedFile>, usize) {
         let Storage::File(file, offset) = &self.storage else { panic!("tensor `{}` is in no file", self.name) };
         (file, *offset)
@@ -85,7 +90,7 @@ impl Tensor {
 
     /// Takes the pages under some of its bytes out of the process's resident set, once they have been copied.
     pub fn drop_pages(&self, bytes: std::ops::Range<usize>) {
-        if let Storage::File(..) = self.storage {
+        if self.is_stored() {
             // SAFETY: the file's mapping is read-only.
             unsafe { strata_system::drop_pages(&self.data()[bytes]) }
         }

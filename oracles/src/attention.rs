@@ -95,7 +95,11 @@ impl Sequence {
                 }
                 (Some(own), ..) => own.counted(0..=position),
                 (_, Cells::Window(size), _) => {
-                    (0..=position).rev().take(size).map(|at| (&self.windows[&(op.cache, at)], 1.0)).collect()
+                    let last = view.horizon.filter(|_| pooled.is_none()).unwrap_or(position);
+                    ((position + 1).saturating_sub(size)..=last)
+                        .rev()
+                        .map(|at| (&self.windows[&(op.cache, at)], 1.0))
+                        .collect()
                 }
                 _ => panic!("attention stores a cell for each position"),
             };

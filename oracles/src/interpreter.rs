@@ -127,11 +127,12 @@ impl<'a> Interpreter<'a> {
     pub(crate) fn step(&mut self, op: &Op, batch: &Batch) {
         let (program, rounding) = (self.program, self.rounding.of_known_inputs());
         match op {
-            Op::Embed { table, scale, out } => {
+            Op::Embed { table, scale, replaceable, out } => {
                 let copies = program[*out].width / table.columns();
-                let own = |at| Some(batch.feed?.embedding(at)?.iter().copied().map(f64::from).collect());
-                let embedding = |at| own(at).unwrap_or_else(|| row(table, batch.tokens[at] as usize));
-                self.write(*out, |_, at| scaled(*scale, &embedding(at)).repeat(copies));
+                let feed = batch.feed.filter(|_| *replaceable);
+                let own = |at| Some(feed?.embedding(at)?.iter().copied().map(f64::from).collect());
+                let embedding = |at| own(at).unwrap_or_else(|| scaled(*scale, &row(table, batch.tokens[at] as usize)));
+                self.write(*out, |_, at| embedding(at).repeat(copies));
             }
             Op::Feed { out } => self.write(*out, |_, at| {
                 let (feed, mut row) = (batch.feed.expect("the batch has a feed"), vec![0.0; program[*out].width]);
@@ -204,14 +205,11 @@ impl<'a> Interpreter<'a> {
             Op::AttendAll(op) => {
                 let rotary = |view: &View| view.positions().map(|at| view.rotary(&op.rope, at, at)).collect();
                 let positions = self.by_sequence(batch, |_, view| rotary(view));
-                self.set(op.out, encoder::attend_all(op, self.read(op.qkv), &positions));
+                self.set(op.out, encoder::attend_all(op, op.qkv.map(|part| self.read(part)), &positions));
             }
-            Op::AddBias { buffer, bias, activation } => {
-                self.set(*buffer, encoder::add_bias(self.read(*buffer), bias, *activation));
-            }
-            Op::ProjectRuns { input, matrix, out } => {
-                self.set(*out, encoder::project_runs(matrix, self.read(*input), rounding))
-            }
+            Op::Clamp { input, least, most, out } => self.write(*out, |buffers, _| {
+                buffers(*input).iter().map(|value| value.clamp((*least).into(), (*most).into())).collect()
+            }),
             Op::Keep { input, ring, last_only } => {
                 let count = if *last_only { 1 } else { MAX_WINDOW };
                 self.by_sequence(batch, |sequence, view| sequence.keep(*input, *ring, count, view));
@@ -249,6 +247,7 @@ impl<'a> Interpreter<'a> {
                 buffers: &self.buffers,
                 segment,
                 first_row,
+                horizon: batch.horizon(),
                 rounding,
             };
             results.extend(step(self.sequences.entry(segment.slot).or_default(), &view));

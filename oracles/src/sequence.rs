@@ -18,6 +18,8 @@ pub struct View<'a> {
     pub buffers: &'a [Rows],
     pub segment: Segment,
     pub first_row: usize,
+    /// As [`Batch::horizon`](strata_ops::Batch::horizon).
+    pub horizon: Option<usize>,
     pub rounding: Rounding,
 }
 

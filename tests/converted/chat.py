@@ -67,7 +67,9 @@ def compare(llama: Llama, strata: Path, model: Path, encoder: Path | None) -> fl
     """Returns the median distance over the likeliest first tokens."""
     flags: list[str | Path] = ["-m", model, "-c", "2048", "-t", "1", "-np", "1"]
     flags += ["--mmproj", encoder, "--image-max-tokens", "96"] if encoder else []
-    commands: list[list[str | Path]] = [[strata, "serve"], [llama.programs / "llama-server", "--no-warmup"]]
+    # A random model's token may break its template's grammar, for which llama-server would give a 500.
+    peer: list[str | Path] = [llama.programs / "llama-server", "--no-warmup", "--skip-chat-parsing"]
+    commands: list[list[str | Path]] = [[strata, "serve"], peer]
     replies = [ask(command + flags, request(encoder is not None), llama.log) for command in commands]
     lengths = [reply["usage"]["prompt_tokens"] for reply in replies]
     if lengths[0] != lengths[1]:

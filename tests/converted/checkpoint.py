@@ -41,7 +41,7 @@ def write(family: Family, folder: Path, templates: Path, text: Path) -> Any:
     config.get("text_config", config).update(family.config)
     (folder / "config.json").write_text(json.dumps(config))
     if family.encoder:
-        processor = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+        processor = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "scale_resolution": 112}
         (folder / "preprocessor_config.json").write_text(json.dumps(processor))
 
     tensors = load_file(folder / "model.safetensors")
@@ -59,6 +59,7 @@ def build(family: Family) -> Any:
     config = copy.deepcopy(family.config)
     if family.model_class.endswith("ForConditionalGeneration"):
         config = {"text_config": config, "vision_config": dict(family.encoder or UNUSED_ENCODER), "image_token_id": 2}
+        config |= copy.deepcopy(family.outer)
     model = model_class(model_class.config_class(**config))
     tied = model.config.tie_word_embeddings
     # The usual start has norms of 1, biases of 0 and faint branches, which would hide most faults.
@@ -75,7 +76,11 @@ def build(family: Family) -> Any:
 
 
 def randomize(name: str, tensor: torch.Tensor, tied: bool) -> None:
-    if tensor.dim() == 1:
+    if tensor.dim() == 0:
+        tensor.fill_(-1.5 if name.endswith("_min") else 2.0)
+    elif name.endswith(("std_bias", "std_scale")):
+        tensor.normal_(mean=1.0, std=0.2)
+    elif tensor.dim() == 1:
         tensor += 0.1 * torch.randn_like(tensor)
     elif name.endswith("embed_tokens.weight"):
         tensor.normal_(std=0.1 if tied else 1.0)

@@ -44,6 +44,8 @@ class Family:
     fusions: tuple[str, ...] = (QKV,)
     # Factors for the weights whose names end so, which keep scores and logits near 1.
     gains: dict[str, float] = field(default_factory=dict)
+    # Keys beside the configurations of the text and the encoder.
+    outer: Config = field(default_factory=dict)
 
 
 def rope(base: float, **more: Any) -> Config:
@@ -126,6 +128,7 @@ GEMMA: Config = DENSE | {
     "sliding_window": 64,
     "hidden_size_per_layer_input": 0,
     "final_logit_softcapping": 30.0,
+    "pad_token_id": 0,
 }
 GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 96}
 GEMMA_SHARING: Config = {
@@ -136,6 +139,25 @@ GEMMA_SHARING: Config = {
     "hidden_size_per_layer_input": 64,
     "vocab_size_per_layer_input": VOCABULARY,
 }
+GEMMA_ENCODER: Config = {
+    "num_hidden_layers": 2,
+    "hidden_size": 288,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "head_dim": 72,
+    "intermediate_size": 336,
+    "position_embedding_size": 320,
+}
+GEMMA_UNIFIED = {"mm_embed_dim": WIDTH, "output_proj_dims": WIDTH}
+MINICPM_ENCODER: Config = {
+    "num_hidden_layers": 3,
+    "hidden_size": 288,
+    "num_attention_heads": 4,
+    "intermediate_size": 336,
+    "patch_size": 14,
+    "image_size": 980,
+}
+MINICPM_TOKENS = (*CHATML, "<image>", "</image>", "<slice>", "</slice>", "<image_id>", "</image_id>")
 GEMMA_TOKENS = ("<turn|>", "<|turn>", "<|channel>", "<channel|>", "<|tool>", "<tool|>", "<|tool_call>", "<tool_call|>")
 GEMMA_GAINS = {"q_norm.weight": 0.25, "k_norm.weight": 0.25, "router.scale": 16.0, "layernorm.weight": 0.5}
 
@@ -278,12 +300,35 @@ FAMILIES = [
         pre_tokenizer="lfm2",
     ),
     *(
-        Family(name, "Gemma4ForCausalLM", config, "google-gemma-4-31B-it", GEMMA_TOKENS, None, gains=GEMMA_GAINS)
-        for name, config in [
-            ("gemma4", GEMMA | GEMMA_EXPERTS),
-            ("gemma4-dense", GEMMA),
-            ("gemma4-e", GEMMA | GEMMA_SHARING),
+        Family(
+            name,
+            f"{kind}ForConditionalGeneration",
+            config,
+            "google-gemma-4-31B-it",
+            (*GEMMA_TOKENS, "<|image>", "<image|>"),
+            None,
+            encoder=encoder,
+            outer={"audio_config": {"audio_embed_dim": 64}} if kind == "Gemma4Unified" else {},
+            gains=GEMMA_GAINS,
+        )
+        for name, kind, config, encoder in [
+            ("gemma4", "Gemma4", GEMMA | GEMMA_EXPERTS, GEMMA_ENCODER | {"standardize": True}),
+            ("gemma4-dense", "Gemma4Unified", GEMMA, GEMMA_UNIFIED),
+            ("gemma4-e", "Gemma4", GEMMA | GEMMA_SHARING, GEMMA_ENCODER | {"use_clipped_linears": True}),
         ]
+    ),
+    *(
+        Family(
+            f"minicpmv{version}",
+            f"MiniCPMV{version}ForConditionalGeneration",
+            config | QWEN35 | {"model_type": kind, "mtp_num_hidden_layers": 0},
+            "Qwen3.5-4B",
+            MINICPM_TOKENS,
+            "qwen35",
+            encoder=MINICPM_ENCODER,
+            outer={"insert_layer_id": 1},
+        )
+        for version, kind, config in [("4_6", "qwen3_5_text", DENSE), ("4_7", "qwen3_5_moe_text", COMMON | QWEN_EXPERTS)]
     ),
     Family(
         "deepseek4",
@@ -336,17 +381,18 @@ FAMILIES = [
         "deepseek-ai-DeepSeek-V3.1",
         DEEPSEEK_TOKENS,
         "deepseek-v3",
-        fusions=(GATE_UP,),
+        fusions=(),
     ),
     Family(
         "deepseek2-glm",
         "Glm4MoeLiteForCausalLM",
-        GLM | LATENT | rope(1e6),
+        # Without this key, llama.cpp knows GLM-4.7-Flash's sigmoid by the model's size.
+        GLM | LATENT | rope(1e6) | {"scoring_func": "sigmoid"},
         "GLM-4.7-Flash",
         GLM_TOKENS,
         "glm4",
         Draft(GLM_BLOCK, GLM_JOIN | GLM_TABLES),
-        fusions=(GATE_UP,),
+        fusions=(),
     ),
     Family(
         "nemotron_h_moe",

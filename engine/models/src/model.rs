@@ -5,7 +5,7 @@ use crate::parts::{feed_forward, rope};
 use crate::passes::{Passes, WithMtp};
 use crate::source::Source;
 use crate::vision::{self, Vision};
-use crate::{Error, Result, architectures};
+use crate::{Result, architectures};
 use std::sync::Arc;
 use strata_gguf::{Gguf, Tensor};
 use strata_ops::{Buffer, Program};
@@ -79,15 +79,10 @@ impl Model {
     /// Makes the model in `file` take images, of at most `max_tokens` each.
     pub fn add_vision(&mut self, file: &Gguf, mmproj: &Gguf, max_tokens: Option<usize>) -> Result<()> {
         let source = Source::new(file)?;
-        if !vision::READERS.contains(&source.architecture) {
-            let (ours, readers) = (source.architecture, vision::READERS.join(", "));
-            return Err(Error::Refused(format!(
-                "--mmproj cannot be used: the {ours} architecture takes no images here; {readers} do"
-            )));
-        }
-        let vision = Vision::build(&Source::new(mmproj)?, source.size("embedding_length")?, max_tokens)?;
+        let (reader, width) = (Some(source.architecture), source.size("embedding_length")?);
+        let vision = Vision::build(&Source::new(mmproj)?, reader, width, max_tokens)?;
+        self.positions = vision::feed_positions(&mut self.program, &source, vision.style)?;
         self.vision = Some(vision.into());
-        self.positions = Some(vision::feed_positions(&mut self.program, &source)?);
         Ok(())
     }
 

@@ -13,7 +13,7 @@ use strata_gguf::Metadata;
 pub fn outline(metadata: &Metadata, choices: Choices) -> Result<Vec<Described>> {
     let source = Source::outline(metadata, choices)?;
     if source.architecture == vision::ARCHITECTURE {
-        Vision::build(&source, source.size("vision.projection_dim")?, None)?;
+        Vision::build(&source, None, source.size("vision.projection_dim")?, None)?;
         return Ok(source.described());
     }
     let blocks = source.size("block_count")?;

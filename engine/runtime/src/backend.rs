@@ -1,7 +1,6 @@
 //! Opening the backends that a plan names.
 
 use crate::devices::Found;
-use crate::images::Encoder;
 use crate::pipeline::{Pipeline, Stage, blame};
 use crate::plan::{Layout, StageLayout, Target};
 use crate::{DecodeStep, Options, Result};
@@ -20,19 +19,12 @@ fn gpu<'a>(found: &'a Found, stage: &StageLayout) -> strata_ops::Result<&'a Arc<
 /// A backend that starts once all have been loaded.
 type Loaded = Box<dyn FnOnce() -> Box<dyn Backend>>;
 
-/// The backend of the model's blocks, with the encoder of its images if it has one.
-pub(crate) fn open(
-    model: &Model,
-    layout: &Layout,
-    options: &Options,
-    found: &Found,
-) -> Result<(Box<dyn Backend>, Option<Encoder>)> {
+/// The backend of the model's blocks.
+pub(crate) fn open(model: &Model, layout: &Layout, options: &Options, found: &Found) -> Result<Box<dyn Backend>> {
     let cores = Cores::new(layout.plan.threads, Isa::detect()?)?;
-    // The encoder comes first, as the experts take all the RAM that the driver will pin.
-    let encoder = open_encoder(model, layout, &cores, found)?;
     let load = |stage| load(stage, layout, options, cores.clone(), found);
     if let [only] = &layout.stages[..] {
-        return Ok((load(only)?(), encoder));
+        return Ok(load(only)?());
     }
     let loaded = layout.stages.iter().map(|stage| load(stage).map_err(blame(&stage.name)));
     let loaded = loaded.collect::<strata_ops::Result<Vec<_>>>()?;
@@ -42,7 +34,7 @@ pub(crate) fn open(
         .zip(loaded)
         .zip(1..)
         .map(|((stage, start), number)| Stage::new(stage, &layout.limits, start(), number < layout.stages.len()));
-    Ok((Box::new(Pipeline::new(stages.collect(), model.passes.main)?), encoder))
+    Ok(Box::new(Pipeline::new(stages.collect(), model.passes.main)?))
 }
 
 fn load(
@@ -65,9 +57,10 @@ fn load(
             let backend = strata_cpu::open_on(cores, program, limits, &options)?;
             Box::new(|| backend)
         }
-        Target::Gpu { arena_bytes, most_slots, kv_vram_pages } => {
+        Target::Gpu { arena_bytes, guest_bytes, most_slots, kv_vram_pages } => {
             let options = strata_gpu::Options {
                 arena_bytes,
+                guest_bytes,
                 vram_slots: most_slots,
                 ram_slots,
                 pin_experts: std::env::var_os("STRATA_NO_PINNING").is_none(),
@@ -88,21 +81,4 @@ fn load(
             Box::new(|| loaded.start())
         }
     })
-}
-
-fn open_encoder(model: &Model, layout: &Layout, cores: &Cores, found: &Found) -> Result<Option<Encoder>> {
-    let Some((vision, encoder)) = model.vision.as_ref().zip(layout.encoder.as_ref()) else { return Ok(None) };
-    let (program, limits, threads, isa) = (&vision.program, &encoder.limits, layout.plan.threads, Isa::detect()?);
-    let stage = &layout.stages[encoder.stage];
-    let backend = match stage.target {
-        Target::Cpu => {
-            let options = strata_cpu::Options { threads, isa, ram_slots: 0, kv_whole: false, expert_profile: None };
-            strata_cpu::open_on(cores.clone(), program, limits, &options)?
-        }
-        Target::Gpu { .. } => {
-            let options = strata_gpu::Options::resident(encoder.arena_bytes, threads, isa);
-            strata_gpu::load(gpu(found, stage)?, cores.clone(), program, limits, &options)?.start()
-        }
-    };
-    Ok(Some(Encoder::new(vision.clone(), backend)))
 }

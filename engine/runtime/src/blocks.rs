@@ -142,7 +142,7 @@ impl Blocks {
         let end = if range.end == model_blocks { model.program[pass].layers.len() } else { range.end };
         let stretched = options.rope_scale.unwrap_or_default();
         Ok(Self {
-            backend: backend::open(&model, &layout, options, &found)?.0,
+            backend: backend::open(&model, &layout, options, &found)?,
             ngrams: ngrams.map(|ngrams| NgramTable::open(ngrams, options.ple_io.unwrap_or_default())).transpose()?,
             inputs: Columns::new(&model.program, range.start),
             outputs: Columns::new(&model.program, end),

@@ -112,15 +112,16 @@ impl Engine {
 
         let table = model.ngrams.as_ref().map(|ngrams| NgramTable::open(ngrams, options.ple_io.unwrap_or_default()));
         let table = table.transpose()?;
+        let tokenizer = Arc::new(tokenizer);
         let filler = model.ngrams.as_ref().map(|ngrams| ngrams.image);
-        let placer = model.vision.clone().map(|vision| Placer::new(vision, &tokenizer, filler));
+        let placer = model.vision.clone().map(|vision| Placer::new(vision, tokenizer.clone(), filler));
 
         let ((jobs, inbox), (report, loaded)) = (mpsc::channel(), mpsc::channel());
         let shared = Arc::new(Shared::new(files.all()));
         let (options, published, ends) = (options.clone(), shared.clone(), tokenizer.end_tokens().to_vec());
         let work = move || match backend::open(&model, &layout, &options, &gpu) {
-            Ok(backends) => {
-                let scheduler = Scheduler::new(backends, model, table, layout, ends, disk, published);
+            Ok(backend) => {
+                let scheduler = Scheduler::new(backend, model, table, layout, ends, disk, published);
                 let _ = report.send(Ok(()));
                 scheduler.run(&inbox);
             }
@@ -133,7 +134,7 @@ impl Engine {
         shared.check_files().and(loaded)?;
         let (name, path) = (files.name(), files.model.paths()[0].clone());
         let sampling = Sampling::of_model(files.model.metadata());
-        let (tokenizer, chat_template) = (Arc::new(tokenizer), Arc::new(chat_template));
+        let chat_template = Arc::new(chat_template);
         Ok(Self { plan, path, name, vocabulary, sampling, tokenizer, chat_template, placer, shared, jobs, worker })
     }
 
@@ -190,7 +191,10 @@ impl Engine {
 
     /// The length of a prompt with its images. It checks their sizes, and decodes none.
     pub fn count_tokens(&self, tokens: &[Token], images: &[Picture]) -> Result<usize> {
-        images.iter().try_fold(tokens.len(), |sum, image| Ok(sum + self.placer()?.tokens(&image.file)?))
+        images
+            .iter()
+            .zip(0..)
+            .try_fold(tokens.len(), |sum, (image, at)| Ok(sum + self.placer()?.tokens(&image.file, at)?))
     }
 
     fn placer(&self) -> Result<&Placer> {

@@ -44,7 +44,7 @@ impl Parking {
         options.max_context = Auto::Is(Count(512));
         let model = Files::open(&options).unwrap().model(&options).unwrap();
         let layout = Layout::new(&model, &options, &machine(None)).unwrap();
-        let mut backend = backend::open(&model, &layout, &options, &devices::find(Device::Cpu)).unwrap().0;
+        let mut backend = backend::open(&model, &layout, &options, &devices::find(Device::Cpu)).unwrap();
         let page_bytes = layout.plan.kv_bytes_per_token * PAGE_CELLS;
         Self { state: backend.save_state(0).unwrap(), page_bytes, stateful: model.program.is_stateful(), backend }
     }

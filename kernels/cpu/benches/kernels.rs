@@ -38,7 +38,7 @@ impl Draft {
     fn input(&mut self, width: usize) -> Buffer {
         let table = tensor(&format!("input{}", self.ops.len()), &[width, PROMPT_ROWS], F32, 1.0);
         let out = self.program.local(width);
-        self.ops.push(Op::Embed { table, scale: 1.0, out });
+        self.ops.push(Op::Embed { table, scale: 1.0, replaceable: false, out });
         out
     }
 

@@ -54,6 +54,7 @@ pub fn open_on(cores: Cores, program: &Program, limits: &Limits, options: &Optio
         cores,
         program: program.clone(),
         limits: limits.clone(),
+        options: options.clone(),
         last: None,
         times: None,
     }))
@@ -72,6 +73,7 @@ struct Cpu {
     cores: Cores,
     program: Program,
     limits: Limits,
+    options: Options,
     weights: Weights,
     buffers: Buffers,
     sequences: Sequences,
@@ -123,8 +125,9 @@ impl Cpu {
         for layer in &self.program[stage].layers {
             for (pieces, rows) in &chunks {
                 let (cores, program, weights, buffers) = (&self.cores, &self.program, &self.weights, &self.buffers);
-                let (tokens, feed) = (&batch.tokens[rows.clone()], batch.feed);
-                let pass = Pass { cores, program, weights, buffers, kind, rows: rows.clone(), pieces, tokens, feed };
+                let (tokens, feed, horizon) = (&batch.tokens[rows.clone()], batch.feed, batch.horizon());
+                let pass =
+                    Pass { cores, program, weights, buffers, kind, rows: rows.clone(), pieces, tokens, feed, horizon };
                 for (op, place) in layer.iter().zip(earlier_ops..) {
                     let _turn = cores.turn();
                     let start = self.times.is_some().then(Instant::now);
@@ -230,6 +233,11 @@ impl Backend for Cpu {
 
     fn load_pages(&mut self, slot: usize, first: usize, pages: &[u8]) -> Result<()> {
         self.sequences.load_pages(slot, first, pages)
+    }
+
+    fn host(&mut self, _: usize, program: &Program, limits: &Limits, work: strata_ops::Guest) -> Result<()> {
+        let options = Options { ram_slots: 0, kv_whole: false, expert_profile: None, ..self.options };
+        work(&mut *open_on(self.cores.clone(), program, limits, &options)?)
     }
 
     fn counters(&mut self) -> ExpertCounters {

@@ -160,6 +160,22 @@ impl Sequences {
         writer(self.caches[cache.index()], pages, &mut windows[cache.index()], segment)
     }
 
+    /// Replaces a window with a copy that has room for a whole segment more, and gives the window.
+    pub fn widen(&mut self, segment: Segment, cache: Cache) -> Result<Vec<Region<u8>>> {
+        let window = &mut self.slots[segment.slot].windows[cache.index()];
+        let count = window.len() + segment.rows.div_ceil(PAGE_CELLS);
+        let mut wider = (0..count).map(|_| Region::new(window[0].len())).collect::<Result<Vec<_>>>()?;
+        for page in (0..=segment.position / PAGE_CELLS).rev().take(window.len()) {
+            wider[page % count].copy_from_slice(&window[page % window.len()]);
+        }
+        Ok(std::mem::replace(window, wider))
+    }
+
+    /// Undoes [`widen`](Self::widen).
+    pub fn put_back(&mut self, slot: usize, cache: Cache, window: Vec<Region<u8>>) {
+        self.slots[slot].windows[cache.index()] = window;
+    }
+
     pub fn ring_and_writer(&mut self, segment: Segment, ring: Ring, cache: Cache) -> (Rows<'_>, Writer<'_>) {
         let Sequence { pages, windows, memory, .. } = &mut self.slots[segment.slot];
         let (spec, place) = self.rings[ring.index()].clone();

@@ -2,7 +2,7 @@
 // which stay in its registers and share each fragment of keys and values. Those come KEYS rows at a time, into one of
 // two stages of shared memory. A head is padded with zeros to a multiple of 16.
 //
-// HEADS; HEAD. Shared memory: 4 · KEYS · PITCH bytes.
+// HEADS; HEAD; RUN: 0, or the rows that see only each other. Shared memory: 4 · KEYS · PITCH bytes.
 #include "common.cuh"
 
 constexpr int THREADS = 128, QUERIES = 128, KEYS = 64;
@@ -64,10 +64,11 @@ KERNEL(THREADS, 2) attend_all(const Args args) {
                 }
             }
         }
-        if (first + KEYS > args.rows) {
+        if (RUN || first + KEYS > args.rows) {
             UNROLL for (int i = 0; i < KEYS; i++) {
                 const int n = i / 8, key = first + 8 * n + 2 * in_quad() + i % 2;
-                if (key >= args.rows) scores[i / 4 % 2][n][i % 4] = negative_infinity();
+                const bool apart = RUN && key / most(RUN, 1) != (first_query + 8 * (i / 2 % 4)) / most(RUN, 1);
+                if (key >= args.rows || apart) scores[i / 4 % 2][n][i % 4] = negative_infinity();
             }
         }
 

@@ -26,6 +26,7 @@ struct Args {
     Partials partials;
     Results results;
     float scale; // times log2(e)
+    int horizon; // in a prompt, a window with nothing pooled beside it reaches at least to this position
 };
 
 // Where a cell lies in a tile. Eight cells start in different banks, and neighbours half of the banks apart.
@@ -226,8 +227,12 @@ KERNEL(THREADS, WARPS > 4 || COLUMNS * PARTS > 64 ? 1 : Keys::IS_F16 ? 4 : 3) at
     const int last_query = least(first_query + QUERIES, end_row * SHARING) - 1;
     const auto position_of = [&](int query) { return segment.position + least(query, last_query) / SHARING; };
     const int earliest = position_of(first_query), latest = position_of(last_query);
+    const auto sees = [&](bool pooled, int position) {
+        const Range range = seen(pooled, position);
+        return WINDOW && !POOL && !DECODE ? Range{range.first, most(range.last, args.horizon)} : range;
+    };
     const auto seen_by_any = [&](bool pooled) {
-        return Range{seen(pooled, earliest).first, seen(pooled, latest).last};
+        return Range{sees(pooled, earliest).first, sees(pooled, latest).last};
     };
     const float* selection = args.selection + u64(segment.first_row + end_row - 1) * stride_of(SELECTED);
     Walk walk = {args, segment.slot, kv_head, latest, selection, seen_by_any(false), seen_by_any(true)};
@@ -297,9 +302,9 @@ KERNEL(THREADS, WARPS > 4 || COLUMNS * PARTS > 64 ? 1 : Keys::IS_F16 ? 4 : 3) at
         if (!EARLY) look_ahead();
 
         const int first = walk.first_entry(step);
-        if (first < seen(pooled, latest).first || first + KEYS - 1 > seen(pooled, earliest).last) {
+        if (first < sees(pooled, latest).first || first + KEYS - 1 > sees(pooled, earliest).last) {
             UNROLL for (int r = 0; r < 2; r++)
-                flash.hide(scores, r, first, seen(pooled, position_of(query_of(r))));
+                flash.hide(scores, r, first, sees(pooled, position_of(query_of(r))));
         }
         add_values(flash, flash.weigh(scores, args.scale), values);
         if (more) key_load.finish(key_tile(step + 1));

@@ -1,14 +1,11 @@
 // The layer norm of a stream. A block takes a row, and a thread four of its columns.
 //
-// WIDTH; THREADS; SHIFTED: a bias is first added to the stream.
+// WIDTH; THREADS.
 #include "quantized.cuh"
 
 struct Args {
-    float* stream;
+    const float* stream;
     Activations out;
-#if SHIFTED
-    const float* shift;
-#endif
     const float* weight;
     const float* bias;
     float eps;
@@ -26,13 +23,6 @@ KERNEL(THREADS, 1) layer_norm(const Args args) {
         load_values(x, args.stream + at);
         load_values(weight, args.weight + column);
         load_values(bias, args.bias + column);
-#if SHIFTED
-        float shift[4];
-        load_values(shift, args.shift + column);
-        UNROLL for (int i = 0; i < 4; i++)
-            x[i] += shift[i];
-        store_values(args.stream + at, x);
-#endif
     }
     const float mean = block_sum((x[0] + x[1]) + (x[2] + x[3]), sums) / WIDTH;
     float square = 0;

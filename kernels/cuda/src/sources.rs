@@ -15,7 +15,6 @@ macro_rules! sources {
 
 sources! {
     Activate = "activate",
-    AddBias = "add_bias",
     AddSlices = "add_slices",
     AttendAll = "attend_all",
     AttendAllPrepare = "attend_all_prepare",
@@ -25,6 +24,7 @@ sources! {
     AttentionPrompt = "attention_prompt",
     AttentionStore = "attention_store",
     Choose = "choose",
+    Clamp = "clamp",
     Convolution = "convolution",
     DeltaDecode = "delta_decode",
     DeltaFinish = "delta_finish",

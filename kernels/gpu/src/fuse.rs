@@ -3,10 +3,7 @@
 //! An operation joins the run before it if it reads what that wrote, and a kernel has the steps of both.
 
 use crate::layout::is_sliced;
-use strata_gguf::Tensor;
-use strata_ops::{
-    Activation, Buffer, Columns, Experts, Head, LayerNorm, Matrix, Norm, Normalize, Op, Program, WriteStreams,
-};
+use strata_ops::{Activation, Buffer, Columns, Experts, Head, Matrix, Norm, Normalize, Op, Program, WriteStreams};
 
 /// `Op::NormAdd`.
 #[derive(Clone, Copy, Debug)]
@@ -60,13 +57,6 @@ pub enum Run<'a> {
         matrix: &'a Matrix,
         out: Buffer,
     },
-    /// A bias on a stream, and then its layer norm.
-    Shifted {
-        shift: &'a Tensor,
-        stream: Buffer,
-        norm: &'a LayerNorm,
-        out: Buffer,
-    },
 }
 
 impl<'a> Run<'a> {
@@ -114,11 +104,6 @@ impl<'a> Run<'a> {
                 if groups == columns.parts =>
             {
                 Self::Narrowed { columns, matrix, out }
-            }
-            (Self::Alone(Op::AddBias { bias, activation: None, .. }), Self::Alone(Op::LayerNorm { norm, out, .. }))
-                if bias.columns() == norm.weight.columns() =>
-            {
-                Self::Shifted { shift: bias, stream: through, norm, out: *out }
             }
             _ => return None,
         })

@@ -33,7 +33,7 @@ mod tiers;
 mod upload;
 
 pub use address::Address;
-pub use backend::{Loaded, load, open};
+pub use backend::{Loaded, guest_bytes, load, open};
 pub use device::{Allocation, Device, Gpu, Handle, Queue, Queued};
 pub use footprint::{Footprint, footprint, saved_state_bytes};
 pub use kernel::KernelCache;

@@ -18,6 +18,8 @@ pub enum StepForm {
 pub struct Options {
     /// The VRAM that KV pages, expert slots and a prompt's workspace share.
     pub arena_bytes: usize,
+    /// The most of it that a hosted program borrows: its [`guest_bytes`](crate::guest_bytes).
+    pub guest_bytes: usize,
     /// The most expert slots in VRAM.
     pub vram_slots: usize,
     /// Expert slots in RAM. It may be 0 only if VRAM holds every expert beside all KV and the workspace.
@@ -47,6 +49,7 @@ impl Options {
     pub fn resident(arena_bytes: usize, threads: usize, isa: Isa) -> Self {
         Self {
             arena_bytes,
+            guest_bytes: 0,
             vram_slots: usize::MAX,
             ram_slots: 0,
             pin_experts: true,

@@ -50,8 +50,8 @@ pub fn upload_weights(
         }
     }
     upload(device, &pieces, threads, |piece, buffer, tiles| {
-        read(piece, buffer)?;
-        tile::pack(piece.tensor.ty, piece.tensor.columns(), buffer, tiles);
+        let rows = if piece.tensor.is_stored() { read(piece, buffer).map(|()| &buffer[..])? } else { piece.data() };
+        tile::pack(piece.tensor.ty, piece.tensor.columns(), rows, tiles);
         Ok(())
     })?;
     for tensor in program.vectors() {

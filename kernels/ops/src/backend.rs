@@ -2,7 +2,7 @@
 
 use crate::kv::KvFormat;
 use crate::sift::{Sieve, Sifted};
-use crate::{Buffer, Program, Result, StageId};
+use crate::{Buffer, Error, Program, Result, StageId};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -72,9 +72,15 @@ pub trait Feed: Sync {
     /// Writes some of the batch's rows of a buffer, each `stride` values after the one before.
     fn fill(&self, buffer: Buffer, rows: Range<usize>, stride: usize, out: &mut [f32]) -> Result<()>;
 
-    /// A row's own embedding, if it has one: as wide as the table of any [`Op::Embed`](crate::Op::Embed).
+    /// A row's own embedding, if it has one: as wide as the table of any replaceable [`Op::Embed`](crate::Op::Embed).
     fn embedding(&self, _row: usize) -> Option<&[f32]> {
         None
+    }
+
+    /// Whether the rows see each other: in attention over a window alone, each then sees all later rows too. Such a
+    /// batch is a prompt that fits a chunk, and its results do depend on where it ends.
+    fn is_mutual(&self) -> bool {
+        false
     }
 }
 
@@ -164,6 +170,9 @@ pub struct Roundings {
 /// Takes an operation's place in its stage, one of its [results](crate::Op::writes), and that buffer's rows.
 pub type Tap<'a> = &'a mut dyn FnMut(usize, Buffer, Vec<f32>);
 
+/// Uses the backend of a program that is [hosted](Backend::host).
+pub type Guest<'a> = &'a mut dyn FnMut(&mut dyn Backend) -> Result<()>;
+
 /// A loaded [`Program`](crate::Program) with the memory of its sequences.
 pub trait Backend: Send {
     /// Runs a stage's layers over a batch. It may return before they finish.
@@ -217,6 +226,12 @@ pub trait Backend: Send {
 
     /// Overwrites consecutive pages of a sequence, which grows to hold them.
     fn load_pages(&mut self, slot: usize, first: usize, pages: &[u8]) -> Result<()>;
+
+    /// Loads another program, which has no experts, for as long as `work` takes. A GPU lends it the VRAM of experts.
+    /// Where there are several devices, `place` says which. The last batch's results are lost.
+    fn host(&mut self, _place: usize, _program: &Program, _limits: &Limits, _work: Guest) -> Result<()> {
+        Err(Error::Refused("this backend hosts no other program".into()))
+    }
 
     /// What the expert tiers have done.
     fn counters(&mut self) -> ExpertCounters;

@@ -18,7 +18,19 @@ impl Batch<'_> {
         if self.feed.is_none() && stage.ops().any(|op| matches!(op, Op::Feed { .. })) {
             return Err(Error::Refused("this stage needs a batch with a feed".into()));
         }
+        if self.horizon().is_some() && (self.kind != BatchKind::Prompt || self.tokens.len() > limits.chunk) {
+            return Err(Error::Refused(format!(
+                "rows that see each other must be a prompt of at most {}",
+                limits.chunk
+            )));
+        }
         Ok(())
+    }
+
+    /// If the rows [see each other](crate::Feed::is_mutual), the last position.
+    pub fn horizon(&self) -> Option<usize> {
+        let last = self.segments.last().filter(|_| self.feed.is_some_and(|feed| feed.is_mutual()))?;
+        Some(last.position + last.rows - 1)
     }
 
     fn check_segments(&self, limits: &Limits) -> Result<()> {

@@ -93,7 +93,7 @@ impl Program {
         let all_alike = || self.are(op.operands().iter().map(|it| it.buffer), width(op.writes()[0]));
         match op {
             Op::Feed { .. } | Op::Pool(_) | Op::Select(_) => Ok(()),
-            Op::NormAdd { .. } | Op::Activate { .. } | Op::Convolve(_) => all_alike(),
+            Op::NormAdd { .. } | Op::Activate { .. } | Op::Clamp { .. } | Op::Convolve(_) => all_alike(),
             Op::LayerNorm { out, .. } => all_alike().and(self.is(*out, width(*out).min(LayerNorm::WIDEST))),
             Op::Embed { table, out, .. } => self.is(*out, width(*out).next_multiple_of(table.columns())),
             Op::Norm(op) => {
@@ -112,10 +112,6 @@ impl Program {
             Op::Project { input, parts } => parts.iter().try_for_each(|(matrix, out)| self.maps(matrix, *input, *out)),
             Op::ProjectAdd { input, matrix, stream, .. } => self.maps(matrix, *input, *stream),
             Op::ProjectGroups { input, matrix, groups, .. } => self.is(*input, groups * matrix.tensor.columns()),
-            Op::ProjectRuns { input, matrix, out } => {
-                self.is(*out, matrix.rows.len() * width(*input) / matrix.tensor.columns())
-            }
-            Op::AddBias { buffer, .. } => self.is(*buffer, width(*buffer).next_multiple_of(16)),
             Op::Attend(op) => {
                 let (cache, heads) = (self[op.cache], op.heads * self[op.cache].width);
                 let values = (cache.holds == Holds::KeysAndValues).then_some(op.v);
@@ -123,7 +119,7 @@ impl Program {
                 self.check_decoupled(op)?;
                 self.are(op.out.map(|_| op.q), heads * (1 + usize::from(op.gated))).and(self.are(op.out, heads))
             }
-            Op::AttendAll(op) => self.is(op.qkv, 3 * width(op.out)),
+            Op::AttendAll(op) => self.are(op.qkv.into_iter().chain([op.out]), 2 * op.heads * op.rope.frequencies.len()),
             Op::DeltaRule(op) => {
                 let (spec, beta, joined) = (self[op.state], op.beta(), op.order == HeadOrder::Joined);
                 let mingled = op.order != HeadOrder::Tiled && beta.is_some();

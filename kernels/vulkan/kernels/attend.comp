@@ -32,11 +32,19 @@ bool is_pooled(int step) { return POOL != 0 && step >= steps_in(own); }
 int first_entry(int step) {
     return KEYS * (is_pooled(step) ? pooled.x / KEYS + step - steps_in(own) : own.x / KEYS + step);
 }
-ivec2 seen_by_any(bool of_pool) {
-    return ivec2(seen(of_pool, position_of(0)).x, seen(of_pool, position_of(QUERIES - 1)).y);
+
+// In a prompt, a window with nothing pooled beside it reaches at least to the horizon.
+ivec2 sees(bool of_pool, int query) {
+    ivec2 range = seen(of_pool, position_of(query));
+#if WINDOW && !POOL && !DECODE
+    range.y = max(range.y, arg_horizon);
+#endif
+    return range;
 }
 
-ivec2 seen_keys(int step, int query) { return seen(is_pooled(step), position_of(query)) - first_entry(step); }
+ivec2 seen_by_any(bool of_pool) { return ivec2(sees(of_pool, 0).x, sees(of_pool, QUERIES - 1).y); }
+
+ivec2 seen_keys(int step, int query) { return sees(is_pooled(step), query) - first_entry(step); }
 Address query_at(int query) { return item_at(arg_queries, index_of(query), 2 * QUERY_WIDTH); }
 
 #if SELECTED

@@ -1,6 +1,6 @@
 // Flash attention in which every row sees all rows. A block takes QUERIES rows of one head.
 //
-// As flash.glsl; HEADS.
+// As flash.glsl; HEADS; RUN: 0, or the rows that see only each other.
 #define KeyEncoding KV_F16
 #define ValueEncoding KV_F16
 #include "kv.glsl"
@@ -16,7 +16,11 @@ shared float inverses[QUERIES];
 Address head_at(int row) { return item_at(arg_qkv, min(row, arg_rows - 1), 6 * WIDTH) + 2 * HEAD * BLOCK_Y; }
 
 Address query_at(int query) { return head_at(FIRST_ROW + query); }
-ivec2 seen_keys(int step, int query) { return ivec2(0, arg_rows - 1 - step * KEYS); }
+
+ivec2 seen_keys(int step, int query) {
+    const int first = RUN != 0 ? min(FIRST_ROW + query, arg_rows - 1) / MOST(RUN, 1) * RUN : 0;
+    return ivec2(first, (RUN != 0 ? min(first + RUN, arg_rows) : arg_rows) - 1) - step * KEYS;
+}
 
 Cells cells_of(int step, int key) {
     const Address at = head_at(step * KEYS + key);

@@ -1,6 +1,6 @@
 // The layer norm of a stream. A block takes a row, and a thread four of its columns in each round.
 //
-// WIDTH; SHIFTED: a bias is first added to the stream.
+// WIDTH.
 #include "lanes.glsl"
 #include "quantized.glsl"
 
@@ -13,11 +13,7 @@ void main() {
     EACH_ROUND {
         x[i] = vec4(0);
         if (column >= WIDTH) continue;
-        const Address at = value_at(arg_stream, BLOCK_X, WIDTH, column);
-        x[i] = f32x4(at);
-#if SHIFTED
-        f32x4(at) = x[i] += f32x4(arg_shift + 4 * column);
-#endif
+        x[i] = f32x4(value_at(arg_stream, BLOCK_X, WIDTH, column));
         sum += (x[i].x + x[i].y) + (x[i].z + x[i].w);
     }
     const float mean = divide(lanes_sum(sum, THREADS), WIDTH);

@@ -17,7 +17,6 @@ macro_rules! files {
 const FILES: &[(&str, &str)] = files![
     "activate.comp",
     "activation.glsl",
-    "add_bias.comp",
     "add_slices.comp",
     "attend.comp",
     "attend_all.comp",
@@ -27,6 +26,7 @@ const FILES: &[(&str, &str)] = files![
     "attention_store.comp",
     "block_max.glsl",
     "choose.comp",
+    "clamp.comp",
     "common.glsl",
     "convolution.comp",
     "delta.glsl",

@@ -90,7 +90,7 @@ fn embed(target: Target, ty: WeightType, width: usize, copies: usize) -> Outcome
         _ => sketch.weights.random(&[width, TOKENS], ty),
     };
     let out = sketch.program.stream(copies * width);
-    sketch.push(Op::Embed { table, scale: 12.3, out });
+    sketch.push(Op::Embed { table, scale: 12.3, replaceable: false, out });
     sketch.finish(&[out], None).check(target, &[BatchKind::Decode, BatchKind::Prompt].map(row_counts).concat(), SINGLE)
 }
 

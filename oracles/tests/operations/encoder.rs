@@ -17,23 +17,28 @@ pub fn add(suite: &mut Suite) {
     for width in [32, 288] {
         suite.add(format!("encoder::layer_norm::{width}"), move |target| layer_norm(target, width));
     }
-    suite.add("encoder::add_bias", add_bias);
-    suite.both("bias_and_layer_norm", in_a_decoder);
+    suite.add("encoder::clamp_and_activate", clamp_and_activate);
+    suite.both("layer_norm", in_a_decoder);
     for ty in [WeightType::F32, WeightType::F16, WeightType::BF16] {
         suite.add(format!("encoder::half_a_group::{ty}"), move |target| half_a_group(target, ty, &[48, 80, 336], 96));
     }
-    for ty in [WeightType::F16, WeightType::Q8_0] {
-        suite.add(format!("encoder::project_runs::{ty}"), move |target| project_runs(target, ty));
-    }
     for (heads, width) in [(4, 72), (1, 64), (2, 80), (4, 8)] {
-        suite.add(format!("encoder::attend_all::{width}"), move |target| attend_all(target, heads, width, &ROWS));
+        suite.add(format!("encoder::attend_all::{width}"), move |target| {
+            attend_all(target, heads, width, Form::Plain, &ROWS)
+        });
+    }
+    for form in [Form::Normed, Form::InRuns] {
+        suite.add(format!("encoder::attend_all::{form:?}"), move |target| attend_all(target, 4, 72, form, &ROWS));
+    }
+    for kv in [KvFormat::F16, KvFormat::Q8_0] {
+        suite.add(format!("attend::mutual::{kv}"), move |target| mutual(target, kv));
     }
     suite.both("positions::attend", attend_by_stream);
     suite.both("positions::pool_and_select", select_by_stream);
     suite.both("embed::from_the_feed", own_embeddings);
     suite.heavy().add("encoder::real::layer_norm", |target| layer_norm(target, 1152));
     suite.heavy().add("encoder::real::half_a_group", |target| half_a_group(target, WeightType::F16, &[4304], 1152));
-    suite.heavy().add("encoder::real::attend_all", |target| attend_all(target, 16, 72, &[1100]));
+    suite.heavy().add("encoder::real::attend_all", |target| attend_all(target, 16, 72, Form::Normed, &[1100]));
 }
 
 /// More than a block of queries, then fewer than a tile of keys, with what the first left behind them.
@@ -61,39 +66,33 @@ fn layer_norm(target: Target, width: usize) -> Outcome {
     let (stream, out) = (sketch.stream(width, 0.3), sketch.program.local(width));
     let weights = &sketch.weights;
     let norm = LayerNorm { weight: weights.gains(width), bias: weights.normal(&[width], 0.3), eps: 0.02 };
-    // These shifts have a mean, which the norm must take off.
-    let bias = weights.gains(width);
-    sketch.push(Op::AddBias { buffer: stream, bias, activation: None });
+    // The shift has a mean, which the norm must take off.
+    let affine = Affine { scale: None, bias: Some(weights.gains(width)) };
+    let matrix = Matrix { affine, ..weights.matrix([32, width], WeightType::F32) };
+    let input = sketch.operand(32);
+    sketch.push(Op::ProjectAdd { input, matrix, scale: 1.0, stream });
     sketch.push(Op::LayerNorm { input: stream, norm, out });
     check(target, &sketch.finish(&[stream, out], None), &ROWS, SINGLE)
 }
 
-/// Each alone and both together, between products that must see what they wrote.
+/// Between products, which must see what it wrote.
 fn in_a_decoder(target: Target, kind: BatchKind) -> Outcome {
     let mut sketch = Sketch::new();
-    let (stream, mut results) = (sketch.stream(288, 1.0), Vec::new());
-    for biased in [false, true] {
-        if biased {
-            sketch.push(Op::AddBias { buffer: stream, bias: sketch.weights.gains(288), activation: None });
-        }
-        let norm = LayerNorm { weight: sketch.weights.gains(288), bias: sketch.weights.normal(&[288], 0.3), eps: 0.02 };
-        let out = sketch.program.local(288);
-        sketch.push(Op::LayerNorm { input: stream, norm, out });
-        results.push(sketch.project(out, WeightType::Q8_0, 64, Lifetime::Stream));
-        sketch.push(Op::AddBias { buffer: out, bias: sketch.weights.gains(288), activation: Some(Activation::Gelu) });
-        results.push(sketch.project(out, WeightType::Q8_0, 64, Lifetime::Stream));
-    }
+    let (stream, [normed, clamped]) = (sketch.stream(288, 1.0), [288; 2].map(|width| sketch.program.local(width)));
+    let norm = LayerNorm { weight: sketch.weights.gains(288), bias: sketch.weights.normal(&[288], 0.3), eps: 0.02 };
+    sketch.push(Op::LayerNorm { input: stream, norm, out: normed });
+    sketch.push(Op::Clamp { input: normed, least: -0.5, most: 1.25, out: clamped });
+    let results = [normed, clamped].map(|input| sketch.project(input, WeightType::Q8_0, 64, Lifetime::Stream));
     sketch.finish(&results, None).check(target, &row_counts(kind), bounds::INT8)
 }
 
-fn add_bias(target: Target) -> Outcome {
+/// In a width that is no multiple of 32.
+fn clamp_and_activate(target: Target) -> Outcome {
     let mut sketch = Sketch::new();
-    let (wide, in_runs, stream) = (sketch.operand(528), sketch.operand(96), sketch.stream(48, 1.0));
-    let gelu = Some(Activation::Gelu);
-    for (buffer, width, activation) in [(wide, 528, gelu), (in_runs, 4 * 96, gelu), (stream, 4 * 48, None)] {
-        sketch.push(Op::AddBias { buffer, bias: sketch.weights.normal(&[width], 0.5), activation });
-    }
-    check(target, &sketch.finish(&[wide, in_runs, stream], None), &ROWS, SINGLE)
+    let (input, [clamped, out]) = (sketch.operand(528), [528; 2].map(|width| sketch.program.local(width)));
+    sketch.push(Op::Clamp { input, least: -0.3, most: 0.6, out: clamped });
+    sketch.push(Op::Activate { activation: Activation::Gelu, scale: 1.0, gate: input, up: Some(clamped), out });
+    check(target, &sketch.finish(&[clamped, out], None), &ROWS, SINGLE)
 }
 
 /// Products whose width is no multiple of 32.
@@ -102,21 +101,11 @@ fn half_a_group(target: Target, ty: WeightType, widths: &[usize], rows: usize) -
     let stream = sketch.stream(rows, 0.3);
     for &width in widths {
         let (input, deviation) = (sketch.operand(width), (width as f32).sqrt().recip());
-        let matrix = sketch.weights.typed(&[width, rows], ty, &mut |_, rng| deviation * rng.normal()).into();
+        let tensor = sketch.weights.typed(&[width, rows], ty, &mut |_, rng| deviation * rng.normal());
+        let matrix = Matrix { affine: Affine { scale: None, bias: Some(sketch.weights.gains(rows)) }, ..tensor.into() };
         sketch.push(Op::ProjectAdd { input, matrix, scale: 1.0, stream });
     }
     check(target, &sketch.finish(&[stream], None), &ROWS, SINGLE)
-}
-
-fn project_runs(target: Target, ty: WeightType) -> Outcome {
-    let mut sketch = Sketch::new();
-    let input = sketch.input(sketch.weights.lattice(96));
-    let outs = [sketch.program.local(96), sketch.program.stream(48)];
-    for out in outs {
-        let matrix = sketch.weights.matrix([4 * 96, 4 * sketch.program[out].width], ty);
-        sketch.push(Op::ProjectRuns { input, matrix, out });
-    }
-    check(target, &sketch.finish(&outs, None), &ROWS, SINGLE)
 }
 
 /// A stream of positions that have nothing to do with the cells.
@@ -125,14 +114,68 @@ fn positions(sketch: &mut Sketch, pairs: usize) -> Option<Positions> {
     Some(Positions { stream, columns: (0..pairs).map(|pair| 7 * pair % 19).collect() })
 }
 
-fn attend_all(target: Target, heads: usize, width: usize, rows: &[usize]) -> Outcome {
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Form {
+    Plain,
+    /// With norms, and two sections.
+    Normed,
+    /// In runs of four rows, with no positions.
+    InRuns,
+}
+
+fn attend_all(target: Target, heads: usize, width: usize, form: Form, rows: &[usize]) -> Outcome {
     let mut sketch = Sketch::new();
-    let rope = Rope { positions: positions(&mut sketch, width / 2), ..attend::Turn::halves(width / 2).rope() };
-    let (qkv, out) = (sketch.operand(3 * heads * width), sketch.program.local(heads * width));
-    let bias = (heads > 1).then(|| sketch.weights.normal(&[3 * heads * width], 0.3));
-    let scale = 1.5 / (width as f32).sqrt();
-    sketch.push(Op::AttendAll(Box::new(AttendAll { qkv, bias, heads, rope, scale, out })));
+    let mut rope = attend::Turn::halves(width / 2).rope();
+    match form {
+        Form::InRuns => rope.frequencies.fill(0.0),
+        _ => rope.positions = positions(&mut sketch, width / 2),
+    }
+    let (qkv, out) = ([(); 3].map(|()| sketch.operand(heads * width)), sketch.program.local(heads * width));
+    let norm = |part| Norm { weight: (part < 2).then(|| sketch.weights.gains(width)), eps: 0.02 };
+    let (norms, run) = ((form == Form::Normed).then(|| [0, 1, 2].map(norm)), (form == Form::InRuns).then_some(4));
+    let (sections, scale) = (1 + usize::from(form == Form::Normed), 1.5 / (width as f32).sqrt());
+    sketch.push(Op::AttendAll(Box::new(AttendAll { qkv, norms, heads, rope, sections, run, scale, out })));
     check(target, &sketch.finish(&[out], None), rows, if target.is_gpu() { HALF } else { SINGLE })
+}
+
+/// Says that the rows see each other.
+struct Mutual<'a>(Option<&'a dyn Feed>);
+
+impl Feed for Mutual<'_> {
+    fn fill(&self, buffer: Buffer, rows: Range<usize>, stride: usize, out: &mut [f32]) -> Result<()> {
+        self.0.expect("the model feeds its operands").fill(buffer, rows, stride, out)
+    }
+
+    fn is_mutual(&self) -> bool {
+        true
+    }
+}
+
+/// Text and images take turns. One image is longer than the window and than all that it has to spare.
+fn mutual(target: Target, kv: KvFormat) -> Outcome {
+    let mut sketch = Sketch::new();
+    let mut op = attend::PLAIN.op(&mut sketch, None);
+    sketch.program.caches[op.cache.index()].cells = Cells::Window(72);
+    (op.q_norm, op.k_norm, op.rope.frequencies) = (None, None, Vec::new());
+    let results: Vec<_> = op.out.into_iter().collect();
+    sketch.push(Op::Attend(Box::new(op)));
+    let (model, mut setup) = (sketch.finish(&results, None), Setup::with_context(kv, 704));
+    (setup.limits.chunk, setup.limits.span) = (320, 320);
+    let (mut backend, mut errors) = (target.open(&model.program, &setup)?, Errors::new(HALF));
+    let (mut interpreter, mut position) = (Interpreter::following(&model.program, kv, &*backend), 0);
+    for (turn, rows) in [3, 20, 250, 301, 70, 1, 9].into_iter().enumerate() {
+        let pass = Pass::prompt(0, position, rows);
+        let ran = model.feeding(&pass, |batch| {
+            let feed = Mutual(batch.feed);
+            let batch = if turn % 2 == 1 { Batch { feed: Some(&feed), ..*batch } } else { *batch };
+            interpreter.run(model.stage, &batch);
+            backend.run(model.stage, &batch)
+        });
+        at(&pass, ran)?;
+        at(&pass, model.compare(&mut *backend, &interpreter, &mut errors))?;
+        position += rows;
+    }
+    bounds::judge(&errors)
 }
 
 /// Ends a model, and makes its ropes turn by a stream.
@@ -186,8 +229,9 @@ impl Feed for Embeddings {
 fn own_embeddings(target: Target, kind: BatchKind) -> Outcome {
     let mut sketch = Sketch::new();
     let out = sketch.program.stream(2 * 96);
-    sketch.push(Op::Embed { table: sketch.weights.inputs(96), scale: 0.5, out });
-    let (model, setup) = (sketch.finish(&[out], None), Setup::default());
+    sketch.push(Op::Embed { table: sketch.weights.inputs(96), scale: 0.5, replaceable: true, out });
+    let kept = sketch.embed(sketch.weights.inputs(32), 0.5, Lifetime::Stream);
+    let (model, setup) = (sketch.finish(&[out, kept], None), Setup::default());
     let (mut backend, mut errors) = (target.open(&model.program, &setup)?, Errors::new(EXACT));
     let mut interpreter = Interpreter::following(&model.program, setup.limits.kv, &*backend);
     let feed = Embeddings((0..141).map(|row| (0..96).map(|column| (100 * row + column) as f32).collect()).collect());

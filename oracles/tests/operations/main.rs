@@ -11,6 +11,7 @@ mod dense;
 mod desktop;
 mod encoder;
 mod experts;
+mod guest;
 mod head;
 mod invariance;
 mod model;
@@ -99,6 +100,7 @@ fn main() -> ExitCode {
         desktop::add,
         experts::add,
         delta_rule::add,
+        guest::add,
         head::add,
         dense::add,
         encoder::add,

@@ -44,7 +44,7 @@ impl Net {
             |index: usize, rng: &mut strata_gguf::Rng| if index / WIDTH < TOKENS { rng.normal() } else { f32::NAN };
         let (table, stream) =
             (sketch.weights.values(&[WIDTH, TOKENS + 1], value), sketch.program.stream(streams * WIDTH));
-        sketch.push(Op::Embed { table, scale: 1.0, out: stream });
+        sketch.push(Op::Embed { table, scale: 1.0, replaceable: false, out: stream });
         Self { sketch, options, ty: options.types[0], stream }
     }
 

@@ -39,7 +39,7 @@ impl Sketch {
     /// A new buffer that holds each token's row of a table.
     pub fn embed(&mut self, table: Tensor, scale: f32, lifetime: Lifetime) -> Buffer {
         let out = self.buffer(table.columns(), lifetime);
-        self.push(Op::Embed { table, scale, out });
+        self.push(Op::Embed { table, scale, replaceable: false, out });
         out
     }
 

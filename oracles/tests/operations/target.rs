@@ -39,6 +39,7 @@ pub struct Setup {
     pub step_form: Option<StepForm>,
     pub kv_vram_pages: Option<usize>,
     pub kv_whole: bool,
+    pub guest_bytes: usize,
 }
 
 impl Setup {
@@ -61,6 +62,7 @@ impl Setup {
             step_form: None,
             kv_vram_pages: None,
             kv_whole: false,
+            guest_bytes: 0,
         }
     }
 
@@ -80,6 +82,7 @@ impl Setup {
             ram_slots: self.ram_slots.unwrap_or(table.total()),
             kv_vram_pages: self.kv_vram_pages.unwrap_or(limits.kv_pages),
             kv_whole: self.kv_whole,
+            guest_bytes: self.guest_bytes,
             cpu_share: Some(self.cpu_share),
             prompt_share: Some(self.cpu_share),
             step_form: self.step_form,
@@ -160,7 +163,7 @@ impl Target {
         match self {
             Self::TestDevice => {
                 is_hybrid
-                    || ["refusals", "head::sift", "experts::after_a_norm"].contains(&test)
+                    || ["refusals", "guest", "head::sift", "experts::after_a_norm"].contains(&test)
                     || test.starts_with("desktop")
             }
             // They are AVX2 and NEON but for the products.

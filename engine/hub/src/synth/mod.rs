@@ -63,7 +63,7 @@ impl Synth {
     fn model(&self, preset: &'static Preset) -> Blueprint<'static> {
         let mut metadata = preset.metadata();
         set_file_type(&mut metadata, self.quant.unwrap_or(preset.mix.main_type()));
-        tokenizer::describe(preset.vocabulary(), &preset.pre_tokenizer, &mut metadata);
+        tokenizer::describe(preset.vocabulary(), &preset.pre_tokenizer, &preset.markers, &mut metadata);
         let tensors = preset.parts().into_iter().map(|part| {
             let ty = self.weight_type(preset, &part);
             let rng = stream(self.name, &part.name);

@@ -39,6 +39,9 @@ pub(super) struct Preset {
     /// Without the architecture's prefix.
     keys: Table,
     pub(super) pre_tokenizer: String,
+    /// Tokens that it has besides the usual ones.
+    #[serde(default)]
+    pub(super) markers: Vec<String>,
     /// Whether it is for speed and memory, and not for oracles. Its head is then never tied, since a tied head cannot
     /// tell a token's successor from its predecessor.
     #[serde(default)]

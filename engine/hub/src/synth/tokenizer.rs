@@ -24,13 +24,13 @@ pub(super) fn is_plain_text(token: usize, vocabulary: usize) -> bool {
     token < PRINTABLE_ASCII || (256..vocabulary - MARKERS.len()).contains(&token)
 }
 
-pub(super) fn describe(vocabulary: usize, pre: &str, metadata: &mut Metadata) {
+pub(super) fn describe(vocabulary: usize, pre: &str, own: &[String], metadata: &mut Metadata) {
     // GPT-2's alphabet: printable bytes stand for themselves, and the other 68 take the code points from 256 up.
     let alphabet = ('!'..='~').chain('¡'..='¬').chain('®'..='ÿ').chain(('\u{100}'..).take(68));
     let mut tokens: Vec<String> = alphabet.map(String::from).collect();
     let mut merges = Vec::new();
     let mut stems: std::collections::VecDeque<_> = ['Ġ'].into_iter().chain('a'..='z').map(String::from).collect();
-    let words_end = vocabulary - MARKERS.len();
+    let words_end = vocabulary - own.len() - MARKERS.len();
     while let Some(stem) = stems.pop_front() {
         for letter in ('a'..='z').take(words_end - tokens.len()) {
             merges.push(format!("{stem} {letter}"));
@@ -38,8 +38,9 @@ pub(super) fn describe(vocabulary: usize, pre: &str, metadata: &mut Metadata) {
             stems.push_back(format!("{stem}{letter}"));
         }
     }
-    let types: Vec<_> = std::iter::repeat_n(NORMAL, words_end).chain(MARKERS.map(|(_, ty)| ty)).collect();
-    tokens.extend(MARKERS.map(|(text, _)| text.into()));
+    let markers = own.iter().map(|text| (&**text, USER_DEFINED)).chain(MARKERS);
+    let types: Vec<_> = std::iter::repeat_n(NORMAL, words_end).chain(markers.clone().map(|(_, ty)| ty)).collect();
+    tokens.extend(markers.map(|(text, _)| text.into()));
     metadata
         .set("tokenizer.ggml.model", "gpt2")
         .set("tokenizer.ggml.pre", pre)

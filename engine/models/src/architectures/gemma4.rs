@@ -66,7 +66,7 @@ fn add_normed(b: &mut Builder, block: Block, norm: &str, [input, stream]: [Buffe
 fn embeddings(b: &mut Builder, source: &Source, stream: Buffer, [blocks, width]: [usize; 2]) -> Result<Buffer> {
     let all = b.stream("embeddings", blocks * width);
     let table = source.weights("per_layer_token_embd.weight", &[blocks * width, b.embedding.rows()])?;
-    b.push(Op::Embed { table, scale: (width as f32).sqrt(), out: all });
+    b.push(Op::Embed { table, scale: (width as f32).sqrt(), replaceable: false, out: all });
     let usual = b.columns(stream, 1, 0..b.width);
     let [input] = b.project(usual, [source.matrix("per_layer_model_proj.weight", b.width, blocks * width)?]);
     // The projection is divided by the root of the model's width, which only the epsilon notices.

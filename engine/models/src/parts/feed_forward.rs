@@ -140,7 +140,7 @@ pub(crate) fn hashed_router(b: &mut Builder, block: Block, input: Buffer, scorin
     let router = router(b, block, input, scoring)?;
     let table = block.source.ids(&block.weight("ffn_gate_tid2eid"), &[router.used, b.embedding.rows()])?;
     let out = b.stream("chosen", router.used);
-    b.push(Op::Embed { table, scale: 1.0, out });
+    b.push(Op::Embed { table, scale: 1.0, replaceable: false, out });
     Ok(Router { chosen: Some(out), ..router })
 }
 

@@ -129,7 +129,7 @@ impl Mtp<'_> {
         let (of_token, joined) = (b.norm(block, "nextn.enorm", width)?, b.local(2 * parts * width));
         let half = |norm, column| Op::Norm(Normalize { input: stream, norm, out: joined, parts, column, width });
         b.push(half(of_state, width));
-        b.push(Op::Embed { table, scale: 1.0, out: stream });
+        b.push(Op::Embed { table, scale: 1.0, replaceable: true, out: stream });
         b.push(half(of_token, 0));
         b.push(match parts {
             1 => Op::Project { input: joined, parts: vec![(matrix, stream)] },

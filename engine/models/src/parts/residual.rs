@@ -63,7 +63,7 @@ impl Residual {
     /// Every stream starts as the token's embedding, times `scale`.
     pub(crate) fn embed(b: &mut Builder, scheme: Scheme, scale: f32) -> Self {
         let stream = b.stream("residual", scheme.streams() * b.width);
-        b.push(Op::Embed { table: b.embedding.clone(), scale, out: stream });
+        b.push(Op::Embed { table: b.embedding.clone(), scale, replaceable: true, out: stream });
         Self { stream, scheme, unread: false }
     }
 

@@ -1,7 +1,7 @@
 //! Parked files that are sound by their checksums, which no edit of their bytes gives.
 
 use super::*;
-use strata_ops::kv::{Decays, KvFormat, PageLayout};
+use strata_ops::kv::{KvFormat, PageLayout};
 use strata_ops::{CacheSpec, Decays, Limits, Program, Progress, Segment, StateSpec};
 
 #[test]

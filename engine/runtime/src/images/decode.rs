@@ -48,10 +48,10 @@ fn jpeg_ends(mut file: &[u8]) -> bool {
 impl<'a> Header<'a> {
     pub(super) fn read(file: &'a [u8]) -> Result<Self> {
         if file.len() > MAX_PICTURE_BYTES {
-            refuse!("a image has {} bytes, and at most {MAX_PICTURE_BYTES} are taken; make it smaller", file.len());
+            refuse!("an image has {} bytes, and at most {MAX_PICTURE_BYTES} are taken; make it smaller", file.len());
         }
         let Ok(format @ (ImageFormat::Png | ImageFormat::Jpeg)) = image::guess_format(file) else {
-            refuse!("a image is neither PNG nor JPEG; convert it to one of those");
+            refuse!("an image is neither PNG nor JPEG; convert it to one of those");
         };
         if format == ImageFormat::Jpeg && !jpeg_ends(file) {
             refuse!("an image cannot be decoded: its JPEG file is cut short");
@@ -62,7 +62,7 @@ impl<'a> Header<'a> {
         let mut decoder = Box::new(reader.into_decoder().map_err(damaged)?);
         let [width, height] = <[u32; 2]>::from(decoder.dimensions()).map(|side| side as usize);
         if !(1..=MAX_PICTURE_PIXELS).contains(&(width * height)) {
-            refuse!("a image has {width} x {height} pixels, and 1 to {MAX_PICTURE_PIXELS} are taken; scale it");
+            refuse!("an image has {width} x {height} pixels, and 1 to {MAX_PICTURE_PIXELS} are taken; scale it");
         }
         if width.max(height) > MAX_ASPECT * width.min(height) {
             refuse!("an image has {width} x {height} pixels, and a side may be at most {MAX_ASPECT} times the other");

@@ -1,99 +1,74 @@
-//! Running the encoder, on a backend of its own.
+//! Running the encoder. It is loaded for each turn that has an image, and holds no memory between them.
 
 use super::Placed;
 use super::decode::Header;
 use super::resize::resize;
+use super::rows::Rows;
 use crate::Result;
-use std::ops::Range;
+use crate::plan::EncoderLayout;
 use std::sync::Arc;
-use strata_models::vision::{MERGE, Vision};
-use strata_ops::{Backend, Batch, BatchKind, Buffer, Feed, OpTime, Segment};
+use strata_models::vision::Vision;
+use strata_ops::{Backend, Batch, BatchKind, Limits, OpTime, Segment};
 
 pub(crate) struct Encoder {
-    backend: Box<dyn Backend>,
     pub(super) vision: Arc<Vision>,
-    table: Vec<f32>,
+    /// The stage that hosts it, and the limits of each pass.
+    place: usize,
+    limits: Vec<Limits>,
+    /// While there is a profile, the times so far.
+    times: Option<Vec<OpTime>>,
 }
 
 impl Encoder {
-    pub(crate) fn new(vision: Arc<Vision>, backend: Box<dyn Backend>) -> Self {
-        Self { backend, table: vision.table.to_f32(), vision }
+    pub(crate) fn new(vision: Arc<Vision>, layout: &EncoderLayout) -> Self {
+        Self { vision, place: layout.stage, limits: layout.limits.clone(), times: None }
     }
 
     /// As [`Backend::profile`], with all its kernels as one.
-    pub(crate) fn profile(&mut self, on: bool) -> Result<Option<OpTime>> {
-        Ok(self.backend.profile(on)?.into_iter().reduce(|mut sum, time| {
+    pub(crate) fn profile(&mut self, on: bool) -> Option<OpTime> {
+        std::mem::replace(&mut self.times, on.then(Vec::new))?.into_iter().reduce(|mut sum, time| {
             sum.add(&time);
             OpTime { name: "image encoder", ..sum }
-        }))
+        })
     }
 
-    /// The embedding of each of an image's tokens, in reading order.
-    pub(super) fn encode(&mut self, image: &Placed) -> Result<Vec<f32>> {
-        let (vision, header) = (&*self.vision, Header::read(&image.file)?);
-        let (size, grid) = (header.size, image.grid.map(|tokens| tokens * MERGE));
-        let pixels = resize(&header.decode()?, size, grid.map(|patches| patches * vision.patch));
-        let (patches, rows) = (Patches { vision, table: &self.table, pixels, grid }, grid[0] * grid[1]);
-        let segments = &[Segment { slot: 0, position: 0, rows, tentative: 0 }];
-        let batch = Batch { kind: BatchKind::Prompt, segments, tokens: &vec![0; rows], feed: Some(&patches) };
-        self.backend.run(vision.stage, &batch)?;
-        Ok(self.backend.read(vision.out)?)
-    }
-}
-
-/// A scaled image, as the encoder's rows.
-struct Patches<'a> {
-    vision: &'a Vision,
-    table: &'a [f32],
-    pixels: Vec<u8>,
-    /// Columns and rows of patches.
-    grid: [usize; 2],
-}
-
-impl Patches<'_> {
-    /// The column and the row of a patch.
-    fn place(&self, index: usize) -> [usize; 2] {
-        let (token, within, columns) = (index / (MERGE * MERGE), index % (MERGE * MERGE), self.grid[0] / MERGE);
-        [token % columns * MERGE + within % MERGE, token / columns * MERGE + within / MERGE]
-    }
-
-    /// A patch's pixels: all its red ones, then the green and the blue.
-    fn cut(&self, [column, row]: [usize; 2], out: &mut [f32]) {
-        let Vision { patch, colours, .. } = *self.vision;
-        for (line, out) in out.chunks_mut(patch).take(3 * patch).enumerate() {
-            let (colour, first) = (line / patch, ((row * patch + line % patch) * self.grid[0] + column) * patch);
-            let (mean, deviation) = colours[colour];
-            for (out, pixel) in out.iter_mut().zip(self.pixels[3 * first..].as_chunks::<3>().0) {
-                *out = (f32::from(pixel[colour]) / 255.0 - mean) / deviation;
+    /// For each tile, the pixels of its image at its scale. An image is decoded once.
+    fn scale(&self, tiles: &[&mut Placed]) -> Result<Vec<Arc<[u8]>>> {
+        let (mut scaled, token) = (Vec::new(), self.vision.merge() * self.vision.patch);
+        for of_image in tiles.chunk_by(|one, next| Arc::ptr_eq(&one.file, &next.file)) {
+            let header = Header::read(&of_image[0].file)?;
+            let (size, pixels) = (header.size, header.decode()?);
+            for alike in of_image.chunk_by(|one, next| one.tile.scaled == next.tile.scaled) {
+                let pixels = resize(&pixels, size, alike[0].tile.scaled.map(|tokens| tokens * token));
+                scaled.extend(std::iter::repeat_n(Arc::from(pixels), alike.len()));
             }
         }
+        Ok(scaled)
     }
 
-    /// The learned rows around a patch, blended. The corners of the table lie on those of the image.
-    fn blend(&self, place: [usize; 2], out: &mut [f32]) {
-        let (width, side) = (self.vision.table.columns(), self.vision.table.rows().isqrt());
-        let [(left, right, across), (top, bottom, down)] = [0, 1].map(|axis| {
-            let (scaled, steps) = (place[axis] * (side - 1), self.grid[axis] - 1);
-            (scaled / steps, scaled.div_ceil(steps), (scaled % steps) as f32 / steps as f32)
-        });
-        let [a, b, c, d] = [(left, top), (right, top), (left, bottom), (right, bottom)]
-            .map(|(column, row)| &self.table[(row * side + column) * width..][..width]);
-        for (at, out) in out[..width].iter_mut().enumerate() {
-            let (upper, lower) = (a[at] + across * (b[at] - a[at]), c[at] + across * (d[at] - c[at]));
-            *out = upper + down * (lower - upper);
+    /// Gives tiles the embedding of each of their tokens, in reading order.
+    pub(super) fn encode(&mut self, tiles: Vec<&mut Placed>, host: &mut dyn Backend) -> Result<()> {
+        if tiles.is_empty() {
+            return Ok(());
         }
-    }
-}
-
-impl Feed for Patches<'_> {
-    fn fill(&self, buffer: Buffer, rows: Range<usize>, stride: usize, out: &mut [f32]) -> strata_ops::Result<()> {
-        for (place, out) in rows.map(|index| self.place(index)).zip(out.chunks_mut(stride)) {
-            match buffer {
-                _ if buffer == self.vision.pixels => self.cut(place, out),
-                _ if buffer == self.vision.places => out[..2].copy_from_slice(&[place[1] as f32, place[0] as f32]),
-                _ => self.blend(place, out),
-            }
+        let (vision, pixels, mut results) = (&*self.vision, self.scale(&tiles)?, vec![Vec::new(); tiles.len()]);
+        for (pass, limits) in vision.passes.iter().zip(&self.limits) {
+            host.host(self.place, &pass.program, limits, &mut |backend| {
+                backend.profile(self.times.is_some())?;
+                for ((placed, pixels), result) in tiles.iter().zip(&pixels).zip(&mut results) {
+                    let (tile, rows) = (placed.tile, placed.tile.tokens() * pass.rows);
+                    let feed = Rows { vision, pass, tile, pixels, before: result };
+                    let segments = &[Segment { slot: 0, position: 0, rows, tentative: 0 }];
+                    let batch = Batch { kind: BatchKind::Prompt, segments, tokens: &vec![0; rows], feed: Some(&feed) };
+                    backend.run(pass.stage, &batch)?;
+                    *result = backend.read(pass.out)?;
+                }
+                let times = backend.profile(false)?;
+                self.times.iter_mut().for_each(|all| all.extend(times.clone()));
+                Ok(())
+            })?;
         }
+        tiles.into_iter().zip(results).for_each(|(tile, embeddings)| tile.embeddings = embeddings);
         Ok(())
     }
 }

@@ -6,10 +6,10 @@ use std::ops::RangeInclusive;
 const BITS: u32 = 22;
 
 /// The columns and rows of tokens, each `side` pixels square, that keep an image's shape and are as many as allowed.
-pub(super) fn grid(size: [usize; 2], side: usize, tokens: &RangeInclusive<usize>) -> [usize; 2] {
+pub(super) fn grid(size: [usize; 2], side: usize, tokens: &RangeInclusive<usize>, round: fn(f32) -> f32) -> [usize; 2] {
     let (size, area, side) = (size.map(|pixels| pixels as f32), (side * side) as f32, side as f32);
     let (least, most, pixels) = (*tokens.start(), *tokens.end(), size[0] * size[1]);
-    let nearest = size.map(|pixels| (pixels / side).round_ties_even().max(1.0));
+    let nearest = size.map(|pixels| round(pixels / side).max(1.0));
     let [columns, rows] = match (nearest[0] * nearest[1]) as usize {
         count if count > most => size.map(|n| (n / (pixels / (most as f32 * area)).sqrt() / side).floor().max(1.0)),
         count if count < least => size.map(|n| (n * (least as f32 * area / pixels).sqrt() / side).ceil()),
@@ -73,6 +73,7 @@ mod tests {
 
     #[test]
     fn a_grid_keeps_the_shape_within_the_limits() {
+        let grid = |size, side, tokens: &_| grid(size, side, tokens, f32::round_ties_even);
         assert_eq!(grid([640, 480], 32, &(8..=4096)), [20, 15]);
         assert_eq!(grid([80, 112], 32, &(8..=4096)), [2, 4], "halves round to even");
         assert_eq!(grid([4032, 3024], 32, &(8..=4096)), [73, 55]);

@@ -12,7 +12,9 @@ pub(crate) use self::stage::{Stage, blame};
 use std::ops::Range;
 use std::sync::Arc;
 use strata_ops::sift::{Sieve, Sifted};
-use strata_ops::{Backend, Batch, Buffer, Choice, ExpertCounters, OpTime, Result, Roundings, StageId, Tap};
+use strata_ops::{
+    Backend, Batch, Buffer, Choice, ExpertCounters, Guest, Limits, OpTime, Program, Result, Roundings, StageId, Tap,
+};
 
 pub(crate) struct Pipeline {
     ahead: Ahead,
@@ -118,6 +120,11 @@ impl Backend for Pipeline {
 
     fn load_pages(&mut self, slot: usize, first: usize, pages: &[u8]) -> Result<()> {
         saved::load_pages(self.stages(), slot, first, pages)
+    }
+
+    fn host(&mut self, place: usize, program: &Program, limits: &Limits, work: Guest) -> Result<()> {
+        let stage = self.stages().nth(place).unwrap_or(&self.last);
+        stage.with(|backend| backend.host(0, program, limits, work))
     }
 
     fn counters(&mut self) -> ExpertCounters {

@@ -28,6 +28,10 @@ impl Feed for Relay<'_> {
     fn embedding(&self, row: usize) -> Option<&[f32]> {
         self.batch.feed?.embedding(row)
     }
+
+    fn is_mutual(&self) -> bool {
+        self.batch.horizon().is_some()
+    }
 }
 
 pub(super) fn fed<'a>(batch: &Batch<'a>) -> Result<&'a dyn Feed> {

@@ -1,7 +1,8 @@
 //! The stages of a plan: each one's device, its VRAM and its blocks.
 
+use super::encoder::EncoderNeeds;
 use super::planner::Planner;
-use super::{MIB, MemoryPart, mib, weight_bytes_per_token};
+use super::{MIB, mib, weight_bytes_per_token};
 use crate::error::refuse;
 use crate::{Device, ExpertCache, PerStage, Percent, Result};
 use std::collections::HashMap;
@@ -36,7 +37,7 @@ pub(super) struct Seat {
     pub(super) gpu: Option<Gpu>,
     pub(super) vram: usize,
     /// What the encoder of images takes here.
-    pub(super) encoder: MemoryPart,
+    pub(super) encoder: EncoderNeeds,
 }
 
 /// A stage.
@@ -238,7 +239,7 @@ impl Planner<'_> {
 
 impl Seat {
     fn of_cpu(device: Device) -> Self {
-        Self { device, gpu: None, vram: 0, encoder: MemoryPart::new("image encoder, with its workspace", 0, 0) }
+        Self { device, gpu: None, vram: 0, encoder: EncoderNeeds::default() }
     }
 }
 

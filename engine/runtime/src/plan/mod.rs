@@ -14,6 +14,7 @@ mod tests;
 mod vram;
 
 pub(crate) use self::drafts::Drafting;
+pub(crate) use self::encoder::EncoderLayout;
 pub use self::machine::Machine;
 pub(crate) use self::planner::{Layout, StageLayout, Target, weight_bytes_per_token};
 use crate::files::Files;

@@ -50,7 +50,7 @@ pub(crate) struct StageLayout {
 /// The backend, and what only it is told.
 pub(crate) enum Target {
     Cpu,
-    Gpu { arena_bytes: usize, most_slots: usize, kv_vram_pages: usize },
+    Gpu { arena_bytes: usize, guest_bytes: usize, most_slots: usize, kv_vram_pages: usize },
 }
 
 /// The inputs of a plan, and what has been said about it so far.
@@ -144,10 +144,9 @@ impl<'a> Planner<'a> {
     /// The plan with a stage on each of these devices.
     pub(super) fn lay_out(mut self, devices: &[Device]) -> Result<Layout> {
         let (model, device, mut seats) = (self.model, Device::staged(devices)?, self.seats(devices)?);
-        let encoder = model.vision.as_ref().map(|it| EncoderLayout::new(it, &seats, self.threads, self.sequences));
-        if let Some(encoder) = &encoder {
-            let row = &mut seats[encoder.stage].encoder;
-            (row.vram_bytes, row.ram_bytes) = (encoder.vram_bytes, encoder.ram_bytes);
+        let encoder = model.vision.as_ref().map(|it| EncoderLayout::new(it, &mut seats, self.threads, self.sequences));
+        if let Some(bytes) = seats.iter().map(|seat| seat.encoder.borrowed).find(|&bytes| bytes > 0) {
+            self.notes.push(format!("the image encoder takes {:.0} MiB of VRAM, and only while it runs", mib(bytes)));
         }
         let integrated = seats.iter().filter(|seat| seat.gpu.as_ref().is_some_and(|gpu| gpu.integrated));
         let (parts, budget) = (self.cut(&seats)?, self.ram_budget(integrated.map(|seat| seat.vram).sum())?);
@@ -290,9 +289,11 @@ impl<'a> Planner<'a> {
         PageLayout::new(&self.program, kv).bytes
     }
 
-    /// No batch is longer than the context, so `chunk` is cut to it.
+    /// No batch is longer than the context, so `chunk` is cut to it. Rows that see each other must fit one.
     pub(super) fn limits(&self, context: usize, kv: KvFormat, chunk: usize) -> Limits {
-        let chunk = chunk.min(context.next_multiple_of(PAGE_CELLS));
+        let mutual = self.model.vision.as_ref().filter(|vision| vision.is_mutual());
+        let least = mutual.map_or(0, |vision| vision.tile_tokens.next_multiple_of(PAGE_CELLS));
+        let chunk = chunk.max(least).min(context.next_multiple_of(PAGE_CELLS));
         Limits {
             sequences: self.sequences,
             context,

@@ -141,7 +141,7 @@ impl Planner<'_> {
             MemoryPart::new(self.state_name(), 0, footprint.state),
             MemoryPart::new("scratch", 0, footprint.scratch + strata_experts::overhead_bytes(&part.experts, &store)),
             MemoryPart::new("KV cache", 0, limits.kv_pages * PageLayout::new(program, limits.kv).bytes),
-            part.seat.encoder.clone(),
+            MemoryPart::new("image encoder, with its workspace", 0, part.seat.encoder.ram),
         ]
     }
 

@@ -35,22 +35,28 @@ struct Card<'a> {
 impl Card<'_> {
     fn fixed(&self) -> usize {
         let Footprint { context, weights, state, scratch, graphs, .. } = self.footprint;
-        context + weights + state + scratch + graphs + self.part.seat.encoder.vram_bytes
+        context + weights + state + scratch + graphs + self.part.seat.encoder.vram
     }
 
     fn ram(&self) -> usize {
-        self.footprint.host + self.kv_ram + self.part.seat.encoder.ram_bytes
+        self.footprint.host + self.kv_ram + self.part.seat.encoder.ram
     }
 
     fn holds_all(&self) -> bool {
         let experts = &self.part.experts;
-        let all = self.fixed() + self.kv_vram + self.footprint.workspace + experts.bytes_of(experts.total());
+        let borrowed = self.footprint.workspace.max(self.part.seat.encoder.borrowed);
+        let all = self.fixed() + self.kv_vram + borrowed + experts.bytes_of(experts.total());
         self.part.most_slots() == experts.total() && all <= self.part.seat.vram
     }
 
     /// What a prompt borrows.
-    fn borrowed(&self) -> usize {
+    fn of_prompt(&self) -> usize {
         self.footprint.workspace + if self.holds_all() { 0 } else { self.footprint.staging }
+    }
+
+    /// The encoder borrows the same room, at other times.
+    fn borrowed(&self) -> usize {
+        self.of_prompt().max(self.part.seat.encoder.borrowed)
     }
 
     fn needs(&self) -> usize {
@@ -245,17 +251,20 @@ impl Planner<'_> {
         let vram_slots = card.slots_beside(card.fixed() + card.kv_vram);
         let workspace = arena_bytes - card.kv_vram - part.experts.bytes_of(vram_slots);
         let Footprint { context, weights, state, scratch, graphs, host, .. } = card.footprint;
+        let (encoder, its_own) = (part.seat.encoder, workspace.saturating_sub(card.of_prompt()));
+        let its_own = its_own.min(card.borrowed() - card.of_prompt());
         let memory = vec![
             MemoryPart::new("driver's context, host buffers", context, host),
             MemoryPart::new(self.weights_name(), weights, 0),
             MemoryPart::new(self.state_name(), state, 0),
             MemoryPart::new("scratch", scratch, 0),
             MemoryPart::new("graphs", graphs, 0),
-            part.seat.encoder.clone(),
+            MemoryPart::new("image encoder, beyond what it borrows", encoder.vram + its_own, encoder.ram),
             MemoryPart::new("KV cache", card.kv_vram, card.kv_ram),
-            MemoryPart::new("prompt workspace, beyond what it borrows", workspace, 0),
+            MemoryPart::new("prompt workspace, beyond what it borrows", workspace - its_own, 0),
         ];
-        let target = Target::Gpu { arena_bytes, most_slots, kv_vram_pages: card.kv_vram_pages };
+        let target =
+            Target::Gpu { arena_bytes, guest_bytes: encoder.borrowed, most_slots, kv_vram_pages: card.kv_vram_pages };
         Placed { target, memory, vram_slots, least_slots: card.least_slots(), ram_slots: 0 }
     }
 

@@ -91,6 +91,9 @@ impl Scheduler {
             let (length, span) = (request.tokens.len(), self.layout.limits.span);
             checkpoints =
                 checkpoint_positions(&start, length, &request.boundaries, span, self.layout.checkpoint_spacing);
+            checkpoints.iter_mut().for_each(|at| *at = task.images.mutual(*at).map_or(*at, |cells| cells.start));
+            checkpoints.retain(|&at| at >= start.position);
+            checkpoints.dedup();
         }
         task.summary.cached_tokens = start.position;
         let mut stats = self.shared.stats();

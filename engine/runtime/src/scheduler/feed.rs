@@ -53,6 +53,11 @@ impl Feed for Inputs<'_> {
         let (images, cell) = self.locate(row);
         images.embedding(cell)
     }
+
+    fn is_mutual(&self) -> bool {
+        let (images, cell) = self.locate(0);
+        images.mutual(cell).is_some()
+    }
 }
 
 impl Scheduler {

@@ -115,7 +115,7 @@ pub(crate) struct Scheduler {
 
 impl Scheduler {
     pub(crate) fn new(
-        (backend, encoder): (Box<dyn Backend>, Option<Encoder>),
+        backend: Box<dyn Backend>,
         model: Model,
         ngram_table: Option<NgramTable>,
         layout: Layout,
@@ -138,7 +138,7 @@ impl Scheduler {
             stall_limit: StallLimit::default(),
             decodes_until: Instant::now(),
             backend,
-            encoder,
+            encoder: model.vision.clone().zip(layout.encoder.as_ref()).map(|(vision, at)| Encoder::new(vision, at)),
             model,
             ngram_table,
             layout,
@@ -181,7 +181,7 @@ impl Scheduler {
     pub(crate) fn profile(&mut self, on: bool) -> Result<Vec<OpTime>> {
         let mut times = self.backend.profile(on)?;
         if let Some(encoder) = &mut self.encoder {
-            times.extend(encoder.profile(on)?);
+            times.extend(encoder.profile(on));
         }
         Ok(times.into_iter().map(OpTime::new).collect())
     }

@@ -55,15 +55,15 @@ impl Scheduler {
         let (task, rows, started) = (&mut active.task, self.batch_rows(active.held), Instant::now());
         // A row that is scored costs a pass through the head, and a request can be cancelled only between batches.
         let rows = if task.request.prompt_logprobs.is_some() { rows.min(self.layout.limits.chunk) } else { rows };
-        let rows = self.encoder.as_ref().map_or(rows, |encoder| rows.min(task.images.reach(active.held, encoder)));
         let length = task.summary.prompt_tokens;
-        let range = active.held..active.checkpoints.front().copied().unwrap_or(length).min(active.held + rows);
+        let mut range = active.held..active.checkpoints.front().copied().unwrap_or(length).min(active.held + rows);
         if let Some(encoder) = &mut self.encoder {
-            task.images.prepare(&range, encoder)?;
+            range = task.images.turn(range, encoder);
+            task.images.prepare(&range, encoder, &mut *self.backend)?;
         }
         // The head reaches only the rows of the last batch.
-        let is_scored = task.request.prompt_logprobs.is_some();
-        let batches = if is_scored { vec![range.clone()] } else { self.layout.overlap.batches(range.clone()) };
+        let is_one = task.request.prompt_logprobs.is_some() || task.images.mutual(range.start).is_some();
+        let batches = if is_one { vec![range.clone()] } else { self.layout.overlap.batches(range.clone()) };
         self.run_batches(active.slot, &task.request.tokens, &task.images, &batches)?;
         task.images.release(range.end);
         (active.held, active.prompt) = (range.end, range.end);

@@ -67,7 +67,7 @@ fn check(preset: &str, length: usize, recorded: Recorded) {
     let model = Files::open(&options).unwrap().model(&options).unwrap();
     let gpu = devices::find(options.device);
     let layout = Layout::new(&model, &options, &Machine::with(&gpu)).unwrap();
-    let mut backend = backend::open(&model, &layout, &options, &gpu).unwrap().0;
+    let mut backend = backend::open(&model, &layout, &options, &gpu).unwrap();
     let table = model.ngrams.as_ref().map(|ngrams| NgramTable::open(ngrams, PleIo::Direct).unwrap());
     // Runs the tokens from `position` on.
     let mut run = |stage, kind, position, tokens: &[Token]| {

@@ -79,7 +79,7 @@ fn the_first_stage_runs_announced_batches_while_the_last_is_idle() {
     let (cards, options) = ([Traits::PLAIN; 2].map(TestDevice::new), options("cuda:0,cuda:1"));
     let model = Files::open(&options).unwrap().model(&options).unwrap();
     let layout = Layout::new(&model, &options, &Machine::with(&found(&cards))).unwrap();
-    let (mut backend, _) = backend::open(&model, &layout, &options, &found(&cards)).unwrap();
+    let mut backend = backend::open(&model, &layout, &options, &found(&cards)).unwrap();
     let segments = &[Segment { slot: 0, position: 0, rows: 3, tentative: 0 }];
     let batch = Batch { kind: BatchKind::Prompt, segments, tokens: &[1, 2, 3], feed: None };
     let kernels = || cards.each_ref().map(|card| card.record().kernels);

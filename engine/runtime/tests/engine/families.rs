@@ -216,11 +216,11 @@ fn ngram_table(family: &Family) -> bool {
 
 fn images(family: &Family) -> bool {
     // The small models that take images are all as wide.
-    let mmproj = mmproj("qwen35");
-    if let Err(refusal) = family.plan(json!({ "mmproj": mmproj })) {
-        assert_says(&refusal.to_string(), &["--mmproj", "takes no images", "qwen35moe, qwen35, qwen4exp"]);
+    let plans = ["qwen35", "gemma4"].map(mmproj).map(|mmproj| (family.plan(json!({ "mmproj": mmproj })), mmproj));
+    let Some((_, mmproj)) = plans.iter().find(|(plan, _)| plan.is_ok()) else {
+        assert_says(&plans[0].0.as_ref().unwrap_err().to_string(), &["--mmproj", "qwen35moe, qwen35, qwen4exp"]);
         return false;
-    }
+    };
     let answers = [64, 512].map(|chunk| {
         let engine = open(&family.model, json!({ "mmproj": mmproj, "image_max_tokens": 16, "prefill": chunk }));
         let mut request = request(&prompt(1, 50), 6);

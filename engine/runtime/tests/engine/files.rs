@@ -179,8 +179,9 @@ fn keys_that_cannot_be_honoured_are_named() {
 
 #[test]
 fn no_key_of_any_family_takes_an_impossible_value() {
-    // The converter writes these, and llama.cpp has no use for them either.
-    const UNUSED: [&str; 8] = [
+    // The converter writes these, and llama.cpp has no use for them either, or only with images.
+    const UNUSED: [&str; 9] = [
+        "qwen35moe.rope.section_order",
         "gpt-oss.feed_forward_length",
         "nemotron_h_moe.attention.layer_norm_epsilon",
         "nemotron_h_moe.expert_shared_count",

@@ -1,7 +1,9 @@
 //! Pictures: against llama.cpp, against ourselves, and those that are refused.
 
+use crate::stages::{blocks_of, staged};
 use crate::support::*;
 use image::{DynamicImage, ImageFormat, Rgb, RgbImage, Rgba, RgbaImage};
+use rayon::prelude::*;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -9,10 +11,16 @@ use strata_runtime::{
     Constraint, Engine, Error, Generated, KvFormat, MAX_PICTURE_BYTES, Picture, Plan, Request, Token,
 };
 
-const FAMILIES: [(&str, &str); 3] = [
-    ("qwen35moe", include_str!("../images/qwen35moe.json")),
-    ("qwen35", include_str!("../images/qwen35.json")),
-    ("qwen4exp", include_str!("../images/qwen4exp.json")),
+/// Each small encoder, the model that it serves, and what record.py has made of the two.
+const ENCODERS: [(&str, &str, &str); 8] = [
+    ("qwen35moe", "qwen35moe", include_str!("../images/qwen35moe.json")),
+    ("qwen35", "qwen35", include_str!("../images/qwen35.json")),
+    ("qwen4exp", "qwen4exp", include_str!("../images/qwen4exp.json")),
+    ("gemma4", "gemma4", include_str!("../images/gemma4.json")),
+    ("gemma4-e", "gemma4-e", include_str!("../images/gemma4-e.json")),
+    ("gemma4-unified", "gemma4", include_str!("../images/gemma4-unified.json")),
+    ("minicpmv", "minicpmv", include_str!("../images/minicpmv.json")),
+    ("minicpmv-4x", "minicpmv", include_str!("../images/minicpmv-4x.json")),
 ];
 
 /// The same pixels as `draw` in record.py.
@@ -106,9 +114,9 @@ impl Reference {
 
 #[test]
 fn each_family_sees_as_llama_cpp_does_and_would_not_with_other_positions() {
-    for (family, reference) in FAMILIES {
+    ENCODERS.into_par_iter().for_each(|(family, model, reference)| {
         let (reference, model) =
-            (serde_json::from_str::<Reference>(reference).unwrap(), format!("synth:{family}-small"));
+            (serde_json::from_str::<Reference>(reference).unwrap(), format!("synth:{model}-small"));
         let hashes =
             [resolve(&model), mmproj(family)].map(|path| hex::encode(Sha256::digest(std::fs::read(path).unwrap())));
         assert_eq!(hashes, reference.sha256, "the files of {family} have changed; run record.py");
@@ -120,11 +128,14 @@ fn each_family_sees_as_llama_cpp_does_and_would_not_with_other_positions() {
 
         // Every pair now turns by time, and none by the row or the column. Text is the same as before.
         let mut edit = Edit::of(&model);
-        edit.metadata.set(format!("{family}.rope.dimension_sections"), vec![16, 0, 0, 0]);
+        if !(family.starts_with("qwen") || family == "minicpmv") {
+            return;
+        }
+        edit.metadata.set(format!("{}.rope.dimension_sections", engine.plan().architecture), vec![16, 0, 0, 0]);
         let found = reference.compare(&open(&edit.write().path, seeing(family, json!({}))));
         println!("{family} with other positions: {found:?}");
         assert!(found.iter().all(|&(_, distance)| distance > bound), "{family}: {found:?}");
-    }
+    });
 }
 
 /// A prompt whose first image lies across the end of a page, and in which `seed` changes only the second.
@@ -199,6 +210,37 @@ fn reuse_and_parking_tell_images_apart_in_every_format() {
     }
 }
 
+/// Gemma's rows see each other, so no batch or checkpoint may part them. MiniCPM-V's slices end up in different batches.
+#[test]
+fn no_chunk_cut_budget_or_cache_changes_the_bits_of_whole_or_sliced_images() {
+    ["gemma4", "gemma4-e", "minicpmv"].into_par_iter().for_each(|family| {
+        let with_boundaries = |seed| {
+            let mut request = illustrated(seed);
+            (request.pictures[0], request.boundaries) = (Picture::new(41, png([500, 350], 0)), vec![59]);
+            request
+        };
+        let (model, folder) = (small(family), tempfile::tempdir().unwrap());
+        let plain = open(&model, seeing(family, json!({})));
+        let expected = [1, 2].map(|seed| {
+            let mut request = with_boundaries(seed);
+            request.cache_prompt = false;
+            ask(&plain, request).1
+        });
+        assert_ne!(expected[0], expected[1]);
+        let mut changes = json!({ "prefill": 64, "parallel": 2, "threads": 2, "park_dir": folder.path() });
+        if plain.plan().experts > 0 {
+            (changes["cap"], changes["expert_cache"]) = (json!(3), json!(0));
+        }
+        let layers = [1, blocks_of(&model) - 1];
+        let engine = open(&model, seeing(family, staged(&layers, changes.clone())));
+        let answers = together(&engine, [1, 2].map(with_boundaries).into());
+        assert!(answers.iter().map(|answer| bits(answer.as_ref().unwrap())).eq(expected.clone()), "{family}");
+        drop(engine);
+        let (reused, again) = ask(&open(&model, seeing(family, changes)), with_boundaries(2));
+        assert!(reused > 100 && again == expected[1], "{family}: {reused}");
+    });
+}
+
 fn showing(file: Vec<u8>) -> Request {
     let mut request = request(&[], 1);
     request.pictures = vec![Picture::new(0, file)];
@@ -263,6 +305,12 @@ fn an_encoder_is_planned_or_refused_by_name() {
     edit.metadata.set("qwen35moe.rope.section_order", "zyxt");
     let encoder = json!({ "mmproj": "synth:qwen35moe-small-mmproj" });
     assert_says(&refusal(&edit.write().path, encoder), &["rope.section_order", "zyxt"]);
+    assert_says(&refusal(MOE, json!({ "mmproj": mmproj("gemma4") })), &["gemma4v", "not qwen35moe"]);
+    assert_says(&refusal(MOE, json!({ "mmproj": mmproj("minicpmv") })), &["rope.section_order", "zyxt"]);
+    let mut edit = Edit::of("synth:minicpmv-small-mmproj");
+    edit.metadata.set("clip.projector_type", "resampler");
+    let older = edit.write();
+    assert_says(&refusal(MOE, json!({ "mmproj": older.path })), &["resampler", "minicpmv4_7"]);
 
     let real = |model: &str, mmproj: Option<&str>| {
         let table = json!({
@@ -273,7 +321,7 @@ fn an_encoder_is_planned_or_refused_by_name() {
     let encoder = Some("synth:qwen3.6-35b-mmproj");
     assert_says(&real("synth:qwen3.5-4b", encoder).unwrap_err().to_string(), &["projection_dim", "2560"]);
     let [blind, seeing] = [None, encoder].map(|mmproj| real("synth:qwen3.6-35b", mmproj).unwrap());
-    let part = seeing.memory.iter().find(|part| part.name.starts_with("image encoder")).unwrap();
-    assert!((1200 << 20..1500 << 20).contains(&part.vram_bytes), "{part:?}");
-    assert!(seeing.vram_mib <= 15360.0 && seeing.vram_expert_slots < blind.vram_expert_slots);
+    assert!(seeing.notes.iter().any(|note| note.contains("only while it runs")), "{seeing}");
+    // An idle encoder costs the experts no more than its kernels.
+    assert!(seeing.vram_mib <= 15360.0 && blind.vram_expert_slots - seeing.vram_expert_slots < 10, "{seeing}");
 }

@@ -15,7 +15,9 @@ from pathlib import Path
 
 from PIL import Image
 
-FAMILIES = ["qwen35moe", "qwen35", "qwen4exp"]
+# Each small encoder, with the model that it serves.
+ENCODERS = {name: name for name in ["qwen35moe", "qwen35", "qwen4exp", "gemma4", "gemma4-e", "minicpmv"]}
+ENCODERS |= {"gemma4-unified": "gemma4", "minicpmv-4x": "minicpmv"}
 FLAGS = "-np 1 -fa on --ctx-checkpoints 0 --cache-ram 0 -ngl 0 -c 512 -t 1 --image-max-tokens 96"
 # The first is scaled down and the second up.
 SIZES = [(500, 350), (37, 75)]
@@ -60,7 +62,7 @@ def continuation(server, port):
 
 
 def record(strata, llama, family, folder):
-    files = [Path(folder, family + end) for end in ["-small", "-small-mmproj"]]
+    files = [Path(folder, f"{ENCODERS[family]}-small"), Path(folder, f"{family}-small-mmproj")]
     for file in files:
         subprocess.run([strata, "import", f"synth:{file.name}", "-o", file], check=True)
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -78,6 +80,6 @@ def record(strata, llama, family, folder):
     Path(__file__).with_name(f"{family}.json").write_text(json.dumps(about | found) + "\n")
 
 
-for family in FAMILIES:
+for family in ENCODERS:
     with tempfile.TemporaryDirectory() as folder:
         record(*sys.argv[1:], family, folder)

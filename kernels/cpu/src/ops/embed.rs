@@ -2,7 +2,7 @@
 
 use super::Pass;
 use strata_gguf::{Tensor, dequantize};
-use strata_ops::{Buffer, Op, Program};
+use strata_ops::{Buffer, Feed, Op, Program};
 
 /// Rows that are read before the table's pages are dropped again.
 const RESIDENT_ROWS: usize = 256;
@@ -21,10 +21,10 @@ impl Embedder {
         program.ops().map(table).max().unwrap_or(0).min(RESIDENT_ROWS * BYTES_AROUND_ROW)
     }
 
-    pub fn run(&mut self, pass: &Pass, table: &Tensor, scale: f32, out: Buffer) -> usize {
+    pub fn run(&mut self, pass: &Pass, table: &Tensor, scale: f32, feed: Option<&dyn Feed>, out: Buffer) -> usize {
         let (width, columns) = (pass.buffers.width(out), table.columns());
         let row_bytes = table.ty.row_bytes(columns);
-        let (feed, firsts) = (pass.feed, pass.rows.clone().step_by(RESIDENT_ROWS));
+        let firsts = pass.rows.clone().step_by(RESIDENT_ROWS);
         let runs = pass.tokens.chunks(RESIDENT_ROWS).zip(firsts);
         for ((tokens, first_row), out) in runs.zip(pass.write(out).chunks_mut(RESIDENT_ROWS * width)) {
             self.rows_read += tokens.len();
@@ -36,9 +36,11 @@ impl Embedder {
                 let (first, copies) = out.split_at_mut(columns);
                 match feed.and_then(|feed| feed.embedding(first_row + row)) {
                     Some(own) => first.copy_from_slice(own),
-                    None => dequantize(table.ty, &table.data()[tokens[row] as usize * row_bytes..][..row_bytes], first),
+                    None => {
+                        dequantize(table.ty, &table.data()[tokens[row] as usize * row_bytes..][..row_bytes], first);
+                        first.iter_mut().for_each(|value| *value *= scale);
+                    }
                 }
-                first.iter_mut().for_each(|value| *value *= scale);
                 copies.chunks_mut(columns).for_each(|copy| copy.copy_from_slice(first));
             });
         }

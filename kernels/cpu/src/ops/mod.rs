@@ -85,6 +85,8 @@ pub struct Pass<'a> {
     pub pieces: &'a [Piece],
     pub tokens: &'a [u32],
     pub feed: Option<&'a dyn Feed>,
+    /// As [`Batch::horizon`](strata_ops::Batch::horizon).
+    pub horizon: Option<usize>,
 }
 
 impl<'a> Pass<'a> {
@@ -155,7 +157,9 @@ impl Kernels {
     /// Runs an operation. Gives its name, and the bytes of weights, cache and state that it had to move.
     pub fn run(&mut self, op: &Op, pass: &Pass, sequences: &mut Sequences) -> Result<(&'static str, usize)> {
         Ok(match op {
-            Op::Embed { table, scale, out } => ("embed", self.embedder.run(pass, table, *scale, *out)),
+            Op::Embed { table, scale, replaceable, out } => {
+                ("embed", self.embedder.run(pass, table, *scale, pass.feed.filter(|_| *replaceable), *out))
+            }
             Op::Feed { out } => ("feed", rows::feed(pass, *out)?),
             Op::Norm(op) => ("norm", rows::norm(pass, op)),
             Op::NormAdd { input, norm, stream, scale } => {
@@ -188,7 +192,7 @@ impl Kernels {
                 rows::activate(pass, *activation, *scale, *gate, *up, *out);
                 ("activate", 0)
             }
-            Op::Attend(op) => self.attention.run(pass, op, sequences),
+            Op::Attend(op) => self.attention.run(pass, op, sequences)?,
             Op::Pool(op) => ("pool", attend::pool::run(pass, op, sequences)),
             Op::Select(op) => ("select", self.selector.run(pass, op, sequences)),
             Op::DeltaRule(op) => ("delta rule", self.delta.run(pass, op, sequences)),
@@ -214,15 +218,9 @@ impl Kernels {
                 attend::all::run(pass, op);
                 ("attend all", 0)
             }
-            Op::AddBias { buffer, bias, activation } => {
-                rows::add_bias(pass, *buffer, bias, *activation);
-                ("add bias", 0)
-            }
-            // Rows lie one after another, and a product takes them by the matrix's width.
-            Op::ProjectRuns { input, matrix, out } => {
-                let mut out = pass.write(*out);
-                let target = Target::new(pass.weights.matrix(matrix), &mut out, Write::Store(1.0));
-                ("project runs", self.projector.run(pass.cores, &pass.read(*input), &mut [target]))
+            Op::Clamp { input, least, most, out } => {
+                rows::clamp(pass, *input, [*least, *most], *out);
+                ("clamp", 0)
             }
             Op::Keep { input, ring, last_only } => ("keep", rows::keep(pass, *input, *ring, *last_only, sequences)),
             Op::Previous { ring, batch, out } => ("previous", rows::previous(pass, *ring, *batch, *out, sequences)),

@@ -1,10 +1,9 @@
 //! The operations that take each row as it stands. Those that read weights or state give their size.
 
 use super::Pass;
-use crate::math::{self, Rms, add_scaled, line_or, lines, lines_mut, moments, rms_factor, rms_norm};
+use crate::math::{self, Rms, line_or, lines, lines_mut, moments, rms_factor, rms_norm};
 use crate::sequences::Sequences;
 use crate::simd::{Floats, Simd, with_simd};
-use strata_gguf::Tensor;
 use strata_ops::{Activation, Buffer, Columns, LayerNorm, MAX_WINDOW, Norm, Normalize, Result, Ring};
 
 pub fn feed(pass: &Pass, out: Buffer) -> Result<usize> {
@@ -107,16 +106,9 @@ pub fn layer_norm(pass: &Pass, input: Buffer, norm: &LayerNorm, out: Buffer) {
     });
 }
 
-pub fn add_bias(pass: &Pass, buffer: Buffer, bias: &Tensor, activation: Option<Activation>) {
-    let (isa, bias) = (pass.cores.isa, pass.weights.vector(bias));
-    pass.cores.for_rows(&mut pass.write(buffer), bias.len(), |_, values| {
-        with_simd!(isa, |s| {
-            add_scaled(s, values, 1.0, bias);
-            if let Some(activation) = activation {
-                for line in lines_mut(values) {
-                    math::activate(s, activation, s.load(line), s.splat(1.0)).store(line);
-                }
-            }
-        });
+pub fn clamp(pass: &Pass, input: Buffer, [least, most]: [f32; 2], out: Buffer) {
+    let (width, input) = (pass.buffers.width(out), &*pass.read(input));
+    pass.cores.for_rows(&mut pass.write(out), width, |row, out| {
+        out.iter_mut().zip(&input[row * width..]).for_each(|(out, value)| *out = value.clamp(least, most));
     });
 }

@@ -20,7 +20,7 @@ pub fn gated_streams() -> (Program, Limits) {
     let table = tensor("table", &[WIDTH, TOKENS as usize], Q8_0);
     let ops = vec![
         embed(&program, result),
-        Op::Embed { table, scale: 20.0, out: streams },
+        Op::Embed { table, scale: 20.0, replaceable: false, out: streams },
         Op::Norm(Normalize { input: streams, norm: norm(ALL), out: normed, parts: STREAMS, column: 0, width: WIDTH }),
         Op::Project { input: normed, parts },
         Op::Activate { activation: Activation::Silu, scale: 0.25, gate: down, up: None, out: low },
@@ -150,7 +150,7 @@ pub fn variants() -> (Program, Limits) {
     let ops = vec![
         embed(&program, streams),
         embed(&program, result),
-        Op::Embed { table: tensor("mixes", &[24, TOKENS as usize], F32), scale: 1.0, out: mixes },
+        Op::Embed { table: tensor("mixes", &[24, TOKENS as usize], F32), scale: 1.0, replaceable: false, out: mixes },
         Op::ReadStreams(Box::new(ReadStreams { input: streams, blend, out: x })),
         Op::NormAdd { input: result, norm: norm(WIDTH), stream: x, scale: 0.5 },
         Op::Norm(Normalize { input: x, norm: norm(WIDTH), out: u, parts: 1, column: 0, width: WIDTH }),

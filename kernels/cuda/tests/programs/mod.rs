@@ -55,7 +55,7 @@ fn finish(mut program: Program, ops: Vec<Op>, head: Option<Head>, kv: KvFormat) 
 fn embed(program: &Program, out: Buffer) -> Op {
     let width = program[out].width;
     let ty = if width.is_multiple_of(32) { WeightType::Q8_0 } else { WeightType::F32 };
-    Op::Embed { table: tensor("table", &[width, TOKENS as usize], ty), scale: 20.0, out }
+    Op::Embed { table: tensor("table", &[width, TOKENS as usize], ty), scale: 20.0, replaceable: false, out }
 }
 
 fn attend(program: &mut Program, out: Buffer) -> Vec<Op> {

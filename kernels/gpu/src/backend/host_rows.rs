@@ -12,7 +12,9 @@ impl GpuBackend {
     /// Writes some of a batch's rows to pinned RAM.
     pub(super) fn fill(&mut self, source: &HostRows, batch: &Batch, rows: Range<usize>, to: Address) -> Result<()> {
         match source {
-            HostRows::Embed { table, scale } => self.embed(table, *scale, batch, rows, to),
+            HostRows::Embed { table, scale, replaceable } => {
+                self.embed(table, *scale, &Batch { feed: batch.feed.filter(|_| *replaceable), ..*batch }, rows, to)
+            }
             HostRows::Feed { buffer, .. } => {
                 let out = self.host.slice(to, rows.len() * source.stride());
                 batch.feed.expect("the batch was checked").fill(*buffer, rows, source.stride(), out)?;
@@ -34,9 +36,11 @@ impl GpuBackend {
                 let (row, stored) = (&mut row[..width], &table.data()[token as usize * row_bytes..][..row_bytes]);
                 match batch.feed.and_then(|feed| feed.embedding(index)) {
                     Some(own) => row.copy_from_slice(own),
-                    None => strata_gguf::dequantize(table.ty, stored, row),
+                    None => {
+                        strata_gguf::dequantize(table.ty, stored, row);
+                        row.iter_mut().for_each(|value| *value *= scale);
+                    }
                 }
-                row.iter_mut().for_each(|value| *value *= scale);
             }
         };
         if tasks.len() == 1 { run(0) } else { self.runner.cores().spread(tasks.len(), &run) }

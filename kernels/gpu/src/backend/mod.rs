@@ -1,6 +1,7 @@
 //! The backend: loading it, and its sequences' memory.
 
 mod decode;
+mod guest;
 mod head;
 mod host_rows;
 mod outbox;
@@ -10,6 +11,7 @@ mod sift;
 mod steps;
 mod trace;
 
+pub use self::guest::guest_bytes;
 use crate::arena::Arena;
 use crate::executor::{Executor, PROFILE_BYTES};
 use crate::kernel::args;
@@ -35,11 +37,12 @@ struct Setup {
     layout: Layout,
     device: Arc<dyn Device>,
     tiered: bool,
+    options: Options,
 }
 
 impl Setup {
     fn target(&self) -> lower::Target<'_> {
-        let Self { program, limits, layout, device, tiered } = self;
+        let Self { program, limits, layout, device, tiered, .. } = self;
         lower::Target { program, limits, layout, gpu: device.gpu(), tiered: *tiered }
     }
 }
@@ -122,7 +125,7 @@ pub fn load(
     options: &Options,
 ) -> Result<Loaded> {
     program.validate()?;
-    let (gpu, workspace) = (device.gpu(), Frame::prompt_bytes(program, limits, limits.span));
+    let (gpu, workspace) = (device.gpu(), Frame::prompt_bytes(program, limits, limits.span).max(options.guest_bytes));
     let sizes = Layout::new(program, limits, gpu.largest_allocation, &[], Address::NULL);
     let fixed = sizes.pieces.iter().map(|&bytes| vram(&**device, bytes)).collect::<Result<Vec<_>>>()?;
     let (bases, host): (Vec<_>, _) =
@@ -163,8 +166,15 @@ pub fn load(
         sequences: vec![Recurrence::default(); limits.sequences],
         last: None,
         certain_hits: 0,
-        setup: Setup { program: program.clone(), limits: limits.clone(), layout, device: device.clone(), tiered }
-            .into(),
+        setup: Setup {
+            program: program.clone(),
+            limits: limits.clone(),
+            layout,
+            device: device.clone(),
+            tiered,
+            options: options.clone(),
+        }
+        .into(),
     };
     backend.steps.record_ahead(backend.setup.target(), &mut backend.executor)?;
     Ok(Loaded { backend, pin_experts: options.pin_experts })
@@ -320,6 +330,10 @@ impl Backend for GpuBackend {
         self.tiers.fit(self.arena.room(0)?, queue)?;
         let mut parts = self.arena.parts(slot, first, count)?.into_iter();
         parts.try_for_each(|(address, range)| queue.upload(address, &pages[range]))
+    }
+
+    fn host(&mut self, _: usize, program: &Program, limits: &Limits, work: strata_ops::Guest) -> Result<()> {
+        work(&mut *self.load_guest(program, limits)?)
     }
 
     fn counters(&mut self) -> ExpertCounters {

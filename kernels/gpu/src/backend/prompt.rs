@@ -37,14 +37,14 @@ impl GpuBackend {
         }
 
         let (mut earlier_ops, cells_in_ram) = (0, self.arena.cells_in_ram(whole.slot));
+        let horizon = batch.horizon().unwrap_or(0);
         for layer in &stage.layers {
             let mut tapped = 0;
             for chunk in chunks(whole, limits.chunk) {
                 let first = chunk.position - whole.position;
                 let (held, replay) = if first == 0 { (words.held, words.replay) } else { (0, 0) };
-                for step in
-                    setup.target().chunk(&frame, layer, Chunk { segment: chunk, first, held, replay, cells_in_ram })
-                {
+                let part = Chunk { segment: chunk, first, held, replay, cells_in_ram, horizon };
+                for step in setup.target().chunk(&frame, layer, part) {
                     match (step, &staging) {
                         (Step::Launch(launch), _) => {
                             self.executor.launch(&launch, BatchKind::Prompt, chunk.position + chunk.rows)?;

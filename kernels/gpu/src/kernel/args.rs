@@ -134,14 +134,16 @@ macro_rules! kernels {
 
 kernels! {
     Activate { gate: Address, up: Address, out: Output }
-    AddBias { values: Address, bias: Address }
     AddSlices { parts: Vec<SlicePart>, activated: Option<Output> }
     AttendAll { qkv: Address, out: Address, rows: usize, first_query: usize, scale: f32 }
-    AttendAllPrepare { qkv: Address, out: Address, bias: Address, turns: Turns }
+    AttendAllPrepare {
+        q: Address, k: Address, v: Address, q_norm: Address, k_norm: Address, v_norm: Address, out: Address, turns: Turns,
+        eps: f32,
+    }
     AttentionDecode { batch: Address, pages: Storage, queries: Address, partials: Partials, scale: f32 }
     AttentionGather {
         rows: Rows, pages: Storage, pooled: Pages, selection: Address, queries: Address, partials: Partials,
-        results: Results, scale: f32,
+        results: Results, scale: f32, horizon: usize,
     }
     AttentionMerge { rows: Rows, partials: Partials, results: Results }
     AttentionPrompt { segment: Segment, pages: Storage, queries: Address, results: Results, scale: f32 }
@@ -151,6 +153,7 @@ kernels! {
         positions: Address, rotary: Option<RotaryParts>,
     }
     Choose { logits: Address, summaries: Address, vocabulary: usize }
+    Clamp { input: Address, out: Address, least: f32, most: f32 }
     Convolution {
         rows: Rows, ring: Address, slot_bytes: u64, input: Address, times: Address, taps: Address, first_row: usize,
         gate: Option<Address>, out: Option<Output>, stream: Option<Address>,
@@ -164,7 +167,7 @@ kernels! {
         jobs: Address, input: Output, routed: Output, shared: Output, shared_weights: [Address; 2], shared_rows: usize,
     }
     Fetch { resolved: Address, answer: Address, bytes: usize }
-    LayerNorm { stream: Address, out: Output, shift: Option<Address>, weight: Address, bias: Address, eps: f32 }
+    LayerNorm { stream: Address, out: Output, weight: Address, bias: Address, eps: f32 }
     Matmul {
         input: Output, rows: usize, scale: f32, jobs: Address, pairs: Address, experts: Address,
         matrices: Vec<MatmulMatrix>,

@@ -22,10 +22,7 @@ fn meet_quantized_weights(program: &Program) -> Vec<bool> {
     for op in program.ops() {
         let inputs = match op {
             Op::Experts(op) => vec![op.input, op.router.input],
-            Op::Project { input, .. }
-            | Op::ProjectAdd { input, .. }
-            | Op::ProjectGroups { input, .. }
-            | Op::ProjectRuns { input, .. } => vec![*input],
+            Op::Project { input, .. } | Op::ProjectAdd { input, .. } | Op::ProjectGroups { input, .. } => vec![*input],
             _ => continue,
         };
         let any = op.experts().is_some() || op.matrices().iter().any(|matrix| !matrix.tensor.ty.is_float());

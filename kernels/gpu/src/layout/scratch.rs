@@ -29,11 +29,7 @@ pub fn bytes(program: &Program, limits: &Limits, kind: BatchKind, rows: usize) -
             Op::ProjectGroups { matrix, groups, .. } => {
                 _ = spans_apart(bump, matrix, matrix.tensor.columns(), rows * groups)
             }
-            Op::ProjectRuns { input, matrix, .. } => {
-                let width = program[*input].width;
-                _ = spans_apart(bump, matrix, width, rows.div_ceil(matrix.tensor.columns() / width));
-            }
-            Op::AttendAll(op) => _ = halves(bump, rows, program[op.qkv].width),
+            Op::AttendAll(op) => _ = halves(bump, rows, 3 * program[op.out].width),
             Op::Attend(op) => _ = Attention::take(bump, op, sizes),
             Op::Select(op) => _ = Selection::take(bump, op, sizes),
             Op::DeltaRule(op) if kind == BatchKind::Prompt => _ = DeltaChunks::take(bump, &program[op.state], rows),

@@ -36,8 +36,8 @@ pub use rows::{copy_words, scatter};
 /// Rows that the host makes.
 #[derive(Clone, Debug)]
 pub enum HostRows {
-    /// `scale · table[token]`.
-    Embed { table: Tensor, scale: f32 },
+    /// As [`Op::Embed`].
+    Embed { table: Tensor, scale: f32, replaceable: bool },
     /// Those that the batch's feed has for a buffer.
     Feed { buffer: Buffer, width: usize },
 }
@@ -114,6 +114,8 @@ pub struct Chunk {
     pub replay: usize,
     /// How many of the sequence's cells are in RAM.
     pub cells_in_ram: usize,
+    /// A window reaches at least to this position.
+    pub horizon: usize,
 }
 
 /// Whose rows are being lowered.
@@ -200,7 +202,6 @@ impl Lowering<'_> {
                 Run::Narrowed { columns, matrix, out } => {
                     self.project_groups(self.view(columns.out), Some(columns), matrix, columns.parts, self.view(out))
                 }
-                Run::Shifted { shift, stream, norm, out } => self.layer_norm(stream, Some(shift), norm, out),
             }
             self.steps.push(Step::Done(done));
         }
@@ -210,13 +211,13 @@ impl Lowering<'_> {
     fn op(&mut self, op: &Op) {
         match op {
             Op::Norm(_) | Op::NormAdd { .. } | Op::Experts(_) => unreachable!("it is a step between sublayers"),
-            Op::Embed { table, scale, out } => {
-                self.fill(HostRows::Embed { table: table.clone(), scale: *scale }, self.view(*out))
+            &Op::Embed { ref table, scale, replaceable, ref out } => {
+                self.fill(HostRows::Embed { table: table.clone(), scale, replaceable }, self.view(*out))
             }
             Op::Feed { out } => {
                 self.fill(HostRows::Feed { buffer: *out, width: self.view(*out).width }, self.view(*out))
             }
-            Op::LayerNorm { input, norm, out } => self.layer_norm(*input, None, norm, *out),
+            Op::LayerNorm { input, norm, out } => self.layer_norm(*input, norm, *out),
             Op::Columns(op) => self.columns(*op, None),
             Op::Project { input, parts } => self.project_parts(*input, parts),
             Op::ProjectAdd { input, matrix, scale, stream } => {
@@ -225,8 +226,7 @@ impl Lowering<'_> {
             Op::ProjectGroups { input, matrix, groups, out } => {
                 self.project_groups(self.view(*input), None, matrix, *groups, self.view(*out))
             }
-            Op::ProjectRuns { input, matrix, out } => self.project_runs(self.view(*input), matrix, self.view(*out)),
-            Op::AddBias { buffer, bias, activation } => self.add_bias(self.view(*buffer), bias, *activation),
+            Op::Clamp { input, least, most, out } => self.clamp(self.view(*input), [*least, *most], self.view(*out)),
             Op::Activate { activation, scale, gate, up, out } => {
                 let up = up.map(|up| self.view(up));
                 self.activate((*activation, *scale), self.count(), self.view(*gate), up, self.view(*out))
@@ -333,7 +333,7 @@ pub fn launches(program: &Program, limits: &Limits, gpu: &Gpu, tiered: bool, too
                 add(flat(target.chunk(
                     &frame,
                     layer,
-                    Chunk { segment, first: 0, held: 1, replay: 0, cells_in_ram: 0 },
+                    Chunk { segment, first: 0, held: 1, replay: 0, cells_in_ram: 0, horizon: 0 },
                 )));
             }
         }

@@ -1,8 +1,8 @@
 //! Products with weights: whole, in slices and in groups.
 
+use super::Lowering;
 use super::matmul::Matmul;
 use super::shapes::{Groups, Write};
-use super::{Lowering, Rows};
 use crate::Address;
 use crate::kernel::args::{AddSlices, SlicePart};
 use crate::kernel::{Constants, Launch};
@@ -90,29 +90,17 @@ impl Lowering<'_> {
                 self.columns(op, Some(spans));
                 View { width: columns, spans, ..input }
             }
-            None => self.regrouped(input, matrix, columns, rows),
+            None => self.regrouped(input, matrix, rows),
         };
         let step = if matrix.rows.len() == outputs { 0 } else { outputs / tile::ROWS * columns };
         let (groups, part) = (Groups { count, pitch: columns, step }, (matrix, View { width: outputs, ..out }));
         self.products("project_groups", group, &[part], groups, Write::PLAIN);
     }
 
-    /// Rows lie one after another, so a run of them is one row of a wider buffer.
-    pub(super) fn project_runs(&mut self, input: View, matrix: &Matrix, out: View) {
-        let (run, whole) = (matrix.tensor.columns() / input.width, self.rows);
-        let joined = self.regrouped(input, matrix, input.width, self.count().div_ceil(run));
-        if let Rows::Chunk(chunk) = &mut self.rows {
-            chunk.segment.rows = chunk.segment.rows.div_ceil(run);
-        }
-        let part = (matrix, View { width: run * out.width, ..out });
-        self.products("project_runs", joined, &[part], Groups::whole(joined), Write::PLAIN);
-        self.rows = whole;
-    }
-
-    /// A buffer as rows of the matrix's width, with their int8 form. They start at multiples of `width`.
-    fn regrouped(&mut self, input: View, matrix: &Matrix, width: usize, rows: usize) -> View {
+    /// A buffer as rows of the matrix's width, with their int8 form.
+    fn regrouped(&mut self, input: View, matrix: &Matrix, rows: usize) -> View {
         let view = View { width: matrix.tensor.columns(), ..input };
-        let Some(spans) = spans_apart(&mut self.scratch(), matrix, width, rows) else {
+        let Some(spans) = spans_apart(&mut self.scratch(), matrix, view.width, rows) else {
             self.quantize(input);
             return view;
         };

@@ -2,10 +2,9 @@
 
 use super::{HostRows, Lowering, Rows, Step};
 use crate::Address;
-use crate::kernel::args::{self, Activate, AddBias, Upload};
+use crate::kernel::args::{self, Activate, Clamp, Upload};
 use crate::kernel::{Args, Constants, Launch};
 use crate::layout::{BATCH_BYTES, View};
-use strata_gguf::Tensor;
 use strata_ops::{Activation, Buffer, Columns, LayerNorm};
 
 fn upload(constants: Constants, from: Address, to: Address, count: usize) -> Launch {
@@ -53,15 +52,13 @@ impl Lowering<'_> {
         self.wrote(out, false);
     }
 
-    pub(super) fn layer_norm(&mut self, stream: Buffer, shift: Option<&Tensor>, norm: &LayerNorm, out: Buffer) {
+    pub(super) fn layer_norm(&mut self, stream: Buffer, norm: &LayerNorm, out: Buffer) {
         let out = self.view(out);
         let threads = (out.width / 4).next_multiple_of(32);
         let constants = Constants::new().with("WIDTH", out.width).with("THREADS", threads);
-        let constants = constants.with("SHIFTED", shift.is_some());
         let args = args::LayerNorm {
             stream: self.address(stream),
             out: out.output(),
-            shift: shift.map(|shift| self.vector(shift)),
             weight: self.vector(&norm.weight),
             bias: self.vector(&norm.bias),
             eps: norm.eps,
@@ -70,17 +67,10 @@ impl Lowering<'_> {
         self.wrote(out, true);
     }
 
-    pub(super) fn add_bias(&mut self, values: View, bias: &Tensor, activation: Option<Activation>) {
-        let constants = Constants::new().with_activation(activation.unwrap_or(Activation::Silu));
-        let constants = constants.with("ACTIVATED", activation.is_some());
-        let runs = self.count().div_ceil(bias.columns() / values.width);
-        self.launch_by_fours(
-            AddBias { values: values.address, bias: self.vector(bias) },
-            constants,
-            runs,
-            bias.columns(),
-        );
-        self.wrote(values, false);
+    pub(super) fn clamp(&mut self, input: View, [least, most]: [f32; 2], out: View) {
+        let args = Clamp { input: input.address, out: out.address, least, most };
+        self.launch_by_fours(args, Constants::new(), self.count(), out.width);
+        self.wrote(out, false);
     }
 
     pub(super) fn activate(

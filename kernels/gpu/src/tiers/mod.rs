@@ -145,8 +145,13 @@ impl Tiers {
 
     /// Pinned RAM, for which the experts give way if the driver has no more. The main queue must be idle.
     pub fn pin(&mut self, device: &dyn Device, bytes: usize) -> Result<Pinned> {
+        self.giving_way(|| Pinned::new(device, bytes))
+    }
+
+    /// The same for anything that pins RAM.
+    pub fn giving_way<T>(&mut self, attempt: impl Fn() -> Result<T>) -> Result<T> {
         loop {
-            match Pinned::new(device, bytes) {
+            match attempt() {
                 Err(refusal @ Error::OutOfMemory(_)) => {
                     self.end_promotions()?;
                     let Some(pinning) = &mut self.pinning else { return Err(refusal) };

@@ -28,8 +28,8 @@ use strata_gguf::Tensor;
 #[allow(missing_docs, reason = "each variant's formula names its fields")]
 pub enum Op {
     /// `out = scale · table[token]`, repeated if `out` is a multiple of the table's width. `out` is any buffer.
-    /// Where the batch's feed has an [embedding](crate::Feed::embedding) for a row, that stands for `table[token]`.
-    Embed { table: Tensor, scale: f32, out: Buffer },
+    /// If it is `replaceable`, a row's own [embedding](crate::Feed::embedding) stands for `scale · table[token]`.
+    Embed { table: Tensor, scale: f32, replaceable: bool, out: Buffer },
     /// `out`, any buffer, gets the rows that the batch's [`Feed`](crate::Feed) gives for it.
     Feed { out: Buffer },
     /// RMS norms.
@@ -77,13 +77,8 @@ pub enum Op {
     LayerNorm { input: Buffer, norm: LayerNorm, out: Buffer },
     /// Attention among all rows of a batch.
     AttendAll(Box<AttendAll>),
-    /// `buffer = activation(buffer + bias, 1)`, or the bare sum, in any buffer that is a multiple of 16 wide. A longer
-    /// bias spans a run of that many rows, and then the batch is a prompt of whole runs that fits one chunk.
-    AddBias { buffer: Buffer, bias: Tensor, activation: Option<Activation> },
-    /// `out = matrix · input`, where a run of rows, as many as make the matrix's width, counts as one row of each
-    /// buffer. `out` is any buffer that is a multiple of 16 wide. The batch is a prompt of whole runs that fits one
-    /// chunk.
-    ProjectRuns { input: Buffer, matrix: Matrix, out: Buffer },
+    /// `out = min(max(input, least), most)`.
+    Clamp { input: Buffer, least: f32, most: f32, out: Buffer },
 }
 
 /// `out_i[column..][..width] = rms(input_i, norm_i)`.
@@ -160,8 +155,7 @@ impl Op {
             Self::Previous { .. } => "previous",
             Self::LayerNorm { .. } => "layer norm",
             Self::AttendAll(_) => "attend all",
-            Self::AddBias { .. } => "add bias",
-            Self::ProjectRuns { .. } => "project runs",
+            Self::Clamp { .. } => "clamp",
         }
     }
 
@@ -174,9 +168,7 @@ impl Op {
     pub fn matrices(&self) -> Vec<&Matrix> {
         match self {
             Self::Project { parts, .. } => parts.iter().map(|(matrix, _)| matrix).collect(),
-            Self::ProjectAdd { matrix, .. } | Self::ProjectGroups { matrix, .. } | Self::ProjectRuns { matrix, .. } => {
-                vec![matrix]
-            }
+            Self::ProjectAdd { matrix, .. } | Self::ProjectGroups { matrix, .. } => vec![matrix],
             Self::Experts(op) => {
                 let shared = op.shared.iter().flat_map(|s| s.matrices().chain(&s.weight));
                 std::iter::once(&op.router.matrix).chain(shared).collect()
@@ -212,8 +204,7 @@ impl Op {
                 Blend::Mean | Blend::Gated { .. } => Vec::new(),
             },
             Self::LayerNorm { norm, .. } => vec![&norm.weight, &norm.bias],
-            Self::AttendAll(op) => op.bias.iter().collect(),
-            Self::AddBias { bias, .. } => vec![bias],
+            Self::AttendAll(op) => op.norms.iter().flatten().filter_map(|norm| norm.weight.as_ref()).collect(),
             Self::WriteStreams(op) => op.bias.iter().collect(),
             _ => Vec::new(),
         }

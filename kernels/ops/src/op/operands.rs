@@ -61,10 +61,8 @@ impl Op {
                 list.with(Read, Local, [*input]).with(Write, ANY, parts.iter().map(|&(_, out)| out))
             }
             Self::ProjectAdd { input, stream, .. } => list.with(Read, Local, [*input]).with(Update, Stream, [*stream]),
-            Self::ProjectGroups { input, out, .. } | Self::ProjectRuns { input, out, .. } => {
-                list.with(Read, Local, [*input]).with(Write, ANY, [*out])
-            }
-            Self::AddBias { buffer, .. } => list.with(Update, ANY, [*buffer]),
+            Self::ProjectGroups { input, out, .. } => list.with(Read, Local, [*input]).with(Write, ANY, [*out]),
+            Self::Clamp { input, out, .. } => list.with(Read, Local, [*input]).with(Write, Local, [*out]),
             Self::Activate { gate, up, out, .. } => {
                 list.with(Read, Local, [*gate]).with(Read, Local, *up).with(Write, Local, [*out])
             }
@@ -79,7 +77,7 @@ impl Op {
                 let list = list.with(Read, Local, queries.filter(|_| op.out.is_some()));
                 list.with(Read, Stream, op.out.and(selection)).with(Write, Local, op.out)
             }
-            Self::AttendAll(op) => list.with(Consume, Local, [op.qkv]).with(Write, Local, [op.out]),
+            Self::AttendAll(op) => list.with(Consume, Local, op.qkv).with(Write, Local, [op.out]),
             Self::Pool(op) => {
                 list.with(Read, Local, [op.values]).with(Read, Local, op.scores.iter().map(|it| it.scores))
             }

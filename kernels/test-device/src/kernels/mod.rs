@@ -19,7 +19,7 @@ use strata_ops::kv::Encoding;
 /// Whether there is a form of a launch's kernel.
 pub fn has(launch: &Launch) -> bool {
     use Source::*;
-    let lacking = [AddBias, AttendAll, AttendAllPrepare, AttentionGather, Convolution, LayerNorm];
+    let lacking = [AttendAll, AttendAllPrepare, AttentionGather, Clamp, Convolution, LayerNorm];
     let more = [Pool, ReadStreams, Recall, SelectBest, SelectQueries, SelectScores, WindowCopy, WriteStreams];
     let is_beyond = |constant: (_, &Constant)| match constant {
         (_, Constant::Encoding(encoding)) => *encoding != Encoding::F16,

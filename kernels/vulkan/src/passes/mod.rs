@@ -112,7 +112,7 @@ pub fn passes(launch: &Launch, card: &Abilities) -> Result<Vec<Pass>> {
         Args::AttentionMerge(_) => job.pass(job.number("HEAD"), [job.number("HEADS"), y, 1]),
         Args::SelectQueries(_) => job.by_heads(job.number("HEADS").next_multiple_of(8), |blocks| [x, blocks, 1]),
         Args::Pool(_) => job.by_heads(1, |_| [x, 1, 1]),
-        Args::Activate(_) | Args::AddBias(_) | Args::Convolution(_) | Args::ReadStreams(_) | Args::WriteStreams(_) => {
+        Args::Activate(_) | Args::Clamp(_) | Args::Convolution(_) | Args::ReadStreams(_) | Args::WriteStreams(_) => {
             job.by_fours()
         }
         Args::RmsNorm(_) | Args::LayerNorm(_) => job.pass(norm_threads, [x, y, 1]),

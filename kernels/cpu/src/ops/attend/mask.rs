@@ -15,6 +15,8 @@ use strata_ops::{Attend, AttentionMask, Cells, Program};
 pub struct Reach {
     pub window: Option<usize>,
     pub picks: Option<Picks>,
+    /// A window reaches at least this far.
+    pub least_end: usize,
 }
 
 /// The blocks or pooled cells that a row sees.
@@ -46,7 +48,8 @@ impl Reach {
                 Some(Picks { group: program[cache].group(), cells: 1, most })
             }
         };
-        Self { window: if let Cells::Window(window) = program[op.cache].cells { Some(window) } else { None }, picks }
+        let window = if let Cells::Window(window) = program[op.cache].cells { Some(window) } else { None };
+        Self { window, picks, least_end: 0 }
     }
 
     /// The positions below this see one run: they have no picks, or so few blocks that all are picked.
@@ -68,7 +71,7 @@ impl Reach {
     fn run(self, position: usize) -> Range<usize> {
         let end = position + 1;
         match (self.window, self.picks) {
-            (Some(window), _) => end.saturating_sub(window)..end,
+            (Some(window), _) => end.saturating_sub(window)..end.max(self.least_end),
             (None, Some(picks)) => end - end % picks.group..end,
             (None, None) => 0..end,
         }

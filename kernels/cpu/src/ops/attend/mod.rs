@@ -78,8 +78,16 @@ impl Attention {
     }
 
     /// Gives its name, and the bytes of cache that it read.
-    pub fn run(&mut self, pass: &Pass, op: &Attend, sequences: &mut Sequences) -> (&'static str, usize) {
+    pub fn run(&mut self, pass: &Pass, op: &Attend, sequences: &mut Sequences) -> Result<(&'static str, usize)> {
         let (reach, mut bytes) = (Reach::of(pass.program, op), 0);
+        let horizon = pass.horizon.filter(|_| reach.window.is_some() && reach.picks.is_none());
+        if let (Some(last), [piece]) = (horizon, pass.pieces) {
+            // All rows must be in the window at once, so they attend in a wider copy of it.
+            let own = sequences.widen(piece.segment, op.cache)?;
+            self.store(pass, op, piece, sequences.writer(piece.segment, op.cache));
+            bytes = self.attend(pass, op, piece, Reach { least_end: last + 1, ..reach }, sequences);
+            sequences.put_back(piece.segment.slot, op.cache, own);
+        }
         let most = if reach.window.is_some() { WINDOW_STEP } else { usize::MAX };
         for piece in pass.pieces {
             let mut done = 0;
@@ -91,7 +99,9 @@ impl Attention {
                 };
                 let step = piece.part(done, rows);
                 self.store(pass, op, &step, sequences.writer(step.segment, op.cache));
-                bytes += self.attend(pass, op, &step, reach, sequences);
+                if horizon.is_none() {
+                    bytes += self.attend(pass, op, &step, reach, sequences);
+                }
                 done += step.segment.rows;
             }
         }
@@ -100,7 +110,7 @@ impl Attention {
             (None, Some(_)) => "attend, window",
             (None, None) => "attend",
         };
-        (name, bytes)
+        Ok((name, bytes))
     }
 
     /// Works out the turns of a piece's rows, and stores their keys and values.

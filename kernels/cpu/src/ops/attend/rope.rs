@@ -69,8 +69,19 @@ impl Turn {
         self.rotate(rope, -1.0, head);
     }
 
+    /// Turns a whole head, whose pairs are taken from the halves of each of its sections.
+    pub fn rotate_sections(&self, sections: usize, head: &mut [f32]) {
+        let pairs = head.chunks_mut(head.len() / sections).flat_map(|section| {
+            let (first, second) = section.split_at_mut(section.len() / 2);
+            first.iter_mut().zip(second)
+        });
+        for ((a, b), (sine, cosine)) in pairs.zip(self.sines.iter().zip(&self.cosines)) {
+            (*a, *b) = (*a * cosine - *b * sine, *a * sine + *b * cosine);
+        }
+    }
+
     #[inline(always)]
-    pub fn rotate(&self, rope: &Rope, sign: f32, head: &mut [f32]) {
+    fn rotate(&self, rope: &Rope, sign: f32, head: &mut [f32]) {
         let (pairs, turned) = (rope.frequencies.len(), &mut head[rope.offset..]);
         let angles = self.sines[..pairs].iter().zip(&self.cosines);
         let turn = |a: f32, b: f32, (sine, cosine): (&f32, &f32)| {

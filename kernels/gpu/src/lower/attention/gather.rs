@@ -4,7 +4,7 @@ use super::Reading;
 use crate::kernel::Launch;
 use crate::kernel::args::{AttentionGather, Partials, Rows};
 use crate::layout::pieces::partial_bytes;
-use crate::lower::Lowering;
+use crate::lower::{self, Lowering};
 use strata_ops::BatchKind;
 use strata_ops::kv::Encoding;
 
@@ -48,6 +48,7 @@ impl Lowering<'_> {
             partials,
             results: self.results(reading),
             scale: reading.scale(),
+            horizon: if let lower::Rows::Chunk(chunk) = self.rows { chunk.horizon } else { 0 },
         };
         let constants = self.flash_constants(reading).with("DECODE", decode).with("TILES", tiles).with("SPLIT", split);
         let constants = constants.with("MAY_WAIT", !decode && seen.has_long_pieces(self.target.limits));
