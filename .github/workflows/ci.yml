@@ -34,6 +34,17 @@ jobs:
       - run: rustup toolchain install stable --profile minimal && rustup default stable
       - run: .ci/more
 
+  lavapipe:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: rustup toolchain install stable --profile minimal && rustup default stable
+      - uses: mamba-org/setup-micromamba@v2
+      - run: .ci/lavapipe
+
   windows:
     runs-on: windows-latest
     timeout-minutes: 60
