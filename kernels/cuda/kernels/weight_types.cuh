@@ -49,20 +49,23 @@ DEVICE u32 with_signs(u32 magnitudes, u32 bits) {
 // Seven sign bits, and an eighth that makes their parity even.
 DEVICE u32 eight_signs(u32 bits) { return (bits & 127) | (count_ones(bits & 127) & 1) << 7; }
 
-// Looks each byte, a nibble, up in a table of 16 bytes.
-template <u32 A, u32 B, u32 C, u32 D> DEVICE u32 look_up(u32 nibbles) {
-    const u32 selector = pick_bytes(nibbles | nibbles >> 4, 0, 0x4420);
-    const u32 low = pick_bytes(A, B, selector & 0x7777), high = pick_bytes(C, D, selector & 0x7777);
-    return pick_bytes(low, high, 0x3210 | (selector & 0x8888) >> 1);
-}
-
-DEVICE u32 iq4_codes(u32 nibbles) { return look_up<0xbfad9881, 0xf6eaddcf, 0x26190d01, 0x71594535>(nibbles); }
-DEVICE u32 fp4_codes(u32 nibbles) { return look_up<0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc>(nibbles); }
-DEVICE u32 grid_word(const u32* grid, u32 index) { return load_constant<u32>(grid + index); }
-
 DEVICE Group one_scale(u32 low, u32 high, float scale, float bias = 0) {
     return {{low, high}, {scale, scale}, {bias, bias}};
 }
+
+// Looks the eight nibbles of a word up in a table of 16 bytes. They select as they lie, and are sorted afterwards: the
+// low ones into the first word of codes, and the high ones into the second.
+template <u32 A, u32 B, u32 C, u32 D> DEVICE Group look_up(u32 nibbles, float scale) {
+    const u32 within = nibbles & 0x77777777, which = 0x32103210 | (nibbles >> 1 & 0x44444444);
+    u32 four[2];
+    HALVES
+        four[h] = pick_bytes(pick_bytes(A, B, within >> 16 * h), pick_bytes(C, D, within >> 16 * h), which >> 16 * h);
+    return one_scale(pick_bytes(four[0], four[1], 0x6420), pick_bytes(four[0], four[1], 0x7531), scale);
+}
+
+DEVICE Group iq4_group(u32 q, float scale) { return look_up<0xbfad9881, 0xf6eaddcf, 0x26190d01, 0x71594535>(q, scale); }
+DEVICE Group fp4_group(u32 q, float scale) { return look_up<0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc>(q, scale); }
+DEVICE u32 grid_word(const u32* grid, u32 index) { return load_constant<u32>(grid + index); }
 
 // ---- Types with one scale and no offset for a long block
 
@@ -158,7 +161,7 @@ struct Q2_0 : Quantized<64, 18> {
 struct IQ4_NL : Quantized<32, 18> {
     UNPACK {
         const u32 q = block.word(2 + 4 * t);
-        return one_scale(iq4_codes(fields<4>(q, 0)), iq4_codes(fields<4>(q, 4)), block.half(0));
+        return iq4_group(q, block.half(0));
     }
 };
 
@@ -166,7 +169,7 @@ struct MXFP4 : Quantized<32, 17> {
     UNPACK {
         const u32 e = block.byte(0), q = block.word(1 + 4 * t);
         const float scale = float_of(e < 2 ? 0x00200000 << e : (e - 1) << 23);
-        return one_scale(fp4_codes(fields<4>(q, 0)), fp4_codes(fields<4>(q, 4)), scale);
+        return fp4_group(q, scale);
     }
 };
 
@@ -175,7 +178,7 @@ struct NVFP4 : Quantized<64, 36, 16> {
         const u32 scales = block.word(0);
         Group group = {};
         HALVES {
-            group.codes[h] = fp4_codes(fields<4>(block.word(4 + 16 * j + 8 * h + 4 * (t % 2)), t / 2 * 4));
+            group.codes[h] = fp4_group(block.word(4 + 16 * j + 8 * h + 4 * (t % 2)) >> t / 2 * 4, 0).codes[0];
             // An E4M3 number's bits, placed in an f16, read as 1/256 of its value. The table's integers are doubled.
             const u32 e4m3 = byte_of(scales, 2 * j + h);
             group.scale[h] = e4m3 == 127 ? 0 : half_to_float(u16((e4m3 & 127) << 7)) * 128;
@@ -265,7 +268,7 @@ struct IQ4_XS : Quantized<256, 136> {
     UNPACK {
         const u32 high = block.short_word(2), low = block.word(4), q = block.word(8 + 16 * j + 4 * t);
         const int scale = int((low >> 4 * j & 15) | (high >> 2 * j & 3) << 4) - 32;
-        return one_scale(iq4_codes(fields<4>(q, 0)), iq4_codes(fields<4>(q, 4)), block.half(0) * float(scale));
+        return iq4_group(q, block.half(0) * float(scale));
     }
 };
 
