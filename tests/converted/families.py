@@ -321,11 +321,12 @@ FAMILIES = [
         Family(
             f"minicpmv{version}",
             f"MiniCPMV{version}ForConditionalGeneration",
-            config | QWEN35 | {"model_type": kind, "mtp_num_hidden_layers": 0},
+            config | QWEN35 | {"model_type": kind},
             "Qwen3.5-4B",
             MINICPM_TOKENS,
             "qwen35",
-            encoder=MINICPM_ENCODER,
+            QWEN_DRAFT if version == "4_6" else None,
+            MINICPM_ENCODER,
             outer={"insert_layer_id": 1},
         )
         for version, kind, config in [("4_6", "qwen3_5_text", DENSE), ("4_7", "qwen3_5_moe_text", COMMON | QWEN_EXPERTS)]

@@ -31,7 +31,7 @@ pub struct Options {
     /// The model's encoder of images: a GGUF file, `hf:owner/repo[:quant]` or `synth:preset`
     #[arg(long, value_name = "MMPROJ", help_heading = "Model")]
     pub mmproj: Option<String>,
-    /// Scale images down to at most this many tokens; by default 4096
+    /// Scale images down to at most this many tokens; by default the encoder's own limit
     #[arg(long, value_name = "N", help_heading = "Model")]
     pub image_max_tokens: Option<usize>,
     /// Where the model runs. Several, with commas, share its blocks in that order
