@@ -325,8 +325,7 @@ FAMILIES = [
             "Qwen3.5-4B",
             MINICPM_TOKENS,
             "qwen35",
-            QWEN_DRAFT if version == "4_6" else None,
-            MINICPM_ENCODER,
+            encoder=MINICPM_ENCODER,
             outer={"insert_layer_id": 1},
         )
         for version, kind, config in [("4_6", "qwen3_5_text", DENSE), ("4_7", "qwen3_5_moe_text", COMMON | QWEN_EXPERTS)]

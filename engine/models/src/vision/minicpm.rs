@@ -45,10 +45,15 @@ fn build_either(source: &Source, model_width: usize, given: Option<usize>, on_ca
     let own = source.optional_size(key)?.map_or(Ok(9), |_| source.within(key, 1..=64))?;
     let most = given.map_or(own, |tokens| own.min((tokens / (along * along)).saturating_sub(1)));
     let most = if most < 2 { 0 } else { most };
-    // Rounding adds the most to a tile that is very narrow.
-    let (tokens, tile_tokens) = (1..=(most + 1) * along * along, 2 * along * along + 32 * along);
+    let (tokens, tile_tokens) = (1..=(most + 1) * along * along, most_in_a_tile(along));
     let (merges, style) = (vec![2; merge / 2], Style::Sliced { side, most, on_canvas });
     Ok(Vision { passes: t.passes, patch, merges, colours: colours(source)?, tokens, tile_tokens, style })
+}
+
+/// The most tokens of a tile that would have this many along each side if it were square. Rounding adds the most to one
+/// that is very narrow.
+pub fn most_in_a_tile(along: usize) -> usize {
+    2 * along * along + 32 * along
 }
 
 /// The block after which rows are joined.

@@ -9,6 +9,7 @@ mod positions;
 mod qwen;
 mod tower;
 
+pub use self::minicpm::most_in_a_tile;
 pub(crate) use self::positions::feed_positions;
 pub use self::positions::{AXES, GROUP_SIZES};
 use crate::source::Source;

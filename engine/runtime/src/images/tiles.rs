@@ -104,6 +104,14 @@ mod tests {
     }
 
     #[test]
+    fn no_shape_makes_a_tile_larger_than_the_plan_allows() {
+        for (side, along) in [(56, 1), (112, 2), (448, 8), (980, 18)] {
+            let tokens = |width| fit([width, 100], side, 56).map(|pixels| pixels / 56).iter().product::<usize>();
+            assert!((1..=20_000).all(|width| tokens(width) <= strata_models::vision::most_in_a_tile(along)), "{side}");
+        }
+    }
+
+    #[test]
     fn an_overview_is_spread_over_all_slices() {
         let overview = Tile { span: [6, 4], ..Tile::whole([3, 2]) };
         assert_eq!([0, 1, 2, 5].map(|token| overview.place(token)), [[0, 0], [2, 0], [5, 0], [5, 3]]);

@@ -104,12 +104,15 @@ fn time(entrants: &mut [Entrant], track: &mut impl Track, round: usize) -> Resul
         1 => FOR_THE_COMBINATION,
         _ => 0.0,
     };
+    // Until something gains, the later rounds have nothing to time.
+    let mut gains = round > 0;
     for entrant in running(entrants) {
-        if track.trials_left() >= spared + 1.0 {
+        if track.trials_left() >= 1.0 + if gains { spared } else { 0.0 } {
             match track.time(&entrant.changes, round)? {
                 Ok(seconds) => entrant.ratios.push(seconds / defaults),
                 Err(why) => entrant.dropped = Some(why),
             }
+            gains |= entrant.ratio().is_some_and(|ratio| ratio <= 1.0 - LEAST_GAIN);
         }
     }
     Ok(())
@@ -192,6 +195,11 @@ mod tests {
             let (entrants, winner) = race(&FIELD, trials.into());
             assert!(winner.is_none_or(|name| !name.contains("lossy") && !entrants[0].ratios.is_empty()));
         }
+    }
+
+    #[test]
+    fn while_nothing_gains_all_the_time_goes_to_the_first_round() {
+        assert_eq!(race(&[("a", &[1.1, 1.2, 1.3, 1.4, 1.5, 1.6, 1.7, 0.5])], 9.0).1.as_deref(), Some("a=0.5"));
     }
 
     #[test]
