@@ -378,8 +378,9 @@ FAMILIES = [
         "deepseek2",
         "DeepseekV3ForCausalLM",
         GLM | LATENT | DEEPSEEK3 | rope(1e4, **YARN, mscale=1.0, mscale_all_dim=1.0) | {"num_nextn_predict_layers": 0},
-        "deepseek-ai-DeepSeek-V3.1",
-        DEEPSEEK_TOKENS,
+        # DeepSeek-V3's template leaves the tools out, so Strata lists them and llama.cpp does not.
+        "moonshotai-Kimi-K2",
+        CHATML,
         "deepseek-v3",
         fusions=(),
     ),
