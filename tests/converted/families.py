@@ -328,7 +328,10 @@ FAMILIES = [
             encoder=MINICPM_ENCODER,
             outer={"insert_layer_id": 1},
         )
-        for version, kind, config in [("4_6", "qwen3_5_text", DENSE), ("4_7", "qwen3_5_moe_text", COMMON | QWEN_EXPERTS)]
+        for version, kind, config in [
+            ("4_6", "qwen3_5_text", DENSE),
+            ("4_7", "qwen3_5_moe_text", COMMON | QWEN_EXPERTS),
+        ]
     ),
     Family(
         "deepseek4",
