@@ -2,7 +2,7 @@
 //!
 //! A core takes microseconds to bring a stream of weights up to speed, so each thread gets one run of neighbouring
 //! items. A thread that has finished its own takes the far half of the longest that is left. A slow core, or one that
-//! another program has taken, then holds the others up by one item at most.
+//! another program has taken, then holds the others up by one item at most, or by a few small ones.
 
 use crate::pool::Apart;
 use std::ops::Range;
@@ -39,7 +39,14 @@ impl Turn {
 
 /// The items that each hand has yet to take. A hand belongs to one task of the pool.
 #[derive(Default)]
-pub struct Deal(Vec<Apart<AtomicU64>>);
+pub struct Deal {
+    hands: Vec<Apart<AtomicU64>>,
+    /// The most items that a hand claims at once.
+    grain: usize,
+}
+
+/// Claiming takes about as long as reading a hundredth of this.
+const GRAIN_BYTES: usize = 48 << 10;
 
 fn pack(items: Range<usize>) -> u64 {
     (items.end as u64) << 32 | items.start as u64
@@ -50,34 +57,39 @@ fn unpack(word: u64) -> Range<usize> {
 }
 
 impl Deal {
-    /// Deals `0..items` out evenly, among at most `hands`.
-    pub fn reset(&mut self, items: usize, hands: usize) {
+    /// Deals `0..items` out evenly, among at most `hands`. Each is as much work as reading `bytes`.
+    pub fn reset(&mut self, items: usize, bytes: usize, hands: usize) {
         assert!(items <= u32::MAX as usize, "{items} items are too many for one deal");
         let hands = hands.min(items);
-        self.0.clear();
-        self.0.extend((0..hands).map(|hand| Apart(pack(hand * items / hands..(hand + 1) * items / hands).into())));
+        self.grain = (GRAIN_BYTES / bytes.max(1)).max(1);
+        self.hands.clear();
+        self.hands.extend((0..hands).map(|hand| Apart(pack(hand * items / hands..(hand + 1) * items / hands).into())));
     }
 
     pub fn hands(&self) -> usize {
-        self.0.len()
+        self.hands.len()
     }
 
     /// What one hand takes. Every item is in the turns of exactly one.
     pub fn turns(&self, hand: usize) -> impl Iterator<Item = Turn> {
-        let (own, mut next) = (&self.0[hand].0, None);
-        std::iter::from_fn(move || {
-            let kept = own.try_update(Relaxed, Relaxed, |word| (!unpack(word).is_empty()).then_some(word + 1));
-            let items = kept
-                .map(unpack)
-                .ok()
-                .or_else(|| self.steal().inspect(|items| own.store(pack(items.start + 1..items.end), Relaxed)))?;
-            Some(Turn { starts_run: next.replace(items.start + 1) != Some(items.start), items })
-        })
+        let (own, mut next) = (&self.hands[hand].0, None);
+        // Claims shrink toward the end of a run, so that some of it is left to steal.
+        let claimed = move |left: &Range<usize>| left.start..left.start + self.grain.min(left.len().div_ceil(2));
+        let rest = move |left: &Range<usize>| pack(claimed(left).end..left.end);
+        let claims = std::iter::from_fn(move || {
+            let kept = own.try_update(Relaxed, Relaxed, |word| {
+                Some(unpack(word)).filter(|it| !it.is_empty()).map(|it| rest(&it))
+            });
+            kept.map(unpack).ok().or_else(|| self.steal().inspect(|left| own.store(rest(left), Relaxed)))
+        });
+        claims
+            .flat_map(move |left| claimed(&left).map(move |item| item..left.end))
+            .map(move |items| Turn { starts_run: next.replace(items.start + 1) != Some(items.start), items })
     }
 
     fn steal(&self) -> Option<Range<usize>> {
         loop {
-            let hands = self.0.iter().map(|hand| (&hand.0, hand.0.load(Relaxed)));
+            let hands = self.hands.iter().map(|hand| (&hand.0, hand.0.load(Relaxed)));
             let (hand, word) = hands.max_by_key(|&(_, word)| unpack(word).len())?;
             let left = Some(unpack(word)).filter(|left| !left.is_empty())?;
             let middle = left.start + left.len() / 2;
@@ -97,7 +109,7 @@ mod tests {
     /// Gives the time at which the last hand ends, and how many runs were started. A hand takes `costs[hand]` for an item.
     fn simulate(items: usize, costs: &[usize]) -> (usize, usize) {
         let mut deal = Deal::default();
-        deal.reset(items, costs.len());
+        deal.reset(items, GRAIN_BYTES, costs.len());
         let mut hands: Vec<_> = costs.iter().enumerate().map(|(hand, cost)| (0, cost, deal.turns(hand))).collect();
         let (mut end, mut runs) = (0, 0);
         while let Some(first) = (0..hands.len()).min_by_key(|&hand| hands[hand].0) {
@@ -130,7 +142,7 @@ mod tests {
         let (pool, mut deal) = (Pool::new(8), Deal::default());
         for items in (0..300).map(|round| round * 7 % 201) {
             let takings: Vec<_> = (0..items).map(|_| AtomicUsize::new(0)).collect();
-            deal.reset(items, 8);
+            deal.reset(items, GRAIN_BYTES / (1 + items % 9), 8);
             pool.run(deal.hands(), &|hand| {
                 deal.turns(hand).for_each(|turn| _ = takings[turn.items.start].fetch_add(1, Relaxed));
             });

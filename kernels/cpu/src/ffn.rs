@@ -125,20 +125,32 @@ impl Ffn {
             failed: AtomicBool::new(false),
         };
         let (units, groups, [hidden, steps]) = (&self.units, down.columns / GROUP, &mut self.deals);
-        hidden.reset(units.len() * groups, cores.pool.threads());
-        steps.reset(units.len() * run.streams.steps, cores.pool.threads());
+        let work = |tiles: usize, shape: Shape| tiles * shape.tile_bytes() * run.rows.len() / units.len().max(1);
+        hidden.reset(units.len() * groups, work(4, shapes.gate), cores.pool.threads());
+        steps.reset(units.len() * run.streams.steps, work(STREAMS, down), cores.pool.threads());
         cores.pool.run(hidden.hands() + steps.hands(), &|task| match task.checked_sub(hidden.hands()) {
             None => {
-                let _alarm = Alarm(&run.failed);
-                for (unit, turn) in hidden.turns(task).map(|turn| turn.split(groups)) {
-                    // SAFETY: a deal gives each group to one task.
-                    unsafe { run.make_group(&units[unit], network(units[unit].network).weights, turn) };
+                let (_alarm, mut turns) = (Alarm(&run.failed), hidden.turns(task).peekable());
+                while let Some(index) = turns.peek().map(|turn| turn.items.start / groups) {
+                    let (unit, own) = (&units[index], index * groups..(index + 1) * groups);
+                    let (weights, mut made) = (network(unit.network).weights, 0);
+                    while let Some(turn) = turns.next_if(|turn| own.contains(&turn.items.start)) {
+                        // SAFETY: a deal gives each group to one task.
+                        unsafe { run.make_group(unit, weights, turn.within(own.clone())) };
+                        made += 1;
+                    }
+                    unit.groups_made.fetch_add(made, Release);
                 }
             }
             Some(hand) => {
-                for (unit, turn) in steps.turns(hand).map(|turn| turn.split(run.streams.steps)) {
-                    // SAFETY: a deal gives each step to one task.
-                    unsafe { run.project_down(&units[unit], network(units[unit].network).weights.down, turn) };
+                let (each, mut turns) = (run.streams.steps, steps.turns(hand).peekable());
+                while let Some(index) = turns.peek().map(|turn| turn.items.start / each) {
+                    let (unit, own) = (&units[index], index * each..(index + 1) * each);
+                    let weights = network(unit.network).weights.down;
+                    while let Some(turn) = turns.next_if(|turn| own.contains(&turn.items.start)) {
+                        // SAFETY: a deal gives each step to one task.
+                        unsafe { run.project_down(unit, weights, turn.within(own.clone())) };
+                    }
                 }
             }
         });
@@ -183,19 +195,21 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
-    /// Makes a turn's group of the unit's hidden values, and counts it as made.
+    /// Makes a turn's group of the unit's hidden values.
     ///
     /// # Safety
     /// Nothing else may use that group.
     unsafe fn make_group(&self, unit: &Unit, weights: Matrices<&[u8]>, Turn { items: groups, starts_run }: Turn) {
         let gate = Tiled { shape: self.shapes.gate, bytes: weights.gate };
         let up = self.shapes.up.zip(weights.up).map(|(shape, bytes)| Tiled { shape, bytes });
-        for matrix in [gate].into_iter().chain(up).filter(|_| starts_run) {
-            Lookahead::of_this_processor().start(matrix.bytes_of(2 * groups.start..2 * groups.end));
+        if starts_run {
+            for matrix in [gate].into_iter().chain(up) {
+                Lookahead::of_this_processor().start(matrix.bytes_of(2 * groups.start..2 * groups.end));
+            }
         }
         let (isa, down, group, rows) = (self.cores.isa, self.shapes.down, groups.start, &self.rows[unit.rows.clone()]);
         let half = |tile, sums| {
-            let tiles = [gate, up.unwrap_or(gate)].map(|matrix| matrix.first_of(tile..2 * groups.end));
+            let tiles = [gate.first_of(tile..2 * groups.end), up.unwrap_or(gate).first_of(tile..2 * groups.end)];
             let tiles = &tiles[..1 + usize::from(up.is_some())];
             product(isa, tiles, self.input, Rows::Listed(rows), sums).split_at(rows.len())
         };
@@ -218,7 +232,24 @@ impl Run<'_> {
                 }
             }
         });
-        unit.groups_made.fetch_add(1, Release);
+    }
+
+    /// Whether a unit's hidden values are whole, which they are unless a task has failed. Tasks start in order, so those
+    /// awaited are under way. Meanwhile the turn's weights come.
+    #[inline(always)]
+    fn await_hidden(&self, unit: &Unit, down: Tiled, turn: &Turn) -> bool {
+        let ready = || unit.groups_made.load(Acquire) == down.shape.columns / GROUP;
+        if ready() {
+            return true;
+        }
+        let streams = self.streams.of(turn).map(|tiles| down.bytes_of(tiles));
+        for offset in (0..streams[0].len()).step_by(WAITING_STEP).take_while(|_| !ready()) {
+            for stream in streams {
+                prefetch_far(stream.as_ptr().wrapping_add(offset), WAITING_STEP / CACHE_LINE);
+            }
+        }
+        wait_until(|| ready() || self.failed.load(Acquire));
+        ready()
     }
 
     /// # Safety
@@ -226,16 +257,7 @@ impl Run<'_> {
     unsafe fn project_down(&self, unit: &Unit, weights: &[u8], turn: Turn) {
         let down = Tiled { shape: self.shapes.down, bytes: weights };
         let (width, pairs) = (down.shape.columns, &self.rows[unit.rows.clone()]);
-        // Tasks start in order, so those awaited are under way. Meanwhile the weights come.
-        let ready = || unit.groups_made.load(Acquire) == width / GROUP;
-        let streams = self.streams.of(&turn).map(|tiles| down.bytes_of(tiles));
-        for offset in (0..streams[0].len()).step_by(WAITING_STEP).take_while(|_| !ready()) {
-            for stream in streams {
-                prefetch_far(stream.as_ptr().wrapping_add(offset), WAITING_STEP / CACHE_LINE);
-            }
-        }
-        wait_until(|| ready() || self.failed.load(Acquire));
-        if !ready() {
+        if !self.await_hidden(unit, down, &turn) {
             return;
         }
         let (start, len) = (unit.rows.start * width, pairs.len() * width);

@@ -96,7 +96,7 @@ pub fn multiply(cores: &Cores, input: Input, rows: usize, targets: &mut [Target]
     let streams = if tiles >= STREAMED_TILES * threads { STREAMS } else { 1 };
     let steps_of = |target: &Target| target.groups * target.streams(0, streams).steps;
     let (steps, mut deal) = (targets.iter().map(steps_of).sum::<usize>(), Deal::default());
-    deal.reset(blocks * steps, threads);
+    deal.reset(blocks * steps, work * block_rows.min(rows) / (blocks * steps).max(1), threads);
     // A block of rows stays in a thread's caches while the weights stream past.
     let take = |turn: Turn| {
         let ((block, turn), mut first) = (turn.split(steps), 0);

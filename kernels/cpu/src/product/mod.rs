@@ -36,17 +36,23 @@ pub struct Shape {
     pub columns: usize,
     pub rows: usize,
     /// Whether an affine map follows its tiles.
-    pub affine: bool,
+    affine: bool,
+    /// Working it out takes a division, which is too slow for every tile.
+    tile_bytes: usize,
 }
 
 impl Shape {
+    pub fn new(ty: WeightType, columns: usize, rows: usize, affine: bool) -> Self {
+        Self { ty, columns, rows, affine, tile_bytes: tile::bytes(ty, columns, tile::ROWS) }
+    }
+
     pub fn of(Matrix { tensor, rows, affine }: &Matrix) -> Self {
-        Self { ty: tensor.ty, columns: tensor.columns(), rows: rows.len(), affine: affine.is_some() }
+        Self::new(tensor.ty, tensor.columns(), rows.len(), affine.is_some())
     }
 
     /// That of each of its experts.
     pub fn of_each(Stack { tensor, rows, affine }: &Stack) -> Self {
-        Self { ty: tensor.ty, columns: tensor.columns(), rows: rows.len(), affine: affine.is_some() }
+        Self::new(tensor.ty, tensor.columns(), rows.len(), affine.is_some())
     }
 
     pub fn tiles(self) -> usize {
@@ -54,7 +60,7 @@ impl Shape {
     }
 
     pub fn tile_bytes(self) -> usize {
-        tile::bytes(self.ty, self.columns, tile::ROWS)
+        self.tile_bytes
     }
 
     pub fn bytes(self) -> usize {
@@ -92,6 +98,7 @@ impl Sums {
 #[derive(Clone, Copy)]
 pub struct Tile<'a> {
     ty: WeightType,
+    columns: usize,
     bytes: &'a [u8],
     /// The bytes from its start that the same thread will read. Prefetching more would take time from those.
     reach: usize,
@@ -100,18 +107,21 @@ pub struct Tile<'a> {
 }
 
 impl<'a> Tiled<'a> {
+    #[inline(always)]
     pub fn bytes_of(self, tiles: Range<usize>) -> &'a [u8] {
         &self.bytes[tiles.start * self.shape.tile_bytes()..tiles.end * self.shape.tile_bytes()]
     }
 
     /// The first of some tiles that one thread takes in order.
+    #[inline(always)]
     pub fn first_of(self, tiles: Range<usize>) -> Tile<'a> {
         let affine = self.shape.affine.then(|| {
             let map = &self.bytes[self.shape.tiles() * self.shape.tile_bytes()..];
             (format::array(map), format::array(&map[tile::BIASES + 4 * WIDTH * tiles.start..]))
         });
         let stream = self.bytes_of(tiles);
-        Tile { ty: self.shape.ty, bytes: &stream[..self.shape.tile_bytes()], reach: stream.len(), affine }
+        let Shape { ty, columns, tile_bytes, .. } = self.shape;
+        Tile { ty, columns, bytes: &stream[..tile_bytes], reach: stream.len(), affine }
     }
 
     /// Multiplies the tiles of one step by up to [`MAX_ROWS`] rows, and shows `take` each one's index and its line for
@@ -171,10 +181,14 @@ impl Streams {
 /// Multiplies up to [`STREAMS`] tiles by up to [`MAX_ROWS`] rows. Gives a line for each row, tile after tile.
 #[inline(never)]
 pub fn product<'s>(isa: Verified, tiles: &[Tile], input: Input, rows: Rows, sums: &'s mut Sums) -> &'s [Line] {
-    assert!(tiles.iter().all(|tile| tile.bytes.len() == tile::bytes(tile.ty, input.width, tile::ROWS)));
+    assert!(tiles.iter().all(|tile| tile.columns == input.width));
     let (out, operands) =
         (sums.zeros(tiles.len() * rows.len()), Operands { input, rows, lookahead: Lookahead::of_this_processor() });
-    tiles.iter().filter_map(|tile| tile.affine).for_each(|(_, biases)| prefetch(biases.as_ptr(), 2));
+    let mut is_affine = false;
+    for (_, biases) in tiles.iter().filter_map(|tile| tile.affine) {
+        prefetch(biases.as_ptr(), 2);
+        is_affine = true;
+    }
     let mut rest = &mut *out;
     for tiles in tiles.chunk_by(|a, b| a.ty == b.ty) {
         let out = rest.split_off_mut(..tiles.len() * operands.rows.len()).expect("each tile has its lines");
@@ -188,13 +202,20 @@ pub fn product<'s>(isa: Verified, tiles: &[Tile], input: Input, rows: Rows, sums
             _ => select_simd!(isa, |s| integer_product(s, tiles, &operands, out)),
         }
     }
-    for (index, tile) in tiles.iter().enumerate() {
-        let (Some((scale, biases)), rows) = (tile.affine, operands.rows.len()) else { continue };
-        with_simd!(isa, |s| for line in &mut out[index * rows..][..rows] {
+    if is_affine {
+        apply_affine(isa, tiles, out);
+    }
+    out
+}
+
+#[inline(never)]
+fn apply_affine(isa: Verified, tiles: &[Tile], out: &mut [Line]) {
+    for (tile, lines) in tiles.iter().zip(out.chunks_mut(out.len() / tiles.len())) {
+        let Some((scale, biases)) = tile.affine else { continue };
+        with_simd!(isa, |s| for line in &mut *lines {
             s.load(line).mul_add(s.splat(f32::from_le_bytes(*scale)), s.load_words(biases).cast()).store(line);
         });
     }
-    out
 }
 
 struct Operands<'a> {

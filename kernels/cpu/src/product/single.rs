@@ -26,7 +26,7 @@ pub fn multiply(isa: Isa, ty: WeightType, tiles: &[u8], row: Row) -> Vec<f32> {
     };
     let (width, isa) = (values.len() + GROUP * groups.len(), isa.verify().expect("the instruction set is available"));
     let count = tiles.len() / tile::bytes(ty, width, tile::ROWS);
-    let matrix = Tiled { shape: Shape { ty, columns: width, rows: count * tile::ROWS, affine: false }, bytes: tiles };
+    let matrix = Tiled { shape: Shape::new(ty, width, count * tile::ROWS, false), bytes: tiles };
     let (input, mut lines) = (Input { values, groups: &groups, width }, vec![[0.0; tile::ROWS]; count]);
     matrix.products(isa, 0..count, input, Rows::Consecutive(0..1), |tile, line| lines[tile] = line[0]);
     lines.into_flattened()

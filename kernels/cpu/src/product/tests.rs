@@ -21,7 +21,7 @@ fn multiply(isa: Isa, ty: WeightType, rows: &[u8], values: &[f32], width: usize,
     let (isa, count) = (isa.verify().unwrap(), values.len() / width);
     let mut bytes = vec![0; rows.len()];
     tile::pack(ty, width, rows, &mut bytes);
-    let tiled = Tiled { shape: Shape { ty, columns: width, rows: MATRIX_ROWS, affine: false }, bytes: &bytes };
+    let tiled = Tiled { shape: Shape::new(ty, width, MATRIX_ROWS, false), bytes: &bytes };
     let mut groups = vec![Group::default(); values.len() / GROUP];
     with_simd!(isa, |s| quantize(s, values, &mut groups));
     let (input, mut results) = (Input { values, groups: &groups, width }, vec![[[0.0; WIDTH]; 3]; count]);
