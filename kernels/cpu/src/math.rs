@@ -56,7 +56,7 @@ pub fn softplus<S: Simd>(s: S, x: S::F) -> S::F {
 /// [`strata_ops::exact::activate`], bit for bit.
 #[inline(always)]
 pub fn activate<S: Simd>(s: S, activation: Activation, gate: S::F, up: S::F) -> S::F {
-    match activation {
+    let hidden = match activation {
         Activation::Silu => gated(s, gate, gate) * up,
         Activation::ClampedSilu { limit } => {
             let gate = s.splat(limit).min(gate);
@@ -73,7 +73,8 @@ pub fn activate<S: Simd>(s: S, activation: Activation, gate: S::F, up: S::F) -> 
         Activation::Gelu => {
             gated(s, gate, gate * (gate * gate).mul_add(s.splat(0.071_354_814), s.splat(1.595_769_2))) * up
         }
-    }
+    };
+    hidden.unless_below((hidden.to_bits() & 0x7fff_ffff).cast(), s.splat(strata_ops::exact::LEAST_HIDDEN))
 }
 
 #[inline(always)]

@@ -24,7 +24,7 @@ KERNEL(THREADS, 1) activate(const Args args) {
     float up[4] = {};
     if (column < WIDTH && GATED) load_values(up, args.up + at);
     UNROLL for (int i = 0; i < 4; i++)
-        x[i] = activation<true>(scaled(x[i], SCALE), GATED ? up[i] : 1);
+        x[i] = activation(scaled(x[i], SCALE), GATED ? up[i] : 1);
 #endif
     args.out.store(row, WIDTH, column, x, column < WIDTH);
 }

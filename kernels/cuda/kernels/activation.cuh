@@ -1,4 +1,4 @@
-// How a feed-forward network joins its gate and up values.
+// How a feed-forward network joins its gate and up values: `strata_ops::exact::activate`, bit for bit.
 //
 // ACTIVATION; LIMIT, if defined, clamps both values.
 #pragma once
@@ -6,8 +6,9 @@
 
 enum Activation { SILU, GELU, QUICK_GELU, SQUARED_RELU };
 
-// With EXACT it is `strata_ops::exact::activate`, bit for bit.
-template <bool EXACT> DEVICE float activation(float gate, float up) {
+constexpr float LEAST_HIDDEN = 1e-18f;
+
+DEVICE float joined(float gate, float up) {
 #ifdef LIMIT
     const auto below = [](float x) { return x > LIMIT ? LIMIT : x; };
     gate = below(gate), up = -below(-below(up));
@@ -16,5 +17,10 @@ template <bool EXACT> DEVICE float activation(float gate, float up) {
     float x = gate;
     if (ACTIVATION == GELU) x *= fmaf(gate * gate, 0.071354814f, 1.5957692f);
     if (ACTIVATION == QUICK_GELU) x *= 1.702f, up += 1;
-    return EXACT ? gate / (1 + exact_exp(-x)) * up : gate * sigmoid(x) * up;
+    return gate / (1 + exact_exp(-x)) * up;
+}
+
+DEVICE float activation(float gate, float up) {
+    const float hidden = joined(gate, up);
+    return fabsf(hidden) < LEAST_HIDDEN ? 0 : hidden;
 }

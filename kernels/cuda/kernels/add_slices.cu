@@ -33,7 +33,7 @@ template <int INDEX, int OUTPUTS> DEVICE void add(const Args& args) {
 #ifdef ACTIVATED
     if constexpr (INDEX == ACTIVATED) {
         UNROLL for (int k = 0; k < 4; k++)
-            x[k] = activation<true>(scaled(x[k], SCALE), 1);
+            x[k] = activation(scaled(x[k], SCALE), 1);
         args.activated.store(row, OUTPUTS, column, x, column < OUTPUTS);
     }
 #endif

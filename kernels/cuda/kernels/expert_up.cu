@@ -54,9 +54,8 @@ DEVICE void run(const Args& args, const u8* gate_weights, const u8* up_weights, 
         }
         __syncthreads();
         if (warp_id() >= rows) continue;
-        const float hidden[1] = {
-            activation<true>(gate.result(gate_weights, blockIdx.x, warp_id(), lane_id()),
-                             HAS_UP ? up.result(up_weights, blockIdx.x, warp_id(), lane_id()) : 1)};
+        const float hidden[1] = {activation(gate.result(gate_weights, blockIdx.x, warp_id(), lane_id()),
+                                            HAS_UP ? up.result(up_weights, blockIdx.x, warp_id(), lane_id()) : 1)};
         out.store(out_of(first + warp_id()), OUTPUTS, 32 * blockIdx.x + lane_id(), hidden);
     }
 }

@@ -30,7 +30,8 @@
 //! **Experts.** The hidden values are [`activate`]. `sum` starts at `+0`, and takes `sum = fma(w_i, result_i, sum)` in
 //! the router's order and the shared expert last, weighed by [`sigmoid`]. Then `stream = fma(scale, sum, stream)`.
 //!
-//! Every `fma` is explicit, nothing else is contracted, division rounds correctly, and subnormal numbers are kept.
+//! Every `fma` is explicit, nothing else is contracted, and division rounds correctly. Some GPUs flush subnormal numbers,
+//! so [`LEAST_HIDDEN`] keeps an expert clear of them.
 
 use crate::Activation;
 
@@ -45,6 +46,10 @@ pub const LANES: usize = 8;
 
 /// `x · σ(QUICK_GELU · x)` is near `gelu(x)`.
 pub const QUICK_GELU: f32 = 1.702;
+
+/// A smaller hidden value becomes `+0`, as behind a gate that is far below zero. The last bit of the rest is at least
+/// 2⁻⁹⁰, even in an int8 scale, so its product with any f16 scale or weight is a normal number, and so is a sum of those.
+pub const LEAST_HIDDEN: f32 = 1e-18;
 
 /// Turns a group into int8, and returns its scale, which is NaN if a value is.
 #[inline(always)]
@@ -89,7 +94,7 @@ pub fn activate(activation: Activation, gate: f32, up: f32) -> f32 {
         let below = |x: f32| if x > limit { limit } else { x };
         (below(gate), -below(-below(up)))
     };
-    match activation {
+    let hidden = match activation {
         Activation::Silu => swiglu(gate, up),
         Activation::ClampedSilu { limit } => {
             let (gate, up) = clamped(limit);
@@ -105,7 +110,8 @@ pub fn activate(activation: Activation, gate: f32, up: f32) -> f32 {
         }
         // `(1 + tanh u) / 2` is `σ(2u)`.
         Activation::Gelu => gate / (1.0 + exp(-(gate * (gate * gate).mul_add(0.071_354_814, 1.595_769_2)))) * up,
-    }
+    };
+    if hidden.abs() < LEAST_HIDDEN { 0.0 } else { hidden }
 }
 
 /// `ln(1 + e^x)`, through `ln(1 + t) = 2 · atanh(t / (2 + t))` with `t = e^−|x|`.

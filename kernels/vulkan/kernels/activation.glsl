@@ -7,7 +7,9 @@
 #define QUICK_GELU 2
 #define SQUARED_RELU 3
 
-float activation(float gate, float up) {
+#define LEAST_HIDDEN 1e-18
+
+float joined(float gate, float up) {
 #ifdef LIMIT
     gate = gate > LIMIT ? LIMIT : gate;
     up = up > LIMIT ? LIMIT : up < -LIMIT ? -LIMIT : up;
@@ -25,5 +27,6 @@ float activation(float gate, float up) {
 }
 
 vec4 activation(vec4 gate, vec4 up) {
-    return vec4(activation(gate.x, up.x), activation(gate.y, up.y), activation(gate.z, up.z), activation(gate.w, up.w));
+    const vec4 x = vec4(joined(gate.x, up.x), joined(gate.y, up.y), joined(gate.z, up.z), joined(gate.w, up.w));
+    return mix(x, vec4(0), lessThan(abs(x), vec4(LEAST_HIDDEN)));
 }

@@ -49,6 +49,7 @@ POINTER(ToU32, , uint, 4);
 POINTER(ToU32x2, , uvec2, 8);
 POINTER(ToU32x4, , uvec4, 16);
 POINTER(ToU64, , uint64_t, 8);
+POINTER(ToU64x2, , u64vec2, 16);
 POINTER(ToF32, , float, 4);
 POINTER(ToF32x2, , vec2, 8);
 POINTER(ToF32x4, , vec4, 16);
@@ -59,6 +60,7 @@ POINTER(ToF32x4, , vec4, 16);
 #define u32x2(address) ToU32x2(address).value
 #define u32x4(address) ToU32x4(address).value
 #define u64(address) ToU64(address).value
+#define u64x2(address) ToU64x2(address).value
 #define f32(address) ToF32(address).value
 #define f32x2(address) ToF32x2(address).value
 #define f32x4(address) ToF32x4(address).value
@@ -126,11 +128,17 @@ float root(float x) {
 #endif
 }
 
+// The nearest integer, ties to even, of a number below 2²². Adding 1.5 · 2²³ leaves it in the last bits. Not every
+// driver's `roundEven` gets the ties right.
+int nearest_int(float x) { return floatBitsToInt(x + 12582912.0) - 0x4b400000; }
+ivec4 nearest_int(vec4 x) { return floatBitsToInt(x + 12582912.0) - 0x4b400000; }
+
 // The nearest value that an f16 holds. What is too large stays at the largest.
 float nearest_half(float x) {
     const uint bits = floatBitsToUint(abs(x) > 65504 ? 65504 : abs(x));
     const uint normal = (bits + 0xfffu + (bits >> 13 & 1u)) & ~0x1fffu;
-    const float size = bits < 0x38800000u ? roundEven(abs(x) * 16777216.0) * (1 / 16777216.0) : uintBitsToFloat(normal);
+    const float size =
+        bits < 0x38800000u ? nearest_int(abs(x) * 16777216.0) * (1 / 16777216.0) : uintBitsToFloat(normal);
     return isnan(x) ? x : uintBitsToFloat(floatBitsToUint(size) | (floatBitsToUint(x) & 0x80000000u));
 }
 
@@ -164,7 +172,7 @@ float float_of_key(uint key) { return uintBitsToFloat(key >> 31 != 0 ? key ^ 1u 
 
 float exact_exp(float x) {
     x = x < -87 ? -87 : x > 87 ? 87 : x;
-    const float n = roundEven(x * LOG2_E), r = fma(n, 2.1219444e-4, fma(n, -0.6933594, x));
+    const float n = nearest_int(x * LOG2_E), r = fma(n, 2.1219444e-4, fma(n, -0.6933594, x));
     float power = fma(fma(fma(1.0 / 5040, r, 1.0 / 720), r, 1.0 / 120), r, 1.0 / 24);
     power = fma(fma(fma(fma(power, r, 1.0 / 6), r, 0.5), r, 1), r, 1);
     return power * intBitsToFloat((int(n) + 127) << 23);

@@ -13,12 +13,13 @@ struct Order {
     uint swap; // whether the slot's old bytes take the place of the new ones in RAM
 };
 
+// Addresses are loaded whole: with subgroups of 16, lavapipe crashes on a `packUint2x32` that differs by thread.
 Order load_order(Address orders, int index) {
-    const uvec4 a = u32x4(orders + ORDER_BYTES * index), b = u32x4(orders + ORDER_BYTES * index + 16);
-    return Order(packUint2x32(a.xy), packUint2x32(a.zw), packUint2x32(b.xy), b.z, b.w);
+    const u64vec2 a = u64x2(orders + ORDER_BYTES * index), b = u64x2(orders + ORDER_BYTES * index + 16);
+    return Order(a.x, a.y, b.x, uint(b.y), uint(b.y >> 32));
 }
 
 void store_order(Address orders, int index, Order order) {
-    u32x4(orders + ORDER_BYTES * index) = uvec4(unpackUint2x32(order.host), unpackUint2x32(order.slot));
-    u32x4(orders + ORDER_BYTES * index + 16) = uvec4(unpackUint2x32(order.evicted), order.expert, order.swap);
+    u64x2(orders + ORDER_BYTES * index) = u64vec2(order.host, order.slot);
+    u64x2(orders + ORDER_BYTES * index + 16) = u64vec2(order.evicted, order.expert | uint64_t(order.swap) << 32);
 }

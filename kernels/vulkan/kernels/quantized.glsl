@@ -28,7 +28,7 @@ void store_activations(Activations to, int row, int width, int column, vec4 x, b
     const uvec4 bits = floatBitsToUint(x) & 0x7fffffffu;
     const float largest = uintBitsToFloat(eight_max(max(max(bits.x, bits.y), max(bits.z, bits.w))));
     const float inverse = largest > 1e-30 ? divide(127, largest) : 0, scale = divide(largest, 127);
-    const ivec4 codes = ivec4(roundEven(x * inverse));
+    const ivec4 codes = nearest_int(x * inverse);
     int own = codes.x + codes.y + codes.z + codes.w;
     own += subgroupShuffleXor(own, 1);
     own += subgroupShuffleXor(own, 2);

@@ -35,7 +35,14 @@ pub fn add(suite: &mut Suite) {
     suite.both("columns", columns);
     suite.both("norm_add::parts", norm_add_parts);
     suite.both("project::beyond_f16", beyond_f16);
-    suite.heavy().add("project::many_rows", many_rows);
+    suite.heavy().add("project::many_rows", |target| many_rows(target, WIDE, &[Q4_K, Q6_K, Q8_0, BF16], 272));
+    // So few columns and so many outputs have a GPU's blocks go on to further tiles.
+    for (ty, width) in [(Q8_0, 96), (Q5_K, 512), (Q5_1, 704)] {
+        suite
+            .heavy()
+            .add(format!("project::many_rows::{width}"), move |target| many_rows(target, width, &[ty], 29_008));
+    }
+    suite.both("project::ties", ties);
     suite.both("project::few_and_wide", few_and_wide);
     suite.both("project::rounded_inputs", rounded_inputs);
     suite.both("project_add::576", |target, kind| project_add(target, kind, Q8_0, [1536, AWKWARD]));
@@ -120,12 +127,23 @@ fn beyond_f16(target: Target, kind: BatchKind) -> Outcome {
     sketch.finish(&outs, None).check(target, &awkward_counts(kind), SINGLE)
 }
 
+/// Inputs that lie halfway between two int8 codes take the even one.
+fn ties(target: Target, kind: BatchKind) -> Outcome {
+    let mut sketch = Sketch::new();
+    let halves =
+        sketch.weights.values(&[64, TOKENS], |at, rng| if at % 32 == 0 { 127.0 } else { rng.below(200) as f32 - 99.5 });
+    let input = sketch.input(halves);
+    let out = sketch.project(input, Q8_0, 16, Stream);
+    let (model, passes) = (sketch.finish(&[out], None), row_counts(kind));
+    model.like_the_cpu(target, &passes, &model.checked_run(target, &passes, INT8)?)
+}
+
 /// A prompt that takes a GPU's largest blocks has the bits of short ones.
-fn many_rows(target: Target) -> Outcome {
+fn many_rows(target: Target, width: usize, types: &[WeightType], outputs: usize) -> Outcome {
     const ROWS: usize = 1190;
     let mut sketch = Sketch::new();
-    let input = sketch.input(sketch.weights.inputs(WIDE));
-    let outs = [Q4_K, Q6_K, Q8_0, BF16].map(|ty| sketch.project(input, ty, 272, Stream));
+    let input = sketch.input(sketch.weights.inputs(width));
+    let outs: Vec<_> = types.iter().map(|&ty| sketch.project(input, ty, outputs, Stream)).collect();
     let mut model = sketch.finish(&outs, None);
     let mut setup = Setup::with_context(kv::KvFormat::F16, ROWS);
     (setup.limits.chunk, setup.limits.span) = (1280, 1280);

@@ -106,6 +106,9 @@ const SQUARED: Shape = Shape { activation: Activation::SquaredRelu, shared: Shar
 
 pub fn add(suite: &mut Suite) {
     suite.add("experts::after_a_norm", after_a_norm);
+    for ty in [Q8_0, F16] {
+        suite.both(format!("experts::faint::{ty}"), move |target, kind| faint(target, kind, ty));
+    }
     let types = [Q4_K, Q4_K, Q6_K];
     let real =
         Shape { width: 2048, hidden: 512, count: 12, period: 12, used: 8, types, shared: Shared::Weighed, ..SMALL };
@@ -263,6 +266,21 @@ fn after_a_norm(target: Target) -> Outcome {
     Ok(identical(&decoded, &model.run(backend, &[Pass::prompt(0, 0, 6)])?, width)?)
 }
 
+/// Each token's input is fainter than the last, down to where hidden values would be subnormal. The results never are, so
+/// a GPU that flushes such numbers has the CPU's bits.
+fn faint(target: Target, kind: BatchKind, ty: WeightType) -> Outcome {
+    let (mut sketch, width) = (Sketch::new(), 64);
+    let size = |token: usize| 0.5f32.powi(20 + (token % 50) as i32);
+    let input = sketch.input(sketch.weights.values(&[width, TOKENS], |at, rng| size(at / width) * rng.normal()));
+    let stream = sketch.stream(width, f32::NAN);
+    Shape { width, hidden: 32, types: [ty; 3], overwrite: true, ..SMALL }.push(&mut sketch, input, stream);
+    let (model, passes) = (sketch.finish(&[stream], None), awkward_counts(kind));
+    let rows = model.run(&mut *target.open(&model.program, &Setup::default())?, &passes)?;
+    ensure(rows.iter().all(|&x| x == 0.0 || x.is_normal()), || "a result is subnormal".into())?;
+    ensure(rows.contains(&0.0) && rows.iter().any(|&x| x != 0.0), || "the inputs miss the limit".into())?;
+    model.like_the_cpu(target, &passes, &rows)
+}
+
 fn briefly(target: Target, kind: BatchKind, shape: Shape) -> Outcome {
     let passes = if kind == BatchKind::Prompt { vec![Pass::prompt(0, 0, 19)] } else { row_counts(kind)[..2].into() };
     check(target, shape, &passes)
@@ -277,11 +295,8 @@ fn check(target: Target, shape: Shape, passes: &[Pass]) -> Outcome {
     shape.push(&mut sketch, input, stream);
     let model = sketch.finish(&[stream], None);
 
-    let (rows, standard) = (model.checked_run(target, passes, SAME_INT8)?, Target::fastest_cpu());
-    if standard != target && target.has_cpu_bits()? {
-        let expected = model.run(&mut *standard.open(&model.program, &Setup::default())?, passes)?;
-        at(format!("against {standard}"), identical(&rows, &expected, shape.width))?;
-    }
+    let rows = model.checked_run(target, passes, SAME_INT8)?;
+    model.like_the_cpu(target, passes, &rows)?;
     in_every_tier(target, &model, passes, &rows)
 }
 

@@ -82,4 +82,14 @@ impl Model {
         }
         bounds::judge(&errors).map(|()| rows)
     }
+
+    /// Demands that a target's results have the bits of the fastest CPU kernels, if it claims to.
+    pub fn like_the_cpu(&self, target: Target, passes: &[Pass], rows: &[f32]) -> Outcome {
+        let standard = Target::fastest_cpu();
+        if standard != target && target.has_cpu_bits()? {
+            let expected = self.run(&mut *standard.open(&self.program, &Setup::default())?, passes)?;
+            at(format!("against {standard}"), strata_oracles::identical(rows, &expected, self.width()))?;
+        }
+        Ok(())
+    }
 }

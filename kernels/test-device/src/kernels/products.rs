@@ -6,7 +6,7 @@ use strata_gguf::WeightType;
 use strata_gpu::Address;
 use strata_gpu::kernel::Constant;
 use strata_gpu::kernel::args::{AddSlices, Matmul, NormedProject, Output, Project};
-use strata_ops::{exact, tile};
+use strata_ops::{Activation, exact, tile};
 
 /// One matrix of a launch, and where its results go.
 struct Product {
@@ -110,7 +110,7 @@ pub fn add_slices(call: &Call, args: &AddSlices) {
                 sums.fold(vec![0.0; width], |sum, part| sum.iter().zip(part).map(|(sum, part)| sum + part).collect());
             call.memory.set_row(part.out, row, &sums);
             if let Some(out) = args.activated.filter(|_| call.int("ACTIVATED") == index) {
-                let activate = |sum: &f32| exact::swiglu(call.get::<f32>("SCALE") * sum, 1.0);
+                let activate = |sum: &f32| exact::activate(Activation::Silu, call.get::<f32>("SCALE") * sum, 1.0);
                 call.store(out, [row, width, 0], &sums.iter().map(activate).collect::<Vec<_>>());
             }
         }

@@ -4,8 +4,8 @@ use super::call::{Call, rms};
 use super::experts;
 use strata_gpu::Address;
 use strata_gpu::kernel::args::{Activate, Choose, Ring, RmsNorm, Sift, Upload};
-use strata_ops::exact;
 use strata_ops::sift::{Change, Draw, Sieve, TILE, Tile};
+use strata_ops::{Activation, exact};
 
 pub fn upload(call: &Call, args: &Upload) {
     let values = call.memory.read::<f32>(args.from, args.count);
@@ -28,7 +28,10 @@ pub fn activate(call: &Call, args: &Activate) {
         let mut values = call.memory.read::<f32>(args.gate + 4 * row * call.int("PITCH"), width);
         if let Some(scale) = call.optional::<f32>("SCALE") {
             let up = if call.get("GATED") { call.memory.row(args.up, row, width) } else { vec![1.0; width] };
-            values.iter_mut().zip(up).for_each(|(gate, up)| *gate = exact::swiglu(scale * *gate, up));
+            values
+                .iter_mut()
+                .zip(up)
+                .for_each(|(gate, up)| *gate = exact::activate(Activation::Silu, scale * *gate, up));
         }
         call.store(args.out, [row, width, 0], &values);
     }
