@@ -1,12 +1,12 @@
 //! Whether a device works at all.
 
 use crate::executor::Executor;
-use crate::kernel::args::{Activate, Output};
-use crate::kernel::{Constants, Launch};
+use crate::layout::View;
+use crate::lower::activate;
 use crate::memory::{Pinned, vram};
 use crate::{Address, Device};
 use std::sync::Arc;
-use strata_ops::{BatchKind, Error, Result, exact};
+use strata_ops::{Activation, BatchKind, Error, Result, exact};
 
 /// Builds a kernel, runs it from pinned RAM to VRAM, and compares its results with the CPU's: bit for bit, unless the
 /// device is known to round otherwise.
@@ -15,10 +15,9 @@ pub fn self_test(device: &Arc<dyn Device>) -> Result<()> {
     let (mut input, out) = (Pinned::new(&**device, 4 * WIDTH)?, vram(&**device, 4 * WIDTH)?);
     let (gate, values) = (input.address(), std::array::from_fn::<_, WIDTH, _>(|index| index as f32 / 16.0 - 8.0));
     input.slice(gate, WIDTH).copy_from_slice(&values);
-    let constants = Constants::new().with("SCALE", 1.0).with("GATED", false).with("WIDTH", WIDTH);
-    let args = Activate { gate, up: gate, out: Output { values: out.address, spans: Address::NULL } };
+    let [from, to] = [gate, out.address].map(|address| View { address, width: WIDTH, spans: Address::NULL });
     let mut executor = Executor::new(device)?;
-    executor.launch(&Launch::new(args, constants.with("THREADS", 256), [1; 3], 256), BatchKind::Decode, 0)?;
+    executor.launch(&activate(Some((Activation::Silu, 1.0)), 1, from, None, to), BatchKind::Decode, 0)?;
     let mut results = [[0; 4]; WIDTH];
     executor.queue.download(results.as_flattened_mut(), out.address)?;
     let has_cpu_bits = device.has_cpu_bits()?;

@@ -90,6 +90,13 @@ fn at<T, E: Into<Failed>>(place: impl std::fmt::Debug, result: Result<T, E>) -> 
     result.map_err(|error| format!("{place:?}: {}", error.into().message().unwrap_or_default()).into())
 }
 
+/// What `strata doctor` runs.
+fn self_test(suite: &mut Suite) {
+    if suite.target.is_gpu() {
+        suite.add("self_test", |target| Ok(strata_gpu::self_test(&target.gpu()?)?));
+    }
+}
+
 fn main() -> ExitCode {
     let mut trials = Vec::new();
     // The slowest come first, so that no core is left alone with one at the end.
@@ -109,6 +116,7 @@ fn main() -> ExitCode {
         streams::add,
         rings::add,
         refusals::add,
+        self_test,
     ];
     for add in modules {
         for target in Target::ALL {

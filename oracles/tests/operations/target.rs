@@ -163,7 +163,7 @@ impl Target {
         match self {
             Self::TestDevice => {
                 is_hybrid
-                    || ["refusals", "guest", "head::sift", "experts::after_a_norm"].contains(&test)
+                    || ["refusals", "guest", "head::sift", "experts::after_a_norm", "self_test"].contains(&test)
                     || test.starts_with("desktop")
             }
             // They are AVX2 and NEON but for the products.
@@ -184,17 +184,16 @@ impl Target {
     }
 
     pub fn open(self, program: &Program, setup: &Setup) -> Outcome<Box<dyn Backend>> {
-        match self {
-            Self::Cpu(isa) => {
-                let Setup { ref limits, threads, kv_whole, .. } = *setup;
-                let ram_slots = setup.ram_slots.unwrap_or(ExpertTable::new(program).total());
-                let options = strata_cpu::Options { threads, isa, ram_slots, kv_whole, expert_profile: None };
-                Ok(strata_cpu::open(program, limits, &options)?)
-            }
-            Self::Cuda => Ok(setup.open_on(CUDA.clone()?, program)?),
-            Self::Vulkan(form) => Ok(setup.open_on(VULKAN[form as usize].clone()?, program)?),
-            Self::TestDevice => Ok(setup.open_on(TestDevice::new(Traits::PLAIN), program)?),
-        }
+        let Self::Cpu(isa) = self else { return Ok(setup.open_on(self.gpu()?, program)?) };
+        let Setup { ref limits, threads, kv_whole, .. } = *setup;
+        let ram_slots = setup.ram_slots.unwrap_or(ExpertTable::new(program).total());
+        let options = strata_cpu::Options { threads, isa, ram_slots, kv_whole, expert_profile: None };
+        Ok(strata_cpu::open(program, limits, &options)?)
+    }
+
+    /// The device of a target that is no CPU.
+    pub fn gpu(self) -> Outcome<Arc<dyn Device>> {
+        self.device().map_or_else(|| Ok(TestDevice::new(Traits::PLAIN) as _), |device| Ok(device.clone()?))
     }
 }
 

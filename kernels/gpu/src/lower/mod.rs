@@ -31,7 +31,7 @@ use strata_ops::{BatchKind, Buffer, Head, Lifetime, Limits, MAX_WINDOW, Norm, Op
 
 pub use experts::{Routed, RoutedChunk, fetch, take_orders};
 pub use head::sift;
-pub use rows::{copy_words, scatter};
+pub use rows::{activate, copy_words, scatter};
 
 /// Rows that the host makes.
 #[derive(Clone, Debug)]

@@ -1,5 +1,6 @@
 //! The operations that remember a sequence's last rows in a ring.
 
+use super::rows::by_fours;
 use super::{Chunk, Lowering, Rows};
 use crate::kernel::args::{self, Convolution};
 use crate::kernel::{Constants, Launch};
@@ -65,7 +66,7 @@ impl Lowering<'_> {
                 stream,
             };
             let constants = constants.clone().with("CONVOLVE", convolve).with("KEEP", keep);
-            self.launch_by_fours(args, constants, last_rows, input.width);
+            self.push(by_fours(args, constants, last_rows, input.width));
         }
     }
 }

@@ -23,14 +23,23 @@ pub fn scatter(from: Address, places: Address, rows: usize, out: View) -> Launch
     Launch::new(args, constants, [count.div_ceil(4 * 256), 1, 1], 256).named("cpu_results")
 }
 
-impl Lowering<'_> {
-    /// Launches a kernel in which blocks along x take a row each, and a thread four of its columns.
-    pub(super) fn launch_by_fours(&mut self, args: impl Into<Args>, constants: Constants, rows: usize, width: usize) {
-        const THREADS: usize = 128;
-        let constants = constants.with("WIDTH", width).with("THREADS", THREADS);
-        self.push(Launch::new(args, constants, [rows, width.div_ceil(4 * THREADS), 1], THREADS));
-    }
+/// A kernel in which blocks along x take a row each, and a thread four of its columns.
+pub(super) fn by_fours(args: impl Into<Args>, constants: Constants, rows: usize, width: usize) -> Launch {
+    const THREADS: usize = 128;
+    let constants = constants.with("WIDTH", width).with("THREADS", THREADS);
+    Launch::new(args, constants, [rows, width.div_ceil(4 * THREADS), 1], THREADS)
+}
 
+/// With no activation and scale it copies the gate.
+pub fn activate(how: Option<(Activation, f32)>, rows: usize, gate: View, up: Option<View>, out: View) -> Launch {
+    let of = |(activation, scale)| {
+        Constants::new().with_activation(activation).with("SCALE", scale).with("GATED", up.is_some())
+    };
+    let args = Activate { gate: gate.address, up: up.unwrap_or(gate).address, out: out.output() };
+    by_fours(args, how.map_or_else(Constants::new, of).with("PITCH", gate.stride()), rows, out.width)
+}
+
+impl Lowering<'_> {
     pub(super) fn upload_batch(&mut self) {
         let layout = self.target.layout;
         self.push(Launch { barrier: true, ..copy_words(layout.host.batch, layout.batch, BATCH_BYTES / 4) });
@@ -69,26 +78,13 @@ impl Lowering<'_> {
 
     pub(super) fn clamp(&mut self, input: View, [least, most]: [f32; 2], out: View) {
         let args = Clamp { input: input.address, out: out.address, least, most };
-        self.launch_by_fours(args, Constants::new(), self.count(), out.width);
+        self.push(by_fours(args, Constants::new(), self.count(), out.width));
         self.wrote(out, false);
     }
 
-    pub(super) fn activate(
-        &mut self,
-        (activation, scale): (Activation, f32),
-        rows: usize,
-        gate: View,
-        up: Option<View>,
-        out: View,
-    ) {
-        let constants = Constants::new().with_activation(activation).with("SCALE", scale).with("GATED", up.is_some());
-        self.launch_activate(constants, rows, [gate, up.unwrap_or(gate)], out);
+    pub(super) fn activate(&mut self, how: (Activation, f32), rows: usize, gate: View, up: Option<View>, out: View) {
+        self.push(activate(Some(how), rows, gate, up, out));
         self.wrote(out, true);
-    }
-
-    fn launch_activate(&mut self, constants: Constants, rows: usize, [gate, up]: [View; 2], out: View) {
-        let args = Activate { gate: gate.address, up: up.address, out: out.output() };
-        self.launch_by_fours(args, constants.with("PITCH", gate.stride()), rows, out.width);
     }
 
     /// With `apart`, each part gets an int8 form there as a row of its own.
@@ -102,7 +98,7 @@ impl Lowering<'_> {
 
     /// Copies rows, and gives them their int8 form.
     pub(super) fn copy(&mut self, rows: usize, from: View, to: View) {
-        self.launch_activate(Constants::new(), rows, [from; 2], to);
+        self.push(activate(None, rows, from, None, to));
     }
 
     /// Gives a buffer its int8 form, if it has one, unless the kernel that wrote it has.

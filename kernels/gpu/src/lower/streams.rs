@@ -1,6 +1,7 @@
 //! Parallel residual streams.
 
 use super::Lowering;
+use super::rows::by_fours;
 use crate::Address;
 use crate::kernel::args::{self, ExpertSum, Mixes};
 use crate::kernel::{Constants, Launch};
@@ -22,7 +23,7 @@ impl Lowering<'_> {
                 constants.with("MIXES", self.view(mixes).width)
             }
         };
-        self.launch_by_fours(args, constants, self.count(), out.width);
+        self.push(by_fours(args, constants, self.count(), out.width));
         self.wrote(out, true);
     }
 
@@ -43,7 +44,7 @@ impl Lowering<'_> {
             rounds,
             eps,
         };
-        self.launch_by_fours(args, constants.with("SINKHORN", op.sinkhorn.is_some()), self.count(), result.width);
+        self.push(by_fours(args, constants.with("SINKHORN", op.sinkhorn.is_some()), self.count(), result.width));
     }
 
     pub(super) fn recall(&mut self, op: &Recall) {
