@@ -16,6 +16,11 @@ use strata_ops::{Error, Limits, Result};
 /// What alignment may waste.
 pub const SLACK: usize = 512;
 
+/// The largest item, which is a page or an expert.
+pub fn margin(layout: &Layout) -> usize {
+    layout.page.bytes.max(layout.experts.largest())
+}
+
 /// Pages take room from the slots this many at a time, and pinned RAM likewise.
 const GROWTH: usize = 16;
 
@@ -51,7 +56,7 @@ impl Arena {
         let kv = vram_pages * page.bytes + (limits.kv_pages - vram_pages) * page.index_bytes;
         let cut = bytes.saturating_sub(kv + workspace) / 256 * 256;
         Ok(Self {
-            space: Space::new(device, options.arena_bytes, page.bytes.max(layout.experts.largest()), cut)?.into(),
+            space: Space::new(device, options.arena_bytes, margin(layout), cut)?.into(),
             bytes,
             page_bytes: layout.page.bytes,
             index_bytes: layout.page.index_bytes,

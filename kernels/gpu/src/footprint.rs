@@ -26,6 +26,17 @@ pub struct Footprint {
     pub staging: usize,
     /// RAM: the driver's, buffers, the embeddings' pages and the expert store's overhead.
     pub host: usize,
+    /// The largest thing that takes an allocation of its own, and cannot be cut.
+    whole: usize,
+    /// What an allocation of the arena has beyond what is borrowed of it.
+    margin: usize,
+}
+
+impl Footprint {
+    /// The least [`Gpu::largest_allocation`] with which it loads, if a hosted program borrows this much.
+    pub fn largest_allocation(&self, guest_bytes: usize) -> usize {
+        self.whole.max(self.workspace.max(guest_bytes) + self.margin)
+    }
 }
 
 /// The size of what [`Backend::save_state`](strata_ops::Backend::save_state) gives.
@@ -64,5 +75,9 @@ pub fn footprint(program: &Program, limits: &Limits, gpu: &Gpu) -> Footprint {
             + layout.host.bytes
             + tables.map(|table| table.bytes()).max().unwrap_or(0)
             + strata_experts::overhead_bytes(&layout.experts, &store),
+        whole: (layout.bytes - layout.weight_bytes)
+            .max(layout.host.bytes)
+            .max((store.ring_slots * layout.experts.largest()).next_multiple_of(GRANULE)),
+        margin: crate::arena::margin(&layout) + crate::arena::SLACK,
     }
 }

@@ -35,8 +35,9 @@ impl Part {
 }
 
 impl Planner<'_> {
-    /// `as_vram` is what an integrated GPU may take of RAM.
-    pub(super) fn ram_budget(&mut self, as_vram: usize) -> Result<Budget> {
+    /// The budget, with notes and warnings about it. `as_vram` is what integrated GPUs take of RAM.
+    pub(super) fn ram_budget(&self, as_vram: usize) -> Result<(Budget, [Vec<String>; 2])> {
+        let [mut notes, mut warnings] = [Vec::new(), Vec::new()];
         let (ceiling, limit) = match self.machine.room {
             Some(room) if room < self.machine.available => {
                 (room, format!("that {} leaves", strata_system::MEMORY_LIMIT))
@@ -53,16 +54,16 @@ impl Planner<'_> {
         let bytes = match given {
             Some((name, Some(gb))) if gb.is_finite() && gb > 0.0 => {
                 if gb * GB > ceiling as f64 {
-                    self.warnings.push(format!("{name} is more than the {:.1} GB {limit}", ceiling as f64 / GB));
+                    warnings.push(format!("{name} is more than the {:.1} GB {limit}", ceiling as f64 / GB));
                 }
                 (gb * GB) as usize
             }
             given => {
                 if let Some((name, _)) = given {
-                    self.warnings.push(format!("{name} is not a positive number, so the RAM budget is automatic"));
+                    warnings.push(format!("{name} is not a positive number, so the RAM budget is automatic"));
                 }
                 let bytes = self.program_bytes() + (ceiling as f64 * AVAILABLE_SHARE) as usize;
-                self.notes.push(format!(
+                notes.push(format!(
                     "the RAM budget is {:.1} GB: the program, and {:.0}% of the {:.1} GB {limit}",
                     bytes as f64 / GB,
                     100.0 * AVAILABLE_SHARE,
@@ -81,9 +82,10 @@ impl Planner<'_> {
         }
         if let (Some(ngrams), 0) = (self.ngrams(), table) {
             let (size, mode) = (mib(ngrams.table.bytes()), self.options.ple_io.unwrap_or_default());
-            self.notes.push(format!("the n-gram table of {size:.0} MiB stays in the file, with --ple-io {mode}"));
+            notes.push(format!("the n-gram table of {size:.0} MiB stays in the file, with --ple-io {mode}"));
         }
-        Ok(Budget { bytes: bytes.saturating_sub(self.program_bytes() + table), ceiling: ceiling - table })
+        let budget = Budget { bytes: bytes.saturating_sub(self.program_bytes() + table), ceiling: ceiling - table };
+        Ok((budget, [notes, warnings]))
     }
 
     /// The model's n-grams, if these blocks read them.

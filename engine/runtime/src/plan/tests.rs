@@ -256,7 +256,28 @@ fn what_one_card_cannot_hold_is_spread_or_refused_with_what_fits() {
 fn an_integrated_gpu_and_the_process_together_stay_within_ram() {
     let mut shared = machine(None, 24);
     shared.gpus = vec![(Device::Vulkan, Ok(Gpu { integrated: true, ..Gpu::assumed(32 * GIB) }))];
-    let plan = plan(&shared, json!({ "device": "vulkan" })).unwrap();
-    let taken: usize = plan.memory.iter().map(|part| part.vram_bytes + part.ram_bytes).sum();
-    assert!(plan.vram_expert_slots > 0 && taken <= 24 * GIB, "{plan}");
+    for cache in ["auto", "10%"] {
+        let plan = plan(&shared, json!({ "device": "vulkan", "expert_cache": cache, "max_context": "32K" })).unwrap();
+        let taken: usize = plan.memory.iter().map(|part| part.vram_bytes + part.ram_bytes).sum();
+        // The experts do not all fit, so none of it should lie idle.
+        assert!(plan.vram_expert_slots > 0 && (21 * GIB..=24 * GIB).contains(&taken), "{plan}");
+    }
+}
+
+#[test]
+fn a_plan_allocates_no_more_at_once_than_the_driver_allows() {
+    let (gpu, mut card) = (Gpu { largest_allocation: 2 * GIB, ..Gpu::assumed(16 * GIB) }, machine(None, 64));
+    card.gpus = vec![(Device::Vulkan, Ok(gpu.clone()))];
+    for preset in ["qwen3.6-35b", "qwen3.8-flash-cut", "glm5.3-flash-cut", "deepseek4-flash-cut"] {
+        let options =
+            serde_json::from_value(json!({ "device": "vulkan", "max_context": "64K", "expert_cache": 0 })).unwrap();
+        let layout = Layout::new(&model(&format!("synth:{preset}"), WithMtp::No), &options, &card).unwrap();
+        let workspace = strata_gpu::footprint(&layout.stages[0].slice.program, &layout.limits, &gpu).workspace;
+        assert!((GIB..2 * GIB).contains(&workspace), "{preset}: {workspace}");
+    }
+    for (option, value) in [("prefill", 8192), ("parallel", 32)] {
+        let options = json!({ "device": "vulkan", "max_context": "8K", option: value, "no_draft": true });
+        let text = plan(&card, options).unwrap_err().to_string();
+        assert!(text.contains("in one allocation") && text.contains(option), "{text}");
+    }
 }

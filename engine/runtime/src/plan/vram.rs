@@ -63,6 +63,13 @@ impl Card<'_> {
         self.fixed() + self.kv_vram + self.borrowed()
     }
 
+    /// What it must allocate at once and what the driver allows, if that is less.
+    fn beyond_the_driver(&self) -> Option<[usize; 2]> {
+        let (needs, gpu) =
+            (self.footprint.largest_allocation(self.part.seat.encoder.borrowed), self.part.seat.gpu.as_ref()?);
+        (needs > gpu.largest_allocation).then_some([needs, gpu.largest_allocation])
+    }
+
     /// The experts that it holds when this much is taken.
     fn slots_beside(&self, taken: usize) -> usize {
         self.part.experts.slots_in(self.part.seat.vram.saturating_sub(taken)).min(self.part.most_slots())
@@ -114,7 +121,11 @@ impl<'a> Cards<'a> {
 
     fn fits(self, sizes: &Sizes) -> bool {
         let has_kv_in_ram = sizes.cards.iter().any(|card| card.as_ref().is_none_or(|card| card.kv_ram > 0));
-        sizes.cards.iter().flatten().all(|card| card.needs() <= card.part.seat.vram)
+        sizes
+            .cards
+            .iter()
+            .flatten()
+            .all(|card| card.needs() <= card.part.seat.vram && card.beyond_the_driver().is_none())
             && (!has_kv_in_ram || sizes.ram <= self.ram.bytes)
     }
 
@@ -163,6 +174,14 @@ impl<'a> Cards<'a> {
 
     fn refusal(self, context: usize) -> Error {
         let least = self.with_chunk(context, self.planner.options.kv, PAGE_CELLS);
+        if let Some([needs, most]) = least.cards.iter().flatten().find_map(Card::beyond_the_driver) {
+            return Error::DoesNotFit(format!(
+                "it needs {:.0} MiB in one allocation, and the GPU's driver gives at most {:.0}; lower --parallel, --prefill or \
+                 --image-max-tokens",
+                mib(needs),
+                mib(most)
+            ));
+        }
         let has = mib(self.ram.bytes);
         let why = match least.cards.iter().flatten().find(|card| card.needs() > card.part.seat.vram) {
             Some(card) => {
