@@ -1,15 +1,17 @@
-// Decode attention over one piece of one KV head, for 16 · TILES queries of a segment.
+// Decode attention over one piece of one KV head, for 8 · EIGHTS queries of a segment.
 //
 // A block has a warp for each 64 columns of a head. For each page, the warps share out the keys to get the scores, pass
 // those through shared memory, and share out the columns to sum the values. So every stored element goes from the cache
 // to the registers of just one warp, and is unpacked once.
 //
-// As flash.cuh, with steps of a page; TILES.
+// As flash.cuh, with steps of a page; EIGHTS.
 #include "flash.cuh"
 
-constexpr int WARPS = HEAD / 64, THREADS = 32 * WARPS, QUERIES = 16 * TILES;
+constexpr int WARPS = HEAD / 64, THREADS = 32 * WARPS, QUERIES = 8 * EIGHTS;
+constexpr int TILES = ceil_div(EIGHTS, 2), OWN = least(EIGHTS, 2);
 constexpr int KEY_RUNS = PAGE_CELLS / 8 / WARPS; // runs of 8 keys for each warp
 constexpr int SLICES = HEAD / 32;
+constexpr int RESIDENT_THREADS = TILES * Keys::PARTS > 1 ? 256 : OWN > 1 ? 384 : 512;
 
 struct Args {
     const Batch* batch;
@@ -19,7 +21,7 @@ struct Args {
     float scale; // times log2(e)
 };
 
-KERNEL(THREADS, TILES * Keys::PARTS == 1 ? 384 / THREADS : 256 / THREADS) attention_decode(const Args args) {
+KERNEL(THREADS, RESIDENT_THREADS / THREADS) attention_decode(const Args args) {
     __shared__ Packed<half2, 4> queries[TILES][2 * SLICES][32]; // as fragments
     __shared__ Packed<float, 4> scores[2][TILES][PAGE_CELLS / 8][32];
     release_next_kernel();
@@ -31,12 +33,12 @@ KERNEL(THREADS, TILES * Keys::PARTS == 1 ? 384 / THREADS : 256 / THREADS) attent
     if (piece < 0 || first_query >= query_count) return;
     const int first_page = first_entry_of(false, piece) / PAGE_CELLS;
     const int end_page = least(first_entry_of(false, piece + 1), last + PAGE_CELLS) / PAGE_CELLS;
-    const auto prefetch_page = [&](u8* page) {
+    u8* page = args.pages.page(segment.slot, first_page);
+    // A long cache fills the bus anyway, and then this only costs.
+    if (last < SINGLES * PAGE_CELLS) {
         prefetch_range(key_head(args.pages, page, kv_head), Keys::HEAD_BYTES, threadIdx.x, THREADS);
         prefetch_range(value_head(args.pages, page, kv_head), Values::HEAD_BYTES, threadIdx.x, THREADS);
-    };
-    u8* page = args.pages.page(segment.slot, first_page);
-    prefetch_page(page);
+    }
     await_earlier_kernels();
 
     const auto query_of = [&](int tile, int r) { return first_query + 16 * tile + 8 * r + quad_id(); };
@@ -49,21 +51,18 @@ KERNEL(THREADS, TILES * Keys::PARTS == 1 ? 384 / THREADS : 256 / THREADS) attent
                          query(0), query(1), 32 * slice);
     }
 
-    Flash<64> flash[TILES];
+    Flash<64, OWN> flash[TILES];
     const u32 value_column = 64 * warp_id() + 8 * quad_id();
 
     NO_UNROLL for (int index = first_page; index < end_page; index++) {
-        // Cells beyond the last hold anything. Their place is taken by the last, which the mask then hides.
+        // Cells beyond the last hold anything. The mask hides such keys, and such values are taken for zeros.
         const int last_cell = last - index * PAGE_CELLS;
         const u8 *keys = key_head(args.pages, page, kv_head), *values = value_head(args.pages, page, kv_head);
         if (index + 1 < end_page) page = args.pages.page(segment.slot, index + 1);
         typename Keys::Fetched k[KEY_RUNS][SLICES];
-        UNROLL for (int run = 0; run < KEY_RUNS; run++) {
-            const int cell = least(8 * (warp_id() * KEY_RUNS + run) + quad_id(), last_cell);
-            UNROLL for (int slice = 0; slice < SLICES; slice++)
-                k[run][slice] = Keys::fetch(keys, cell, 32 * slice + 8 * in_quad());
-        }
-        if (index + 1 < end_page) prefetch_page(page);
+        const auto key = Keys::place(keys, 8 * KEY_RUNS * warp_id() + quad_id(), 8 * in_quad());
+        UNROLL for (int i = 0; i < KEY_RUNS * SLICES; i++)
+            k[i / SLICES][i % SLICES] = Keys::load(key.after(i / SLICES * 8, i % SLICES));
         if (index == first_page) __syncthreads();
 
         UNROLL for (int run = 0; run < KEY_RUNS; run++) {
@@ -80,10 +79,11 @@ KERNEL(THREADS, TILES * Keys::PARTS == 1 ? 384 / THREADS : 256 / THREADS) attent
                 scores[index % 2][tile][warp_id() * KEY_RUNS + run][lane_id()] = dots[tile];
         }
         // Thread t of a quad holds keys 2t, 2t + 1, 2t + 8 and 2t + 9 of each 16.
-        typename Values::Fetched v[4][4];
+        typename Values::Fetched v[4][4] = {};
+        const auto value = Values::place(values, 2 * in_quad(), value_column);
         UNROLL for (int i = 0; i < 16; i++) {
-            v[i / 4][i % 4] =
-                Values::fetch(values, least(8 * (i / 2) + 2 * in_quad() + i % 2, last_cell), value_column);
+            const int cell = 8 * (i / 2) + i % 2;
+            if (cell <= last_cell - 2 * in_quad()) v[i / 4][i % 4] = Values::load(value.after(cell));
         }
         __syncthreads();
 
@@ -92,7 +92,7 @@ KERNEL(THREADS, TILES * Keys::PARTS == 1 ? 384 / THREADS : 256 / THREADS) attent
             Scores own;
             UNROLL for (int run = 0; run < 8; run++)
                 own[run] = scores[index % 2][tile][run][lane_id()];
-            UNROLL for (int r = 0; r < 2; r++) {
+            UNROLL for (int r = 0; r < OWN; r++) {
                 if (index * PAGE_CELLS + PAGE_CELLS - 1 <= segment.position) break;
                 const int position = segment.position + least(query_of(tile, r), query_count - 1) / SHARING;
                 flash[tile].hide(own, r, index * PAGE_CELLS, {0, position});
@@ -118,10 +118,10 @@ KERNEL(THREADS, TILES * Keys::PARTS == 1 ? 384 / THREADS : 256 / THREADS) attent
             flash[i / 8].add(i % 8, sums[i / 8][i % 8], weights[i / 8]);
     }
 
-    UNROLL for (int i = 0; i < 2 * TILES; i++) {
+    UNROLL for (int i = 0; i < EIGHTS; i++) {
         const int r = i % 2, query = query_of(i / 2, r);
         if (query >= query_count) continue;
-        const Flash<64>& own = flash[i / 2];
+        const auto& own = flash[i / 2];
         Partial& partial = args.partials.at(query_index(segment, kv_head, query), false, piece);
         float x[16];
         UNROLL for (int at = 0; at < 16; at++)

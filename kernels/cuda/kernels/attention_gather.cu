@@ -125,8 +125,7 @@ template <class Encoding, int WIDTH = HEAD> struct TileLoad {
         u8* row = tile + row_at(threadIdx.x / LANES);
         UNROLL for (int i = 0; i < PARTS * LOADS; i++) {
             const Eight x = Encoding::unpack(fetched[i % LOADS], column(i % LOADS), i / LOADS);
-            u8* to = row + i / LOADS * KEYS * ROW_BYTES + 2 * column(i % LOADS);
-            *reinterpret_cast<uint4*>(to) = {x.pairs[0], x.pairs[1], x.pairs[2], x.pairs[3]};
+            x.store(row + i / LOADS * KEYS * ROW_BYTES + 2 * column(i % LOADS));
         }
     }
 };

@@ -167,6 +167,12 @@ template <int LANES, int N> DEVICE void hadamard(float (&values)[N]) {
         values[i] *= 1 / sqrtf(float(LANES * N));
 }
 
+// A place in a tile in shared memory, whose rows are cut into chunks of 16 bytes. Each eight chunks of all rows lie
+// together, and are shuffled within a row, so that one chunk of eight rows lies in different banks.
+template <int TILE_ROWS> DEVICE u8* swizzled(u8* tile, u32 row, u32 chunk) {
+    return tile + (chunk / 8 * TILE_ROWS + row) * 128 + (chunk % 8 ^ row % 8) * 16;
+}
+
 // Asks L2 for a range, shared among `threads` threads.
 DEVICE void prefetch_range(const void* start, int bytes, int thread, int threads) {
     NO_UNROLL for (int at = thread * 128; at < bytes; at += threads * 128)

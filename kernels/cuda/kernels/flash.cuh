@@ -19,8 +19,9 @@ struct Weights {
 
 using Scores = Packed<float, 4>[KEYS / 8];
 
-// The sums of a warp's 16 queries, in COLUMNS of their columns. A thread has two of the queries, r = 0 and 1.
-template <int COLUMNS> struct Flash {
+// The sums of a warp's 16 queries, in COLUMNS of their columns. A thread has two of the queries, r = 0 and 1, or where
+// there are only eight, OWN = 1.
+template <int COLUMNS, int OWN = 2> struct Flash {
     float sums[COLUMNS / 8][4] = {}, largest[2] = {NO_SCORE, NO_SCORE}, mass[2] = {};
 
     // Hides the entries of a step that lie outside a range.
@@ -33,9 +34,9 @@ template <int COLUMNS> struct Flash {
     }
 
     DEVICE Weights weigh(const Scores& scores, float scale) {
-        Weights weights;
-        float fade[2];
-        UNROLL for (int r = 0; r < 2; r++) {
+        Weights weights = {};
+        float fade[2] = {1, 1};
+        UNROLL for (int r = 0; r < OWN; r++) {
             float top = negative_infinity(), total = 0;
             UNROLL for (int i = 0; i < KEYS / 4; i++)
                 top = fmaxf(top, scores[i / 2].items[2 * r + i % 2]);

@@ -50,7 +50,7 @@ KERNEL(THREADS, RESIDENT) matmul(const Args args) {
     if (job.count == 0) return;
     const int count = job.count;
     const u8* base = args.experts[job.expert];
-    if (threadIdx.x < count) rows[threadIdx.x] = args.pairs[job.first + threadIdx.x];
+    if (threadIdx.x < ROWS) rows[threadIdx.x] = args.pairs[job.first + least<int>(threadIdx.x, count - 1)];
     if (!base) return;
 #else
     // The blocks that run together cover a few runs of rows and a few tiles, so that a small L2 holds both.
@@ -60,9 +60,10 @@ KERNEL(THREADS, RESIDENT) matmul(const Args args) {
     const int first_row = (first_run + block % band) * ROWS, count = least(args.rows - first_row, ROWS);
     block /= band;
     const u8* base = nullptr;
-    if (threadIdx.x < count) rows[threadIdx.x] = group_row(first_row + threadIdx.x);
+    if (threadIdx.x < ROWS) rows[threadIdx.x] = group_row(first_row + least<int>(threadIdx.x, count - 1));
 #endif
-    const Task task = {args.input, rows, count, base + matrix.weights, matrix.out, matrix.outputs, args.scale};
+    const Task task = {args.input, rows,           count,         base + matrix.weights,
+                       matrix.out, matrix.outputs, matrix.across, args.scale};
 #define RUN_TYPE(index, W)                                                                                             \
     if (PARTS == 1 || matrix.kind == index) return run<W>(task, block);
     EACH_PART(RUN_TYPE)

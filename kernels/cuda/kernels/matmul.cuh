@@ -19,11 +19,12 @@ DEVICE int span_after(int span) {
 // One block's work.
 struct Task {
     Activations input;
-    const int* rows; // of the output, in shared memory
+    const int* rows; // of the output, in shared memory; those beyond the last repeat it
     int count;
     const u8* weights;
     float* out;
     int outputs;
+    int across; // the blocks that share these rows
     float scale;
 
 #ifdef PAIRS_PER_ROW
@@ -64,11 +65,21 @@ struct Task {
     }
 };
 
-// Asks L2 for a span of a warp's tiles.
-template <class W> DEVICE void prefetch_span(const u8* const (&tiles)[2], int span) {
-    constexpr int BYTES = tile_bytes<W>(SPAN);
-    UNROLL for (int i = 0; i < 2 * ceil_div(BYTES, 128 * 32); i++) {
-        const int at = 128 * (i / 2 * 32 + lane_id());
-        if (at < BYTES * groups_in<COLUMNS>(span) / SPAN_GROUPS) prefetch_l2(tiles[i % 2] + span * BYTES + at);
+// One span of a warp's two tiles.
+template <class W> struct Tiles {
+    static constexpr int BYTES = tile_bytes<W>(SPAN);
+    const u8* starts[2];
+    int groups;
+
+    DEVICE Tiles(const Task& task, int first_tile, int span)
+        : starts{task.tile<W>(first_tile) + span * BYTES, task.tile<W>(first_tile + 1) + span * BYTES},
+          groups(groups_in<COLUMNS>(span)) {}
+
+    // Asks L2 for it.
+    DEVICE void prefetch() const {
+        const u8* start = lane_id() < 16 ? starts[0] : starts[1];
+        const u32 last = BYTES * groups / SPAN_GROUPS - 1;
+        UNROLL for (int round = 0; round < BYTES; round += 16 * 128)
+            prefetch_l2(start + least(round + threadIdx.x % 16 * 128, last));
     }
-}
+};

@@ -54,7 +54,7 @@ template <class W> struct FloatMatmul {
             UNROLL for (int i = 0; i < 2; i++)
                 fetched[place][i].fetch(tiles[i] + (has(column) ? column / 32 * tile_bytes<W>(32) : 0), 0);
         };
-        if (first_row == 0) prefetch_span<W>(tiles, 0);
+        if (first_row == 0) Tiles<W>(task, 2 * block, 0).prefetch();
         fetch(0, 0);
         __syncthreads();
         copy(task, 0, 0);
@@ -66,7 +66,7 @@ template <class W> struct FloatMatmul {
             const bool ends_span = turn % SPAN_STEPS == SPAN_STEPS - 1;
             const int column = span * SPAN + turn % SPAN_STEPS * STEP;
             const int next = ends_span ? span_after(span) * SPAN : column + STEP;
-            if (first_row == 0 && turn % SPAN_STEPS == 0) prefetch_span<W>(tiles, span_after(span));
+            if (first_row == 0 && turn % SPAN_STEPS == 0) Tiles<W>(task, 2 * block, span_after(span)).prefetch();
             wait_copies<0>();
             __syncthreads();
             if (turn + 1 < SPANS * SPAN_STEPS) copy(task, next, (turn + 1) % 2);

@@ -7,11 +7,7 @@
 
 constexpr int MATVEC_THREADS = 256;
 
-// One span of one tile of quantized weights.
-//
-// The right operand of the tensor cores is a row's whole span, a group to a column. So of the product with group j's
-// weights only column j is wanted, and it lands in thread j / 2 of each quad. Each thread then needs the scales of just
-// two groups, and the running sum passes from thread to thread.
+// One span of one tile of quantized weights. Thread t of a quad unpacks the scales of groups 2t and 2t + 1.
 template <class W, int FLOAT_GROUPS, bool FLOAT = W::FLOAT> struct TileSpan {
     using Input = QuantizedSpan;
     static constexpr int RUNS = 32 / W::RUN;
@@ -29,33 +25,88 @@ template <class W, int FLOAT_GROUPS, bool FLOAT = W::FLOAT> struct TileSpan {
             scales[i].fetch(weights, own_group(i, groups));
     }
 
+    // In shared memory, a row's chunks of 16 bytes are shuffled, so that those of eight rows lie in different banks.
+    static DEVICE u32 place_of(u32 row, u32 at) { return at ^ 16 * row; }
+
+    using Groups = Group[SPAN_GROUPS][2];
+    using OwnGroups = Group[2][2];
+
+    // The right operand of the tensor cores is the row's whole span, a group to a column. So of the product with group
+    // j's weights only column j is wanted. It lands in the thread that has its scale, and the sum passes from one to
+    // the next.
+    static DEVICE void add_row(const Groups& w, const OwnGroups& own, int groups, const Input& span, float* sums,
+                               bool resume) {
+        const uint2 x = {span.codes[quad_id()][in_quad()], span.codes[quad_id()][4 + in_quad()]};
+        float x_scales[2], x_sums[2 * RUNS] = {}, sum[2] = {};
+        load_values(x_scales, span.scales + 2 * in_quad());
+        if (W::BIAS) load_values(x_sums, (RUNS == 1 ? span.sums : span.half_sums) + 2 * RUNS * in_quad());
+        if (resume && in_quad() == 0) load_values(sum, sums);
+        UNROLL for (int j = 0; j < SPAN_GROUPS; j++) {
+            const int i = j % 2;
+            UNROLL for (int h = 0; h < RUNS; h++) {
+                const Dots<W> dots(w[j], h, x);
+                UNROLL for (int r = 0; r < 2 && j < groups; r++)
+                    dots.template add<false>(sum[r], 2 * r + i, own[i][r], h, x_scales[i], x_sums[RUNS * i + h]);
+            }
+            UNROLL for (int r = 0; r < 2 && i == 1; r++)
+                sum[r] = shuffle(sum[r], 4 * quad_id() + j / 2);
+        }
+        if (in_quad() == 0) store_values(sums, sum);
+    }
+
+    // The right operand is one group, a row to a column. Thread t of a quad gets rows 2t and 2t + 1.
+    static DEVICE void add_rows(const Groups& w, const OwnGroups& own, int groups, const Input* spans, int rows,
+                                float* sums, bool resume) {
+        const auto place = [&](int wanted, const void* member) {
+            const u32 row = least(wanted, rows - 1);
+            return reinterpret_cast<const u8*>(spans + row) +
+                   place_of(row, static_cast<const u8*>(member) - reinterpret_cast<const u8*>(spans));
+        };
+        float sum[2][2] = {}, *kept = sums + 2 * in_quad() * TILE_ROWS;
+        UNROLL for (int n = 0; n < 2; n++) {
+            if (resume && 2 * in_quad() + n < rows) load_values(sum[n], kept + n * TILE_ROWS);
+        }
+        UNROLL for (int t = 0; t < SPAN_GROUPS / 2; t++) {
+            u32 x[4];
+            load_matrices(x, place(lane_id() % 8, spans->codes[2 * t] + lane_id() / 8 * 4));
+            float x_scales[2][2], x_sums[2][2 * RUNS] = {};
+            UNROLL for (int n = 0; n < 2; n++) {
+                const auto floats = [&](const float* member) {
+                    return reinterpret_cast<const float*>(place(2 * in_quad() + n, member));
+                };
+                load_values(x_scales[n], floats(spans->scales + 2 * t));
+                if (W::BIAS)
+                    load_values(x_sums[n], floats((RUNS == 1 ? spans->sums : spans->half_sums) + 2 * RUNS * t));
+            }
+            UNROLL for (int item = 0; item < 2 * RUNS; item++) {
+                const int i = item / RUNS, h = item % RUNS;
+                const Dots<W> dots(w[2 * t + i], h, {x[2 * i], x[2 * i + 1]});
+                UNROLL for (int r = 0; r < 2; r++) {
+                    Group scales;
+                    scales.scale[h] = shuffle(own[i][r].scale[h], 4 * quad_id() + t);
+                    if (W::BIAS) scales.bias[h] = shuffle(own[i][r].bias[h], 4 * quad_id() + t);
+                    UNROLL for (int n = 0; n < 2 && 2 * t + i < groups; n++)
+                        dots.template add<false>(sum[n][r], 2 * r + n, scales, h, x_scales[n][i], x_sums[n][item]);
+                }
+            }
+        }
+        UNROLL for (int n = 0; n < 2; n++) {
+            if (2 * in_quad() + n < rows) store_values(kept + n * TILE_ROWS, sum[n]);
+        }
+    }
+
     // `sums` has a lane's sum for each row and each of the tile's outputs. They start at zero unless `resume`.
     DEVICE void add(const u8*, int groups, const Input* spans, int rows, float* sums, bool resume) const {
-        Group w[SPAN_GROUPS][2], own[2][2];
+        Groups w;
+        OwnGroups own;
         UNROLL for (int i = 0; i < 2 * SPAN_GROUPS; i++)
             w[i / 2][i % 2] = codes[i / 2].unpack(i / 2, i % 2);
         UNROLL for (int i = 0; i < 4; i++)
             own[i / 2][i % 2] = scales[i / 2].unpack(own_group(i / 2, groups), i % 2);
-        NO_UNROLL for (int row = 0; row < rows; row++) {
-            const Input& span = spans[row];
-            const uint2 x = span.codes[quad_id()][in_quad()];
-            float x_scales[2], x_sums[2 * RUNS] = {}, sum[2] = {};
-            float* kept = sums + row * TILE_ROWS + 2 * quad_id();
-            load_values(x_scales, span.scales + 2 * in_quad());
-            if (W::BIAS) load_values(x_sums, (RUNS == 1 ? span.sums : span.half_sums) + 2 * RUNS * in_quad());
-            if (resume && in_quad() == 0) load_values(sum, kept);
-            UNROLL for (int j = 0; j < SPAN_GROUPS; j++) {
-                const int i = j % 2;
-                UNROLL for (int h = 0; h < RUNS; h++) {
-                    const Dots<W> dots(w[j], h, x);
-                    UNROLL for (int r = 0; r < 2 && j < groups; r++)
-                        dots.template add<false>(sum[r], 2 * r + i, own[i][r], h, x_scales[i], x_sums[RUNS * i + h]);
-                }
-                UNROLL for (int r = 0; r < 2 && i == 1; r++)
-                    sum[r] = shuffle(sum[r], 4 * quad_id() + j / 2);
-            }
-            if (in_quad() == 0) store_values(kept, sum);
-        }
+        if (rows == 1)
+            add_row(w, own, groups, *spans, sums + 2 * quad_id(), resume);
+        else
+            add_rows(w, own, groups, spans, rows, sums + 2 * quad_id(), resume);
     }
 
     static constexpr int SUMS = TILE_ROWS;
@@ -70,6 +121,8 @@ template <class W, int GROUPS> struct TileSpan<W, GROUPS, true> {
     static DEVICE const Input* input(const Activations& x, int row, int columns) {
         return reinterpret_cast<const Input*>(x.values + row * columns);
     }
+
+    static DEVICE u32 place_of(u32, u32 at) { return at; }
 
     DEVICE void fetch(const u8* weights, int groups, int first = 0) {
         UNROLL for (int j = 0; j < GROUPS; j++)
@@ -160,7 +213,7 @@ struct Matvec {
                     UNROLL for (u32 round = 0; round < sizeof(Input); round += 16 * 32) {
                         const u32 at = round + 16 * lane_id();
                         if (at < (W::FLOAT ? 128 * groups : sizeof(Input)))
-                            copy_async(reinterpret_cast<u8*>(spans + row) + at, from + at);
+                            copy_async(reinterpret_cast<u8*>(spans + row) + Work::place_of(row, at), from + at);
                     }
                 }
                 commit_copies();

@@ -16,6 +16,7 @@ template <class W> struct Dots {
     static constexpr int OFFSET = 0x4b400000, RUNS = 32 / W::RUN;
     int items[4];
 
+    Dots() = default;
     DEVICE Dots(const Group (&w)[2], int run, uint2 x) {
         if constexpr (RUNS == 1)
             mma_s8_k32(items, w[0].codes[0], w[1].codes[0], w[0].codes[1], w[1].codes[1], x.x, x.y, OFFSET);

@@ -1,4 +1,5 @@
-// Every instruction that plain C++ cannot spell. No other file holds inline PTX or a warp intrinsic.
+// Every instruction that plain C++ cannot spell, but for those of warpgroup.cuh. No other file holds inline PTX or a
+// warp intrinsic.
 #pragma once
 
 using u8 = unsigned char;
@@ -112,6 +113,12 @@ DEVICE void load_matrices_transposed(half2 (&m)[4], const void* row) {
 DEVICE const u8* opaque(const u8* address) {
     asm("" : "+l"(address));
     return address;
+}
+
+// An ordinary load, of an address that the compiler could not tell from one of shared memory.
+template <class T> DEVICE T load_global(const void* address) {
+    __builtin_assume(__isGlobal(address));
+    return *static_cast<const T*>(address);
 }
 
 // Reads global memory that no running kernel writes.

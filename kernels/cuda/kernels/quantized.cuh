@@ -7,7 +7,7 @@ constexpr int SPAN = 256;
 constexpr int SPAN_GROUPS = SPAN / 32;
 
 struct alignas(16) QuantizedSpan {
-    uint2 codes[SPAN_GROUPS][4]; // values 4t to 4t + 3 and 4t + 16 to 4t + 19 of each group
+    u32 codes[SPAN_GROUPS][8];
     float scales[SPAN_GROUPS];
     float sums[SPAN_GROUPS]; // scale · Σ codes
     float half_sums[2 * SPAN_GROUPS];
@@ -34,8 +34,7 @@ template <int N> DEVICE void store_quantized(QuantizedSpan* row, u32 column, con
     if (!row) return;
     QuantizedSpan& span = row[column / SPAN];
     const u32 group = column % SPAN / 32, k = column % 32;
-    u8* word = reinterpret_cast<u8*>(&span.codes[group][k / 4 % 4]) + k / 16 * 4;
-    *reinterpret_cast<Packed<signed char, N>*>(word + k % 4) = codes;
+    *reinterpret_cast<Packed<signed char, N>*>(reinterpret_cast<u8*>(span.codes[group]) + k) = codes;
     if (k % 16 == 0) span.half_sums[2 * group + k / 16] = scale * float(half_sum);
     if (k == 0) span.scales[group] = scale, span.sums[group] = scale * float(sum);
 }

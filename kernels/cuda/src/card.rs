@@ -6,6 +6,9 @@ use strata_gpu::Gpu;
 /// The oldest architecture that the kernels have forms for.
 pub const OLDEST_ARCH: u32 = 80;
 
+/// The one architecture with warpgroups. Code that uses them runs on no later one.
+pub const HOPPER: u32 = 90;
+
 /// A card that the kernels have forms for.
 pub struct Card {
     pub properties: Properties,
@@ -56,7 +59,9 @@ impl Card {
             context_bytes: (180 + cores) << 20,
             bandwidth: if bandwidth > 0.0 { bandwidth } else { built.bandwidth },
             cores,
+            integrated: self.properties.integrated,
             shared_bytes: built.shared_bytes.min(describe(own).shared_bytes),
+            has_warpgroups: built.has_warpgroups && !self.emulates(),
             defers_launches: is_wddm,
             may_wait: !is_wddm,
             ..built
@@ -80,5 +85,10 @@ pub fn describe(arch: u32) -> Gpu {
         90 | 100..=103 => 227,
         _ => 99,
     };
-    Gpu { shared_bytes: shared_kib << 10, overlaps_launches: arch >= 90, ..Gpu::assumed(0) }
+    Gpu {
+        shared_bytes: shared_kib << 10,
+        overlaps_launches: arch >= 90,
+        has_warpgroups: arch == HOPPER,
+        ..Gpu::assumed(0)
+    }
 }

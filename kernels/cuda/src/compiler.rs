@@ -1,5 +1,6 @@
 //! Compiles kernels, and keeps the results on disk.
 
+use crate::card::HOPPER;
 use crate::nvrtc::{self, Needs, Nvrtc};
 use crate::sources::{HEADERS, defines, text};
 use std::sync::Arc;
@@ -22,7 +23,11 @@ pub struct Compiler {
 
 impl Compiler {
     pub fn new(nvrtc: Arc<Nvrtc>, arch: u32, to_ptx: bool, cache: KernelCache) -> Self {
-        let target = format!("--gpu-architecture={}_{arch}", if to_ptx { "compute" } else { "sm" });
+        let target = match arch {
+            _ if to_ptx => format!("--gpu-architecture=compute_{arch}"),
+            HOPPER => format!("--gpu-architecture=sm_{arch}a"),
+            _ => format!("--gpu-architecture=sm_{arch}"),
+        };
         let options = vec![target, "--std=c++17".into(), "--fmad=false".into()];
         let mut hash = Xxh3::new();
         hash.update(format!("{} {options:?}", nvrtc.version).as_bytes());

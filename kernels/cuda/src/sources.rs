@@ -65,6 +65,9 @@ pub static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
     let files = headers!(
         "activation.cuh",
         "attention.cuh",
+        "attention_block.cuh",
+        "attention_warpgroups.cuh",
+        "attention_warps.cuh",
         "common.cuh",
         "delta.cuh",
         "expert_sum.cuh",
@@ -85,6 +88,7 @@ pub static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "select.cuh",
         "mask.cuh",
         "tile.cuh",
+        "warpgroup.cuh",
         "weight_types.cuh"
     );
     files.into_iter().chain([("codebooks.cuh", &*codebook_header().leak())]).collect()

@@ -33,6 +33,8 @@ pub struct Gpu {
     pub shared_bytes: usize,
     /// Whether a kernel may start before the last has ended.
     pub overlaps_launches: bool,
+    /// Whether four warps can multiply together, from shared memory, as on Hopper.
+    pub has_warpgroups: bool,
     /// Whether the driver keeps launches until it is told to [flush](Queue::flush), as under Windows.
     pub defers_launches: bool,
     /// Whether a kernel may wait for the host.
@@ -56,6 +58,7 @@ impl Gpu {
             integrated: false,
             shared_bytes: 99 << 10,
             overlaps_launches: false,
+            has_warpgroups: false,
             defers_launches: false,
             may_wait: true,
         }

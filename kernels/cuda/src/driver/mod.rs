@@ -67,6 +67,8 @@ pub struct Properties {
     pub total_bytes: usize,
     pub arch: u32,
     pub multiprocessors: usize,
+    /// Whether its VRAM is a part of RAM.
+    pub integrated: bool,
     /// Of its VRAM, in bytes a second.
     pub bandwidth: f64,
     /// The latest CUDA that the driver supports.
@@ -108,6 +110,7 @@ pub fn properties(index: usize) -> Option<Result<Properties>> {
                 arch: 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
                     + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
                 multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+                integrated: attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
                 driver,
             })
         }

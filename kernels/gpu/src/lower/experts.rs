@@ -281,6 +281,7 @@ impl Lowering<'_> {
         let launch = |input, parts: &[_], offsets, pairs_per_row| {
             let product = Matmul { input, parts, groups: Groups::whole(input), write: Write::PLAIN };
             let time = gpu.time_to_multiply(rows * used * product.work());
+            let block = product.repeating(block, (rows * used).max(touched * block.rows), gpu.cores);
             product.routed(block, offsets, pairs_per_row, jobs, touched).taking(time)
         };
         let (first, network): (Vec<_>, _) = (op.stacks().map(|stack| stack.matrix(0)).collect(), &scratch.routed);

@@ -24,16 +24,21 @@ pub struct Block {
     pub rows: usize,
     /// How many a multiprocessor has the registers for, with quantized weights.
     resident: usize,
+    /// How many times it takes two tiles for each warp, with quantized weights.
+    repeats: usize,
 }
 
+/// A block whose product has fewer spans than this repeats it for further tiles, so as to start less often.
+const BLOCK_SPANS: usize = 8;
+
 /// How many blocks share some rows of a product.
-fn across((matrix, out): &(&Matrix, View)) -> usize {
-    out.width.div_ceil(2 * tile::ROWS * if matrix.tensor.ty.is_float() { 1 } else { WARPS })
+fn across((matrix, out): &(&Matrix, View), repeats: usize) -> usize {
+    out.width.div_ceil(2 * tile::ROWS * if matrix.tensor.ty.is_float() { 1 } else { WARPS * repeats })
 }
 
 impl Block {
-    const LARGE: Self = Self { rows: 64, resident: 2 };
-    const SMALL: Self = Self { rows: Mixture::JOB_PAIRS, resident: 3 };
+    const LARGE: Self = Self { rows: 64, resident: 2, repeats: 1 };
+    const SMALL: Self = Self { rows: Mixture::JOB_PAIRS, resident: 3, repeats: 1 };
 
     /// The block for routed experts that have this many pairs each, on average.
     pub fn routed(pairs: usize) -> Self {
@@ -47,7 +52,7 @@ impl Block {
             WeightType::Q4_1 | WeightType::Q5_1 | WeightType::Q4_K | WeightType::Q5_K => 2,
             _ => 1,
         };
-        let quantized = self.rows * (SPAN + 32) + 4 * floats * SPAN / GROUP * (self.rows + 4);
+        let quantized = self.rows * SPAN + 4 * floats * SPAN / GROUP * (self.rows + 4);
         2 * if ty.is_float() { self.rows * 4 * 64 } else { quantized }
     }
 }
@@ -81,12 +86,13 @@ impl Matmul<'_> {
             let known = types.iter().position(|&ty| ty == MatrixType::from(*matrix));
             let kind = known.unwrap_or(types.len());
             types.extend(known.is_none().then_some(MatrixType::from(*matrix)));
-            let (outputs, across) = (out.width, across(part));
+            let (outputs, across) = (out.width, across(part, block.repeats));
             matrices.push(MatmulMatrix { out: out.address, weights, outputs, kind, across });
         }
         let constants = (self.groups.constants().with("COLUMNS", self.input.width).with("ADD", self.write.adds()))
             .with("ROWS", block.rows)
             .with("RESIDENT", if self.is_float() { 3 } else { block.resident })
+            .with("REPEATS", self.most_repeats() > 1)
             .with("MATRICES", matrices.len())
             .with("PARTS", types.iter().map(|&ty| vec![Constant::Weights(ty)]).collect::<Vec<_>>())
             .with_some("PAIRS_PER_ROW", routed.map(|(_, pairs_per_row)| pairs_per_row));
@@ -96,6 +102,16 @@ impl Matmul<'_> {
         let args = args::Matmul { input, rows, scale, jobs, pairs, experts, matrices };
         let shared = types.iter().map(|weights| block.shared_bytes(weights.ty)).max().unwrap_or(0);
         Launch::new(args, constants, grid, 32 * WARPS).with_shared(shared)
+    }
+
+    fn most_repeats(&self) -> usize {
+        (BLOCK_SPANS / self.input.width.div_ceil(SPAN)).clamp(1, 4)
+    }
+
+    /// The block with as many repeats as leave each core plenty of blocks.
+    pub fn repeating(&self, block: Block, rows: usize, cores: usize) -> Block {
+        let mut blocks = (2..=self.most_repeats()).rev().map(|repeats| Block { repeats, ..block });
+        blocks.find(|&block| self.blocks(block, rows) * self.groups.count >= 8 * cores).unwrap_or(block)
     }
 
     fn is_float(&self) -> bool {
@@ -110,7 +126,7 @@ impl Matmul<'_> {
 
     /// How many one group takes.
     fn blocks(&self, block: Block, rows: usize) -> usize {
-        self.parts.iter().map(across).sum::<usize>() * rows.div_ceil(block.rows)
+        self.parts.iter().map(|part| across(part, block.repeats)).sum::<usize>() * rows.div_ceil(block.rows)
     }
 
     /// Its multiply-adds for one row of the input, as the tensor cores would count them.
@@ -140,7 +156,7 @@ impl Lowering<'_> {
         let block = if fills && rows > Block::SMALL.rows { Block::LARGE } else { Block::SMALL };
         let weights: Vec<_> = product.parts.iter().map(|(matrix, _)| layout.weights.matrix(matrix).0).collect();
         let time = gpu.time_to_multiply(rows * product.work());
-        let launch = product.launch(block, &weights, rows, None).taking(time);
+        let launch = product.launch(product.repeating(block, rows, gpu.cores), &weights, rows, None).taking(time);
         self.push(launch.named(name).moving(Traffic::Fixed(product.weight_bytes())));
     }
 }

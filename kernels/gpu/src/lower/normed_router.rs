@@ -40,8 +40,10 @@ fn joined(norm: &Launch, router: &Launch, gpu: &Gpu) -> Option<Launch> {
     let feeds = router.name == "router"
         && normed.out.values == input.values
         && matches!(each, Constant::Parts(each) if each.iter().all(is_float));
-    let (product_bytes, row_bytes) = (router.shared_bytes, width * size_of::<f32>());
-    let shared = product_bytes + rows * row_bytes;
+    // A router has few blocks, so its rows are shared out over the cores that it leaves idle.
+    let (across, product_bytes) = (router.grid[0], router.shared_bytes);
+    let own_rows = rows.div_ceil((gpu.cores / across).max(1));
+    let shared = product_bytes + own_rows * width * size_of::<f32>();
     // With fewer spans than warps, some would not reach the norm together with the others.
     let fits = rows <= MAX_WINDOW
         && shared + DECLARED_BYTES <= gpu.shared_bytes
@@ -51,7 +53,7 @@ fn joined(norm: &Launch, router: &Launch, gpu: &Gpu) -> Option<Launch> {
         let (norm, eps, parts) = (normed.norm, normed.eps, parts.clone());
         let args = NormedProject { stream, norm, normed: normed.out, eps, rows, product_bytes, parts };
         let constants = Constants::new().with("WIDTH", width).with("PARTS", each.clone());
-        let launch = Launch::new(args, constants, router.grid, router.threads);
+        let launch = Launch::new(args, constants, [across, rows.div_ceil(own_rows), 1], router.threads);
         launch.with_shared(shared).named("norm_router").moving(router.traffic)
     })
 }
