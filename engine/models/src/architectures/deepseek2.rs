@@ -71,7 +71,9 @@ fn network(b: &mut Builder, block: Block, io: Io) -> Result<()> {
     // Early files do not name their scoring. Those with a bias have a sigmoid.
     let is_biased = block.source.has(&block.name("exp_probs_b.bias"));
     let router = match (block.source.optional_size("expert_gating_func")?, is_biased) {
-        (None | Some(1), false) => feed_forward::router(b, block, io.input, Scoring::Softmax { sharpness: 1.0 })?,
+        (None | Some(1), false) => {
+            feed_forward::scaled_router(b, block, io.input, Scoring::Softmax { sharpness: 1.0 })?
+        }
         (_, false) => feed_forward::router(b, block, io.input, Scoring::Sigmoid)?,
         (_, true) => feed_forward::biased_router(b, block, io.input, Scoring::Sigmoid)?,
     };

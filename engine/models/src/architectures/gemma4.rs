@@ -37,7 +37,7 @@ pub(super) fn build(b: &mut Builder, source: &Source) -> Result<Passes> {
             b.normalize(result, b.norm(block, "post_ffw_norm_1", b.width)?, 1, sum);
             b.end_sublayer();
             let (router, to_experts) = (router(b, block, stream)?, io(b, "pre_ffw_norm_2")?);
-            feed_forward::routed(b, block, to_experts, router, Activation::Gelu, None)?;
+            experts(b, block, to_experts, router)?;
             add_normed(b, block, "post_ffw_norm_2", [result, sum], 1.0)?;
         }
         let name = block.weight("layer_output_scale");
@@ -162,4 +162,14 @@ fn windowed(b: &Builder, block: Block) -> Result<Attention> {
 fn router(b: &mut Builder, block: Block, stream: Buffer) -> Result<Router> {
     let input = b.normalized(stream, b.norm_with(Some(block.vector("ffn_gate_inp.scale", b.width)?)), 1);
     feed_forward::router(b, block, input, Scoring::Softmax { sharpness: (b.width as f32).sqrt().recip() })
+}
+
+/// Ollama's files have the experts' scales beside the router.
+fn experts(b: &mut Builder, block: Block, io: Io, router: Router) -> Result<()> {
+    let Some(mut op) = feed_forward::experts(b, block, io, router, Activation::Gelu, None)? else { return Ok(()) };
+    if op.down.affine.scale.is_none() {
+        op.down.affine.scale = block.source.beside(&block.weight("ffn_gate_inp"), "per_expert_scale", &[op.count()])?;
+    }
+    b.push(Op::Experts(Box::new(op)));
+    Ok(())
 }

@@ -30,7 +30,7 @@ const ARCHITECTURES: [(&str, Build); 17] = [
     ("gemma4", |b, source, _| gemma4::build(b, source)),
     ("deepseek4", deepseek4::build),
     ("glm5-next", glm5_next::build),
-    ("qwen3next", qwen35::build),
+    ("qwen3next", qwen35::build_next),
     ("qwen3moe", |b, source, _| qwen3::build(b, source)),
     ("qwen3", |b, source, _| qwen3::build(b, source)),
     ("glm4moe", glm4moe::build),

@@ -6,20 +6,27 @@ use crate::block::Block;
 use crate::builder::{Builder, Io};
 use crate::parts::attention::Attention;
 use crate::parts::delta_net::{self, Heads};
-use crate::parts::residual::Residual;
+use crate::parts::residual::{Body, Residual};
 use crate::parts::{feed_forward, mtp};
 use crate::passes::{Passes, WithMtp};
 use crate::source::Source;
 use strata_ops::Gate;
 
 pub(super) fn build(b: &mut Builder, source: &Source, with_mtp: WithMtp<&Source>) -> Result<Passes> {
+    model(b, source, with_mtp, |b, block, residual| body(b, block, residual, Heads::Tiled))
+}
+
+pub(super) fn build_next(b: &mut Builder, source: &Source, with_mtp: WithMtp<&Source>) -> Result<Passes> {
+    model(b, source, with_mtp, |b, block, residual| body(b, block, residual, Heads::Grouped))
+}
+
+fn model(b: &mut Builder, source: &Source, with_mtp: WithMtp<&Source>, body: Body) -> Result<Passes> {
     // Ollama's files hold the encoder of images, and an MTP block in the checkpoint's own form.
     source.skip_starting(&["v.", "mm.", "mtp."]);
     mtp::plain_model(b, source, with_mtp, "post_attention_norm", body)
 }
 
-fn body(b: &mut Builder, block: Block, residual: Residual) -> Result<()> {
-    let heads = if block.source.architecture == "qwen3next" { Heads::Grouped } else { Heads::Tiled };
+fn body(b: &mut Builder, block: Block, residual: Residual, heads: Heads) -> Result<()> {
     let mixer = |b: &mut Builder, io: Io| match delta_net::is_in(block)? {
         true => delta_net::sublayer(b, block, io, Gate::Silu, heads),
         false => gated_attention(b, block)?.sublayer(b, block, io),

@@ -7,9 +7,8 @@ use crate::{Error, Result};
 use strata_gguf::{Metadata, WeightType};
 use strata_ops::experts::ExpertTable;
 use strata_ops::{
-    Activation, Affine, Buffer, ExpertGroups, Experts, MAX_EXPERTS, Matrix, Op, Program, Router, Scoring,
+    Activation, Affine, Buffer, ExpertGroups, Experts, MAX_EXPERTS, Matrix, Op, Program, Router, Scoring, SharedExpert,
 };
-use strata_ops::{SharedExpert, Stack};
 
 const MAX_USED: usize = 16;
 const WEIGHTS_SCALE: &str = "expert_weights_scale";
@@ -82,8 +81,16 @@ pub(crate) fn dense(b: &mut Builder, block: Block, io: Io, activation: Activatio
     b.output(block, "ffn_down", out, io.sink)
 }
 
-/// A router with the architecture's scoring, which the file must agree with.
+/// A router with the architecture's scoring, which the file must agree with. A softmax has no scale.
 pub(crate) fn router(b: &mut Builder, block: Block, input: Buffer, scoring: Scoring) -> Result<Router> {
+    let router = scaled_router(b, block, input, scoring)?;
+    let sound = router.scale == 1.0 || !matches!(scoring, Scoring::Softmax { .. });
+    block.source.require(WEIGHTS_SCALE, router.scale, sound, "1: this architecture has no other scale")?;
+    Ok(router)
+}
+
+/// As [`router`], with the file's scale under any scoring.
+pub(crate) fn scaled_router(b: &mut Builder, block: Block, input: Buffer, scoring: Scoring) -> Result<Router> {
     let (source, key) = (block.source, "expert_count");
     let experts = source.within(key, 1..=MAX_EXPERTS)?;
     let first = *b.experts.get_or_insert(experts);
@@ -101,8 +108,6 @@ pub(crate) fn router(b: &mut Builder, block: Block, input: Buffer, scoring: Scor
     let rule = format_args!("{code}: only {name} routing is implemented for this architecture");
     source.require("expert_gating_func", gating, gating == code, rule)?;
     let scale = source.optional_number(WEIGHTS_SCALE, FACTORS)?.unwrap_or(1.0);
-    let sound = scale == 1.0 || !matches!(scoring, Scoring::Softmax { .. }) || source.architecture == "deepseek2";
-    source.require(WEIGHTS_SCALE, scale, sound, "1: this architecture has no other scale")?;
     // Gemma's `.scale` beside it is the weight of a norm.
     let name = block.weight("ffn_gate_inp");
     let matrix = Matrix::from(source.weights(&name, &[b.width, experts])?);
@@ -172,35 +177,37 @@ pub(crate) fn routed(
     activation: Activation,
     shared: Option<SharedExpert>,
 ) -> Result<()> {
+    experts(b, block, io, router, activation, shared)?.into_iter().for_each(|op| b.push(Op::Experts(Box::new(op))));
+    Ok(())
+}
+
+/// The operation of [`routed`], unless its result goes nowhere.
+pub(crate) fn experts(
+    b: &Builder,
+    block: Block,
+    io: Io,
+    router: Router,
+    activation: Activation,
+    shared: Option<SharedExpert>,
+) -> Result<Option<Experts>> {
     let (experts, hidden) = (router.matrix.rows.len(), expert_width(block)?);
     let parts = [("ffn_gate_exps", hidden), ("ffn_up_exps", hidden)];
     let (gate, up) = match is_gated(activation) {
         true => block.cut("ffn_gate_up_exps", &[b.width, experts], parts).map(|[gate, up]| (gate, Some(up)))?,
         false => (block.stack("ffn_up_exps", &[b.width, hidden, experts])?, None),
     };
-    let down = down(block, [hidden, b.width, experts])?;
+    let down = block.stack("ffn_down_exps", &[hidden, b.width, experts])?;
     let (stream, overwrite, scale) = match io.sink {
         Sink::Add(stream, scale) => (stream, false, scale),
         Sink::Set(stream) => (stream, true, 1.0),
-        Sink::Nowhere => return Ok(()),
+        Sink::Nowhere => return Ok(None),
     };
-    let op = Experts { input: io.input, stream, overwrite, scale, router, activation, gate, up, down, shared };
-    b.push(Op::Experts(Box::new(op)));
-    Ok(())
+    Ok(Some(Experts { input: io.input, stream, overwrite, scale, router, activation, gate, up, down, shared }))
 }
 
 /// A network with a squared ReLU has one matrix on the way in, which files call `up`.
 fn is_gated(activation: Activation) -> bool {
     activation != Activation::SquaredRelu
-}
-
-/// Ollama's files of Gemma have its scales beside the router.
-fn down(block: Block, shape: [usize; 3]) -> Result<Stack> {
-    let mut down = block.stack("ffn_down_exps", &shape)?;
-    if down.affine.scale.is_none() && block.source.architecture == "gemma4" {
-        down.affine.scale = block.source.beside(&block.weight("ffn_gate_inp"), "per_expert_scale", &shape[2..])?;
-    }
-    Ok(down)
 }
 
 fn expert_width(block: Block) -> Result<usize> {
