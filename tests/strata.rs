@@ -167,7 +167,7 @@ fn bad_input_exits_with_two() {
         ("--pack x", "GGUF itself"),
         ("--max-context 4", "the context holds 4"),
         ("--top-p 2", "top_p is 2"),
-        ("-n -1", "`-1` is not a count"),
+        ("-n -2", "`-2` is not a count"),
         ("-ngl 20", "--vram-budget-mib"),
         ("--max-contxt 9", "--max-context"),
         ("world", "in quotes"),
@@ -323,6 +323,15 @@ fn a_config_file_gives_what_the_command_line_does_not() {
     ] {
         plan(text, "").is_refused(problem);
     }
+}
+
+#[test]
+fn run_takes_the_values_of_a_file_that_was_written_for_the_server() {
+    let folder = tempfile::tempdir().unwrap();
+    let text = "seed = -1\ntop_k = -1\nmax_tokens = -1\nrepeat_last_n = -1\npresence_penalty = -0.5\nport = 9";
+    std::fs::write(folder.path().join("c.toml"), text).unwrap();
+    let run = strata_in(folder.path(), &format!("run {SMALL} --config c.toml -c 192 --synthetic 8 --json")).json();
+    assert!(run["tokens"].as_array().unwrap().len() > 128, "{run}");
 }
 
 #[test]

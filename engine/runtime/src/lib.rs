@@ -41,7 +41,9 @@ pub use blocks::Blocks;
 pub use engine::{Engine, Ticket};
 pub use error::{Error, Result};
 pub use images::MAX_PICTURE_BYTES;
-pub use options::{Auto, Count, DecodeStep, Device, ExpertCache, Mtp, Options, PerStage, Percent, PleIo, Stages};
+pub use options::{
+    Auto, Count, DecodeStep, Device, ExpertCache, Mtp, Options, PerStage, Percent, PleIo, SamplingOptions, Stages,
+};
 pub use plan::{Machine, MemoryPart, Plan, StagePlan};
 pub use request::{Completion, Constraint, Event, Finish, Generated, Request, Summary};
 pub use sampling::Sampling;

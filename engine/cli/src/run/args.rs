@@ -1,7 +1,7 @@
 //! The command line of `strata run`.
 
 use std::path::PathBuf;
-use strata_runtime::{Count, Engine, Options, Sampling, Token};
+use strata_runtime::{Count, Engine, Options, Sampling, SamplingOptions, Token};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -31,9 +31,9 @@ pub(crate) struct Args {
     /// Switch reasoning off, in a model that has it
     #[arg(long, conflicts_with_all = ["raw", "tokens", "synthetic"])]
     pub(super) no_think: bool,
-    /// The most tokens to generate; by default 128 after token ids, and no limit after text
-    #[arg(short = 'n', long, value_name = "N")]
-    pub(super) max_tokens: Option<Count>,
+    /// The most tokens to generate; by default 128 after token ids, and no limit after text or with -1
+    #[arg(short = 'n', long, value_name = "N", allow_negative_numbers = true, value_parser = Count::limit)]
+    pub(super) max_tokens: Option<usize>,
     /// Go on after an end token
     #[arg(long)]
     pub(super) ignore_eos: bool,
@@ -53,35 +53,7 @@ pub(crate) struct Args {
         flatten,
         next_help_heading = "Sampling (as the model recommends; with a prompt and none of these, greedy)"
     )]
-    sampling: SamplingArgs,
-}
-
-#[derive(clap::Args, Default, PartialEq)]
-struct SamplingArgs {
-    /// 0 takes the best token
-    #[arg(long, alias = "temp", value_name = "T")]
-    temperature: Option<f32>,
-    /// Keep this many of the best tokens; 0 keeps all
-    #[arg(long, value_name = "K")]
-    top_k: Option<usize>,
-    /// Keep the fewest tokens whose probabilities reach this sum
-    #[arg(long, value_name = "P")]
-    top_p: Option<f32>,
-    /// Keep the tokens with this share of the best one's probability
-    #[arg(long, value_name = "P")]
-    min_p: Option<f32>,
-    /// Divide the logits of recent tokens by this
-    #[arg(long, value_name = "X")]
-    repeat_penalty: Option<f32>,
-    /// Take this from the logits of recent tokens
-    #[arg(long, value_name = "X")]
-    presence_penalty: Option<f32>,
-    /// Take this from the logits of recent tokens, for each time that they came
-    #[arg(long, value_name = "X")]
-    frequency_penalty: Option<f32>,
-    /// The same seed gives the same answer
-    #[arg(long, value_name = "N")]
-    seed: Option<u64>,
+    sampling: SamplingOptions,
 }
 
 impl Args {
@@ -90,21 +62,7 @@ impl Args {
     }
 
     pub(super) fn sampling(&self, engine: &Engine) -> Sampling {
-        let given = &self.sampling;
-        let greedy = !self.is_chat() && *given == SamplingArgs::default();
-        let mut sampling = if greedy { Sampling::default() } else { engine.default_sampling() };
-        for (value, given) in [
-            (&mut sampling.temperature, given.temperature),
-            (&mut sampling.top_p, given.top_p),
-            (&mut sampling.min_p, given.min_p),
-            (&mut sampling.repeat_penalty, given.repeat_penalty),
-            (&mut sampling.presence_penalty, given.presence_penalty),
-            (&mut sampling.frequency_penalty, given.frequency_penalty),
-        ] {
-            *value = given.unwrap_or(*value);
-        }
-        sampling.top_k = given.top_k.or(sampling.top_k).filter(|&k| k > 0);
-        sampling.seed = given.seed;
-        sampling
+        let greedy = !self.is_chat() && self.sampling == SamplingOptions::default();
+        self.sampling.applied_to(if greedy { Sampling::default() } else { engine.default_sampling() })
     }
 }

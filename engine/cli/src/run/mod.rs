@@ -111,7 +111,7 @@ fn new_chat(args: &Args) -> Chat {
 
 fn request(args: &Args, engine: &Engine, tokens: Vec<Token>) -> Request {
     let default = if args.tokens.is_some() || args.synthetic.is_some() { DEFAULT_TOKENS_AFTER_IDS } else { usize::MAX };
-    let mut request = Request::new(tokens, args.max_tokens.map_or(default, |count| count.0));
+    let mut request = Request::new(tokens, args.max_tokens.unwrap_or(default));
     request.sampling = args.sampling(engine);
     request.ignore_eos = args.ignore_eos || args.synthetic.is_some();
     request

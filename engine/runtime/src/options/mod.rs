@@ -1,9 +1,11 @@
 //! The options of the engine.
 
 mod device;
+mod sampling;
 mod values;
 
 pub use self::device::{Device, PerStage, Stages};
+pub use self::sampling::SamplingOptions;
 pub use self::values::{Auto, Count, DecodeStep, ExpertCache, Mtp, Percent, PleIo};
 use crate::error::refuse;
 use crate::{KvFormat, Result};

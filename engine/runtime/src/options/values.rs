@@ -98,6 +98,17 @@ fn named<T: VariantArray + Display + Copy>(text: &str) -> Option<T> {
     T::VARIANTS.iter().copied().find(|value| text.trim().eq_ignore_ascii_case(&value.to_string()))
 }
 
+impl Count {
+    /// Reads a count, or `-1` for no limit, which gives `usize::MAX`.
+    pub fn limit(text: &str) -> Result<usize, String> {
+        if text == "-1" {
+            Ok(usize::MAX)
+        } else {
+            text.parse().map(|Self(count)| count).map_err(|why| why + ", or -1 for no limit")
+        }
+    }
+}
+
 impl FromStr for Count {
     type Err = String;
 

@@ -18,7 +18,7 @@ const SAMPLERS: [[&str; 3]; 5] = [
 ];
 
 pub fn defaults(service: &Service) -> Sampling {
-    service.args.defaults.sampling(service.engine.default_sampling())
+    service.args.defaults.sampling.applied_to(service.engine.default_sampling())
 }
 
 /// The server's defaults, with what the request sets. The engine checks the ranges.
