@@ -12,7 +12,8 @@ struct Block {
     const f16* queries;
     // The blocks with the most keys start first.
     int kv_head = blockIdx.x, first_query = (gridDim.y - 1 - blockIdx.y) * QUERIES;
-    int last_query = least(first_query + QUERIES, segment.rows* SHARING) - 1, last = position_of(last_query);
+    int last_query = least(first_query + QUERIES, (segment.rows * SHARING)) - 1;
+    int last = position_of(last_query);
 
     DEVICE int position_of(int query) const { return segment.position + least(query, last_query) / SHARING; }
     DEVICE int index_of(int query) const { return query_index(segment, kv_head, least(query, last_query)); }

@@ -266,18 +266,20 @@ fn an_integrated_gpu_and_the_process_together_stay_within_ram() {
 
 #[test]
 fn a_plan_allocates_no_more_at_once_than_the_driver_allows() {
-    let (gpu, mut card) = (Gpu { largest_allocation: 2 * GIB, ..Gpu::assumed(16 * GIB) }, machine(None, 64));
-    card.gpus = vec![(Device::Vulkan, Ok(gpu.clone()))];
-    for preset in ["qwen3.6-35b", "qwen3.8-flash-cut", "glm5.3-flash-cut", "deepseek4-flash-cut"] {
-        let options =
-            serde_json::from_value(json!({ "device": "vulkan", "max_context": "64K", "expert_cache": 0 })).unwrap();
-        let layout = Layout::new(&model(&format!("synth:{preset}"), WithMtp::No), &options, &card).unwrap();
-        let workspace = strata_gpu::footprint(&layout.stages[0].slice.program, &layout.limits, &gpu).workspace;
-        assert!((GIB..2 * GIB).contains(&workspace), "{preset}: {workspace}");
+    let gpu = |largest_allocation| Gpu { largest_allocation, ..Gpu::assumed(16 * GIB) };
+    let card = |largest| Machine { gpus: vec![(Device::Vulkan, Ok(gpu(largest)))], ..machine(None, 64) };
+    let options = json!({ "device": "vulkan", "max_context": "64K", "expert_cache": 0 });
+    let options = serde_json::from_value(options).unwrap();
+    for preset in ["synth:qwen3.8-flash-cut", "synth:glm5.3-flash-cut", "synth:deepseek4-flash-cut"] {
+        let [free, held] = [usize::MAX, 2 * GIB].map(|largest| {
+            let layout = Layout::new(&model(preset, WithMtp::No), &options, &card(largest)).unwrap();
+            strata_gpu::footprint(&layout.stages[0].slice.program, &layout.limits, &gpu(largest)).workspace
+        });
+        assert!(free > 2 * GIB && held < 2 * GIB, "{preset}: {free} and {held}");
     }
-    for (option, value) in [("prefill", 8192), ("parallel", 32)] {
-        let options = json!({ "device": "vulkan", "max_context": "8K", option: value, "no_draft": true });
-        let text = plan(&card, options).unwrap_err().to_string();
+    for (option, value) in [("prefill", 16384), ("parallel", 32)] {
+        let options = json!({ "device": "vulkan", "max_context": "16K", option: value, "no_draft": true });
+        let text = plan(&card(2 * GIB), options).unwrap_err().to_string();
         assert!(text.contains("in one allocation") && text.contains(option), "{text}");
     }
 }
