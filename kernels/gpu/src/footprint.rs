@@ -28,14 +28,17 @@ pub struct Footprint {
     pub host: usize,
     /// The largest thing that takes an allocation of its own, and cannot be cut.
     whole: usize,
+    /// The pinned RAM through which missing experts pass, which is one allocation too.
+    ring: usize,
     /// What an allocation of the arena has beyond what is borrowed of it.
     margin: usize,
 }
 
 impl Footprint {
     /// The least [`Gpu::largest_allocation`] with which it loads, if a hosted program borrows this much.
-    pub fn largest_allocation(&self, guest_bytes: usize) -> usize {
-        self.whole.max(self.workspace.max(guest_bytes) + self.margin)
+    pub fn largest_allocation(&self, guest_bytes: usize, holds_all_experts: bool) -> usize {
+        let ring = if holds_all_experts { 0 } else { self.ring };
+        self.whole.max(ring).max(self.workspace.max(guest_bytes) + self.margin)
     }
 }
 
@@ -54,6 +57,7 @@ pub fn footprint(program: &Program, limits: &Limits, gpu: &Gpu) -> Footprint {
     let layout = Layout::unplaced(program, limits);
     let state = limits.sequences * layout.sequences.slot_bytes;
     let tables = program.stages.iter().flat_map(Stage::tables);
+    let matrices = program.matrices().into_iter().map(|matrix| matrix.tiled_bytes());
     let step_bytes =
         |stage: &Stage| stage.ops().count() * GRAPH_BYTES_FOR_AN_OP + stage.experts().count() * GRAPH_BYTES_FOR_A_CUT;
     let store = strata_experts::StoreOptions {
@@ -75,9 +79,8 @@ pub fn footprint(program: &Program, limits: &Limits, gpu: &Gpu) -> Footprint {
             + layout.host.bytes
             + tables.map(|table| table.bytes()).max().unwrap_or(0)
             + strata_experts::overhead_bytes(&layout.experts, &store),
-        whole: (layout.bytes - layout.weight_bytes)
-            .max(layout.host.bytes)
-            .max((store.ring_slots * layout.experts.largest()).next_multiple_of(GRANULE)),
+        whole: (layout.bytes - layout.weight_bytes).max(layout.host.bytes).max(matrices.max().unwrap_or(0)),
+        ring: (store.ring_slots * layout.experts.largest()).next_multiple_of(GRANULE),
         margin: crate::arena::margin(&layout) + crate::arena::SLACK,
     }
 }

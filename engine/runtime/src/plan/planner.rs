@@ -73,6 +73,8 @@ pub(super) struct Planner<'a> {
 pub(super) struct Placement {
     pub(super) limits: Limits,
     pub(super) stages: Vec<Placed>,
+    /// What integrated GPUs take of RAM.
+    pub(super) as_vram: usize,
 }
 
 /// What is settled for one stage.
@@ -89,11 +91,6 @@ pub(super) struct Placed {
 impl Placed {
     pub(super) fn on_cpu(memory: Vec<MemoryPart>) -> Self {
         Self { target: Target::Cpu, memory, vram_slots: 0, least_slots: Some(0), ram_slots: 0 }
-    }
-
-    /// Before its experts have their row.
-    fn vram_bytes(&self, part: &Part) -> usize {
-        self.memory.iter().map(|part| part.vram_bytes).sum::<usize>() + part.experts.bytes_of(self.vram_slots)
     }
 }
 
@@ -153,24 +150,17 @@ impl<'a> Planner<'a> {
         if let Some(bytes) = seats.iter().map(|seat| seat.encoder.borrowed).find(|&bytes| bytes > 0) {
             self.notes.push(format!("the image encoder takes {:.0} MiB of VRAM, and only while it runs", mib(bytes)));
         }
-        let is_integrated: Vec<_> =
-            seats.iter().map(|seat| seat.gpu.as_ref().is_some_and(|gpu| gpu.integrated)).collect();
-        let as_vram =
-            |vram: Vec<usize>| vram.iter().zip(&is_integrated).map(|(bytes, &is)| bytes * usize::from(is)).sum();
-        let parts = self.cut(&seats)?;
-        let (least, _) = self.ram_budget(as_vram(seats.iter().map(|seat| seat.vram).collect()))?;
+        let (parts, (alone, _)) = (self.cut(&seats)?, self.ram_budget(0)?);
         let (has_gpu, earlier_notes) = (seats.iter().any(|seat| seat.gpu.is_some()), self.notes.len());
-        let mut placement = if has_gpu { self.on_gpus(&parts, least)? } else { self.on_cpu(&parts, least)? };
-        // An integrated GPU may leave some of its budget to the process.
-        let taken = parts.iter().zip(&placement.stages).map(|(part, placed)| placed.vram_bytes(part));
-        let (budget, [notes, warnings]) = self.ram_budget(as_vram(taken.collect()))?;
+        let mut placement = if has_gpu { self.on_gpus(&parts)? } else { self.on_cpu(&parts, alone)? };
+        let (budget, [notes, warnings]) = self.ram_budget(placement.as_vram)?;
         self.notes.splice(earlier_notes..earlier_notes, notes);
         self.warnings.extend(warnings);
         let (shared, park_bytes) = self.share_ram(&parts, &mut placement, budget)?;
         self.remark_on_context(placement.limits.context);
         self.remark_on_dense_model();
 
-        let Placement { limits, stages: placed } = placement;
+        let Placement { limits, stages: placed, .. } = placement;
         let (memory, page) = (join_rows(&placed, shared), self.page_bytes(limits.kv));
         let stages: Vec<_> = parts.iter().zip(&placed).map(|(part, placed)| self.stage_plan(part, placed)).collect();
         let sum = |of: fn(&StagePlan) -> usize| stages.iter().map(of).sum::<usize>();

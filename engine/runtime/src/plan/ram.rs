@@ -18,7 +18,7 @@ const DEFAULT_PARK: usize = 4096 * MIB;
 const AVAILABLE_SHARE: f64 = 0.88;
 
 /// What the process may take of RAM.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Budget {
     /// What it should stay within, besides the program itself and a loaded n-gram table.
     pub(super) bytes: usize,
@@ -181,7 +181,7 @@ impl Planner<'_> {
         }
         let limits = limits(context, kv);
         let stages = parts.iter().map(|part| Placed::on_cpu(self.cpu_memory(part, &limits))).collect();
-        Ok(Placement { limits, stages })
+        Ok(Placement { limits, stages, as_vram: 0 })
     }
 
     /// Caps on VRAM hold without a GPU. These options ask for more than that.

@@ -262,6 +262,9 @@ fn an_integrated_gpu_and_the_process_together_stay_within_ram() {
         // The experts do not all fit, so none of it should lie idle.
         assert!(plan.vram_expert_slots > 0 && (21 * GIB..=24 * GIB).contains(&taken), "{plan}");
     }
+    // Its KV has room in what the GPU leaves of its budget.
+    plan(&shared, json!({ "device": "vulkan", "expert_cache": 0, "max_context": "256K", "kv_resident": 4096 }))
+        .unwrap();
 }
 
 #[test]
@@ -276,6 +279,8 @@ fn a_plan_allocates_no_more_at_once_than_the_driver_allows() {
             strata_gpu::footprint(&layout.stages[0].slice.program, &layout.limits, &gpu(largest)).workspace
         });
         assert!(free > 2 * GIB && held < 2 * GIB, "{preset}: {free} and {held}");
+        let derived = |largest| plan_of(&model(preset, WithMtp::No), &card(largest), json!({ "device": "vulkan" }));
+        assert_eq!(derived(2 * GIB).unwrap().max_context, derived(usize::MAX).unwrap().max_context, "{preset}");
     }
     for (option, value) in [("prefill", 16384), ("parallel", 32)] {
         let options = json!({ "device": "vulkan", "max_context": "16K", option: value, "no_draft": true });

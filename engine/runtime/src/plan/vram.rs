@@ -8,7 +8,7 @@ use super::planner::{Placed, Placement, Planner, Target, USEFUL_CONTEXT, largest
 use super::ram::{Budget, ram_bytes};
 use super::{MemoryPart, mib};
 use crate::{Error, KvFormat, Result};
-use strata_gpu::Footprint;
+use strata_gpu::{Footprint, Gpu};
 use strata_ops::Limits;
 use strata_ops::kv::{PAGE_CELLS, PageLayout};
 
@@ -26,6 +26,7 @@ const AMPLE_CHUNK: usize = 1024;
 /// What a stage on a GPU takes with one choice of limits.
 struct Card<'a> {
     part: &'a Part,
+    gpu: &'a Gpu,
     footprint: Footprint,
     kv_vram_pages: usize,
     kv_vram: usize,
@@ -63,11 +64,15 @@ impl Card<'_> {
         self.fixed() + self.kv_vram + self.borrowed()
     }
 
+    /// All that it takes, with its experts.
+    fn takes(&self) -> usize {
+        self.part.seat.vram.min(self.needs() + self.part.experts.bytes_of(self.part.most_slots()))
+    }
+
     /// What it must allocate at once and what the driver allows, if that is less.
     fn beyond_the_driver(&self) -> Option<[usize; 2]> {
-        let (needs, gpu) =
-            (self.footprint.largest_allocation(self.part.seat.encoder.borrowed), self.part.seat.gpu.as_ref()?);
-        (needs > gpu.largest_allocation).then_some([needs, gpu.largest_allocation])
+        let needs = self.footprint.largest_allocation(self.part.seat.encoder.borrowed, self.holds_all());
+        (needs > self.gpu.largest_allocation).then_some([needs, self.gpu.largest_allocation])
     }
 
     /// The experts that it holds when this much is taken.
@@ -95,17 +100,21 @@ impl Sizes<'_> {
         self.cards.iter().flatten().all(Card::holds_all)
     }
 
+    /// What integrated GPUs take of RAM.
+    fn as_vram(&self) -> usize {
+        self.cards.iter().flatten().filter(|card| card.gpu.integrated).map(Card::takes).sum()
+    }
+
     fn least_slots(&self) -> Vec<Option<usize>> {
         self.cards.iter().map(|card| card.as_ref().map_or(Some(0), Card::least_slots)).collect()
     }
 }
 
-/// The stages, with the RAM that the process may take.
+/// The stages.
 #[derive(Clone, Copy)]
 struct Cards<'a> {
     planner: &'a Planner<'a>,
     parts: &'a [Part],
-    ram: Budget,
 }
 
 impl<'a> Cards<'a> {
@@ -119,20 +128,25 @@ impl<'a> Cards<'a> {
         Sizes { limits, cards, ram }
     }
 
-    fn fits(self, sizes: &Sizes) -> bool {
+    /// The RAM that the process may take beside these sizes.
+    fn budget(self, sizes: &Sizes) -> Budget {
+        self.planner.ram_budget(sizes.as_vram()).map(|(budget, _)| budget).unwrap_or_default()
+    }
+
+    fn has_room(self, sizes: &Sizes) -> bool {
         let has_kv_in_ram = sizes.cards.iter().any(|card| card.as_ref().is_none_or(|card| card.kv_ram > 0));
-        sizes
-            .cards
-            .iter()
-            .flatten()
-            .all(|card| card.needs() <= card.part.seat.vram && card.beyond_the_driver().is_none())
-            && (!has_kv_in_ram || sizes.ram <= self.ram.bytes)
+        sizes.cards.iter().flatten().all(|card| card.needs() <= card.part.seat.vram)
+            && (!has_kv_in_ram || sizes.ram <= self.budget(sizes).bytes)
+    }
+
+    fn fits(self, sizes: &Sizes) -> bool {
+        self.has_room(sizes) && sizes.cards.iter().flatten().all(|card| card.beyond_the_driver().is_none())
     }
 
     /// Whether RAM has room for all that VRAM lacks while a prompt runs, however full the context is.
     fn spares_disk(self, sizes: &Sizes) -> bool {
         let in_vram = sizes.least_slots();
-        let in_ram = self.planner.ram_slots(self.parts, &in_vram, sizes.ram, self.ram);
+        let in_ram = self.planner.ram_slots(self.parts, &in_vram, sizes.ram, self.budget(sizes));
         self.parts.iter().zip(in_vram).zip(in_ram).all(|((part, in_vram), in_ram)| in_ram >= part.lacks(in_vram))
     }
 
@@ -159,12 +173,14 @@ impl<'a> Cards<'a> {
 
     fn derive_context(self) -> usize {
         let (own, kv) = (self.planner.model.context, self.planner.options.kv);
+        let fits_at_all = |context| self.fits(&self.with_chunk(context, kv, PAGE_CELLS));
+        // A driver may allow no such chunk or span, but a shorter context would not change that.
         let brisk = largest_context(own, |context| {
             let sizes = self.with_chunk(context, kv, CHUNKS[0]);
             let span = BRISK_SPAN.min(context).next_multiple_of(sizes.limits.chunk);
-            self.fits(&if sizes.holds_all() { sizes } else { self.sizes(Limits { span, ..sizes.limits }) })
+            let sizes = if sizes.holds_all() { sizes } else { self.sizes(Limits { span, ..sizes.limits }) };
+            self.has_room(&sizes) && fits_at_all(context)
         });
-        let fits_at_all = |context| self.fits(&self.with_chunk(context, kv, PAGE_CELLS));
         // The cuts have left room for an ample context if they could.
         let is_ample = |context| self.parts.len() > 1 && self.fits(&self.with_chunk(context, kv, AMPLE_CHUNK));
         let least =
@@ -177,12 +193,12 @@ impl<'a> Cards<'a> {
         if let Some([needs, most]) = least.cards.iter().flatten().find_map(Card::beyond_the_driver) {
             return Error::DoesNotFit(format!(
                 "it needs {:.0} MiB in one allocation, and the GPU's driver gives at most {:.0}; lower --parallel, --prefill or \
-                 --image-max-tokens",
+                 --image-max-tokens, or take a smaller quantization",
                 mib(needs),
                 mib(most)
             ));
         }
-        let has = mib(self.ram.bytes);
+        let has = mib(self.budget(&least).bytes);
         let why = match least.cards.iter().flatten().find(|card| card.needs() > card.part.seat.vram) {
             Some(card) => {
                 let [needs, kv, has] = [card.needs(), card.kv_vram, card.part.seat.vram].map(mib);
@@ -210,7 +226,7 @@ impl Planner<'_> {
         // Every step scores the whole of an index, so that stays in VRAM.
         let kv_ram = (limits.kv_pages - kv_vram_pages) * (page.bytes - page.index_bytes);
         let (footprint, kv_vram) = (strata_gpu::footprint(program, limits, gpu), limits.kv_pages * page.bytes - kv_ram);
-        Some(Card { part, footprint, kv_vram_pages, kv_vram, kv_ram })
+        Some(Card { part, gpu, footprint, kv_vram_pages, kv_vram, kv_ram })
     }
 
     /// The VRAM that a stage lacks to run at all, and to have an ample context and chunk.
@@ -229,8 +245,8 @@ impl Planner<'_> {
         card.map_or(0, |card| card.slots_beside(card.fixed() + card.kv_vram))
     }
 
-    pub(super) fn on_gpus(&mut self, parts: &[Part], ram: Budget) -> Result<Placement> {
-        let cards = Cards { planner: self, parts, ram };
+    pub(super) fn on_gpus(&mut self, parts: &[Part]) -> Result<Placement> {
+        let cards = Cards { planner: self, parts };
         let context = self.given_context().unwrap_or_else(|| cards.derive_context());
         let sizes = cards.best(context).ok_or_else(|| cards.refusal(context))?;
         let (mut stages, mut at_load) = (Vec::new(), 0);
@@ -247,11 +263,12 @@ impl Planner<'_> {
             stages.push(self.placed(card));
         }
 
-        let in_ram = self.ram_slots(parts, &sizes.least_slots(), sizes.ram, ram);
+        let in_ram = self.ram_slots(parts, &sizes.least_slots(), sizes.ram, cards.budget(&sizes));
         let borrows_from_disk = parts.iter().zip(&stages).zip(in_ram).any(|((part, stage), in_ram)| {
             let total = part.experts.total();
             stage.least_slots.is_some_and(|least| (least + in_ram + 1..=stage.vram_slots + in_ram).contains(&total))
         });
+        let as_vram = sizes.as_vram();
         let (limits, vram_slots) = (sizes.limits, stages.iter().map(|stage| stage.vram_slots).sum::<usize>());
         if at_load > vram_slots {
             self.notes
@@ -260,13 +277,12 @@ impl Planner<'_> {
         if borrows_from_disk {
             self.notes.push("a long prompt borrows slots whose experts must then come from disk".into());
         }
-        Ok(Placement { limits, stages })
+        Ok(Placement { limits, stages, as_vram })
     }
 
     fn placed(&self, card: &Card) -> Placed {
         let (part, most_slots) = (card.part, card.part.most_slots());
-        let wanted = card.kv_vram + card.borrowed() + part.experts.bytes_of(most_slots);
-        let arena_bytes = wanted.min(part.seat.vram - card.fixed());
+        let arena_bytes = card.takes() - card.fixed();
         let vram_slots = card.slots_beside(card.fixed() + card.kv_vram);
         let workspace = arena_bytes - card.kv_vram - part.experts.bytes_of(vram_slots);
         let Footprint { context, weights, state, scratch, graphs, host, .. } = card.footprint;
