@@ -328,7 +328,7 @@ fn a_config_file_gives_what_the_command_line_does_not() {
 #[test]
 fn run_takes_the_values_of_a_file_that_was_written_for_the_server() {
     let folder = tempfile::tempdir().unwrap();
-    let text = "seed = -1\ntop_k = -1\nmax_tokens = -1\nrepeat_last_n = -1\npresence_penalty = -0.5\nport = 9";
+    let text = "seed = -1\ntop_k = -1\nn_predict = -1\nrepeat_last_n = -1\npresence_penalty = -0.5\nport = 9";
     std::fs::write(folder.path().join("c.toml"), text).unwrap();
     let run = strata_in(folder.path(), &format!("run {SMALL} --config c.toml -c 192 --synthetic 8 --json")).json();
     assert!(run["tokens"].as_array().unwrap().len() > 128, "{run}");

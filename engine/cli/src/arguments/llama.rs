@@ -5,7 +5,7 @@ use clap::Command;
 use std::ffi::OsString;
 
 /// Names, and our option for them.
-const SAME: [(&str, &str); 12] = [
+const SAME: [(&str, &str); 11] = [
     ("-c --ctx-size", "max-context"),
     ("-t", "threads"),
     ("-np", "parallel"),
@@ -13,7 +13,6 @@ const SAME: [(&str, &str); 12] = [
     ("-mm", "mmproj"),
     ("-rea", "reasoning"),
     ("-cram --cache-ram", "park-mib"),
-    ("--predict --n-predict", "max-tokens"),
     ("--spec-draft-n-max", "mtp"),
     ("--spec-draft-p-min --draft-p-min", "spec-min-p"),
     ("-hf -hfr --hf-repo", "model"),

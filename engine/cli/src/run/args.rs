@@ -32,7 +32,8 @@ pub(crate) struct Args {
     #[arg(long, conflicts_with_all = ["raw", "tokens", "synthetic"])]
     pub(super) no_think: bool,
     /// The most tokens to generate; by default 128 after token ids, and no limit after text or with -1
-    #[arg(short = 'n', long, value_name = "N", allow_negative_numbers = true, value_parser = Count::limit)]
+    #[arg(short = 'n', long, aliases = ["n-predict", "predict"], value_name = "N")]
+    #[arg(allow_negative_numbers = true, value_parser = Count::limit)]
     pub(super) max_tokens: Option<usize>,
     /// Go on after an end token
     #[arg(long)]

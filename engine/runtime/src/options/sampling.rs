@@ -71,10 +71,8 @@ fn sampled(field: fn(&mut Sampling) -> &mut f32) -> impl Fn(&str) -> Result<f32,
     }
 }
 
+/// Another negative one stands for its bits, as in a request.
 fn seed(text: &str) -> Result<Seed, &'static str> {
-    if text == "-1" {
-        Ok(None)
-    } else {
-        text.parse().map(Some).map_err(|_| "it must be from 0 up, or -1 for a new one")
-    }
+    let seed = text.parse().or(text.parse().map(i64::cast_unsigned)).map_err(|_| "it must be a whole number")?;
+    Ok((text != "-1").then_some(seed))
 }
