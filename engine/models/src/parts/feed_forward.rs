@@ -177,7 +177,9 @@ pub(crate) fn routed(
     activation: Activation,
     shared: Option<SharedExpert>,
 ) -> Result<()> {
-    experts(b, block, io, router, activation, shared)?.into_iter().for_each(|op| b.push(Op::Experts(Box::new(op))));
+    if let Some(op) = experts(b, block, io, router, activation, shared)? {
+        b.push(Op::Experts(Box::new(op)));
+    }
     Ok(())
 }
 

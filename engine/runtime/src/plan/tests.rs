@@ -256,8 +256,8 @@ fn what_one_card_cannot_hold_is_spread_or_refused_with_what_fits() {
 fn an_integrated_gpu_and_the_process_together_stay_within_ram() {
     let mut shared = machine(None, 24);
     shared.gpus = vec![(Device::Vulkan, Ok(Gpu { integrated: true, ..Gpu::assumed(32 * GIB) }))];
-    for cache in ["auto", "10%"] {
-        let plan = plan(&shared, json!({ "device": "vulkan", "expert_cache": cache, "max_context": "32K" })).unwrap();
+    for (cache, context) in [("auto", "auto"), ("auto", "32K"), ("10%", "32K")] {
+        let plan = plan(&shared, json!({ "device": "vulkan", "expert_cache": cache, "max_context": context })).unwrap();
         let taken: usize = plan.memory.iter().map(|part| part.vram_bytes + part.ram_bytes).sum();
         // The experts do not all fit, so none of it should lie idle.
         assert!(plan.vram_expert_slots > 0 && (21 * GIB..=24 * GIB).contains(&taken), "{plan}");

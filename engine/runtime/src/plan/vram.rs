@@ -178,9 +178,9 @@ impl<'a> Cards<'a> {
         let brisk = largest_context(own, |context| {
             let sizes = self.with_chunk(context, kv, CHUNKS[0]);
             let span = BRISK_SPAN.min(context).next_multiple_of(sizes.limits.chunk);
-            let sizes = if sizes.holds_all() { sizes } else { self.sizes(Limits { span, ..sizes.limits }) };
-            self.has_room(&sizes) && fits_at_all(context)
+            self.has_room(&if sizes.holds_all() { sizes } else { self.sizes(Limits { span, ..sizes.limits }) })
         });
+        let brisk = brisk.and_then(|context| largest_context(context, fits_at_all));
         // The cuts have left room for an ample context if they could.
         let is_ample = |context| self.parts.len() > 1 && self.fits(&self.with_chunk(context, kv, AMPLE_CHUNK));
         let least =
