@@ -13,13 +13,17 @@ template <class W> struct FloatMatmul {
     // A row may end in half a group. The weights behind it are loaded, but never multiplied.
     static DEVICE bool has(int column) { return COLUMNS % SPAN == 0 || column < COLUMNS; }
 
+    // Eight threads copy a row.
     static DEVICE void copy(const Task& task, int first_column, int stage) {
-        const u32 column = 4 * threadIdx.x % STEP;
-        UNROLL for (int round = 0; round < ceil_div(ROWS * STEP / 4, THREADS); round++) {
-            const u32 row = 4 * (round * THREADS + threadIdx.x) / STEP;
-            if (row >= task.count || !has(first_column + column)) break;
-            const float* from = task.input.values + u64(task.input_row(row)) * COLUMNS + first_column + column;
-            copy_async(values(stage) + row * STEP + column, from);
+        const u32 row = threadIdx.x / 8, column = threadIdx.x % 8 * 4;
+        const float* from[ROWS / 16];
+        UNROLL for (int i = 0; i < ROWS / 16; i++)
+            from[i] = task.input.values + u64(task.input_row(16 * i + row)) * COLUMNS + (first_column + column);
+        UNROLL for (int i = 0; i < ROWS / 16; i++) {
+            UNROLL for (int at = 0; at < STEP; at += 32) {
+                if (has(first_column + column + at))
+                    copy_async(values(stage) + (16 * i + row) * STEP + column + at, from[i] + at);
+            }
         }
         commit_copies();
     }
