@@ -1,6 +1,7 @@
 //! The backend: it checks batches, cuts them into chunks and hands each operation to its kernel.
 
 use crate::buffers::{Buffers, chunk_rows};
+use crate::forecast::{Forecast, forecasts};
 use crate::ops::{Kernels, Pass, Piece};
 use crate::sequences::Sequences;
 use crate::weights::Weights;
@@ -46,8 +47,10 @@ pub fn open_on(cores: Cores, program: &Program, limits: &Limits, options: &Optio
     if chunk_rows(limits) == 0 {
         return Err(Error::Refused(format!("no row fits {limits:?}")));
     }
+    let weights = Weights::load(program, &cores.pool)?;
     Ok(Box::new(Cpu {
-        weights: Weights::load(program, &cores.pool)?,
+        forecasts: program.stages.iter().map(|stage| forecasts(stage, &weights, cores.pool.threads())).collect(),
+        weights,
         buffers: Buffers::new(program, limits)?,
         sequences: Sequences::new(program, limits, options.kv_whole)?,
         kernels: Kernels::new(program, limits, options, cores.pool.threads())?,
@@ -75,6 +78,8 @@ struct Cpu {
     limits: Limits,
     options: Options,
     weights: Weights,
+    /// By stage and operation.
+    forecasts: Vec<Vec<Forecast>>,
     buffers: Buffers,
     sequences: Sequences,
     kernels: Kernels,
@@ -131,7 +136,8 @@ impl Cpu {
                 for (op, place) in layer.iter().zip(earlier_ops..) {
                     let _turn = cores.turn();
                     let start = self.times.is_some().then(Instant::now);
-                    let (name, bytes) = self.kernels.run(op, &pass, &mut self.sequences)?;
+                    let (name, bytes) =
+                        self.kernels.run(op, &self.forecasts[stage.index()][place], &pass, &mut self.sequences)?;
                     if let Some((times, start)) = self.times.as_mut().zip(start) {
                         OpTime::record(times, kind, name, start.elapsed(), bytes);
                     }

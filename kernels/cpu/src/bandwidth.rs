@@ -3,7 +3,7 @@
 use crate::Cores;
 use crate::math::lines;
 use crate::memory::{Parts, Region};
-use crate::prefetch::Lookahead;
+use crate::prefetch::{Lookahead, evict};
 use crate::simd::{Floats, Simd, WIDTH, with_simd};
 use std::time::Instant;
 use strata_ops::Result;
@@ -11,7 +11,6 @@ use strata_ops::Result;
 /// Values in a task: 1 MiB.
 const PIECE: usize = 1 << 18;
 
-/// Enough pieces to overflow the caches of all but the largest servers.
 const PIECES: usize = 512;
 
 const PASSES: usize = 4;
@@ -38,6 +37,8 @@ pub fn measure(cores: &Cores) -> Result<f64> {
         });
     };
     let pass = |_| {
+        // A large last cache would hold much of it, and so seem faster than RAM.
+        cores.pool.run(PIECES, &|piece| evict(&region[piece * PIECE..][..PIECE]));
         let start = Instant::now();
         cores.pool.run(PIECES, &read);
         size_of_val(&*region) as f64 / start.elapsed().as_secs_f64()

@@ -37,7 +37,7 @@ impl Turn {
     }
 }
 
-/// The items that each hand has yet to take. A hand belongs to one task of the pool.
+/// The items that each hand has yet to take. Only one thread at a time plays a hand.
 #[derive(Default)]
 pub struct Deal {
     hands: Vec<Apart<AtomicU64>>,
@@ -68,6 +68,16 @@ impl Deal {
 
     pub fn hands(&self) -> usize {
         self.hands.len()
+    }
+
+    /// The hand of a task. If there is one for each thread, it is the thread's own, whose start it can fetch beforehand.
+    pub fn hand_of(&self, task: usize, thread: usize, threads: usize) -> usize {
+        if self.hands() == threads { thread } else { task }
+    }
+
+    /// How each hand starts.
+    pub fn first_turns(&self) -> impl Iterator<Item = Turn> {
+        self.hands.iter().map(|hand| Turn { items: unpack(hand.0.load(Relaxed)), starts_run: true })
     }
 
     /// What one hand takes. Every item is in the turns of exactly one.

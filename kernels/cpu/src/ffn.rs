@@ -5,10 +5,11 @@
 
 use crate::Cores;
 use crate::deal::{Deal, Turn};
+use crate::forecast::Starts;
 use crate::math::{activate, lines_mut};
 use crate::memory::Parts;
 use crate::pool::wait_until;
-use crate::prefetch::{CACHE_LINE, Lookahead, prefetch_far};
+use crate::prefetch::{Expected, Lookahead};
 use crate::product::{Group, Input, MAX_ROWS, Rows, STREAMS, Shape, Streams, Sums, Tiled, product, quantize};
 use crate::simd::{Floats, Simd, WIDTH, with_simd};
 use std::ops::Range;
@@ -17,14 +18,13 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use strata_ops::Activation;
 use strata_ops::exact::GROUP;
 
-/// The bytes of each stream that a waiting task asks for between two looks at what it waits for.
-const WAITING_STEP: usize = 1024;
-
 /// What all the networks of a run share.
 #[derive(Clone, Copy)]
-pub struct Form {
+pub struct Form<'a> {
     pub shapes: Matrices<Shape>,
     pub activation: Activation,
+    /// What the threads expect afterwards.
+    pub then: &'a Starts,
 }
 
 /// Something of each matrix of a network.
@@ -95,6 +95,18 @@ impl Ffn {
         rows * (down.columns / GROUP * group + size_of::<(usize, usize)>())
     }
 
+    /// What each thread reads first in a run of one network. Nothing, if some threads have no share.
+    pub fn first_streams(Matrices { gate, up, down }: Matrices<Tiled>, threads: usize) -> Vec<Expected> {
+        let mut hidden = Deal::default();
+        hidden.reset(down.shape.columns / GROUP, 0, threads);
+        let expected = |Turn { items: groups, .. }| {
+            let stream =
+                |matrix: Option<_>| matrix.map_or(&[][..], |it: Tiled| it.bytes_of(2 * groups.start..2 * groups.end));
+            Expected::new([Some(gate), up].map(stream))
+        };
+        hidden.first_turns().filter(|_| hidden.hands() == threads).map(expected).collect()
+    }
+
     /// Computes `down · activation(gate · x, up · x)` for each row of `count` networks.
     ///
     /// # Panics
@@ -102,7 +114,7 @@ impl Ffn {
     pub fn run<'a>(
         &mut self,
         cores: &Cores,
-        Form { shapes, activation }: Form,
+        Form { shapes, activation, then }: Form,
         input: Input,
         count: usize,
         network: impl Fn(usize) -> Network<'a> + Sync,
@@ -126,34 +138,40 @@ impl Ffn {
         };
         let (units, groups, [hidden, steps]) = (&self.units, down.columns / GROUP, &mut self.deals);
         let work = |tiles: usize, shape: Shape| tiles * shape.tile_bytes() * run.rows.len() / units.len().max(1);
-        hidden.reset(units.len() * groups, work(4, shapes.gate), cores.pool.threads());
-        steps.reset(units.len() * run.streams.steps, work(STREAMS, down), cores.pool.threads());
-        cores.pool.run(hidden.hands() + steps.hands(), &|task| match task.checked_sub(hidden.hands()) {
-            None => {
-                let (_alarm, mut turns) = (Alarm(&run.failed), hidden.turns(task).peekable());
-                while let Some(index) = turns.peek().map(|turn| turn.items.start / groups) {
-                    let (unit, own) = (&units[index], index * groups..(index + 1) * groups);
-                    let (weights, mut made) = (network(unit.network).weights, 0);
-                    while let Some(turn) = turns.next_if(|turn| own.contains(&turn.items.start)) {
-                        // SAFETY: a deal gives each group to one task.
-                        unsafe { run.make_group(unit, weights, turn.within(own.clone())) };
-                        made += 1;
-                    }
-                    unit.groups_made.fetch_add(made, Release);
-                }
-            }
-            Some(hand) => {
-                let (each, mut turns) = (run.streams.steps, steps.turns(hand).peekable());
-                while let Some(index) = turns.peek().map(|turn| turn.items.start / each) {
-                    let (unit, own) = (&units[index], index * each..(index + 1) * each);
-                    let weights = network(unit.network).weights.down;
-                    while let Some(turn) = turns.next_if(|turn| own.contains(&turn.items.start)) {
-                        // SAFETY: a deal gives each step to one task.
-                        unsafe { run.project_down(unit, weights, turn.within(own.clone())) };
+        let threads = cores.pool.threads();
+        hidden.reset(units.len() * groups, work(4, shapes.gate), threads);
+        steps.reset(units.len() * run.streams.steps, work(STREAMS, down), threads);
+        cores.pool.run_on_threads(
+            hidden.hands() + steps.hands(),
+            &|task, thread| match task.checked_sub(hidden.hands()) {
+                None => {
+                    let (_alarm, mut turns) =
+                        (Alarm(&run.failed), hidden.turns(hidden.hand_of(task, thread, threads)).peekable());
+                    while let Some(index) = turns.peek().map(|turn| turn.items.start / groups) {
+                        let (unit, own) = (&units[index], index * groups..(index + 1) * groups);
+                        let (weights, mut made) = (network(unit.network).weights, 0);
+                        while let Some(turn) = turns.next_if(|turn| own.contains(&turn.items.start)) {
+                            // SAFETY: a deal gives each group to one task.
+                            unsafe { run.make_group(unit, weights, turn.within(own.clone())) };
+                            made += 1;
+                        }
+                        unit.groups_made.fetch_add(made, Release);
                     }
                 }
-            }
-        });
+                Some(hand) => {
+                    let (each, mut turns) = (run.streams.steps, steps.turns(hand).peekable());
+                    while let Some(index) = turns.peek().map(|turn| turn.items.start / each) {
+                        let (unit, own) = (&units[index], index * each..(index + 1) * each);
+                        let weights = network(unit.network).weights.down;
+                        while let Some(turn) = turns.next_if(|turn| own.contains(&turn.items.start)) {
+                            // SAFETY: a deal gives each step to one task.
+                            unsafe { run.project_down(unit, weights, turn.within(own.clone())) };
+                        }
+                    }
+                    then.expect(thread);
+                }
+            },
+        );
     }
 
     fn prepare<'a>(&mut self, down: Shape, networks: impl Iterator<Item = &'a [(usize, usize)]>, output_rows: usize) {
@@ -242,12 +260,7 @@ impl Run<'_> {
         if ready() {
             return true;
         }
-        let streams = self.streams.of(turn).map(|tiles| down.bytes_of(tiles));
-        for offset in (0..streams[0].len()).step_by(WAITING_STEP).take_while(|_| !ready()) {
-            for stream in streams {
-                prefetch_far(stream.as_ptr().wrapping_add(offset), WAITING_STEP / CACHE_LINE);
-            }
-        }
+        Expected::new(self.streams.of(turn).map(|tiles| down.bytes_of(tiles))).set();
         wait_until(|| ready() || self.failed.load(Acquire));
         ready()
     }

@@ -12,6 +12,7 @@ mod cells;
 mod deal;
 mod delta_state;
 mod ffn;
+mod forecast;
 mod isa;
 mod math;
 mod memory;

@@ -1,5 +1,6 @@
 //! A pool of threads for runs of tasks that last microseconds.
 
+use crate::prefetch::Expected;
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
@@ -160,7 +161,9 @@ fn spin(ready: impl Fn() -> bool) -> bool {
         if ready() {
             return true;
         }
-        std::hint::spin_loop();
+        if !Expected::fetch_more() {
+            std::hint::spin_loop();
+        }
     }
     false
 }

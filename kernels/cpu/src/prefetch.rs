@@ -1,5 +1,6 @@
 //! Asking for memory ahead of its use.
 
+use std::cell::Cell;
 use std::sync::LazyLock;
 
 /// The size of a cache line.
@@ -71,6 +72,58 @@ impl Lookahead {
     }
 }
 
+/// The starts of two streams that a thread will read. It only asks for them, so they need not stay valid.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Expected {
+    addresses: [usize; 2],
+    bytes: [usize; 2],
+}
+
+thread_local! {
+    static EXPECTED: Cell<Expected> = const { Cell::new(Expected { addresses: [0; 2], bytes: [0; 2] }) };
+}
+
+impl Expected {
+    /// Of each stream. Both then fit most second caches.
+    const MOST: usize = 256 << 10;
+
+    /// What is asked for of each stream between two looks at what the thread waits for.
+    const STEP: usize = 512;
+
+    pub fn new(streams: [&[u8]; 2]) -> Self {
+        let addresses = streams.map(|stream| stream.as_ptr().expose_provenance());
+        Self { addresses, bytes: streams.map(|stream| stream.len().min(Self::MOST)) }
+    }
+
+    /// Has this thread fetch them whenever it waits, in place of what it expected before.
+    pub fn set(self) {
+        EXPECTED.set(self);
+    }
+
+    /// Asks for a little more of what this thread expects. False if nothing was left.
+    pub fn fetch_more() -> bool {
+        let mut left = EXPECTED.get();
+        let any = left.bytes != [0; 2];
+        for (address, bytes) in left.addresses.iter_mut().zip(&mut left.bytes) {
+            let step = Self::STEP.min(*bytes);
+            prefetch_far(std::ptr::with_exposed_provenance(*address), step / CACHE_LINE);
+            (*address, *bytes) = (*address + step, *bytes - step);
+        }
+        EXPECTED.set(left);
+        any
+    }
+}
+
+/// Takes some memory out of every cache, where the processor lets a program do so.
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+pub fn evict(values: &[f32]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in values.chunks(CACHE_LINE / size_of::<f32>()) {
+        // SAFETY: the address is valid, and SSE2 is part of x86-64.
+        unsafe { std::arch::x86_64::_mm_clflush(line.as_ptr().cast()) }
+    }
+}
+
 fn is_intel() -> bool {
     #[cfg(target_arch = "x86_64")]
     {
@@ -79,5 +132,19 @@ fn is_intel() -> bool {
     #[cfg(not(target_arch = "x86_64"))]
     {
         false
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_fetches_its_longer_stream_to_the_end_or_the_limit_and_then_rests() {
+        let bytes = vec![0; 2 * Expected::MOST];
+        for (len, steps) in [(0, 0), (3 * Expected::STEP + 1, 4), (bytes.len(), Expected::MOST / Expected::STEP)] {
+            Expected::new([&bytes[..len / 2], &bytes[..len]]).set();
+            assert_eq!((0..).take_while(|_| Expected::fetch_more()).count(), steps);
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! Routed experts on their own, for a GPU that lacks them.
 
 use crate::ffn::{Ffn, Form, Matrices, Network};
+use crate::forecast::Starts;
 use crate::product::{Group, Input, Shape, quantize};
 use crate::simd::with_simd;
 use crate::{Cores, Isa};
@@ -82,7 +83,7 @@ impl ExpertRunner {
         let _turn = self.cores.turn();
         self.ffn.run(
             &self.cores,
-            Form { shapes, activation },
+            Form { shapes, activation, then: Starts::NONE },
             input,
             jobs.len(),
             |index| jobs[index].network(layer),

@@ -10,7 +10,7 @@ use crate::math::{self, Rms, add_scaled, dot, exp, gated, lines, lines_mut, rms_
 use crate::memory::{Parts, Region};
 use crate::prefetch::prefetch;
 use crate::sequences::Sequences;
-use crate::simd::{Floats, Line, Simd, WIDTH, with_simd};
+use crate::simd::{Floats, Line, Simd, WIDTH, opaque, with_simd};
 use strata_ops::{
     DELTA_HEAD, DELTA_TAPS, Decay, Decays, DeltaRule, Gate, HeadOrder, Program, Result, Segment, StateSpec, Update,
     exact,
@@ -352,13 +352,15 @@ fn advance<S: Simd, const D: usize>(
     let delta =
         s.splat(strengths[2 * index / STRIPS]) * if D == MAMBA { given } else { given - s.splat(factor) * recalled };
     let (mut read, mut recalled) = ([s.splat(0.0); 2], [s.splat(0.0); 2]);
-    for pair in 0..DELTA_HEAD / 2 {
-        for parity in 0..2 {
-            let at = 2 * pair + parity;
-            let line = update(s, &mut strip[at], step.decays[decay_of::<D>(index, at)], key[at], delta);
-            read[parity] = line.mul_add(s.splat(query[at]), read[parity]);
+    let (decays, [keys, queries, probes]) = (&step.decays, [key, query, next_probe].map(|head| lines(head)));
+    for (run, strip) in strip.as_chunks_mut::<WIDTH>().0.iter_mut().enumerate() {
+        // SAFETY: they stay the same references.
+        let [key, query, probe] = [keys, queries, probes].map(|lines| unsafe { &*opaque(&lines[run]) });
+        for (at, line) in strip.iter_mut().enumerate() {
+            let line = update(s, line, decays[decay_of::<D>(index, run * WIDTH + at)], key[at], delta);
+            read[at % 2] = line.mul_add(s.splat(query[at]), read[at % 2]);
             if D != MAMBA {
-                recalled[parity] = line.mul_add(s.splat(next_probe[at]), recalled[parity]);
+                recalled[at % 2] = line.mul_add(s.splat(probe[at]), recalled[at % 2]);
             }
         }
     }

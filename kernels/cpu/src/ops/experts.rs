@@ -4,6 +4,7 @@ use super::Pass;
 use super::project::{Projector, Target, Write, multiply};
 use super::route::{Pick, Routing};
 use crate::ffn::{Ffn, Form, Network};
+use crate::forecast::{Forecast, Starts};
 use crate::math::add_scaled;
 use crate::memory::{Parts, Region};
 use crate::product::{Input, Shape};
@@ -48,6 +49,12 @@ fn places(op: &Experts) -> usize {
     op.router.used + usize::from(op.shared.is_some())
 }
 
+/// The router and the shared expert's weight, where they read the experts' own input.
+pub fn scorers(op: &Experts) -> [Option<&Matrix>; 2] {
+    let weight = op.shared.as_ref().and_then(|shared| shared.weight.as_ref());
+    [(op.router.input == op.input).then_some(&op.router.matrix), weight]
+}
+
 impl Mixture {
     pub fn bytes(program: &Program, rows: usize) -> usize {
         let routed = largest(program, |op| Ffn::bytes(Shape::of(&op.down.matrix(0)), rows * op.router.used));
@@ -73,33 +80,30 @@ impl Mixture {
     }
 
     /// Gives the bytes of weights that it read.
-    pub fn run(&mut self, pass: &Pass, op: &Experts, projector: &mut Projector) -> Result<usize> {
+    pub fn run(&mut self, pass: &Pass, op: &Experts, forecast: &Forecast, projector: &mut Projector) -> Result<usize> {
         let values = pass.read(op.input);
         let router = pass.weights.matrix(&op.router.matrix);
         if op.router.input != op.input {
             let target = Target::new(router, &mut self.logits, Write::Store(1.0));
-            projector.run(pass.cores, &pass.read(op.router.input), &mut [target]);
+            projector.run(pass.cores, &pass.read(op.router.input), &mut [target], Starts::NONE);
         }
         let input = projector.quantize(pass.cores, &values, pass.buffers.width(op.input));
-        self.score(pass, op, input);
+        self.score(pass, op, input, &forecast.routed);
         self.route(pass, op)?;
         let mut bytes = router.bytes.len();
-        bytes += self.run_routed(pass, op, input)?;
         if let Some(shared) = &op.shared {
             bytes += self.run_shared(pass, op, shared, input);
         }
+        bytes += self.run_routed(pass, op, input, &forecast.next)?;
         self.add_results(pass, op);
         Ok(bytes)
     }
 
-    /// Makes those logits that come from the experts' own input.
-    fn score(&mut self, pass: &Pass, op: &Experts, input: Input) {
+    fn score(&mut self, pass: &Pass, op: &Experts, input: Input, then: &Starts) {
         let (logits, shared_logits) = self.logits.split_at_mut(pass.rows.len() * op.count());
-        let router = (op.router.input == op.input).then_some(&op.router.matrix);
-        let weight = op.shared.as_ref().and_then(|shared| shared.weight.as_ref());
         let target = |(matrix, out)| Some(Target::new(pass.weights.matrix(matrix?), out, Write::Store(1.0)));
-        let mut targets: Vec<_> = [(router, logits), (weight, shared_logits)].into_iter().filter_map(target).collect();
-        multiply(pass.cores, input, pass.rows.len(), &mut targets);
+        let mut targets: Vec<_> = scorers(op).into_iter().zip([logits, shared_logits]).filter_map(target).collect();
+        multiply(pass.cores, input, pass.rows.len(), &mut targets, then);
     }
 
     fn route(&mut self, pass: &Pass, op: &Experts) -> Result<()> {
@@ -121,7 +125,7 @@ impl Mixture {
         Ok(())
     }
 
-    fn run_routed(&mut self, pass: &Pass, op: &Experts, input: Input) -> Result<usize> {
+    fn run_routed(&mut self, pass: &Pass, op: &Experts, input: Input, then: &Starts) -> Result<usize> {
         let Self { store, table, ffn, results, takers, .. } = self;
         let index = table.layer_of(op);
         let layer = &table.layers[index];
@@ -134,7 +138,7 @@ impl Mixture {
             let network = |at: usize| ExpertJob { weights: ready[at].1, rows: &takers[ready[at].0] }.network(layer);
             ffn.run(
                 pass.cores,
-                Form { shapes: shapes(layer), activation: op.activation },
+                Form { shapes: shapes(layer), activation: op.activation, then },
                 input,
                 ready.len(),
                 network,
@@ -148,7 +152,8 @@ impl Mixture {
         let weights = shared.matrices().map(|matrix| pass.weights.matrix(matrix).bytes).collect();
         let rows: Vec<_> = (0..pass.rows.len()).map(|row| (row, row * places(op) + op.router.used)).collect();
         let results = &mut self.results[..rows.len() * places(op) * op.down.rows.len()];
-        let form = Form { shapes: shared.matrices().map(Shape::of).collect(), activation: op.activation };
+        let form =
+            Form { shapes: shared.matrices().map(Shape::of).collect(), activation: op.activation, then: Starts::NONE };
         self.ffn.run(pass.cores, form, input, 1, |_| Network { weights, rows: &rows }, results);
         shared.matrices().map(Matrix::tiled_bytes).sum()
     }

@@ -2,6 +2,7 @@
 
 use super::project::{Projector, Target, Write};
 use crate::Cores;
+use crate::forecast::Starts;
 use crate::math::{rms_norm, soft_cap, softmax_weight};
 use crate::memory::Region;
 use crate::simd::{Floats, Simd, WIDTH, with_simd};
@@ -53,7 +54,12 @@ impl Logits {
             });
         }
         let input = if norm.is_some() { normed } else { input };
-        projector.run(cores, input, &mut [Target::new(matrix, &mut self.values, Write::Store(head.scale))]);
+        projector.run(
+            cores,
+            input,
+            &mut [Target::new(matrix, &mut self.values, Write::Store(head.scale))],
+            Starts::NONE,
+        );
         if let Some(cap) = head.cap {
             let values = &mut self.values[..(rows * vocabulary).next_multiple_of(PIECE)];
             cores.for_rows(values, PIECE, |_, logits| with_simd!(cores.isa, |s| soft_cap(s, logits, cap)));

@@ -12,6 +12,7 @@ mod rows;
 mod streams;
 
 use crate::buffers::{Buffers, chunk_rows};
+use crate::forecast::Forecast;
 use crate::memory::Parts;
 use crate::sequences::Sequences;
 use crate::weights::Weights;
@@ -22,6 +23,9 @@ use std::cell::{Ref, RefMut};
 use std::ops::Range;
 use strata_experts::Store;
 use strata_ops::{BatchKind, Buffer, Choice, Feed, Head, Limits, Op, Program, Result, Segment};
+
+pub use experts::scorers;
+pub use project::first_streams;
 
 /// The rows of a segment that lie in one chunk.
 #[derive(Clone, Copy)]
@@ -155,7 +159,16 @@ impl Kernels {
     }
 
     /// Runs an operation. Gives its name, and the bytes of weights, cache and state that it had to move.
-    pub fn run(&mut self, op: &Op, pass: &Pass, sequences: &mut Sequences) -> Result<(&'static str, usize)> {
+    pub fn run(
+        &mut self,
+        op: &Op,
+        forecast: &Forecast,
+        pass: &Pass,
+        sequences: &mut Sequences,
+    ) -> Result<(&'static str, usize)> {
+        let mut project = |input: &Buffer, targets: &mut [Target]| {
+            self.projector.run(pass.cores, &pass.read(*input), targets, &forecast.next)
+        };
         Ok(match op {
             Op::Embed { table, scale, replaceable, out } => {
                 ("embed", self.embedder.run(pass, table, *scale, pass.feed.filter(|_| *replaceable), *out))
@@ -174,19 +187,19 @@ impl Kernels {
                 let targets = parts.iter().zip(&mut outs);
                 let targets =
                     targets.map(|((matrix, _), out)| Target::new(pass.weights.matrix(matrix), out, Write::Store(1.0)));
-                ("project", self.projector.run(pass.cores, &pass.read(*input), &mut targets.collect::<Vec<_>>()))
+                ("project", project(input, &mut targets.collect::<Vec<_>>()))
             }
             Op::ProjectAdd { input, matrix, scale, stream } => {
                 let mut stream = pass.write(*stream);
                 let target = Target::new(pass.weights.matrix(matrix), &mut stream, Write::Add(*scale));
-                ("project and add", self.projector.run(pass.cores, &pass.read(*input), &mut [target]))
+                ("project and add", project(input, &mut [target]))
             }
             Op::ProjectGroups { input, matrix, groups, out } => {
                 let (shared, mut out) = (matrix.rows.len() < pass.buffers.width(*out), pass.write(*out));
                 let target = Target::new(pass.weights.matrix(matrix), &mut out, Write::Store(1.0));
                 // If one matrix serves all groups, they are so many more rows.
                 let target = if shared { target } else { target.in_groups(*groups) };
-                ("project groups", self.projector.run(pass.cores, &pass.read(*input), &mut [target]))
+                ("project groups", project(input, &mut [target]))
             }
             Op::Activate { activation, scale, gate, up, out } => {
                 rows::activate(pass, *activation, *scale, *gate, *up, *out);
@@ -197,7 +210,7 @@ impl Kernels {
             Op::Select(op) => ("select", self.selector.run(pass, op, sequences)),
             Op::DeltaRule(op) => ("delta rule", self.delta.run(pass, op, sequences)),
             Op::Convolve(op) => ("convolve", convolve::run(pass, op, sequences)),
-            Op::Experts(op) => ("experts", self.experts.run(pass, op, &mut self.projector)?),
+            Op::Experts(op) => ("experts", self.experts.run(pass, op, forecast, &mut self.projector)?),
             Op::ReadStreams(op) => {
                 streams::read(pass, op);
                 ("read streams", 0)

@@ -2,8 +2,10 @@
 
 use crate::Cores;
 use crate::deal::{Deal, Turn};
+use crate::forecast::Starts;
 use crate::math::add_scaled;
 use crate::memory::{Parts, Region};
+use crate::prefetch::Expected;
 use crate::product::{Group, Input, MAX_ROWS, Rows, STREAMS, Streams, Tiled, quantize};
 use crate::simd::{Line, Simd, WIDTH, with_simd};
 use std::ops::Range;
@@ -47,6 +49,10 @@ impl<'a> Target<'a> {
         Streams::new(group * each..(group + 1) * each, count)
     }
 
+    fn steps(&self, streams: usize) -> usize {
+        self.groups * self.streams(0, streams).steps
+    }
+
     /// Takes one step, of those of all groups.
     ///
     /// # Safety
@@ -85,32 +91,67 @@ fn write<S: Simd>(s: S, write: Write, line: &Line, out: &mut [f32]) {
     }
 }
 
-/// Multiplies `rows` rows by every target's matrix, in one run of the pool.
-pub fn multiply(cores: &Cores, input: Input, rows: usize, targets: &mut [Target]) {
-    let targets = &*targets;
-    let blocks = rows.div_ceil(MAX_ROWS);
-    let block_rows = rows.div_ceil(blocks).next_multiple_of(8);
-    let work = blocks * targets.iter().map(|target| target.matrix.bytes.len()).sum::<usize>();
-    let threads = cores.pool.threads().min(work.div_ceil(LEAST_BYTES));
-    let tiles = blocks * targets.iter().map(|target| target.matrix.shape.tiles()).sum::<usize>();
-    let streams = if tiles >= STREAMED_TILES * threads { STREAMS } else { 1 };
-    let steps_of = |target: &Target| target.groups * target.streams(0, streams).steps;
-    let (steps, mut deal) = (targets.iter().map(steps_of).sum::<usize>(), Deal::default());
-    deal.reset(blocks * steps, work * block_rows.min(rows) / (blocks * steps).max(1), threads);
-    // A block of rows stays in a thread's caches while the weights stream past.
-    let take = |turn: Turn| {
-        let ((block, turn), mut first) = (turn.split(steps), 0);
-        let rows = block * block_rows..rows.min((block + 1) * block_rows);
-        for target in targets {
-            let own = first..first + steps_of(target);
+/// The steps of some targets' products with each block of rows, dealt out among the threads.
+struct Steps<'a> {
+    targets: &'a [Target<'a>],
+    block_rows: usize,
+    streams: usize,
+    /// Of one block.
+    count: usize,
+    deal: Deal,
+}
+
+impl<'a> Steps<'a> {
+    fn new(targets: &'a [Target], rows: usize, threads: usize) -> Self {
+        let blocks = rows.div_ceil(MAX_ROWS);
+        let block_rows = rows.div_ceil(blocks).next_multiple_of(8);
+        let work = blocks * targets.iter().map(|target| target.matrix.bytes.len()).sum::<usize>();
+        let threads = threads.min(work.div_ceil(LEAST_BYTES));
+        let tiles = blocks * targets.iter().map(|target| target.matrix.shape.tiles()).sum::<usize>();
+        let streams = if tiles >= STREAMED_TILES * threads { STREAMS } else { 1 };
+        let (count, mut deal) = (targets.iter().map(|target| target.steps(streams)).sum::<usize>(), Deal::default());
+        deal.reset(blocks * count, work * block_rows.min(rows) / (blocks * count).max(1), threads);
+        Self { targets, block_rows, streams, count, deal }
+    }
+
+    /// A turn's first row, its target, and its turn among the target's steps. A block of rows stays in a thread's caches
+    /// while the weights stream past.
+    fn locate(&self, turn: &Turn) -> (usize, &'a Target<'a>, Turn) {
+        let ((block, turn), mut first) = (turn.split(self.count), 0);
+        for target in self.targets {
+            let own = first..first + target.steps(self.streams);
             if own.contains(&turn.items.start) {
-                // SAFETY: this call has the targets alone, and its turns differ in their target, step or rows.
-                return unsafe { target.compute(cores, streams, &turn.within(own), input, rows) };
+                return (block * self.block_rows, target, turn.within(own));
             }
             first = own.end;
         }
+        unreachable!("each step is a target's")
+    }
+}
+
+/// Multiplies `rows` rows by every target's matrix, in one run of the pool. Each thread `then` expects its next weights.
+pub fn multiply(cores: &Cores, input: Input, rows: usize, targets: &mut [Target], then: &Starts) {
+    let threads = cores.pool.threads();
+    let steps = Steps::new(targets, rows, threads);
+    cores.pool.run_on_threads(steps.deal.hands(), &|task, thread| {
+        for turn in steps.deal.turns(steps.deal.hand_of(task, thread, threads)) {
+            let (first, target, turn) = steps.locate(&turn);
+            // SAFETY: this call has the targets alone, and its turns differ in their target, step or rows.
+            unsafe { target.compute(cores, steps.streams, &turn, input, first..rows.min(first + steps.block_rows)) };
+        }
+        then.expect(thread);
+    });
+}
+
+/// What each thread reads first when some matrices multiply a few rows. Nothing, if some threads have no share.
+pub fn first_streams<'a>(matrices: impl Iterator<Item = Tiled<'a>>, threads: usize) -> Vec<Expected> {
+    let targets: Vec<_> = matrices.map(|matrix| Target::new(matrix, &mut [], Write::Store(1.0))).collect();
+    let steps = Steps::new(&targets, 1, threads);
+    let expected = |turn: Turn| {
+        let (_, target, turn) = steps.locate(&turn);
+        Expected::new(target.streams(0, steps.streams).of(&turn).map(|tiles| target.matrix.bytes_of(tiles)))
     };
-    cores.pool.run(deal.hands(), &|hand| deal.turns(hand).for_each(take));
+    steps.deal.first_turns().filter(|_| steps.deal.hands() == threads).map(expected).collect()
 }
 
 /// Holds the quantized form of the last input.
@@ -143,13 +184,31 @@ impl Projector {
     }
 
     /// Multiplies every row of `values` by the targets' matrices, and gives the size of those.
-    pub fn run(&mut self, cores: &Cores, values: &[f32], targets: &mut [Target]) -> usize {
+    pub fn run(&mut self, cores: &Cores, values: &[f32], targets: &mut [Target], then: &Starts) -> usize {
         let Some(width) = targets.first().map(|target| target.matrix.shape.columns) else { return 0 };
         let input = match targets.iter().all(|target| target.matrix.shape.ty.is_float()) {
             true => Input { values, groups: &[], width },
             false => self.quantize(cores, values, width),
         };
-        multiply(cores, input, values.len() / width / targets[0].groups, targets);
+        multiply(cores, input, values.len() / width / targets[0].groups, targets, then);
         targets.iter().map(|target| target.matrix.bytes.len()).sum()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::product::Shape;
+    use strata_gguf::WeightType::Q8_0;
+
+    #[test]
+    fn each_thread_expects_its_own_tiles_of_both_halves_of_a_matrix() {
+        let shapes = [16, 8].map(|tiles| Shape::new(Q8_0, 1024, tiles * WIDTH, false));
+        let bytes = shapes.map(|shape| vec![0; shape.bytes()]);
+        let [tall, short] = [0, 1].map(|at| Tiled { shape: shapes[at], bytes: &bytes[at] });
+        let of = |matrix: Tiled, tiles: [Range<usize>; 2]| Expected::new(tiles.map(|tiles| matrix.bytes_of(tiles)));
+        let expected = [of(tall, [0..4, 8..12]), of(tall, [4..8, 12..16]), of(short, [0..4, 4..8])];
+        assert_eq!(first_streams([tall, short].into_iter(), 3), expected);
+        assert_eq!(first_streams([tall, short].into_iter(), 32), []);
     }
 }

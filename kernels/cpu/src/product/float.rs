@@ -96,6 +96,6 @@ fn add_lane<S: Simd, W: Float, const T: usize>(
     }
     for (row, out) in out[first..][..T].iter_mut().enumerate() {
         let sum = (chains[0][row] + chains[1][row]) + (chains[2][row] + chains[3][row]);
-        if lane == 0 { sum } else { s.load(out) + sum }.store(out);
+        (s.load(out) + sum).store(out);
     }
 }

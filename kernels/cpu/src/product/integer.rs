@@ -1,38 +1,57 @@
 //! Products with quantized weights.
 //!
-//! A few rows unpack weights straight into registers. More rows unpack a span into a panel, which they all then read.
+//! A few rows unpack weights straight into registers. More rows share a [panel](super::panel).
 
 use super::format::{Block, Coding, Format, SIGNED, each_byte};
 use super::input::WHOLE;
-use super::{Group, MAX_ROWS, Operands, STREAMS, Sums, Tile, for_row_blocks};
-use crate::prefetch::{CACHE_LINE, prefetch};
+use super::{Group, Operands, STREAMS, Tile, for_row_blocks};
+use crate::prefetch::CACHE_LINE;
 use crate::simd::{Floats, Ints, Line, Simd, WIDTH};
 use std::marker::PhantomData;
-use std::mem::MaybeUninit;
 use strata_gguf::WeightType::{self, *};
 use strata_ops::exact::{GROUP, LANES, SPAN};
 
-const SPAN_GROUPS: usize = SPAN / GROUP;
+pub(super) const SPAN_GROUPS: usize = SPAN / GROUP;
+
+/// Evaluates `$body` for each group of a block of the format `$format`.
+macro_rules! for_groups {
+    ($format:ty, |$group:ident| $body:expr) => {
+        // Written out, a block's shifts are constants. That pays for its build time in the commonest types.
+        if const { matches!(<$format>::TYPE, WeightType::Q4_K | WeightType::Q5_K | WeightType::Q6_K) } {
+            for_groups!(@each $group, $body, 0 1 2 3 4 5 6 7);
+        } else {
+            for $group in 0..const { <$format>::TYPE.block_len() / GROUP } {
+                $body
+            }
+        }
+    };
+    (@each $group:ident, $body:expr, $($index:literal)*) => {$({
+        let $group = $index;
+        $body
+    })*};
+}
+
+pub(super) use for_groups;
 
 /// One group of a tile's weights.
-trait Weights<S: Simd> {
+pub(super) trait Weights<S: Simd> {
     fn codes(&self, eighth: usize) -> [S::I; 2];
     fn scale(&self, run: usize) -> S::F;
     fn bias(&self, run: usize) -> S::F;
 }
 
 /// A group as it is stored.
-struct Packed<'a, S, W> {
+pub(super) struct Packed<'a, S, W> {
     block: Block<'a, S>,
     group: usize,
     format: PhantomData<W>,
 }
 
 impl<'a, S: Simd, W: Format> Packed<'a, S, W> {
-    const BLOCK_BYTES: usize = WIDTH * W::TYPE.block_bytes();
+    pub(super) const BLOCK_BYTES: usize = WIDTH * W::TYPE.block_bytes();
     const BLOCK_GROUPS: usize = W::TYPE.block_len() / GROUP;
     const GROUP_BYTES: usize = Self::BLOCK_BYTES / Self::BLOCK_GROUPS;
-    const SPAN_BYTES: usize = SPAN_GROUPS * Self::GROUP_BYTES;
+    pub(super) const SPAN_BYTES: usize = SPAN_GROUPS * Self::GROUP_BYTES;
     /// How much further ahead to prefetch. In most types, a block's first group needs bytes from its far end.
     const LEAD: usize = match W::TYPE {
         Q4_K | Q5_K | IQ4_XS => Self::GROUP_BYTES,
@@ -40,7 +59,7 @@ impl<'a, S: Simd, W: Format> Packed<'a, S, W> {
     };
 
     #[inline(always)]
-    fn new(s: S, bytes: &'a [u8], group: usize) -> Self {
+    pub(super) fn new(s: S, bytes: &'a [u8], group: usize) -> Self {
         Self { block: Block { s, bytes }, group, format: PhantomData }
     }
 }
@@ -67,30 +86,6 @@ impl<S: Simd, W: Format> Weights<S> for Packed<'_, S, W> {
     }
 }
 
-/// A group of a panel.
-struct Unpacked<S: Simd> {
-    codes: [[S::I; 2]; 4],
-    scales: [S::F; 2],
-    biases: [S::F; 2],
-}
-
-impl<S: Simd> Weights<S> for Unpacked<S> {
-    #[inline(always)]
-    fn codes(&self, eighth: usize) -> [S::I; 2] {
-        self.codes[eighth]
-    }
-
-    #[inline(always)]
-    fn scale(&self, run: usize) -> S::F {
-        self.scales[run]
-    }
-
-    #[inline(always)]
-    fn bias(&self, run: usize) -> S::F {
-        self.biases[run]
-    }
-}
-
 /// What [`Weights::codes`] adds to a code. A wide dot of unsigned bytes takes signed codes 128 higher.
 const fn offset<S: Simd, C: Coding>() -> u8 {
     assert!(C::LARGEST < 128 || C::LARGEST == SIGNED, "a signed dot would take the largest bytes as negative");
@@ -111,7 +106,7 @@ const fn depth<S: Simd, C: Coding>() -> usize {
 
 /// Adds one group to the lanes of `T` rows.
 #[inline(always)]
-fn accumulate<S: Simd, C: Coding, const T: usize>(
+pub(super) fn accumulate<S: Simd, C: Coding, const T: usize>(
     s: S,
     weights: &impl Weights<S>,
     x: [&Group; T],
@@ -205,18 +200,7 @@ const fn few(ty: WeightType) -> usize {
 pub(super) fn product<S: Simd, W: Format>(s: S, tiles: &[Tile], operands: &Operands, out: &mut [Line]) {
     let rows = operands.rows.len();
     if const { S::BLOCK == 1 } || rows > few(W::TYPE) {
-        for (tile, out) in tiles.iter().zip(out.chunks_mut(rows)) {
-            many_rows(
-                s,
-                tile.bytes,
-                operands,
-                Packed::<S, W>::SPAN_BYTES,
-                unpack::<S, W>,
-                multiply::<S, W::Coding>,
-                out,
-            );
-        }
-        return;
+        return super::panel::product::<S, W>(s, tiles, operands, out);
     }
     s.enable(
         #[inline(always)]
@@ -246,26 +230,14 @@ fn few_rows<S: Simd, W: Format, const T: usize>(
     let mut lanes = [[[s.splat(0.0); T]; STREAMS]; LANES];
     for start in (0..groups).step_by(block_groups) {
         let (x, lane) = (window(rows, start, block_groups), &mut lanes[start / SPAN_GROUPS % LANES]);
-        macro_rules! take {
-            ($($group:expr),*) => {{$(
-                for (tile, sums) in tiles.iter().zip(&mut *lane) {
-                    let block = &tile.bytes[start * group_bytes..][..Packed::<S, W>::BLOCK_BYTES];
-                    let ahead = (start + $group) * group_bytes + Packed::<S, W>::LEAD + lookahead.distance;
-                    if ahead < tile.reach {
-                        lookahead.fetch(tile.bytes.as_ptr().wrapping_add(ahead), group_bytes.div_ceil(CACHE_LINE));
-                    }
-                    accumulate::<S, W::Coding, T>(s, &Packed::<S, W>::new(s, block, $group), column(&x, $group), sums);
-                }
-            )*}};
-        }
-        // Written out, a block's shifts are constants. That pays for its build time in the commonest types.
-        if const { matches!(W::TYPE, Q4_K | Q5_K | Q6_K) } {
-            take!(0, 1, 2, 3, 4, 5, 6, 7);
-        } else {
-            for group in 0..block_groups {
-                take!(group);
+        for_groups!(W, |group| for (tile, sums) in tiles.iter().zip(&mut *lane) {
+            let block = &tile.bytes[start * group_bytes..][..Packed::<S, W>::BLOCK_BYTES];
+            let ahead = (start + group) * group_bytes + Packed::<S, W>::LEAD + lookahead.distance;
+            if ahead < tile.reach {
+                lookahead.fetch(tile.bytes.as_ptr().wrapping_add(ahead), group_bytes.div_ceil(CACHE_LINE));
             }
-        }
+            accumulate::<S, W::Coding, T>(s, &Packed::<S, W>::new(s, block, group), column(&x, group), sums);
+        });
     }
     for (stream, out) in out.chunks_mut(operands.rows.len()).enumerate() {
         for (row, out) in out[first..][..T].iter_mut().enumerate() {
@@ -280,7 +252,7 @@ fn few_rows<S: Simd, W: Format, const T: usize>(
 
 /// Some groups of each row.
 #[inline(always)]
-fn window<const T: usize>(mut rows: [&[Group]; T], first: usize, len: usize) -> [&[Group]; T] {
+pub(super) fn window<const T: usize>(mut rows: [&[Group]; T], first: usize, len: usize) -> [&[Group]; T] {
     for row in &mut rows {
         *row = &row[first..][..len];
     }
@@ -295,128 +267,4 @@ fn column<'a, const T: usize>(rows: &[&'a [Group]; T], group: usize) -> [&'a Gro
         groups[row] = &rows[row][group];
     }
     groups
-}
-
-type Panel<S> = [MaybeUninit<Unpacked<S>>; SPAN_GROUPS];
-
-type Unpack<S> = for<'a> fn(S, &[u8], &'a mut Panel<S>) -> &'a [Unpacked<S>];
-
-/// Unpacks a span.
-fn unpack<'a, S: Simd, W: Format>(s: S, bytes: &[u8], panel: &'a mut Panel<S>) -> &'a [Unpacked<S>] {
-    let mut len = 0;
-    s.enable(
-        #[inline(always)]
-        || {
-            for block in bytes.chunks_exact(Packed::<S, W>::BLOCK_BYTES) {
-                for group in 0..Packed::<S, W>::BLOCK_GROUPS {
-                    let packed = Packed::<S, W>::new(s, block, group);
-                    let last = GROUP / W::Coding::RUN - 1;
-                    panel[len].write(Unpacked {
-                        codes: [packed.codes(0), packed.codes(1), packed.codes(2), packed.codes(3)],
-                        scales: [packed.scale(0), packed.scale(last)],
-                        biases: [packed.bias(0), packed.bias(last)],
-                    });
-                    len += 1;
-                }
-            }
-        },
-    );
-    // SAFETY: they have just been written.
-    unsafe { panel[..len].assume_init_ref() }
-}
-
-/// One span of a product with many rows.
-struct Step<'a, S: Simd> {
-    panel: &'a [Unpacked<S>],
-    rows: &'a [&'a [Group]],
-    first_group: usize,
-    /// The weights of the next step, which arrive during this one.
-    next: *const u8,
-    next_lines: usize,
-}
-
-fn many_rows<S: Simd>(
-    s: S,
-    tile: &[u8],
-    operands: &Operands,
-    span_bytes: usize,
-    unpack: Unpack<S>,
-    multiply: fn(S, &Step<S>, &mut [Line]),
-    out: &mut [Line],
-) {
-    let spans = operands.input.width.div_ceil(SPAN);
-    let mut rows = [&[][..]; MAX_ROWS];
-    operands.groups(0, &mut rows[..out.len()]);
-    let mut panel = [const { MaybeUninit::uninit() }; SPAN_GROUPS];
-    let mut take_lane = |lane: usize, sums: &mut [Line]| {
-        for span in (lane..spans).step_by(LANES) {
-            let next = match span + LANES {
-                next if next < spans => next * span_bytes,
-                _ if lane + 1 < spans.min(LANES) => (lane + 1) * span_bytes,
-                _ => tile.len(),
-            };
-            let step = Step {
-                panel: unpack(s, &tile[span * span_bytes..tile.len().min((span + 1) * span_bytes)], &mut panel),
-                rows: &rows,
-                first_group: span * SPAN_GROUPS,
-                next: tile.as_ptr().wrapping_add(next),
-                next_lines: span_bytes.div_ceil(CACHE_LINE),
-            };
-            multiply(s, &step, sums);
-        }
-    };
-    take_lane(0, out);
-    let mut sums = Sums::new();
-    for lane in 1..spans.min(LANES) {
-        let sums = sums.zeros(out.len());
-        take_lane(lane, sums);
-        s.enable(
-            #[inline(always)]
-            || {
-                for (out, sum) in out.iter_mut().zip(sums) {
-                    (s.load(out) + s.load(sum)).store(out);
-                }
-            },
-        );
-    }
-}
-
-fn multiply<S: Simd, C: Coding>(s: S, step: &Step<S>, lanes: &mut [Line]) {
-    // A burst of prefetches would stall on the few buffers that track misses, so they are spread over the work.
-    let lines = step.next_lines.div_ceil(step.panel.len() * lanes.len().div_ceil(S::BLOCK));
-    s.enable(
-        #[inline(always)]
-        || {
-            for_row_blocks!(S::BLOCK, lanes.len(), |first, T| multiply_rows::<S, C, T>(s, step, first, lines, lanes));
-        },
-    );
-}
-
-#[inline(always)]
-fn multiply_rows<S: Simd, C: Coding, const T: usize>(
-    s: S,
-    step: &Step<S>,
-    first: usize,
-    lines: usize,
-    lanes: &mut [Line],
-) {
-    let (panel, lanes) = (step.panel, &mut lanes[first..][..T]);
-    let rows =
-        window(*step.rows[first..].first_chunk::<T>().expect("each lane has a row"), step.first_group, panel.len());
-    let mut sums = [s.splat(0.0); T];
-    for row in 0..T {
-        sums[row] = s.load(&lanes[row]);
-    }
-    let mut fetched = first.div_ceil(S::BLOCK) * panel.len() * lines;
-    for (group, weights) in (0..panel.len()).zip(panel) {
-        let end = step.next_lines.min(fetched + lines);
-        while fetched < end {
-            prefetch(step.next.wrapping_add(fetched * CACHE_LINE), 2);
-            fetched += 2;
-        }
-        accumulate::<S, C, T>(s, weights, column(&rows, group), &mut sums);
-    }
-    for row in 0..T {
-        sums[row].store(&mut lanes[row]);
-    }
 }

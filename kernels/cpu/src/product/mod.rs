@@ -5,6 +5,7 @@ mod format;
 mod grids;
 mod input;
 mod integer;
+mod panel;
 mod simple;
 mod single;
 mod super_blocks;
@@ -46,7 +47,7 @@ impl Shape {
         Self { ty, columns, rows, affine, tile_bytes: tile::bytes(ty, columns, tile::ROWS) }
     }
 
-    pub fn of(Matrix { tensor, rows, affine }: &Matrix) -> Self {
+    pub fn of(Matrix { tensor, rows, affine, .. }: &Matrix) -> Self {
         Self::new(tensor.ty, tensor.columns(), rows.len(), affine.is_some())
     }
 
@@ -85,10 +86,11 @@ impl Sums {
         Self([const { MaybeUninit::uninit() }; _])
     }
 
+    /// They are `−0`, to which any number can be added without changing.
     #[inline(always)]
     fn zeros(&mut self, len: usize) -> &mut [Line] {
         let lines = &mut self.0[..len];
-        lines.fill(MaybeUninit::new([0.0; WIDTH]));
+        lines.fill(MaybeUninit::new([-0.0; WIDTH]));
         // SAFETY: they have just been written.
         unsafe { lines.assume_init_mut() }
     }

@@ -133,6 +133,19 @@ pub trait Ints<S: Simd>:
     }
 }
 
+/// The same pointer, of which the compiler then knows nothing. It would give the arrays of a loop one index, and an Intel
+/// core splits an instruction that has an index in two.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_mut))]
+pub fn opaque<T>(mut pointer: *const T) -> *const T {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(reg) pointer, options(pure, readonly, nostack, preserves_flags));
+    }
+    pointer
+}
+
 /// Evaluates `$body` with `$s` bound to the [`Simd`] of a [`Verified`](crate::isa::Verified) instruction set.
 macro_rules! with_simd {
     ($isa:expr, |$s:ident| $body:expr) => {{
