@@ -45,7 +45,7 @@ pub(crate) fn product(matrix: &Matrix, inputs: &Rows, rounding: Rounding) -> Row
     (0..inputs.len()).into_par_iter().map(result).collect()
 }
 
-fn affine(Matrix { tensor, rows, affine }: &Matrix) -> (f64, Vec<f64>) {
+fn affine(Matrix { tensor, rows, affine, .. }: &Matrix) -> (f64, Vec<f64>) {
     let scale = |scales: Vec<f64>| scales[rows.start / (tensor.rows() / scales.len())];
     let biases = |bias: &Tensor| {
         let width = bias.columns();

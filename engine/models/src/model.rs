@@ -14,6 +14,7 @@ use strata_ops::{Buffer, Program};
 const MAX_CONTEXT: usize = 1 << 24;
 
 /// A model whose keys and shapes have been checked. No weight has been read.
+#[derive(Clone)]
 pub struct Model {
     /// As its file names it.
     pub architecture: String,

@@ -8,7 +8,7 @@ use crate::product::{Shape, Tiled};
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use strata_gguf::Tensor;
-use strata_ops::{Matrix, Norm, Op, Program, Result, tile};
+use strata_ops::{Matrix, Norm, Op, Program, Result};
 
 /// What one task packs. Each thread has about this much of the file in RAM at a time.
 const TASK_BYTES: usize = 2 << 20;
@@ -43,9 +43,10 @@ impl Weights {
         maps.into_iter().for_each(|(matrix, start)| matrix.pack_affine(&mut tiles[start..][matrix.affine_place()]));
         let parts = Parts::new(&mut tiles);
         pool.run(pieces.len(), &|task| {
-            let (piece @ Matrix { tensor, rows, .. }, start) = &pieces[task];
+            let (piece, start) = &pieces[task];
+            let stored @ Matrix { tensor, rows, .. } = &piece.stored();
             // SAFETY: pieces do not overlap.
-            tile::pack(tensor.ty, tensor.columns(), piece.data(), unsafe { parts.take(*start, piece.tiled_bytes()) });
+            piece.pack(stored.data(), unsafe { parts.take(*start, piece.tiled_bytes()) });
             let row_bytes = tensor.ty.row_bytes(tensor.columns());
             tensor.drop_pages(rows.start * row_bytes..rows.end * row_bytes);
         });

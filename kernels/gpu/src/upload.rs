@@ -3,7 +3,7 @@
 use crate::layout::Weights;
 use crate::memory::{Pinned, bytes_of};
 use crate::{Address, Device, Queue, in_parallel};
-use strata_ops::{Error, Matrix, Program, Result, tile};
+use strata_ops::{Error, Matrix, Program, Result};
 
 /// More threads than this only wait for PCIe.
 pub const MAX_THREADS: usize = 16;
@@ -50,8 +50,9 @@ pub fn upload_weights(
         }
     }
     upload(device, &pieces, threads, |piece, buffer, tiles| {
-        let rows = if piece.tensor.is_stored() { read(piece, buffer).map(|()| &buffer[..])? } else { piece.data() };
-        tile::pack(piece.tensor.ty, piece.tensor.columns(), rows, tiles);
+        let stored = piece.stored();
+        let rows = if stored.tensor.is_stored() { read(&stored, buffer).map(|()| &buffer[..])? } else { stored.data() };
+        piece.pack(rows, tiles);
         Ok(())
     })?;
     for tensor in program.vectors() {

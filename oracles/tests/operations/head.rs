@@ -8,9 +8,10 @@ use crate::target::{Setup, Target};
 use crate::{Outcome, Suite, at, ensure};
 use std::ops::Range;
 use strata_gguf::WeightType::{self, *};
-use strata_gguf::{Rng, random_blocks};
+use strata_gguf::{Rng, quantize, random_blocks};
 use strata_ops::sift::{Change, Draw, Sieve, TILE};
 use strata_ops::*;
+use strata_oracles::identical;
 use strata_oracles::{Errors, Interpreter};
 
 const WIDTH: usize = 256;
@@ -25,6 +26,7 @@ pub fn add(suite: &mut Suite) {
         suite.add(format!("head::no_norm::{ty}"), move |target| variant(target, ty, |head| head.norm = None));
     }
     suite.add("head::capped", |target| variant(target, F32, |head| head.cap = Some(5.0)));
+    suite.add("head::requantized", requantized);
     suite.add("head::ties", ties);
     suite.add("head::sift", sift);
     suite.add("head::nan", |target| not_finite(target, f32::NAN));
@@ -86,6 +88,21 @@ fn check(target: Target, model: &Model, calls: &[(Pass, Range<usize>)]) -> Outco
         }
     }
     judge(&errors)
+}
+
+/// A head that is requantized as it is loaded, in several pieces, has the logits of one that was stored so.
+fn requantized(target: Target) -> Outcome {
+    const ROWS: usize = 25_003;
+    let mut converted = model(Q6_K, ROWS, |_| ());
+    let matrix = &mut converted.program.stages[converted.stage.index()].head.as_mut().expect("it has a head").matrix;
+    let stored = model(Q4_0, ROWS, |bytes| quantize(Q4_0, &matrix.tensor.to_f32(), bytes));
+    *matrix = matrix.requantized(Q4_0);
+    let logits = |model: &Model| -> Outcome<Vec<f32>> {
+        let mut backend = target.open(&model.program, &Setup::default())?;
+        let rows = choose(model, &mut *backend, &Pass::decode(&[(0, 0, 3)]), 0..3)?;
+        Ok(rows.into_iter().flat_map(|(_, logits)| logits).collect())
+    };
+    Ok(identical(&logits(&stored)?, &logits(&converted)?, ROWS)?)
 }
 
 /// The matrix repeats itself, so every row's best logit comes many times, at every distance from the edge of a tile.

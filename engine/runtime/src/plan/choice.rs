@@ -1,5 +1,6 @@
 //! Which devices a plan uses, and what it suggests when they cannot hold the model.
 
+use super::drafts::{COARSE_HEAD, with_coarse_head};
 use super::planner::{Layout, Planner};
 use super::{Machine, StagePlan};
 use crate::{Device, Error, Options, PerStage, Result};
@@ -17,7 +18,21 @@ struct Choice<'a> {
 
 impl Layout {
     pub(crate) fn new(model: &Model, options: &Options, machine: &Machine) -> Result<Self> {
-        Self::of_blocks(model, 0..model.passes.blocks, options, machine)
+        let whole = |model: &Model| Self::of_blocks(model, 0..model.passes.blocks, options, machine);
+        let exact = whole(model)?;
+        let coarse = with_coarse_head(model).and_then(|model| whole(&model).ok());
+        let Some(mut coarse) = coarse.filter(|coarse| coarse.is_as_good_as(&exact)) else { return Ok(exact) };
+        coarse.plan.notes.push(format!("drafts read a copy of the head in {COARSE_HEAD}, as there is room for one"));
+        Ok(coarse)
+    }
+
+    /// Whether it has the same stages and sizes, but for any further experts in VRAM.
+    fn is_as_good_as(&self, other: &Self) -> bool {
+        let sizes = |Self { plan, .. }: &Self| {
+            let stages: Vec<_> = plan.stages.iter().map(|it| (it.device, it.blocks, it.ram_expert_slots)).collect();
+            (stages, plan.max_context, plan.prefill, plan.prefill_span)
+        };
+        sizes(self) == sizes(other) && self.plan.vram_expert_slots >= other.plan.vram_expert_slots
     }
 
     /// For some of the model's blocks.

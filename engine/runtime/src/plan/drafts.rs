@@ -1,9 +1,25 @@
-//! What the options ask of drafts.
+//! What the options ask of drafts, and the head that makes them.
 
 use crate::error::refuse;
 use crate::{Options, Result};
+use strata_gguf::WeightType;
 use strata_models::Model;
 use strata_ops::{MAX_DECODE_ROWS, MAX_WINDOW};
+
+/// The type of a coarse head. It is the smallest that is quick to make and nearly always keeps the best token.
+pub(super) const COARSE_HEAD: WeightType = WeightType::Q4_0;
+
+/// The least that a coarse head must save a draft. Reading less takes a GPU no longer than a few launches do.
+const WORTHWHILE_BYTES: usize = 16 << 20;
+
+/// The model with a coarse copy of its head for the MTP block, if that is worthwhile. The head is most of what a draft
+/// reads, and a draft is only a guess, so this changes no token.
+pub(super) fn with_coarse_head(model: &Model) -> Option<Model> {
+    let (stage, mut model) = (model.passes.draft?, model.clone());
+    let matrix = &mut model.program.stages[stage.index()].head.as_mut()?.matrix;
+    let exact = std::mem::replace(matrix, matrix.requantized(COARSE_HEAD));
+    (matrix.bytes() + WORTHWHILE_BYTES <= exact.bytes()).then_some(model)
+}
 
 /// How many tokens are drafted. They come from the MTP block if it is loaded, and from the prompt if not.
 #[derive(Clone, Copy, Debug)]

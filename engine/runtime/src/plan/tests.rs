@@ -53,6 +53,28 @@ fn the_whole_context_fits_fifteen_gib_in_every_format_and_seven_in_k8v4() {
 }
 
 #[test]
+fn drafts_get_a_coarse_head_only_where_it_displaces_nothing() {
+    use strata_gguf::WeightType::{Q4_0, Q8_0};
+    let lay_out = |model: &Model, machine: Machine, options: Value| {
+        let layout = Layout::new(model, &serde_json::from_value(options).unwrap(), &machine).unwrap();
+        let heads: Vec<_> = layout.stages[0].slice.program.heads().map(|head| head.matrix.tensor.ty).collect();
+        (heads, layout.plan)
+    };
+    let large = |machine, options| lay_out(&LARGE, machine, options);
+    let ((coarse, roomy), (exact, tight)) =
+        (large(machine(Some(32), 28), json!({})), large(machine(Some(16), 28), json!({})));
+    assert_eq!((&coarse[..], &exact[..]), (&[Q8_0, Q4_0][..], &[Q8_0, Q8_0][..]));
+    assert_eq!(vram_of(&roomy, "weights") - vram_of(&tight, "weights"), Q4_0.row_bytes(2048 * 248_320));
+    // All experts would still have slots, but a prompt would borrow some, and so they would need RAM too.
+    let all_but_the_copy = json!({ "vram_budget_mib": roomy.vram_mib as usize - 100 });
+    assert_eq!(large(machine(Some(32), 28), all_but_the_copy).0, exact);
+    assert_eq!(large(machine(None, 64), json!({})).0, coarse);
+    assert_eq!(large(machine(None, 16), json!({})).0, exact);
+    let small = lay_out(&model("synth:qwen35moe-small", WithMtp::Own), machine(None, 64), json!({})).0;
+    assert_eq!(small[0], small[1]);
+}
+
+#[test]
 fn a_refusal_names_the_largest_context_and_the_formats_that_fit() {
     let try_with = |context: usize, kv: &str| plan(&machine(Some(8), 28), json!({ "max_context": context, "kv": kv }));
     let error = try_with(262_144, "f16").unwrap_err();

@@ -2,7 +2,7 @@
 
 use crate::tile;
 use std::ops::Range;
-use strata_gguf::{Tensor, dequantize};
+use strata_gguf::{Tensor, TensorInfo, WeightType, dequantize, quantize};
 
 /// What follows a tensor's products: `scale · product + bias`. Both hold floats.
 #[derive(Clone, Debug, Default)]
@@ -35,11 +35,13 @@ pub struct Matrix {
     pub rows: Range<usize>,
     /// That of the whole tensor.
     pub affine: Affine,
+    /// What it is [requantized](Self::requantized) from as it is loaded. Its own tensor then has no bytes.
+    pub source: Option<Tensor>,
 }
 
 impl From<Tensor> for Matrix {
     fn from(tensor: Tensor) -> Self {
-        Self { rows: 0..tensor.rows(), tensor, affine: Affine::default() }
+        Self { rows: 0..tensor.rows(), tensor, affine: Affine::default(), source: None }
     }
 }
 
@@ -47,6 +49,30 @@ impl Matrix {
     /// Other rows of its tensor.
     pub fn with_rows(&self, rows: Range<usize>) -> Self {
         Self { rows, ..self.clone() }
+    }
+
+    /// The same weights in another type, which must [have a quantizer](WeightType::can_quantize) and divide a row.
+    pub fn requantized(&self, ty: WeightType) -> Self {
+        let source = self.stored().tensor;
+        let tensor = TensorInfo::new(format!("{} as {ty}", source.name), source.shape.clone(), ty).into();
+        Self { tensor, source: Some(source), ..self.clone() }
+    }
+
+    /// These rows in the type that their file has.
+    pub fn stored(&self) -> Self {
+        Self { tensor: self.source.as_ref().unwrap_or(&self.tensor).clone(), source: None, ..self.clone() }
+    }
+
+    /// Lays out its rows in tiles, given their [`stored`](Self::stored) bytes.
+    pub fn pack(&self, stored: &[u8], tiles: &mut [u8]) {
+        let (ty, columns) = (self.tensor.ty, self.tensor.columns());
+        let Some(source) = &self.source else { return tile::pack(ty, columns, stored, tiles) };
+        let (mut values, mut rows) = (vec![0.0; columns], vec![0; self.bytes()]);
+        for (from, to) in stored.chunks(source.ty.row_bytes(columns)).zip(rows.chunks_mut(ty.row_bytes(columns))) {
+            dequantize(source.ty, from, &mut values);
+            quantize(ty, &values, to);
+        }
+        tile::pack(ty, columns, &rows, tiles);
     }
 
     /// The stored bytes of these rows.
@@ -93,13 +119,14 @@ impl Matrix {
         place.as_chunks_mut().0.iter_mut().zip(values).for_each(|(bytes, value)| *bytes = value.to_le_bytes());
     }
 
-    /// Its rows without their affine map, in pieces of whole tiles and about this size. Each comes with its place among
-    /// the tiles.
+    /// Its rows without their affine map, in pieces of whole tiles that store about so many bytes. Each comes with its
+    /// place among the tiles.
     pub fn pieces(&self, bytes: usize) -> impl Iterator<Item = (usize, Self)> {
-        let row_bytes = self.tensor.ty.row_bytes(self.tensor.columns());
-        let step = (bytes / row_bytes).max(1).next_multiple_of(tile::ROWS);
+        let [row_bytes, stored_bytes] = [&self.tensor, &self.stored().tensor].map(|it| it.ty.row_bytes(it.columns()));
+        let step = (bytes / stored_bytes).max(1).next_multiple_of(tile::ROWS);
         self.rows.clone().step_by(step).map(move |first| {
-            let piece = Self { rows: first..self.rows.end.min(first + step), ..self.tensor.clone().into() };
+            let piece =
+                Self { rows: first..self.rows.end.min(first + step), affine: Affine::default(), ..self.clone() };
             ((first - self.rows.start) * row_bytes, piece)
         })
     }
@@ -127,7 +154,7 @@ impl Stack {
     pub fn matrix(&self, expert: usize) -> Matrix {
         let Self { tensor, rows, affine } = self.clone();
         let first = expert * tensor.shape[1];
-        Matrix { tensor, rows: first + rows.start..first + rows.end, affine }
+        Matrix { tensor, rows: first + rows.start..first + rows.end, affine, source: None }
     }
 }
 
