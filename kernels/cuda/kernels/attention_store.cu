@@ -38,7 +38,9 @@ KERNEL(THREADS, 1) attention_store(const Args args) {
 #if !ROTARY
     __shared__ Packed<float, HEAD> exchange[WARPS];
 #endif
-    release_next_kernel();
+    // Attention starts only once the product before has ended, or its blocks would crowd onto the few SMs that have
+    // room.
+    const auto await = [] { await_earlier_kernels(), release_next_kernel(); };
     const int row = blockIdx.x, column = N * lane_id();
     const Segment segment = args.rows.segment_of(row);
     const int position = segment.position + row - segment.first_row;
@@ -50,14 +52,14 @@ KERNEL(THREADS, 1) attention_store(const Args args) {
     u8* lasting = nullptr;
 #endif
 #if POSITIONS
-    await_earlier_kernels();
+    await();
     const Turns turns = {args.turns, args.positions};
 #else
     const Turns turns = {args.turns};
 #endif
     for (int pair = threadIdx.x; pair < PAIRS; pair += THREADS) angles[pair] = turns.angle(pair, row, position);
     __syncthreads();
-    if (!POSITIONS) await_earlier_kernels();
+    if (!POSITIONS) await();
 
     const int first_item = (BLOCKS > 1 ? WARPS * blockIdx.y : 0) + warp_id();
     for (int item = first_item; item < VALUE_HEADS + KV_HEADS + (args.queries ? HEADS : 0); item += WARPS * BLOCKS) {

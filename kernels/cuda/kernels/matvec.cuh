@@ -159,8 +159,9 @@ template <class W, int GROUPS> struct TileSpan<W, GROUPS, true> {
 
 // A matrix of OUTPUTS rows and COLUMNS columns, of which each warp takes DEPTH tiles. A warp may keep FLOAT_BYTES bytes
 // of each row of float weights in registers. The warps form teams unless WHOLE. It may be a slice of wider tiles.
+// With PAIRED, a warp has one tile and up to two spans, and loads both at once.
 template <class W, int COLUMNS, int OUTPUTS, int DEPTH, int FLOAT_BYTES = 256, bool WHOLE = false,
-          int TILE_COLUMNS = COLUMNS>
+          int TILE_COLUMNS = COLUMNS, bool PAIRED = false>
 struct Matvec {
     using Work = TileSpan<W, least(most(FLOAT_BYTES / W::BYTES, 1), SPAN_GROUPS)>;
     using Input = typename Work::Input;
@@ -168,14 +169,17 @@ struct Matvec {
     static constexpr int TILES = ceil_div(OUTPUTS, TILE_ROWS), BLOCK_TILES = TEAMS * DEPTH;
     static constexpr int BLOCKS = ceil_div(TILES, BLOCK_TILES), BLOCK_OUTPUTS = BLOCK_TILES * TILE_ROWS;
     static constexpr int TILE_BYTES = tile_bytes<W>(TILE_COLUMNS), SPAN_BYTES = tile_bytes<W>(SPAN);
-    static constexpr int SHARED_BYTES_FOR_A_ROW = 8 * (sizeof(Input) + DEPTH * Work::SUMS * sizeof(float));
+    static constexpr int INPUTS = PAIRED ? 16 : 8; // spans of a row in shared memory
+    static constexpr int SHARED_BYTES_FOR_A_ROW = INPUTS * sizeof(Input) + 8 * DEPTH * Work::SUMS * sizeof(float);
+    static_assert(!PAIRED || (DEPTH == 1 && SPANS > 8 && SPANS <= 16));
 
     u8* shared;
     int rows;
     const Input* staged = nullptr; // the inputs by span and row, if `ready` puts them in shared memory itself
 
     DEVICE float* sums(int tile, int lane) const {
-        return reinterpret_cast<float*>(shared + 8 * rows * sizeof(Input)) + (tile * LANES + lane) * rows * Work::SUMS;
+        return reinterpret_cast<float*>(shared + INPUTS * rows * sizeof(Input)) +
+               (tile * LANES + lane) * rows * Work::SUMS;
     }
 
     static DEVICE AffineMap<W> affine(const u8* matrix) { return {matrix, OUTPUTS, TILE_COLUMNS}; }
@@ -183,6 +187,20 @@ struct Matvec {
     static DEVICE void prefetch(const u8* weights, int span) {
         if (span < SPANS) prefetch_range(weights, SPAN_BYTES * groups_in<COLUMNS>(span) / SPAN_GROUPS, lane_id(), 32);
     }
+
+    // Starts a warp's copy of one span of each row.
+    template <class RowOf> DEVICE void copy(Input* to, const Activations& x, RowOf row_of, int span) const {
+        NO_UNROLL for (int row = 0; row < rows; row++) {
+            const u8* from = reinterpret_cast<const u8*>(Work::input(x, row_of(row), COLUMNS) + span);
+            UNROLL for (u32 round = 0; round < sizeof(Input); round += 16 * 32) {
+                const u32 at = round + 16 * lane_id();
+                if (at < (W::FLOAT ? 128 * groups_in<COLUMNS>(span) : sizeof(Input)))
+                    copy_async(reinterpret_cast<u8*>(to + row) + Work::place_of(row, at), from + at);
+            }
+        }
+    }
+
+    static DEVICE void await_copies() { commit_copies(), wait_copies<0>(), sync_warp(); }
 
     // Works out the lanes' sums for a block of tiles, where input row i is `row_of(i)`. The first weights are on their
     // way before `ready` is called, which must await the inputs.
@@ -197,31 +215,29 @@ struct Matvec {
         if (lane == 0)
             affine(matrix).prefetch(least((block * TEAMS + team) * DEPTH * TILE_ROWS + lane_id(), OUTPUTS - 1));
         Input* spans = reinterpret_cast<Input*>(shared) + warp * rows;
-        NO_UNROLL for (int item = 0; item < ceil_div(SPANS, 8) * DEPTH; item++) {
-            const int i = item % DEPTH, span = lane + item / DEPTH * 8, next_span = lane + (item + 1) / DEPTH * 8;
-            if (SPANS % LANES && span >= SPANS) break;
-            const int groups = groups_in<COLUMNS>(span);
-            Work work;
-            work.fetch(weights(i, span), groups);
-            if (W::FLOAT && item == 0) prefetch(weights(i, span), span);
-            if (DEPTH > 1 || SPANS > 8) prefetch(weights((item + 1) % DEPTH, next_span), next_span);
-            if (item == 0) ready();
-            if (i == 0 && !staged) {
-                sync_warp();
-                NO_UNROLL for (int row = 0; row < rows; row++) {
-                    const u8* from = reinterpret_cast<const u8*>(Work::input(x, row_of(row), COLUMNS) + span);
-                    UNROLL for (u32 round = 0; round < sizeof(Input); round += 16 * 32) {
-                        const u32 at = round + 16 * lane_id();
-                        if (at < (W::FLOAT ? 128 * groups : sizeof(Input)))
-                            copy_async(reinterpret_cast<u8*>(spans + row) + Work::place_of(row, at), from + at);
-                    }
-                }
-                commit_copies();
-                wait_copies<0>();
-                sync_warp();
+        if constexpr (PAIRED) {
+            const int later = least(lane + 8, SPANS - 1), groups = groups_in<COLUMNS>(later);
+            Work first, second;
+            first.fetch(weights(0, lane), SPAN_GROUPS), second.fetch(weights(0, later), groups);
+            ready();
+            copy(spans, x, row_of, lane), copy(spans + 8 * rows, x, row_of, later), await_copies();
+            first.add(weights(0, lane), SPAN_GROUPS, spans, rows, sums(0, lane), false);
+            if (lane + 8 < SPANS)
+                sync_warp(), second.add(weights(0, later), groups, spans + 8 * rows, rows, sums(0, lane), true);
+        } else {
+            NO_UNROLL for (int item = 0; item < ceil_div(SPANS, 8) * DEPTH; item++) {
+                const int i = item % DEPTH, span = lane + item / DEPTH * 8, next_span = lane + (item + 1) / DEPTH * 8;
+                if (SPANS % LANES && span >= SPANS) break;
+                const int groups = groups_in<COLUMNS>(span);
+                Work work;
+                work.fetch(weights(i, span), groups);
+                if (W::FLOAT && item == 0) prefetch(weights(i, span), span);
+                if (DEPTH > 1 || SPANS > 8) prefetch(weights((item + 1) % DEPTH, next_span), next_span);
+                if (item == 0) ready();
+                if (i == 0 && !staged) sync_warp(), copy(spans, x, row_of, span), await_copies();
+                work.add(weights(i, span), groups, staged ? staged + span * rows : spans, rows,
+                         sums(team * DEPTH + i, lane), SPANS > 8 && span >= 8);
             }
-            work.add(weights(i, span), groups, staged ? staged + span * rows : spans, rows,
-                     sums(team * DEPTH + i, lane), SPANS > 8 && span >= 8);
         }
     }
 

@@ -124,19 +124,20 @@ template <class T> DEVICE T load_global(const void* address) {
 // Reads global memory that no running kernel writes.
 template <class T> DEVICE T load_constant(const void* address) { return __ldg(static_cast<const T*>(address)); }
 
-// The same, for what is read once in a step. It leaves L2 first, and so spares the activations and the kernels' code.
+// Reads what is read once in a step. It leaves L2 first, and so spares the activations and the kernels' code. It is not
+// a constant load, which the assembler would move behind the waits that it is meant to overlap.
 template <class T> DEVICE T load_once(const void* address) {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     T x;
     if constexpr (sizeof(T) == 8)
-        asm("ld.global.nc.L2::cache_hint.v2.u32 {%0, %1}, [%2], %3;"
+        asm("ld.global.L1::no_allocate.L2::cache_hint.v2.u32 {%0, %1}, [%2], %3;"
             : "=r"(x.x), "=r"(x.y)
             : "l"(address), "l"(policy));
     else if constexpr (sizeof(T) == 4)
-        asm("ld.global.nc.L2::cache_hint.u32 %0, [%1], %2;" : "=r"(x) : "l"(address), "l"(policy));
+        asm("ld.global.L1::no_allocate.L2::cache_hint.u32 %0, [%1], %2;" : "=r"(x) : "l"(address), "l"(policy));
     else
-        asm("ld.global.nc.L2::cache_hint.u16 %0, [%1], %2;" : "=h"(x) : "l"(address), "l"(policy));
+        asm("ld.global.L1::no_allocate.L2::cache_hint.u16 %0, [%1], %2;" : "=h"(x) : "l"(address), "l"(policy));
     return x;
 }
 

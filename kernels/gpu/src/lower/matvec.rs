@@ -67,14 +67,18 @@ impl Lowering<'_> {
             bytes += matrix.tiled_bytes();
         }
         // A few blocks of float weights can have a multiprocessor each, and hold all their weights in its registers.
-        let roomy = groups.count * blocks <= self.target.gpu.cores / 2 && parts[0].0.tensor.ty.is_float();
+        let (cores, has_floats) = (self.target.gpu.cores, parts[0].0.tensor.ty.is_float());
+        let roomy = groups.count * blocks <= cores / 2 && has_floats;
+        // Where two blocks for each hold all the weights in their registers, none is left to load once the input is there.
+        let paired = !has_floats && input.width.div_ceil(LANES * SPAN) == 2 && groups.count * shallow <= 2 * cores;
+        shared += if paired { LANES * rows.min(MAX_WINDOW) * QUANTIZED_SPAN_BYTES } else { 0 };
         let constants = groups
             .constants()
             .with("WIDTH", input.width)
             .with("PARTS", each)
             .with("ADD", write.adds())
             .with_some("CAP", if let Write::Set { cap, .. } = write { cap } else { None })
-            .with("RESIDENT", if roomy { 1 } else { 3 });
+            .with("RESIDENT", if roomy { 1 } else { 3 - usize::from(paired) });
         let launch = Launch::new(args, constants, [blocks, rows.div_ceil(MAX_WINDOW), groups.count], Matvec::THREADS);
         self.push(launch.with_shared(shared).named(name).moving(Traffic::Fixed(bytes)));
     }
