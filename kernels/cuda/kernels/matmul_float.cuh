@@ -14,6 +14,7 @@ template <class W> struct FloatMatmul {
     static DEVICE bool has(int column) { return COLUMNS % SPAN == 0 || column < COLUMNS; }
 
     // Eight threads copy a row.
+    static_assert(THREADS == 8 * 16 && ROWS % 16 == 0);
     static DEVICE void copy(const Task& task, int first_column, int stage) {
         const u32 row = threadIdx.x / 8, column = threadIdx.x % 8 * 4;
         const float* from[ROWS / 16];

@@ -159,9 +159,9 @@ template <class W, int GROUPS> struct TileSpan<W, GROUPS, true> {
 
 // A matrix of OUTPUTS rows and COLUMNS columns, of which each warp takes DEPTH tiles. A warp may keep FLOAT_BYTES bytes
 // of each row of float weights in registers. The warps form teams unless WHOLE. It may be a slice of wider tiles.
-// With PAIRED, a warp has one tile and up to two spans, and loads both at once.
+// With IN_PAIRS, a warp has one tile and up to two spans, and loads both at once.
 template <class W, int COLUMNS, int OUTPUTS, int DEPTH, int FLOAT_BYTES = 256, bool WHOLE = false,
-          int TILE_COLUMNS = COLUMNS, bool PAIRED = false>
+          int TILE_COLUMNS = COLUMNS, bool IN_PAIRS = false>
 struct Matvec {
     using Work = TileSpan<W, least(most(FLOAT_BYTES / W::BYTES, 1), SPAN_GROUPS)>;
     using Input = typename Work::Input;
@@ -169,9 +169,9 @@ struct Matvec {
     static constexpr int TILES = ceil_div(OUTPUTS, TILE_ROWS), BLOCK_TILES = TEAMS * DEPTH;
     static constexpr int BLOCKS = ceil_div(TILES, BLOCK_TILES), BLOCK_OUTPUTS = BLOCK_TILES * TILE_ROWS;
     static constexpr int TILE_BYTES = tile_bytes<W>(TILE_COLUMNS), SPAN_BYTES = tile_bytes<W>(SPAN);
-    static constexpr int INPUTS = PAIRED ? 16 : 8; // spans of a row in shared memory
+    static constexpr int INPUTS = IN_PAIRS ? 16 : 8; // spans of a row in shared memory
     static constexpr int SHARED_BYTES_FOR_A_ROW = INPUTS * sizeof(Input) + 8 * DEPTH * Work::SUMS * sizeof(float);
-    static_assert(!PAIRED || (DEPTH == 1 && SPANS > 8 && SPANS <= 16));
+    static_assert(!IN_PAIRS || (DEPTH == 1 && SPANS > 8 && SPANS <= 16));
 
     u8* shared;
     int rows;
@@ -215,7 +215,7 @@ struct Matvec {
         if (lane == 0)
             affine(matrix).prefetch(least((block * TEAMS + team) * DEPTH * TILE_ROWS + lane_id(), OUTPUTS - 1));
         Input* spans = reinterpret_cast<Input*>(shared) + warp * rows;
-        if constexpr (PAIRED) {
+        if constexpr (IN_PAIRS) {
             const int later = least(lane + 8, SPANS - 1), groups = groups_in<COLUMNS>(later);
             Work first, second;
             first.fetch(weights(0, lane), SPAN_GROUPS), second.fetch(weights(0, later), groups);

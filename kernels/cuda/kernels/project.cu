@@ -2,7 +2,7 @@
 // along y take eight rows each.
 //
 // WIDTH; PARTS; EACH_PART(X) calls X(index, type, outputs, depth); ADD: add to the outputs; RESIDENT: blocks for an SM.
-// With 1, a block holds all its float weights in registers, and with 2 both spans of each warp.
+// PAIRED: `Matvec`'s IN_PAIRS.
 // CAP, if defined, bounds the results softly. As groups.cuh.
 #include "groups.cuh"
 #include "matvec.cuh"
@@ -26,7 +26,7 @@ DEVICE float capped(float x) {
 
 // Runs the part if `block` is one of its blocks, and otherwise takes those off.
 template <class W, int OUTPUTS, int DEPTH> DEVICE bool run_part(const Args& args, int index, int& block) {
-    using Product = Matvec<W, WIDTH, OUTPUTS, DEPTH, RESIDENT == 1 ? 1024 : 256, false, PITCH, RESIDENT == 2>;
+    using Product = Matvec<W, WIDTH, OUTPUTS, DEPTH, RESIDENT == 1 ? 1024 : 256, false, PITCH, PAIRED>;
     if (block >= Product::BLOCKS) return block -= Product::BLOCKS, false;
     const int first_row = blockIdx.y * MAX_WINDOW;
     const Product product = {shared_memory(), least(args.rows - first_row, MAX_WINDOW)};

@@ -69,17 +69,23 @@ impl Lowering<'_> {
         // A few blocks of float weights can have a multiprocessor each, and hold all their weights in its registers.
         let (cores, has_floats) = (self.target.gpu.cores, parts[0].0.tensor.ty.is_float());
         let roomy = groups.count * blocks <= cores / 2 && has_floats;
-        // Where two blocks for each hold all the weights in their registers, none is left to load once the input is there.
-        let paired = !has_floats && input.width.div_ceil(LANES * SPAN) == 2 && groups.count * shallow <= 2 * cores;
-        shared += if paired { LANES * rows.min(MAX_WINDOW) * QUANTIZED_SPAN_BYTES } else { 0 };
+        // If two blocks for each can hold all the weights in their registers, none is left to load once the input is there.
+        let with_pairs = shared + LANES * rows.min(MAX_WINDOW) * QUANTIZED_SPAN_BYTES;
+        let paired = !has_floats
+            && input.width.div_ceil(LANES * SPAN) == 2
+            && groups.count * shallow * rows.div_ceil(MAX_WINDOW) <= 2 * cores
+            && 2 * with_pairs <= self.target.gpu.shared_bytes;
         let constants = groups
             .constants()
             .with("WIDTH", input.width)
             .with("PARTS", each)
             .with("ADD", write.adds())
             .with_some("CAP", if let Write::Set { cap, .. } = write { cap } else { None })
+            .with("PAIRED", paired)
             .with("RESIDENT", if roomy { 1 } else { 3 - usize::from(paired) });
         let launch = Launch::new(args, constants, [blocks, rows.div_ceil(MAX_WINDOW), groups.count], Matvec::THREADS);
-        self.push(launch.with_shared(shared).named(name).moving(Traffic::Fixed(bytes)));
+        self.push(
+            launch.with_shared(if paired { with_pairs } else { shared }).named(name).moving(Traffic::Fixed(bytes)),
+        );
     }
 }
