@@ -153,7 +153,8 @@ mod tests {
         for items in (0..300).map(|round| round * 7 % 201) {
             let takings: Vec<_> = (0..items).map(|_| AtomicUsize::new(0)).collect();
             deal.reset(items, GRAIN_BYTES / (1 + items % 9), 8);
-            pool.run(deal.hands(), &|hand| {
+            pool.run_on_threads(deal.hands(), &|task, thread| {
+                let hand = deal.hand_of(task, thread, pool.threads());
                 deal.turns(hand).for_each(|turn| _ = takings[turn.items.start].fetch_add(1, Relaxed));
             });
             assert!(takings.iter().all(|takings| takings.load(Relaxed) == 1));

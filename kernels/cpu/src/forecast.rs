@@ -1,7 +1,8 @@
 //! The weights that each thread will read next.
 //!
 //! A core reads RAM only so fast, and cannot make up for the time in which it waited for another. So while it waits, it
-//! fetches the start of its share of the next product. Only routed experts are not known that early.
+//! fetches the start of its share of the next product. Shares are worked out for a batch of a few rows, where it matters.
+//! Routed experts are not known that early.
 
 use crate::ffn::Ffn;
 use crate::ops::first_streams;

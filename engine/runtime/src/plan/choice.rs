@@ -1,8 +1,8 @@
 //! Which devices a plan uses, and what it suggests when they cannot hold the model.
 
-use super::drafts::{COARSE_HEAD, with_coarse_head};
+use super::drafts::{COARSE_HEAD, shares_head, with_coarse_head};
 use super::planner::{Layout, Planner};
-use super::{Machine, StagePlan};
+use super::{Machine, StagePlan, mib};
 use crate::{Device, Error, Options, PerStage, Result};
 use std::ops::Range;
 use strata_models::Model;
@@ -19,20 +19,28 @@ struct Choice<'a> {
 impl Layout {
     pub(crate) fn new(model: &Model, options: &Options, machine: &Machine) -> Result<Self> {
         let whole = |model: &Model| Self::of_blocks(model, 0..model.passes.blocks, options, machine);
-        let exact = whole(model)?;
-        let coarse = with_coarse_head(model).and_then(|model| whole(&model).ok());
-        let Some(mut coarse) = coarse.filter(|coarse| coarse.is_as_good_as(&exact)) else { return Ok(exact) };
-        coarse.plan.notes.push(format!("drafts read a copy of the head in {COARSE_HEAD}, as there is room for one"));
-        Ok(coarse)
+        let Some(coarse) = with_coarse_head(model) else { return whole(model) };
+        let mut layout = if shares_head(model) {
+            let exact = whole(model)?;
+            match whole(&coarse) {
+                Ok(layout) if layout.is_as_good_as(&exact) => layout,
+                _ => return Ok(exact),
+            }
+        } else {
+            whole(&coarse)?
+        };
+        layout.plan.notes.push(format!("drafts read the head in {COARSE_HEAD}, which changes no token"));
+        Ok(layout)
     }
 
-    /// Whether it has the same stages and sizes, but for any further experts in VRAM.
+    /// Whether what it takes beyond the other is memory that would have stayed free.
     fn is_as_good_as(&self, other: &Self) -> bool {
-        let sizes = |Self { plan, .. }: &Self| {
-            let stages: Vec<_> = plan.stages.iter().map(|it| (it.device, it.blocks, it.ram_expert_slots)).collect();
-            (stages, plan.max_context, plan.prefill, plan.prefill_span)
+        let sizes = |Self { plan, park_bytes, .. }: &Self| {
+            let of_stage = |it: &StagePlan| (it.device, it.blocks, it.vram_expert_slots, it.ram_expert_slots);
+            let stages: Vec<_> = plan.stages.iter().map(of_stage).collect();
+            (stages, plan.max_context, plan.prefill, plan.prefill_span, *park_bytes)
         };
-        sizes(self) == sizes(other) && self.plan.vram_expert_slots >= other.plan.vram_expert_slots
+        sizes(self) == sizes(other) && self.plan.ram_mib <= other.plan.ram_mib.max(mib(self.plan.ram_budget_bytes))
     }
 
     /// For some of the model's blocks.

@@ -4,7 +4,7 @@ use crate::error::refuse;
 use crate::{Options, Result};
 use strata_gguf::WeightType;
 use strata_models::Model;
-use strata_ops::{MAX_DECODE_ROWS, MAX_WINDOW};
+use strata_ops::{MAX_DECODE_ROWS, MAX_WINDOW, StageId};
 
 /// The type of a coarse head. It is the smallest that is quick to make and nearly always keeps the best token.
 pub(super) const COARSE_HEAD: WeightType = WeightType::Q4_0;
@@ -12,13 +12,19 @@ pub(super) const COARSE_HEAD: WeightType = WeightType::Q4_0;
 /// The least that a coarse head must save a draft. Reading less takes a GPU no longer than a few launches do.
 const WORTHWHILE_BYTES: usize = 16 << 20;
 
-/// The model with a coarse copy of its head for the MTP block, if that is worthwhile. The head is most of what a draft
+/// The model with a coarse head for its MTP block, if that is worthwhile. The head is most of what a draft
 /// reads, and a draft is only a guess, so this changes no token.
 pub(super) fn with_coarse_head(model: &Model) -> Option<Model> {
     let (stage, mut model) = (model.passes.draft?, model.clone());
     let matrix = &mut model.program.stages[stage.index()].head.as_mut()?.matrix;
     let exact = std::mem::replace(matrix, matrix.requantized(COARSE_HEAD));
     (matrix.bytes() + WORTHWHILE_BYTES <= exact.bytes()).then_some(model)
+}
+
+/// Whether the MTP block has no head of its own, so that a coarse one is a copy and takes more memory.
+pub(super) fn shares_head(model: &Model) -> bool {
+    let key = |stage: StageId| model.program[stage].head.as_ref().map(|head| head.matrix.key());
+    model.passes.draft.and_then(key) == key(model.passes.main)
 }
 
 /// How many tokens are drafted. They come from the MTP block if it is loaded, and from the prompt if not.

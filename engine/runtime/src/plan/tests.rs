@@ -70,6 +70,15 @@ fn drafts_get_a_coarse_head_only_where_it_displaces_nothing() {
     assert_eq!(large(machine(Some(32), 28), all_but_the_copy).0, exact);
     assert_eq!(large(machine(None, 64), json!({})).0, coarse);
     assert_eq!(large(machine(None, 16), json!({})).0, exact);
+    // These fix the slots, so the copy would take the checkpoints' memory or exceed the budget.
+    for ram_gb in [7.5, 7.2, 6.0] {
+        let options = json!({ "max_context": "32K", "cap": 48, "ram_gb": ram_gb });
+        assert_eq!(large(machine(None, 64), options).0, exact, "{ram_gb}");
+    }
+    let mut two_heads = LARGE.clone();
+    let own = two_heads.program.stages[LARGE.passes.draft.unwrap().index()].head.as_mut().unwrap();
+    own.matrix.tensor.name = "its own".into();
+    assert_eq!(lay_out(&two_heads, machine(Some(8), 28), json!({})).0, coarse);
     let small = lay_out(&model("synth:qwen35moe-small", WithMtp::Own), machine(None, 64), json!({})).0;
     assert_eq!(small[0], small[1]);
 }

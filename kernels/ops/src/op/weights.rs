@@ -75,13 +75,13 @@ impl Matrix {
         tile::pack(ty, columns, &rows, tiles);
     }
 
-    /// The stored bytes of these rows.
+    /// The bytes of these rows. A requantized matrix has none but those of [`stored`](Self::stored).
     pub fn data(&self) -> &[u8] {
         let row_bytes = self.tensor.ty.row_bytes(self.tensor.columns());
         &self.tensor.data()[self.rows.start * row_bytes..self.rows.end * row_bytes]
     }
 
-    /// The size of these rows in the file.
+    /// The size of these rows in their type, before they are laid out in tiles.
     pub fn bytes(&self) -> usize {
         self.rows.len() * self.tensor.ty.row_bytes(self.tensor.columns())
     }
