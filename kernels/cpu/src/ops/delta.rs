@@ -356,11 +356,14 @@ fn advance<S: Simd, const D: usize>(
     for (run, strip) in strip.as_chunks_mut::<WIDTH>().0.iter_mut().enumerate() {
         // SAFETY: they stay the same references.
         let [key, query, probe] = [keys, queries, probes].map(|lines| unsafe { &*opaque(&lines[run]) });
-        for (at, line) in strip.iter_mut().enumerate() {
-            let line = update(s, line, decays[decay_of::<D>(index, run * WIDTH + at)], key[at], delta);
-            read[at % 2] = line.mul_add(s.splat(query[at]), read[at % 2]);
-            if D != MAMBA {
-                recalled[at % 2] = line.mul_add(s.splat(probe[at]), recalled[at % 2]);
+        for pair in 0..WIDTH / 2 {
+            for parity in 0..2 {
+                let at = 2 * pair + parity;
+                let line = update(s, &mut strip[at], decays[decay_of::<D>(index, run * WIDTH + at)], key[at], delta);
+                read[parity] = line.mul_add(s.splat(query[at]), read[parity]);
+                if D != MAMBA {
+                    recalled[parity] = line.mul_add(s.splat(probe[at]), recalled[parity]);
+                }
             }
         }
     }

@@ -13,26 +13,6 @@ use strata_ops::exact::{GROUP, LANES, SPAN};
 
 pub(super) const SPAN_GROUPS: usize = SPAN / GROUP;
 
-/// Evaluates `$body` for each group of a block of the format `$format`.
-macro_rules! for_groups {
-    ($format:ty, |$group:ident| $body:expr) => {
-        // Written out, a block's shifts are constants. That pays for its build time in the commonest types.
-        if const { matches!(<$format>::TYPE, WeightType::Q4_K | WeightType::Q5_K | WeightType::Q6_K) } {
-            for_groups!(@each $group, $body, 0 1 2 3 4 5 6 7);
-        } else {
-            for $group in 0..const { <$format>::TYPE.block_len() / GROUP } {
-                $body
-            }
-        }
-    };
-    (@each $group:ident, $body:expr, $($index:literal)*) => {$({
-        let $group = $index;
-        $body
-    })*};
-}
-
-pub(super) use for_groups;
-
 /// One group of a tile's weights.
 pub(super) trait Weights<S: Simd> {
     fn codes(&self, eighth: usize) -> [S::I; 2];
@@ -49,7 +29,7 @@ pub(super) struct Packed<'a, S, W> {
 
 impl<'a, S: Simd, W: Format> Packed<'a, S, W> {
     pub(super) const BLOCK_BYTES: usize = WIDTH * W::TYPE.block_bytes();
-    const BLOCK_GROUPS: usize = W::TYPE.block_len() / GROUP;
+    pub(super) const BLOCK_GROUPS: usize = W::TYPE.block_len() / GROUP;
     const GROUP_BYTES: usize = Self::BLOCK_BYTES / Self::BLOCK_GROUPS;
     pub(super) const SPAN_BYTES: usize = SPAN_GROUPS * Self::GROUP_BYTES;
     /// How much further ahead to prefetch. In most types, a block's first group needs bytes from its far end.
@@ -230,14 +210,26 @@ fn few_rows<S: Simd, W: Format, const T: usize>(
     let mut lanes = [[[s.splat(0.0); T]; STREAMS]; LANES];
     for start in (0..groups).step_by(block_groups) {
         let (x, lane) = (window(rows, start, block_groups), &mut lanes[start / SPAN_GROUPS % LANES]);
-        for_groups!(W, |group| for (tile, sums) in tiles.iter().zip(&mut *lane) {
-            let block = &tile.bytes[start * group_bytes..][..Packed::<S, W>::BLOCK_BYTES];
-            let ahead = (start + group) * group_bytes + Packed::<S, W>::LEAD + lookahead.distance;
-            if ahead < tile.reach {
-                lookahead.fetch(tile.bytes.as_ptr().wrapping_add(ahead), group_bytes.div_ceil(CACHE_LINE));
+        macro_rules! take {
+            ($($group:expr),*) => {{$(
+                for (tile, sums) in tiles.iter().zip(&mut *lane) {
+                    let block = &tile.bytes[start * group_bytes..][..Packed::<S, W>::BLOCK_BYTES];
+                    let ahead = (start + $group) * group_bytes + Packed::<S, W>::LEAD + lookahead.distance;
+                    if ahead < tile.reach {
+                        lookahead.fetch(tile.bytes.as_ptr().wrapping_add(ahead), group_bytes.div_ceil(CACHE_LINE));
+                    }
+                    accumulate::<S, W::Coding, T>(s, &Packed::<S, W>::new(s, block, $group), column(&x, $group), sums);
+                }
+            )*}};
+        }
+        // Written out, a block's shifts are constants. That pays for its build time in the commonest types.
+        if const { matches!(W::TYPE, Q4_K | Q5_K | Q6_K) } {
+            take!(0, 1, 2, 3, 4, 5, 6, 7);
+        } else {
+            for group in 0..block_groups {
+                take!(group);
             }
-            accumulate::<S, W::Coding, T>(s, &Packed::<S, W>::new(s, block, group), column(&x, group), sums);
-        });
+        }
     }
     for (stream, out) in out.chunks_mut(operands.rows.len()).enumerate() {
         for (row, out) in out[first..][..T].iter_mut().enumerate() {

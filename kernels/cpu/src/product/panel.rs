@@ -1,13 +1,12 @@
 //! Products of quantized weights with many rows. A span of each tile unpacks into a panel, which all the rows then read.
 
 use super::format::{Coding, Format};
-use super::integer::{Packed, SPAN_GROUPS, Weights, accumulate, for_groups, window};
+use super::integer::{Packed, SPAN_GROUPS, Weights, accumulate, window};
 use super::{Group, Operands, STREAMS, Sums, Tile, for_row_blocks};
 use crate::prefetch::{CACHE_LINE, Lookahead};
 use crate::simd::{Floats, Line, Simd, opaque};
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
-use strata_gguf::WeightType;
 use strata_ops::exact::{GROUP, LANES, SPAN};
 
 /// A group of a panel.
@@ -45,7 +44,7 @@ fn unpack<'a, S: Simd, W: Format>(s: S, bytes: &[u8], panel: &'a mut Panel<S>) -
         #[inline(always)]
         || {
             for block in bytes.chunks_exact(Packed::<S, W>::BLOCK_BYTES) {
-                for_groups!(W, |group| {
+                for group in 0..Packed::<S, W>::BLOCK_GROUPS {
                     let packed = Packed::<S, W>::new(s, block, group);
                     let last = GROUP / W::Coding::RUN - 1;
                     panel[len].write(Unpacked {
@@ -54,7 +53,7 @@ fn unpack<'a, S: Simd, W: Format>(s: S, bytes: &[u8], panel: &'a mut Panel<S>) -
                         biases: [packed.bias(0), packed.bias(last)],
                     });
                     len += 1;
-                });
+                }
             }
         },
     );
