@@ -25,9 +25,9 @@ impl Starts {
 
 /// What follows the products of one operation.
 pub struct Forecast {
-    /// After a router.
-    pub routed: Starts,
-    /// After all others.
+    /// The shared expert, if there is one.
+    pub after_router: Starts,
+    /// A later operation's weights.
     pub next: Starts,
 }
 
@@ -41,7 +41,7 @@ pub fn forecasts(stage: &Stage, weights: &Weights, threads: usize) -> Vec<Foreca
         let shared = op.experts().and_then(|op| op.shared.as_ref()).map(|shared| {
             Starts(Ffn::first_streams(shared.matrices().map(|matrix| weights.matrix(matrix)).collect(), threads))
         });
-        all.push(Forecast { routed: shared.unwrap_or_else(|| next.clone()), next: next.clone() });
+        all.push(Forecast { after_router: shared.unwrap_or_else(|| next.clone()), next: next.clone() });
         next = match op {
             Op::Project { parts, .. } => starts(&parts.iter().map(|(matrix, _)| matrix).collect::<Vec<_>>()),
             Op::ProjectAdd { matrix, .. } => starts(&[matrix]),

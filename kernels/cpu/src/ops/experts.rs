@@ -88,7 +88,7 @@ impl Mixture {
             projector.run(pass.cores, &pass.read(op.router.input), &mut [target], Starts::NONE);
         }
         let input = projector.quantize(pass.cores, &values, pass.buffers.width(op.input));
-        self.score(pass, op, input, &forecast.routed);
+        self.score(pass, op, input, &forecast.after_router);
         self.route(pass, op)?;
         let mut bytes = router.bytes.len();
         if let Some(shared) = &op.shared {
