@@ -75,9 +75,10 @@ impl Deal {
         if self.hands() == threads { thread } else { task }
     }
 
-    /// How each hand starts.
-    pub fn first_turns(&self) -> impl Iterator<Item = Turn> {
-        self.hands.iter().map(|hand| Turn { items: unpack(hand.0.load(Relaxed)), starts_run: true })
+    /// How each thread starts, if each has [its own hand](Self::hand_of). Otherwise that is not known, and there are none.
+    pub fn first_turns(&self, threads: usize) -> impl Iterator<Item = Turn> {
+        let own = if self.hands() == threads { &self.hands[..] } else { &[] };
+        own.iter().map(|hand| Turn { items: unpack(hand.0.load(Relaxed)), starts_run: true })
     }
 
     /// What one hand takes. Every item is in the turns of exactly one.

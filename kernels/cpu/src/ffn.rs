@@ -104,7 +104,7 @@ impl Ffn {
                 |matrix: Option<_>| matrix.map_or(&[][..], |it: Tiled| it.bytes_of(2 * groups.start..2 * groups.end));
             Expected::new([Some(gate), up].map(stream))
         };
-        hidden.first_turns().filter(|_| hidden.hands() == threads).map(expected).collect()
+        hidden.first_turns(threads).map(expected).collect()
     }
 
     /// Computes `down · activation(gate · x, up · x)` for each row of `count` networks.

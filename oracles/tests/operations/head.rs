@@ -11,8 +11,7 @@ use strata_gguf::WeightType::{self, *};
 use strata_gguf::{Rng, quantize, random_blocks};
 use strata_ops::sift::{Change, Draw, Sieve, TILE};
 use strata_ops::*;
-use strata_oracles::identical;
-use strata_oracles::{Errors, Interpreter};
+use strata_oracles::{Errors, Interpreter, identical};
 
 const WIDTH: usize = 256;
 const VOCABULARY: usize = 1003;

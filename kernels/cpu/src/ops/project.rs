@@ -151,7 +151,7 @@ pub fn first_streams<'a>(matrices: impl Iterator<Item = Tiled<'a>>, threads: usi
         let (_, target, turn) = steps.locate(&turn);
         Expected::new(target.streams(0, steps.streams).of(&turn).map(|tiles| target.matrix.bytes_of(tiles)))
     };
-    steps.deal.first_turns().filter(|_| steps.deal.hands() == threads).map(expected).collect()
+    steps.deal.first_turns(threads).map(expected).collect()
 }
 
 /// Holds the quantized form of the last input.
