@@ -105,7 +105,8 @@ pub fn properties(index: usize) -> Option<Result<Properties>> {
             Ok(Properties {
                 bandwidth: 2e3 * clock * bus / 8.0,
                 name: CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned(),
-                uuid: uuid.bytes.map(|byte| u8::from_ne_bytes(byte.to_ne_bytes())),
+                #[allow(clippy::unnecessary_cast, reason = "C's char is unsigned on Arm")]
+                uuid: uuid.bytes.map(|byte| byte as u8),
                 total_bytes,
                 arch: 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
                     + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
